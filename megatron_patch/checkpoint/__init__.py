@@ -1,0 +1,1 @@
+"""Hugging Face files, Megatron distributed checkpoints and the mappings between them."""

@@ -1,0 +1,1 @@
+"""Decoding, resizing and cutting images and video into patches."""

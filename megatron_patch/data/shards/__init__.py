@@ -1,0 +1,1 @@
+"""Records to WebDataset shards with Energon metadata, and back."""

@@ -1,0 +1,1 @@
+"""Synthetic tasks and tiny models, for a run that needs no download."""

@@ -1,0 +1,14 @@
+"""The error that users see as a message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad input or an option that cannot be honoured. The message names the cause and the remedy."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest choice, with a leading space; empty if none is close."""
+    closest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {closest[0]}?" if closest else ""

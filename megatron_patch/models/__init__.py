@@ -1,0 +1,1 @@
+"""One folder per model family, over shared parts."""

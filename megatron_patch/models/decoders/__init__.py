@@ -1,0 +1,1 @@
+"""Language models: a config and a mapping each, over one Megatron decoder."""

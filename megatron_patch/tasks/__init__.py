@@ -1,0 +1,1 @@
+"""What is learnt: each task owns its samples, batch and loss."""

@@ -1,0 +1,1 @@
+"""Supervised chat over text, images and video."""
