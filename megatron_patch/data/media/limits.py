@@ -1,0 +1,23 @@
+"""What is refused from a file's header, before its pixels take any memory."""
+
+from megatron_patch.data.media.errors import MediaError
+
+MAX_IMAGE_PIXELS = 160_000_000  #: above a 150-megapixel camera, and below the size at which Pillow refuses
+MAX_FRAME_PIXELS = 8192 * 4320  #: 8K video
+MAX_FRAMES = 1_000_000  #: nine hours at 30 frames a second
+MAX_ASPECT_RATIO = 200  #: where transformers' Qwen processors give up
+
+
+def check_size(width: int, height: int, max_pixels: int = MAX_IMAGE_PIXELS) -> None:
+    size = f"{width}x{height}"
+    if min(width, height) < 1:
+        raise MediaError("has no pixels", size)
+    if width * height > max_pixels:
+        raise MediaError(f"has more than {max_pixels:,} pixels", size)
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise MediaError(f"has an aspect ratio above {MAX_ASPECT_RATIO}", size)
+
+
+def check_frame_count(frames: int) -> None:
+    if frames > MAX_FRAMES:
+        raise MediaError(f"has more than {MAX_FRAMES:,} frames")

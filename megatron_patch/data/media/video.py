@@ -1,0 +1,88 @@
+"""Video files to upright 8-bit RGB frames. Frames are numbered in the order that the decoder gives them."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.limits import MAX_FRAME_PIXELS, check_frame_count, check_size
+
+# Playlist formats are left out, because they make FFmpeg open other files and addresses.
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
+
+
+@dataclass(frozen=True)
+class VideoInfo:
+    width: int  #: upright
+    height: int
+    frames: int  #: as decoded, whatever the header says
+    fps: float
+
+
+def check_video(data: bytes) -> VideoInfo:
+    """Decodes every frame."""
+    with _open_video(data) as (container, stream):
+        rate = stream.average_rate or stream.guessed_rate
+        if not rate:
+            raise MediaError("is a video without a frame rate")
+        frames = packets = 0
+        for packet in container.demux(stream):
+            packets += packet.size > 0
+            for frame in packet.decode():
+                if frame.is_corrupt:
+                    raise MediaError("is a damaged video", f"frame {frames}")
+                if frames == 0:
+                    height, width, _ = _upright_rgb(frame).shape
+                frames += 1
+                check_frame_count(frames)
+        if frames == 0:
+            raise MediaError("is a video without frames")
+        # Other headers only estimate the count, but an MP4's index lists every packet.
+        if "mp4" in container.format.name and packets < len(stream.index_entries):
+            raise MediaError("is a damaged video", f"it ends after {packets} of {len(stream.index_entries)} frames")
+        return VideoInfo(width, height, frames, float(rate))
+
+
+def decode_frames(data: bytes, indices: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yields uint8 [height, width, 3] for each of the rising, distinct indices."""
+    wanted = set(indices)
+    with _open_video(data) as (container, stream):
+        for index, frame in enumerate(container.decode(stream)):
+            if index in wanted:
+                yield _upright_rgb(frame)
+            if index == indices[-1]:
+                return
+    raise MediaError("is a video with fewer frames than its record says")
+
+
+@contextmanager
+def _open_video(data: bytes) -> Iterator[tuple[InputContainer, VideoStream]]:
+    limit = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # for frames that outgrow their header, with room for padding
+    try:
+        container = av.open(io.BytesIO(data), "r", options=limit, container_options={"format_whitelist": _CONTAINERS})
+    except (av.FFmpegError, OSError, ValueError):
+        raise MediaError("is not a video in a supported format") from None
+    with container:
+        streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+        if not streams or streams[0].codec_context is None:
+            raise MediaError("has no video stream that can be decoded")
+        stream, codec = streams[0], streams[0].codec_context
+        check_size(codec.width, codec.height, MAX_FRAME_PIXELS)
+        check_frame_count(stream.frames)
+        codec.options = limit
+        codec.thread_count = 1  # callers work in parallel themselves
+        try:
+            yield container, stream
+        except (av.FFmpegError, OSError, ValueError) as error:
+            raise MediaError("is a damaged video", str(error)) from None
+
+
+def _upright_rgb(frame: av.VideoFrame) -> np.ndarray:
+    # Both the display matrix and rot90 count anticlockwise.
+    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
