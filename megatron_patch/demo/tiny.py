@@ -1,0 +1,128 @@
+"""Tiny random checkpoints, in the file layout of the released ones."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+SPECIAL_TOKENS = [
+    f"<|{name}|>"
+    for name in (
+        *("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end"),
+        *("quad_start", "quad_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
+    )
+]
+CHAT_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
+    "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CLASS_PREFIXES = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}
+
+
+def tiny_sizes(family: str) -> dict[str, Any]:
+    """The keys of a flat config.json that make a model small."""
+    towers = {
+        "qwen2_vl": {"embed_dim": 64, "mlp_ratio": 2, "hidden_size": 64},
+        "qwen2_5_vl": {
+            "hidden_size": 64,
+            "intermediate_size": 107,  # odd, since tensor parallelism does not divide the released width either
+            "out_hidden_size": 64,
+            "window_size": 56,
+            "fullatt_block_indexes": [1],
+            "tokens_per_second": 2,
+        },
+    }
+    return {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+        "vision_config": {"depth": 2, "num_heads": 4, **towers[family]},
+    }
+
+
+def write_tiny_model(
+    folder: Path, family: str = "qwen2_vl", *, corpus: Iterable[str] = (), seed: int = 0, **settings: Any
+) -> Path:
+    """Writes a whole checkpoint. The tokenizer has the bytes and the words of `corpus`; `settings` are config keys."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ids = _write_tokenizer(folder, corpus)
+    prefix = CLASS_PREFIXES[family]
+    config = {
+        "architectures": [f"{prefix}ForConditionalGeneration"],
+        "model_type": family,
+        "vocab_size": max(ids.values()) + 2,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+        "bos_token_id": ids["<|endoftext|>"],
+        "eos_token_id": ids["<|im_end|>"],
+        "vision_start_token_id": ids["<|vision_start|>"],
+        "vision_end_token_id": ids["<|vision_end|>"],
+        "image_token_id": ids["<|image_pad|>"],
+        "video_token_id": ids["<|video_pad|>"],
+        **tiny_sizes(family),
+        **settings,
+    }
+    processor = {
+        "min_pixels": 56 * 56,
+        "max_pixels": 448 * 448,
+        "patch_size": 14,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "processor_class": f"{prefix}Processor",
+    }
+    generation = {"eos_token_id": ids["<|im_end|>"], "pad_token_id": ids["<|endoftext|>"]}
+    write_random_weights(folder, config, seed)
+    _write_json(folder / "preprocessor_config.json", processor)
+    _write_json(folder / "chat_template.json", {"chat_template": CHAT_TEMPLATE})
+    _write_json(folder / "generation_config.json", generation)
+    return folder
+
+
+def write_random_weights(folder: Path, config: dict[str, Any], seed: int = 0) -> None:
+    """Writes `config` as it is, and the weights that transformers draws for it."""
+    _write_json(folder / "config.json", config)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
+    model.save_pretrained(folder)
+    _write_json(folder / "config.json", config)  # save_pretrained rewrote it in a form that transformers 4 misreads
+
+
+def _write_tokenizer(folder: Path, corpus: Iterable[str]) -> dict[str, int]:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator(corpus, trainer)
+    tokenizer.model.save(str(folder))
+    ids = {token: tokenizer.get_vocab_size() + offset for offset, token in enumerate(SPECIAL_TOKENS)}
+    flags = {"lstrip": False, "rstrip": False, "normalized": False, "single_word": False, "special": True}
+    settings = {
+        "tokenizer_class": "Qwen2Tokenizer",
+        "added_tokens_decoder": {str(index): {"content": token, **flags} for token, index in ids.items()},
+        "additional_special_tokens": SPECIAL_TOKENS[1:],
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "unk_token": None,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    _write_json(folder / "tokenizer_config.json", settings)
+    return ids
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
