@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from megatron_patch.cli.shard import shard
 from megatron_patch.errors import UserError
 
 app = typer.Typer(
@@ -13,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(shard)
 
 
 @app.callback()

@@ -1,0 +1,44 @@
+"""`megatron-patch shard`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def shard(
+    inputs: Annotated[
+        list[Path], typer.Argument(metavar="INPUT...", help="Annotation files: JSON, JSON Lines, Parquet or text.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the dataset.")],
+    val_fraction: Annotated[float, typer.Option(metavar="F", help="The share of rows held out for validation.")] = 0.0,
+    media_root: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="A folder that media paths start from, besides the input's. Repeatable."),
+    ] = None,
+    max_rejected: Annotated[float, typer.Option(metavar="F", help="Fail if a larger share is rejected.")] = 0.05,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="Processes that decode media; by default one for each core.")
+    ] = None,
+) -> None:
+    """Turn annotation files and their media into an Energon dataset."""
+    from megatron_patch.data.shards.report import REJECTED_NAME
+    from megatron_patch.data.shards.write import write_dataset
+
+    # Schedulers stop a job with SIGTERM. Exiting by an exception removes the unfinished shards.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        report = write_dataset(
+            inputs,
+            out,
+            val_fraction=val_fraction,
+            media_roots=media_root or (),
+            max_rejected=max_rejected,
+            workers=workers,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    typer.echo(report.summary())
+    typer.echo(f"Wrote {out}." + (f" {out / REJECTED_NAME} lists the rejected rows." if report.rejected else ""))

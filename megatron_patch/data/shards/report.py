@@ -1,0 +1,64 @@
+"""The count of rows, and the list of those rejected."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TextIO
+
+from megatron_patch.data.shards.samples import Outcome, Task
+
+REJECTED_NAME = "rejected.jsonl"
+_REJECTION_KEYS = ("file", "row", "line", "id", "cause", "reason")
+_MAX_FIELD_NAMES = 1000
+
+
+@dataclass
+class ShardReport:
+    read: int = 0  #: rows; always `written` + `rejected`
+    written: int = 0
+    rejected: int = 0
+    train: int = 0  #: samples; a row with several captions gives one for each
+    val: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)  #: the first rejection of each cause
+    unused_fields: Counter[str] = field(default_factory=Counter)  #: in how many written rows
+
+    def count_written(self, unused_fields: Iterable[str]) -> None:
+        self.written += 1
+        for name in unused_fields:
+            if name in self.unused_fields or len(self.unused_fields) < _MAX_FIELD_NAMES:
+                self.unused_fields[name] += 1
+
+    def count_rejected(self, path: Path, task: Task, outcome: Outcome, log: TextIO) -> None:
+        assert outcome.error
+        cause, line = outcome.error.cause, task.row.line
+        self.rejected += 1
+        self.causes[cause] += 1
+        place = f"{path}, row {task.number}" + (f" (line {line})" if line not in (None, 1, task.number) else "")
+        self.examples.setdefault(cause, f"{place}: {outcome.error.detail}")
+        values = (str(path), task.number, line, outcome.id, cause, str(outcome.error))
+        log.write(json.dumps(dict(zip(_REJECTION_KEYS, values, strict=True)), ensure_ascii=False) + "\n")
+
+    def row_counts(self) -> str:
+        return f"Rows: {self.read} read, {self.written} written, {self.rejected} rejected."
+
+    def summary(self) -> str:
+        lines = [self.row_counts(), f"Samples: {self.train} train, {self.val} val."]
+        lines += [f"Rejected, {cause} ({n}): {self.examples[cause]}" for cause, n in self.causes.most_common()]
+        if self.unused_fields:
+            names = [f"{name} ({rows})" for name, rows in self.unused_fields.most_common()]
+            lines.append(f"Fields not used (rows): {', '.join(names[:30])}{', ...' if names[30:] else ''}")
+        return "\n".join(lines).encode(errors="backslashreplace").decode()
+
+
+def is_failed_run(folder: Path) -> bool:
+    """Whether a folder holds nothing but the list of rejected rows that a failed run left there."""
+    if not folder.is_dir() or [path.name for path in folder.iterdir()] != [REJECTED_NAME]:
+        return False
+    try:
+        with (folder / REJECTED_NAME).open("rb") as file:
+            return tuple(json.loads(file.readline())) == _REJECTION_KEYS
+    except (OSError, ValueError, TypeError):
+        return False

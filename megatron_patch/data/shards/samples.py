@@ -1,0 +1,167 @@
+"""One row to its samples: read it, find its media and decode them fully. This is the workers' job."""
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.image import check_image, open_image
+from megatron_patch.data.media.limits import MAX_FRAMES
+from megatron_patch.data.media.video import check_video
+from megatron_patch.data.record import ImageEntry, Record, VideoEntry
+from megatron_patch.data.shards.format import RECORD_MEMBER
+from megatron_patch.data.sources.dialects import read_row, take_id
+from megatron_patch.data.sources.draft import Draft, Location, VideoRef
+from megatron_patch.data.sources.fields import Fields
+from megatron_patch.data.sources.json_text import parse_row
+from megatron_patch.data.sources.media_fields import VIDEO_SUFFIXES
+from megatron_patch.data.sources.media_files import MediaFinder, frames_in
+from megatron_patch.data.sources.row import Row, RowError
+
+MAX_IMAGE_BYTES = 512 * 2**20
+MAX_VIDEO_BYTES = 4 * 2**30
+CHECKS_REMEMBERED = 4096  #: files; rows about the same image or video are mostly neighbours
+
+
+class MediaFile(NamedTuple):
+    """A checked file. The writer copies it from disk, so that its bytes need not pass between processes."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+
+Members = dict[str, bytes | MediaFile]
+
+
+class Task(NamedTuple):
+    source: int  #: an index into the list of sources
+    number: int  #: of the row, counted from 1
+    row: Row
+
+
+@dataclass(frozen=True)
+class Outcome:
+    id: str | None
+    samples: Sequence[Members] = ()
+    unused_fields: Sequence[str] = ()
+    error: RowError | None = None
+
+
+class _Checked(NamedTuple):
+    suffix: str
+    width: int
+    height: int
+    frames: int = 1
+    fps: float | None = None
+
+
+class SampleMaker:
+    def __init__(self, sources: Sequence[tuple[Path, MediaFinder]]) -> None:
+        self._sources = sources
+        self._check_file = functools.lru_cache(CHECKS_REMEMBERED)(_check)
+
+    def __call__(self, task: Task) -> Outcome:
+        path, finder = self._sources[task.source]
+        content, row_id = task.row.content, task.row.id
+        try:
+            if isinstance(content, RowError):
+                raise content
+            row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
+            row_id = take_id(row)
+            origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
+            samples = [self._sample(draft, origin, finder, row.unused) for draft in read_row(row)]
+        except RowError as error:
+            return Outcome(row_id, error=error)
+        return Outcome(row_id, samples, sorted(row.unused))
+
+    def _sample(self, draft: Draft, origin: tuple[str, str, int], finder: MediaFinder, unused: set[str]) -> Members:
+        members: Members = {}
+        try:
+            images = [
+                self._image(f"image{index}", finder.find(image.location), members)
+                for index, image in enumerate(draft.images)
+            ]
+            videos = [self._video(f"video{index}", video, finder, members) for index, video in enumerate(draft.videos)]
+        except OSError as error:
+            raise RowError("unreadable media", f"{error.filename}: {error.strerror}. Check the file.") from None
+        if any(entry.container and video.fps for entry, video in zip(videos, draft.videos, strict=True)):
+            unused.add("fps")
+        record = Record(
+            *origin, draft.kind, draft.turns, tuple(images), tuple(videos), draft.answers, draft.answer_weights
+        )
+        try:
+            stored = json.dumps(record.to_json(), ensure_ascii=False, separators=(",", ":")).encode()
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise RowError("not UTF-8", f"the text holds {half}, which is half a character. Remove it.") from None
+        return {RECORD_MEMBER: stored, **members}
+
+    def _image(self, stem: str, found: Path | bytes, members: Members) -> ImageEntry:
+        member, checked = self._add(stem, found, members, video=False)
+        return ImageEntry(member, checked.width, checked.height)
+
+    def _video(self, stem: str, video: VideoRef, finder: MediaFinder, members: Members) -> VideoEntry:
+        frames: Sequence[Location | Path]
+        if isinstance(video.location, tuple):
+            frames = video.location
+        elif isinstance(found := finder.find(video.location), Path) and found.is_dir():
+            frames = frames_in(found)
+        else:
+            member, checked = self._add(stem, found, members, video=True)
+            return VideoEntry((member,), True, checked.width, checked.height, checked.frames, checked.fps)
+        if len(frames) > MAX_FRAMES:
+            raise RowError(
+                "unusable media", f"{_name(frames[0])} starts {len(frames):,} frames. Give at most {MAX_FRAMES:,}."
+            )
+        entries: list[ImageEntry] = []
+        for index, frame in enumerate(frames):
+            found = frame if isinstance(frame, Path) else finder.find(frame)
+            entries.append(entry := self._image(f"{stem}_frame{index}", found, members))
+            if (entry.width, entry.height) != (entries[0].width, entries[0].height):
+                raise RowError(
+                    "unusable media",
+                    f"{_name(found)} is {entry.width}x{entry.height}, but the video's first frame is "
+                    f"{entries[0].width}x{entries[0].height}. Give frames of one size.",
+                )
+        names = tuple(entry.member for entry in entries)
+        return VideoEntry(names, False, entries[0].width, entries[0].height, len(entries), video.fps)
+
+    def _add(self, stem: str, found: Path | bytes, members: Members, video: bool) -> tuple[str, _Checked]:
+        content = found if isinstance(found, bytes) else _media_file(found, video)
+        try:
+            checked = _check(content, video) if isinstance(content, bytes) else self._check_file(content, video)
+        except MediaError as error:
+            name = f"the embedded {stem}" if isinstance(found, bytes) else found
+            raise RowError(f"media that {error.reason}", f"{name} {error}. Replace it, or remove the row.") from None
+        members[stem + checked.suffix] = content
+        return stem + checked.suffix, checked
+
+
+def _name(frame: Location | Path) -> str:
+    return "an embedded frame" if isinstance(frame, bytes) else str(frame)[:300]
+
+
+def _media_file(path: Path, video: bool) -> MediaFile:
+    if not path.is_file():
+        raise RowError("unusable media", f"{path} is not a file. Give the path of the image or video itself.")
+    status, limit = path.stat(), MAX_VIDEO_BYTES if video else MAX_IMAGE_BYTES
+    if status.st_size > limit:
+        raise RowError("unusable media", f"{path} is larger than {limit >> 20:,} MiB. Shrink it, or cut it up.")
+    return MediaFile(path, status.st_size, status.st_mtime_ns)
+
+
+def _check(content: bytes | MediaFile, video: bool) -> _Checked:
+    """Other readers pick a decoder by suffix, and some decoders unpickle, so a user's suffix is never just copied."""
+    data = content if isinstance(content, bytes) else content.path.read_bytes()
+    if video:
+        info = check_video(data)
+        suffix = "" if isinstance(content, bytes) else content.path.suffix.lower()
+        return _Checked(suffix if suffix in VIDEO_SUFFIXES else ".bin", info.width, info.height, info.frames, info.fps)
+    width, height = check_image(data)
+    with open_image(data) as image:
+        suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{image.format}".lower()
+    return _Checked(suffix, width, height)

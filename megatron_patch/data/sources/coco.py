@@ -1,0 +1,159 @@
+"""Datasets whose rows are spread over two tables: COCO captions, and VQAv2's questions and annotations."""
+
+import json
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.data.sources.json_files import outline, rows_under
+from megatron_patch.data.sources.json_text import parse_row
+from megatron_patch.data.sources.row import Row, RowError, Source
+from megatron_patch.errors import UserError
+
+Outline = dict[str, Any]
+
+
+def _first_has(found: Outline, table: str, *names: str) -> bool:
+    rows = found.get(table)
+    return isinstance(rows, list) and bool(rows) and isinstance(rows[0], dict) and set(names) <= rows[0].keys()
+
+
+def is_coco(found: Outline) -> bool:
+    return _first_has(found, "images", "id") and _first_has(found, "annotations", "image_id")
+
+
+def is_questions(found: Outline) -> bool:
+    return _first_has(found, "questions", "question_id", "image_id")
+
+
+def is_answers(found: Outline) -> bool:
+    return _first_has(found, "annotations", "question_id", "answers") and not _first_has(
+        found, "annotations", "question"
+    )
+
+
+def _entry(row: Row, key: str) -> tuple[str, dict[str, Any]]:
+    assert isinstance(row.content, str)
+    fields = parse_row(row.content)
+    if not isinstance(fields, dict) or not isinstance(fields.get(key), str | int):
+        raise RowError("missing field", f"the entry has no `{key}`. Add it.")
+    return str(fields[key]), fields
+
+
+class _Table:
+    """One table by key. It lies in a temporary file, since it may not fit in memory."""
+
+    def __init__(self, path: Path, table: str, key: str) -> None:
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, text TEXT, line INTEGER, used INTEGER)")
+        for row in rows_under(path, table):
+            try:
+                value, _ = _entry(row, key)
+                self._database.execute(
+                    "INSERT INTO entries VALUES (?, ?, ?, 0)", (json.dumps(value), row.content, row.line)
+                )
+            except RowError as error:
+                raise UserError(f"{path}, line {row.line}: {error}") from None
+            except sqlite3.IntegrityError:
+                raise UserError(
+                    f"{path}, line {row.line}: two entries of `{table}` have the {key} {value}, "
+                    "so rows that refer to it are ambiguous. Give each its own."
+                ) from None
+
+    def take(self, key: str) -> dict[str, Any] | None:
+        stored = (json.dumps(key),)
+        self._database.execute("UPDATE entries SET used = 1 WHERE key = ?", stored)
+        found = self._database.execute("SELECT text FROM entries WHERE key = ?", stored).fetchone()
+        return parse_row(found[0]) if found else None
+
+    def unused(self) -> Iterator[str]:
+        return (json.loads(key) for (key,) in self._database.execute("SELECT key FROM entries WHERE NOT used"))
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def caption_source(path: Path, found: Outline) -> Source:
+    if not _first_has(found, "annotations", "caption"):
+        raise UserError(
+            f"{path} is a COCO file without captions: its annotations hold "
+            f"{', '.join(found['annotations'][0])}. Give a captions file, such as captions_train2017.json."
+        )
+    subset = re.search(r"(train|val|test)\d{4}", path.name)
+    return Source(path, _caption_rows(path), subfolder=subset[0] if subset else None)
+
+
+def _caption_rows(path: Path) -> Iterator[Row]:
+    with closing(_Table(path, "images", "id")) as images:
+        for row in rows_under(path, "annotations"):
+            fields: dict[str, Any] = {}
+            try:
+                image_id, fields = _entry(row, "image_id")
+                name = (images.take(image_id) or {}).get("file_name")
+                if not name:
+                    raise RowError("missing media", f"`images` gives no file_name for the id {image_id}. Add it.")
+                yield row._replace(content={**fields, "image": name})
+            except RowError as error:
+                yield row._replace(content=error, id=str(fields["id"]) if "id" in fields else None)
+
+
+def vqa_sources(halves: dict[Path, Outline]) -> dict[Path, Source]:
+    """Pairs question files with annotation files. Each pair is keyed by whichever of its files was given first."""
+    given = list(halves)
+    sources = {}
+    for path in given:
+        other, other_outline = _other_half(path, halves)
+        if other in given[: given.index(path)]:
+            continue
+        questions, answers = (path, other) if is_questions(halves[path]) else (other, path)
+        subset = halves[path].get("data_subtype") or other_outline.get("data_subtype")
+        subfolder = subset if isinstance(subset, str) else None
+        sources[path] = Source(questions, _vqa_rows(questions, answers, subfolder), subfolder=subfolder)
+    return sources
+
+
+def _other_half(path: Path, halves: dict[Path, Outline]) -> tuple[Path, Outline]:
+    own = halves[path]
+    is_other, other_name = (is_answers, "annotations") if is_questions(own) else (is_questions, "questions")
+
+    def matching(files: dict[Path, Outline]) -> dict[Path, Outline]:
+        return {p: o for p, o in files.items() if is_other(o) and o.get("data_subtype") == own.get("data_subtype")}
+
+    matches = matching(halves)
+    if not matches:
+        # The official pair: v2_OpenEnded_mscoco_val2014_questions.json and v2_mscoco_val2014_annotations.json.
+        name = re.sub("questions|annotations", other_name, path.name.replace("OpenEnded_", ""))
+        beside = {path.with_name(name), path.with_name(name.replace("mscoco", "OpenEnded_mscoco"))}
+        matches = matching({p: outline(p) or {} for p in beside if p.is_file()})
+    if len(matches) > 1:
+        matches = {p: o for p, o in matches.items() if p.parent == path.parent} or matches
+    if not matches:
+        raise UserError(f"{path} is one half of a VQAv2 pair. Give its {other_name} file as another input.")
+    if len(matches) > 1:
+        raise UserError(f"{path} could pair with {' or '.join(map(str, matches))}. Give only one of them.")
+    return next(iter(matches.items()))
+
+
+def _vqa_rows(questions: Path, answers: Path, subset: str | None) -> Iterator[Row]:
+    # Images of 2014 and 2015 carry their subset's name; those of 2017 are bare numbers.
+    prefix = f"COCO_{subset}_" if subset and not subset.endswith("2017") else ""
+    with closing(_Table(answers, "annotations", "question_id")) as annotations:
+        for row in rows_under(questions, "questions"):
+            question_id = None
+            try:
+                question_id, fields = _entry(row, "question_id")
+                annotation = annotations.take(question_id)
+                if annotation is None:
+                    raise RowError("no answer", f"{answers.name} has no entry for this question_id. Add it.")
+                image_id, _ = _entry(row, "image_id")
+                if str(annotation.get("image_id", image_id)) != image_id:
+                    raise RowError("ambiguous row", f"{answers.name} gives this question another image. Correct it.")
+                yield row._replace(content={"image": f"{prefix}{image_id:0>12}.jpg", **annotation, **fields})
+            except RowError as error:
+                yield row._replace(content=error, id=question_id)
+        for question_id in annotations.unused():
+            orphan = RowError("no question", f"{answers.name} answers a question_id that this file lacks. Add it.")
+            yield Row(orphan, 0, 1.0, id=question_id)

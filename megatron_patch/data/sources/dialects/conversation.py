@@ -1,0 +1,115 @@
+"""Lists of turns: LLaVA, ShareGPT, LLaMA-Factory, ms-swift, Qwen-VL, InternVL, XTuner and OpenAI messages."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_patch.data.record import Role
+from megatron_patch.data.sources.dialects.content import ContentReader
+from megatron_patch.data.sources.draft import Draft, ImageRef
+from megatron_patch.data.sources.fields import Fields, is_empty, show
+from megatron_patch.data.sources.json_text import parse_row
+from megatron_patch.data.sources.media_fields import RowMedia
+from megatron_patch.data.sources.placement import Piece, RawTurn, place_media
+from megatron_patch.data.sources.row import RowError
+
+TURN_LISTS = ("messages", "conversations", "conversation")
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "pretrain": "assistant",
+}
+_TOOL_ROLES = ("tool", "tool_call", "tool_response", "function", "function_call", "observation", "ipython")
+_TURN_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "video_url", "video_path")
+_INLINE_IMAGE = re.compile(r"<img>([^<>]+)</img>")  # the first Qwen-VL's form
+
+
+def read_conversation(row: Fields, media: RowMedia) -> list[Draft]:
+    row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
+    listed = row.take(*TURN_LISTS) if row.has(*TURN_LISTS) else row.take("texts")
+    return [chat_draft(row, read_turns(listed, row, ContentReader(row)), media)]
+
+
+def read_turns(listed: Any, row: Fields, content: ContentReader) -> list[RawTurn]:
+    if isinstance(listed, str) and listed.lstrip().startswith("["):  # JSON inside a table's cell
+        listed = parse_row(listed)
+    # Hugging Face datasets store a sequence of objects as an object of equally long lists.
+    columns = list(listed.values()) if isinstance(listed, dict) else []
+    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        listed = [dict(zip(listed, values, strict=True)) for values in zip(*columns, strict=True)]
+    if not isinstance(listed, list) or not listed:
+        raise RowError("no turns", f"the conversation is {show(listed)}. Give a list of turns.")
+    turns = []
+    for number, entry in enumerate(listed, 1):
+        fields = row.inner(entry, f"turn {number}")
+        fields.refuse_unsupported()
+        fields.refuse(_TURN_MEDIA, "media in an unknown field", "Give it as a content part, or in the row.")
+        for role, value in _role_and_content(fields, number):
+            turns.append(RawTurn(role, content.read(value, f"the content of turn {number}")))
+        fields.require_usual_loss(trained=turns[-1].role == "assistant")
+        fields.finish("turn.")
+    return turns
+
+
+def _role_and_content(turn: Fields, number: int) -> Iterator[tuple[Role, Any]]:
+    name = turn.take("role", "from", "speaker")
+    if name is None and turn.has("assistant", "gpt", "output", "answer", "response"):  # a whole exchange
+        if system := turn.take("system"):
+            yield "system", system
+        if not is_empty(question := turn.take("user", "human", "input", "question", "query")):
+            yield "user", question
+        yield "assistant", turn.take("assistant", "gpt", "output", "answer", "response")
+        return
+    role = str(name).strip().lower()
+    if role in _TOOL_ROLES:
+        raise RowError("tool use", f"turn {number} has the role {name}. Write it as a user or assistant turn.")
+    if role not in _ROLES:
+        raise RowError("unknown role", f"turn {number} has the role {show(name)}. Use system, user or assistant.")
+    yield _ROLES[role], turn.take("content", "value", "text")
+
+
+def take_system(row: Fields) -> list[RawTurn]:
+    system = row.take("system", "system_prompt")
+    return [] if is_empty(system) else [RawTurn("system", ContentReader(row).read(system, "`system`"))]
+
+
+def has_content(turn: RawTurn) -> bool:
+    return any(not isinstance(piece, str) or piece.strip() for piece in turn.pieces)
+
+
+def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
+    """What all conversations share: the row's system prompt, and the need for a question and an answer."""
+    if isinstance(row.left.get("label"), bool):
+        row.refuse(["label"], "preference data", "Keep the rows that are labelled true, without the field.")
+    system = take_system(row)
+    if system and turns[0].role == "system" and turns[0] != system[0]:
+        raise RowError("ambiguous row", "`system` and the system turn differ. Keep one.")
+    if turns[0].role != "system":
+        turns = system + turns
+    if not any(turn.role == "assistant" and has_content(turn) for turn in turns):
+        raise RowError("no answer", "no assistant turn has any content, so there is nothing to train on. Add one.")
+    if not media.images:
+        turns = [RawTurn(turn.role, _with_inline_images(turn)) if turn.role == "user" else turn for turn in turns]
+    if len(turns) == 1:  # how ms-swift and XTuner write pre-training text
+        return place_media("document", turns, media)
+    if not any(turn.role == "user" for turn in turns):
+        raise RowError("no question", "the conversation has no user turn. Add one.")
+    return place_media("chat", turns, media)
+
+
+def _with_inline_images(turn: RawTurn) -> list[Piece]:
+    pieces: list[Piece] = []
+    for piece in turn.pieces:
+        if isinstance(piece, str):
+            pieces += [ImageRef(run) if index % 2 else run for index, run in enumerate(_INLINE_IMAGE.split(piece))]
+        else:
+            pieces.append(piece)
+    return pieces

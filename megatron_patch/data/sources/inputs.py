@@ -1,0 +1,103 @@
+"""Recognises what kind of file each input is."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.data.sources import coco, internvl, json_files
+from megatron_patch.data.sources.dialects import is_row
+from megatron_patch.data.sources.json_text import open_text, require_utf8
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
+from megatron_patch.errors import UserError, did_you_mean
+
+_OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".arrow", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
+_SHARED_FIELDS = {"system", "system_prompt", "instruction", "prompt", "tools", "image", "images", "video", "videos"}
+
+
+def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path]) -> list[Source]:
+    """The inputs in order, with a VQAv2 pair joined into one and a meta file replaced by the files that it lists."""
+    _require_distinct_files(inputs)
+    opened = {path: _open(path) for path in inputs}
+    outlines = {path: found for path, found in opened.items() if isinstance(found, dict)}
+    halves = {path: found for path, found in outlines.items() if coco.is_questions(found) or coco.is_answers(found)}
+    pairs = coco.vqa_sources(halves)
+    sources = []
+    for path, found in opened.items():
+        if path in halves:
+            sources += [pairs[path]] if path in pairs else []
+        elif isinstance(found, dict) and internvl.is_meta(found):
+            for listed, root in internvl.listed_files(path, found, media_roots):
+                sources.append(replace(_source(listed, _open(listed)), media_root=root))
+        else:
+            sources.append(_source(path, found))
+    return sources
+
+
+def _require_distinct_files(inputs: Sequence[Path]) -> None:
+    if not inputs:
+        raise UserError("Give at least one annotation file.")
+    seen = set()
+    for path in inputs:
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Give the annotation files in it, such as {path}/*.json.")
+        if not path.exists():
+            beside = [file.name for file in path.parent.glob(f"*{path.suffix}")]
+            raise UserError(f"The annotation file {path} does not exist.{did_you_mean(path.name, beside)}")
+        if not path.is_file():
+            raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
+        if path.resolve() in seen:
+            raise UserError(f"{path} is given twice. Give it once; a metadataset can repeat a dataset.")
+        seen.add(path.resolve())
+
+
+def _open(path: Path) -> Iterator[Row] | dict[str, Any]:
+    """A file's rows, or the outline of the one object that holds them."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _OTHER_FORMATS:
+        raise UserError(f"{path}: {suffix} files cannot be sharded. Convert it to JSON, JSON Lines or Parquet.")
+    if suffix == ".parquet":
+        from megatron_patch.data.sources.parquet import parquet_rows
+
+        return parquet_rows(path)
+    if suffix in (".txt", ".md"):
+        return _text_rows(path)
+    layout = json_files.layout(path)
+    if layout == "lines":
+        return json_files.line_rows(path)
+    found = json_files.outline(path) if layout == "objects" else None
+    return json_files.streamed_rows(path) if found is None or is_row(found) else found
+
+
+def _source(path: Path, found: Iterator[Row] | dict[str, Any]) -> Source:
+    if not isinstance(found, dict):
+        return Source(path, found)
+    if coco.is_coco(found):
+        return coco.caption_source(path, found)
+    tables = [key for key, value in found.items() if isinstance(value, list) and value and is_row(value[0])]
+    if len(tables) > 1:
+        raise UserError(f"{path} holds rows under {' and '.join(tables)}. Write the ones to train on as one list.")
+    if not tables:
+        raise UserError(
+            f"{path} holds no rows in a known dialect: it is one object with the keys {list(found)[:10]}. "
+            "Give a list of rows, such as objects with `messages` and `images`."
+        )
+    if shared := sorted(key for key in _SHARED_FIELDS & found.keys() if found[key]):
+        raise UserError(f"{path} gives `{shared[0]}` once for all its rows. Put it in each row.")
+    return Source(path, json_files.rows_under(path, tables[0]))
+
+
+def _text_rows(path: Path) -> Iterator[Row]:
+    """A text file is one document."""
+    with open_text(path) as (file, _):
+        text = file.read(MAX_ROW_SIZE + 1)
+    if text.lstrip().startswith(('{"', '[{"')):
+        raise UserError(f"{path} looks like JSON, but a text file is trained as one document. Name it .jsonl.")
+    try:
+        if len(text) > MAX_ROW_SIZE:
+            raise row_too_large()
+        require_utf8(text)
+    except RowError as error:
+        yield Row(error, 0, 1.0)
+    else:
+        yield Row({"text": [{"type": "text", "text": text, "literal": True}]}, len(text), 1.0)

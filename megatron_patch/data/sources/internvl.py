@@ -1,0 +1,32 @@
+"""InternVL's meta files, which list annotation files with a media root for each."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.errors import UserError
+
+
+def is_meta(found: dict[str, Any]) -> bool:
+    return bool(found) and all(isinstance(e, dict) and isinstance(e.get("annotation"), str) for e in found.values())
+
+
+def listed_files(path: Path, found: dict[str, Any], roots: Sequence[Path]) -> Iterator[tuple[Path, Path | None]]:
+    """Yields each annotation file with its media root."""
+    bases = [*roots, path.parent, Path.cwd()]
+    for name, entry in found.items():
+        if entry.get("repeat_time", entry.get("sample_ratio", 1)) != 1:
+            raise UserError(
+                f"{path}: `{name}` is to be repeated or subsampled, but shards hold each row once. "
+                "Shard it separately, and give it `repetitions` in an Energon metadataset."
+            )
+        if entry.get("data_augment"):
+            raise UserError(f"{path}: `{name}` asks for data_augment, which is not supported. Set it to false.")
+        base = next((base for base in bases if (base / entry["annotation"]).is_file()), None)
+        if base is None:
+            raise UserError(
+                f"{path}: the annotation file of `{name}`, {entry['annotation']}, does not exist. "
+                "Give the folder that its path starts from with --media-root."
+            )
+        root = entry.get("root") or entry.get("media_root")
+        yield base / entry["annotation"], base / root if isinstance(root, str) else None

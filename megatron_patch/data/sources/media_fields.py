@@ -1,0 +1,118 @@
+"""The fields in which a row names its images and videos."""
+
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from megatron_patch.data.sources.draft import ImageRef, Location, VideoRef
+from megatron_patch.data.sources.fields import Fields, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.row import RowError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".jfif", ".ppm", ".pgm")
+VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".flv", ".wmv", ".ts", ".gif")
+
+_IMAGE_FIELDS = ("image", "images")
+_VIDEO_FIELDS = ("video", "videos")
+# Beside an embedded image these only say where it came from, so they count when the fields above are empty.
+_IMAGE_PATH_FIELDS = ("image_path", "image_paths", "image_file", "img", "img_path", "jpg", "png", "image_url")
+_VIDEO_PATH_FIELDS = ("video_path", "video_paths", "video_file", "video_url")
+_FILE_FIELDS = ("file_name", "filename", "filepath", "file_path")
+_SEGMENT_FIELDS = (
+    *("start", "end", "start_time", "end_time", "start_frame", "end_frame", "video_start", "video_end"),
+    *("start_sec", "end_sec", "clip", "segment", "bound", "frame_indices", "frames_timestamp"),
+)
+
+
+@dataclass(frozen=True)
+class RowMedia:
+    images: tuple[ImageRef, ...]
+    videos: tuple[VideoRef, ...]
+
+
+def take_media(row: Fields) -> RowMedia:
+    images = row.take(*_IMAGE_FIELDS) or row.take_first(*_IMAGE_PATH_FIELDS)
+    videos = row.take(*_VIDEO_FIELDS) or row.take_first(*_VIDEO_PATH_FIELDS)
+    if not images and not videos:
+        if isinstance(row.left.get("frames"), list):
+            videos = [row.take("frames")]
+        for name in _FILE_FIELDS:  # as in the metadata of Hugging Face's image and video folders
+            if not images and _has_suffix(row.left.get(name), IMAGE_SUFFIXES):
+                images = row.take(name)
+            elif not videos and _has_suffix(row.left.get(name), VIDEO_SUFFIXES):
+                videos = row.take(name)
+    return RowMedia(tuple(image_ref(image, row) for image in _filled(images)), _video_refs(_filled(videos), row))
+
+
+def image_ref(value: Any, parent: Fields) -> ImageRef:
+    return ImageRef(_location(value, parent))
+
+
+def video_ref(value: Any, parent: Fields) -> VideoRef:
+    if isinstance(value, list):
+        return VideoRef(tuple(_location(frame, parent) for frame in value))
+    return VideoRef(_location(value, parent))
+
+
+def with_rates(videos: tuple[VideoRef, ...], holder: Fields) -> tuple[VideoRef, ...]:
+    """Applies the frame rate that a row or a content part gives: one for all its videos, or one for each."""
+    refuse_segments(holder)
+    rates = as_list(holder.take_first("sample_fps", "fps", "video_fps", "frame_rate"))
+    if not rates:
+        return videos
+    numbers = [as_number(rate, "the frame rate") for rate in rates]
+    if len(numbers) not in (1, len(videos)) or 0 in numbers:
+        raise RowError("bad number", f"the frame rate is {show(rates)}. Give one above zero, or one for each video.")
+    return tuple(replace(video, fps=numbers[index % len(numbers)]) for index, video in enumerate(videos))
+
+
+def refuse_segments(holder: Fields) -> None:
+    holder.refuse(_SEGMENT_FIELDS, "video segment", "Cut the clip into a file of its own, or remove the field.")
+
+
+def require_no_stray_media(row: Fields) -> None:
+    """Keeps a row that seems to be about a picture from training as text alone."""
+    says_text_only = not row.names.isdisjoint(_IMAGE_FIELDS + _VIDEO_FIELDS)
+    for name, value in row.left.items():
+        first = next(iter(as_list(value)))
+        embedded = isinstance(first, bytes) or (isinstance(first, dict) and isinstance(first.get("bytes"), bytes))
+        named = _has_suffix(first, (*IMAGE_SUFFIXES, ".mp4", ".avi", ".mov", ".mkv", ".webm", ".gif"))
+        numbered = name.replace("_", "") in ("imageid", "imgid", "videoid") and not says_text_only
+        if embedded or named or numbered or (isinstance(first, str) and first.startswith("data:image/")):
+            raise RowError(
+                "media in an unknown field",
+                f"`{name}` holds {show(first)}, but the row has no `image` or `video`. "
+                f"Give the file there, or remove `{name}` to train on the text alone.",
+            )
+
+
+def _video_refs(values: list[Any], row: Fields) -> tuple[VideoRef, ...]:
+    if not values:
+        return ()
+    if all(_has_suffix(value, IMAGE_SUFFIXES) for value in values):  # the frames of one video
+        values = [values]
+    return with_rates(tuple(video_ref(value, row) for value in values), row)
+
+
+def _filled(value: Any) -> list[Any]:
+    def is_blank(item: Any) -> bool:
+        return is_empty(item) or (isinstance(item, dict) and all(map(is_empty, item.values())))
+
+    return [item for item in as_list(value) if not is_blank(item)]
+
+
+def _has_suffix(value: Any, suffixes: tuple[str, ...]) -> bool:
+    return isinstance(value, str) and "\n" not in value and PurePath(value[-200:]).suffix.lower() in suffixes
+
+
+def _location(value: Any, parent: Fields) -> Location:
+    location = value
+    if isinstance(value, dict):
+        fields = parent.inner(value, "a media entry")
+        refuse_segments(fields)
+        location = fields.take_first("bytes", "path", "url")
+        for described in ("path", "image_wh"):
+            fields.take(described)
+        fields.finish("media.")
+    if not isinstance(location, str | bytes) or not location:
+        raise RowError("bad media entry", f"{show(value)} is not a path, a data URI or embedded bytes. Give one.")
+    return location

@@ -1,0 +1,100 @@
+"""Finds the media that a row names. Nothing is ever downloaded."""
+
+import base64
+import filecmp
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from megatron_patch.data.sources.draft import Location
+from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
+from megatron_patch.data.sources.row import RowError, Source
+
+_URL = re.compile(r"[\w+.-]{2,20}(:[\w+.-]+)?://")
+_BASE64_IMAGE = ("/9j/", "iVBORw0KGgo", "UklGR")  # how JPEG, PNG and WebP files begin
+
+
+class MediaFinder:
+    """Looks in one group of folders after another. Within a group, a path must mean one file."""
+
+    def __init__(self, source: Source, roots: Sequence[Path], among_others: bool) -> None:
+        own = Path(os.path.abspath(source.path)).parent  # noqa: PTH100 (a link's folder, not its target's)
+        given = [root.resolve() for root in roots]
+        groups = [given, [own]]
+        if among_others:  # a root may be meant for another input, so it does not simply win
+            groups = [[own], given] if own.resolve() in given else [[*given, own]]
+        if source.media_root:
+            groups.insert(0, [source.media_root])
+        if source.subfolder:
+            groups.append([folder / source.subfolder for folder in (*given, own, own.parent)])
+        self._groups = groups
+        self._own = own
+        self._last_resort = [] if roots else [Path.cwd()]
+
+    def find(self, location: Location) -> Path | bytes:
+        if isinstance(location, bytes):
+            return location
+        if location.startswith("data:") or (location.startswith(_BASE64_IMAGE) and "." not in location):
+            return _embedded(location)
+        if _URL.match(location) and not location.startswith("file://"):
+            raise RowError("remote media", f"{location[:300]} is not downloaded. Save it, and give its path.")
+        for name in _spellings(location):
+            for folders in self._folders(name):
+                # Unlike Path.exists, this does not raise for a name that is too long or in a closed folder.
+                found = [folder / name for folder in folders if os.path.exists(folder / name)]  # noqa: PTH110
+                if found:
+                    return _only(found, location)
+        searched = ", ".join(dict.fromkeys(str(folder) for group in self._groups for folder in group))
+        if location.startswith(("/", "file://")):
+            raise RowError("missing media", f"{location[:300]} does not exist. Correct the path.")
+        raise RowError("missing media", f"{location[:300]} is not in {searched}. Give its folder with --media-root.")
+
+    def _folders(self, name: str) -> Iterator[list[Path]]:
+        yield from self._groups
+        # In demo/rows.json, "demo/images/1.png" starts from the folder above.
+        top = name.removeprefix("./").partition("/")[0]
+        yield from ([folder.parent] for folder in (self._own, *self._own.parents) if folder.name == top)
+        yield self._last_resort
+
+
+def frames_in(folder: Path) -> list[Path]:
+    """A folder's images in the order of the numbers in their names, so that 2.jpg comes before 10.jpg."""
+
+    def order(path: Path) -> list[str | int]:
+        return [int(run) if index % 2 else run for index, run in enumerate(re.split(r"(\d+)", path.stem))]
+
+    frames = [p for p in folder.iterdir() if p.suffix.lower() in IMAGE_SUFFIXES and not p.name.startswith(".")]
+    if not frames:
+        raise RowError("missing media", f"the folder {folder} holds no images. Put the video's frames in it.")
+    return sorted(sorted(frames), key=order)
+
+
+def _spellings(location: str) -> Iterator[str]:
+    """The path as written, then as Windows, macOS or a URI would have changed it."""
+    name = location.removeprefix("file://")
+    yield name
+    plain = (unquote(name) if name != location else name).strip().replace("\\", "/")
+    others = dict.fromkeys((plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)))
+    yield from (other for other in others if other and other != name)
+
+
+def _only(found: list[Path], location: str) -> Path:
+    first = found[0]
+    for other in found[1:]:
+        if not first.samefile(other) and not filecmp.cmp(first, other, shallow=False):
+            raise RowError(
+                "ambiguous media",
+                f"{location} could be {first} or {other}, which differ. "
+                "Shard each input with only its own --media-root, or make the paths distinct.",
+            )
+    return first
+
+
+def _embedded(uri: str) -> bytes:
+    try:
+        return base64.b64decode("".join(uri.rpartition(",")[2].split()), validate=True)
+    except ValueError:
+        raise RowError("bad media entry", f"{uri[:40]}... is not valid base64. Encode the file again.") from None

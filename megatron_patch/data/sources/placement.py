@@ -1,0 +1,108 @@
+"""Gives each image and video its one place in the text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_patch.data.record import Kind, Role, Slot, Turn
+from megatron_patch.data.sources.draft import Draft, ImageRef, VideoRef
+from megatron_patch.data.sources.media_fields import RowMedia
+from megatron_patch.data.sources.row import RowError
+
+IMAGE, VIDEO = Slot("image"), Slot("video")
+
+#: A Slot stands for the next of the row's listed media; a reference brings its own.
+Piece = str | Slot | ImageRef | VideoRef
+
+_MARKERS = {"<image>": IMAGE, "<video>": VIDEO}
+# XTuner's markers are also InternVL's control tokens, so they count only in a turn that has media parts.
+_PART_MARKERS = {**_MARKERS, "<IMG_CONTEXT>": IMAGE, "<VIDEO_CONTEXT>": VIDEO}
+_MARKER = re.compile(f"({'|'.join(_PART_MARKERS)})")
+
+
+@dataclass(frozen=True)
+class RawTurn:
+    role: Role
+    pieces: Sequence[Piece]
+
+
+def _slot(piece: Piece) -> Slot | None:
+    if isinstance(piece, str):
+        return None
+    return piece if isinstance(piece, Slot) else IMAGE if isinstance(piece, ImageRef) else VIDEO
+
+
+def _mismatch(slot: Slot, markers: int, media: int, names: str = "") -> RowError:
+    return RowError(
+        "markers and media differ",
+        f"the text has {markers} <{slot.modality}> marker(s) for {media} {slot.modality}(s){names}. "
+        "Give one marker for each, or none.",
+    )
+
+
+def split_markers(pieces: Sequence[Piece]) -> list[Piece]:
+    """Turns one turn's markers into slots. Media parts move to their markers, where the text has any."""
+    parts = {slot: [piece for piece in pieces if _slot(piece) == slot] for slot in (IMAGE, VIDEO)}
+    markers = {text: slot for text, slot in _PART_MARKERS.items() if text in _MARKERS or parts[slot]}
+    texts = [_MARKER.split(piece) if isinstance(piece, str) else [] for piece in pieces]
+    if len(parts[VIDEO]) == 1 and not parts[IMAGE]:
+        markers["<image>"] = VIDEO
+    marked = [markers[text] for split in texts for text in split[1::2] if text in markers]
+    for slot, media in parts.items():
+        if media and marked.count(slot) not in (0, len(media)):
+            raise _mismatch(slot, marked.count(slot), len(media))
+    waiting = {slot: iter(media) for slot, media in parts.items() if slot in marked}
+    placed: list[Piece] = []
+    for piece, split in zip(pieces, texts, strict=True):
+        if isinstance(piece, str):
+            placed += [next(waiting[markers[text]], markers[text]) if text in markers else text for text in split]
+        elif _slot(piece) not in waiting:
+            placed.append(piece)
+    return placed
+
+
+def place_media(kind: Kind, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
+    """Pairs the slots with the row's media. Media without any slot go before the first user turn."""
+    pieces = [piece for turn in turns for piece in turn.pieces]
+    if len(media.videos) == 1 and not media.images and pieces.count(IMAGE) == 1 and VIDEO not in pieces:
+        turns = [RawTurn(turn.role, [VIDEO if piece == IMAGE else piece for piece in turn.pieces]) for turn in turns]
+        pieces = [piece for turn in turns for piece in turn.pieces]
+    images, unplaced_images = _in_order(IMAGE, pieces, media.images)
+    videos, unplaced_videos = _in_order(VIDEO, pieces, media.videos)
+    first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
+    unplaced = [IMAGE] * unplaced_images + [VIDEO] * unplaced_videos
+    placed = [
+        Turn(turn.role, _joined([*unplaced, *turn.pieces] if index == first else turn.pieces))
+        for index, turn in enumerate(turns)
+    ]
+    return Draft(kind, tuple(placed), images, videos)
+
+
+def _in_order[Ref: (ImageRef, VideoRef)](
+    slot: Slot, pieces: Sequence[Piece], listed: tuple[Ref, ...]
+) -> tuple[tuple[Ref, ...], int]:
+    """The media of one modality in the order of their places, and how many of them have no place yet."""
+    places = [piece for piece in pieces if _slot(piece) == slot]
+    if not places:
+        return listed, len(listed)
+    if tuple(places) == listed:  # named both in the parts and in the row's list
+        return listed, 0
+    if places.count(slot) != len(listed):
+        paths = [ref.location[:200] for ref in listed[:3] if isinstance(ref.location, str)]
+        brought = len(places) - places.count(slot)
+        raise _mismatch(slot, len(places), len(listed) + brought, f" ({', '.join(paths)})" if paths else "")
+    remaining = iter(listed)
+    return tuple(next(remaining) if place == slot else place for place in places), 0  # type: ignore[misc]
+
+
+def _joined(pieces: Sequence[Piece]) -> tuple[str | Slot, ...]:
+    """Slots, and the text between them with no empty or adjacent strings."""
+    parts: list[str | Slot] = []
+    run: list[str] = []
+    for piece in pieces:
+        if isinstance(piece, str):
+            run.append(piece)
+        else:
+            parts += ["".join(run), _slot(piece) or ""]
+            run = []
+    return tuple(part for part in [*parts, "".join(run)] if part != "")

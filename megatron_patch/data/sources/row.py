@@ -1,0 +1,51 @@
+"""A row as a file yields it, the error that rejects it, and the limits on its size."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_ROW_SIZE = 64 * 2**20  #: characters of JSON or text, or bytes of Parquet, embedded media included
+MAX_ROW_VALUES = 2_000_000  #: commas and opening brackets; a parsed value takes many times the room of its text
+MAX_NESTING = 64
+
+
+class RowError(Exception):
+    """Rejects one row. `cause` is a fixed phrase, by which rejections are counted; `detail` is a sentence or two."""
+
+    def __init__(self, cause: str, detail: str) -> None:
+        super().__init__(cause, detail)
+        self.cause, self.detail = cause, detail
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.detail}"
+
+
+def row_too_large() -> RowError:
+    return RowError(
+        "row too large",
+        f"a row may hold {MAX_ROW_SIZE >> 20} MiB and {MAX_ROW_VALUES:,} values. "
+        "Split it, or keep its media in files of their own.",
+    )
+
+
+def row_too_deep() -> RowError:
+    return RowError("row nested too deeply", f"lists and objects may be nested {MAX_NESTING} deep. Flatten the row.")
+
+
+class Row(NamedTuple):
+    content: str | dict[str, Any] | RowError  #: JSON text that a worker will parse, fields, or why there are none
+    size: int  #: roughly, in bytes
+    progress: float  #: the share of the file read so far
+    line: int | None = None
+    id: str | None = None  #: for a row that is rejected as it is read
+
+
+@dataclass(frozen=True)
+class Source:
+    """One annotation file. It is not read until `rows` is."""
+
+    path: Path
+    rows: Iterator[Row]
+    media_root: Path | None = None  #: where the file itself says that its media are
+    subfolder: str | None = None  #: of a media root, by the dataset's convention, such as "train2014"
