@@ -1,5 +1,6 @@
 """The `data.*` keys."""
 
+import math
 from dataclasses import dataclass
 
 from megatron_patch.errors import UserError
@@ -10,13 +11,37 @@ class DataConfig:
     path: str | None = None  #: shards, an Energon metadataset, or an annotation file
     shuffle: bool = True
     packing: bool = False
+    packing_buffer: int = 128  #: how many rows' worth of tokens are packed at a time
     seq_length: int = 4096  #: the most tokens in one row
     val_fraction: float = 0.0  #: held out when `path` is an annotation file
     workers: int = 2  #: loader processes per data-parallel rank
-    max_pixels: int | None = None  #: per image; None takes the checkpoint's setting
+    max_pixels: int | None = None  #: per image; None takes the checkpoint's setting and shrinks it to fit a row
+    video_max_pixels: int | None = None  #: per frame; None follows `max_pixels`
+    video_max_frames: int | None = None  #: per video; None takes the checkpoint's setting and shrinks it to fit a row
+    video_fps: float | None = None  #: frames sampled per second; None takes the checkpoint's setting, or else 2
+    max_skipped: float = 0.05  #: the share of samples that may be skipped before the run stops
     decode: str = "exact"
-    streams: int | None = None  #: fixed for a run's life; None fits the global batch and the dataset
+    streams: int | None = None  #: fixed for a run's life; None gives one per row of the global batch
 
     def validate(self) -> None:
-        if self.seq_length < 2:
-            raise UserError(f"data.seq_length must be at least 2, not {self.seq_length}.")
+        lowest = {
+            "seq_length": 2,
+            "workers": 0,
+            "packing_buffer": 1,
+            "max_pixels": 1,
+            "video_max_pixels": 1,
+            "video_max_frames": 1,
+            "streams": 1,
+        }
+        for key, minimum in lowest.items():
+            value = getattr(self, key)
+            if value is not None and value < minimum:
+                raise UserError(f"data.{key} must be at least {minimum}, not {value}.")
+        if self.video_fps is not None and not 0 < self.video_fps < math.inf:
+            raise UserError(f"data.video_fps must be above 0, not {self.video_fps}.")
+        if not 0 <= self.val_fraction < 1:
+            raise UserError(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
+        if not 0 <= self.max_skipped <= 1:
+            raise UserError(f"data.max_skipped is a share from 0 to 1, not {self.max_skipped}.")
+        if self.decode != "exact":
+            raise UserError(f"data.decode={self.decode} is not available. Use data.decode=exact.")

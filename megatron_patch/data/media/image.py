@@ -31,12 +31,16 @@ def check_image(data: bytes) -> tuple[int, int]:
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """The first frame, turned as its EXIF tag says, with transparency laid onto white."""
     with open_image(data) as image:
-        image.load()  # first, since loading turns a TIFF and removes its tag
-        turn = upright_turn(image)
-        rgb = _to_rgb(image)
-        return rgb if turn is None else rgb.transpose(turn)
+        return upright_rgb(image)
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """The first frame, turned as its EXIF tag says, with transparency laid onto white."""
+    image.load()  # first, since loading turns a TIFF and removes its tag
+    turn = upright_turn(image)
+    rgb = _to_rgb(image)
+    return rgb if turn is None else rgb.transpose(turn)
 
 
 @contextmanager

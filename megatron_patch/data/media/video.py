@@ -1,9 +1,11 @@
 """Video files to upright 8-bit RGB frames. Frames are numbered in the order that the decoder gives them."""
 
 import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import av
 import numpy as np
@@ -50,12 +52,12 @@ def check_video(data: bytes) -> VideoInfo:
 
 
 def decode_frames(data: bytes, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    """Yields uint8 [height, width, 3] for each of the rising, distinct indices."""
-    wanted = set(indices)
+    """Yields uint8 [height, width, 3] for each of the rising indices."""
+    wanted = Counter(indices)
     with _open_video(data) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             if index in wanted:
-                yield _upright_rgb(frame)
+                yield from [_upright_rgb(frame)] * wanted[index]
             if index == indices[-1]:
                 return
     raise MediaError("is a video with fewer frames than its record says")
@@ -63,7 +65,8 @@ def decode_frames(data: bytes, indices: Sequence[int]) -> Iterator[np.ndarray]:
 
 @contextmanager
 def _open_video(data: bytes) -> Iterator[tuple[InputContainer, VideoStream]]:
-    limit = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}  # for frames that outgrow their header, with room for padding
+    # For frames that outgrow their header, with room for padding.
+    limit: dict[str, Any] = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}
     try:
         container = av.open(io.BytesIO(data), "r", options=limit, container_options={"format_whitelist": _CONTAINERS})
     except (av.FFmpegError, OSError, ValueError):

@@ -1,0 +1,1 @@
+"""Datasets on disk, opened for reading by index."""

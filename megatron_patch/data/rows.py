@@ -1,0 +1,112 @@
+"""The loader's two kinds of job: measure samples without their pixels, and turn chosen rows into a batch."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.record import Record
+from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
+
+
+class Piece(Protocol):
+    """A tokenised sample, or one part of a long document, still without pixels."""
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def shrunk(self) -> bool:
+        """Whether its media were made smaller than their budgets so that it fits a row."""
+
+
+class RowEncoder[BatchT](Protocol):
+    """What the loader asks of a task. The last three are the Energon task encoder's hooks."""
+
+    def tokenize(self, key: str, record: Record, rng: random.Random) -> Sequence[Piece]:
+        """At least one piece, none longer than a row. Raises Skip."""
+
+    def add_pixels(self, piece: Any, members: Mapping[str, bytes]) -> Any:
+        """Raises MediaError."""
+
+    def select_samples_to_pack(self, samples: list[Any]) -> list[list[Any]]: ...
+
+    def pack_selected_samples(self, samples: list[Any]) -> Any:
+        """An empty list gives a row without labels."""
+
+    def batch(self, samples: list[Any]) -> BatchT: ...
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """One sample's turn in the order."""
+
+    position: int  #: counts on through the passes
+    index: int  #: in the dataset
+    sample: str  #: for messages
+    modality: str
+
+
+@dataclass(frozen=True)
+class Measured:
+    drawn: Drawn
+    pieces: Sequence[Piece]  #: empty if skipped
+    skip: Skipped | None = None
+
+
+@dataclass
+class Row:
+    pieces: list[tuple[Drawn, Piece]]
+    samples: int = 0  #: how many of the dataset's samples are finished with this row, skipped ones included
+    skips: list[Skipped] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Built[BatchT]:
+    batch: BatchT | None
+    outcomes: list[tuple[int, Skipped | None]]  #: each piece's position, and why it was left out if it was
+
+
+class RowJobs[BatchT]:
+    """Each result depends on the arguments alone, never on the process that computes it or on what ran before."""
+
+    def __init__(self, dataset: Dataset, encoder: RowEncoder[BatchT], *, seed: int, shuffle: bool) -> None:
+        self.dataset = dataset
+        self.encoder = encoder
+        self.seed = seed
+        self.shuffle = shuffle
+
+    def measure(self, positions: Sequence[int]) -> list[Measured]:
+        return [self._measure_one(position) for position in positions]
+
+    def build(self, rows: Sequence[Row], keep_empty_rows: bool) -> Built[BatchT]:
+        """A piece whose media do not decode is left out of its row, since other ranks have planned around it."""
+        outcomes: list[tuple[int, Skipped | None]] = []
+        packs = []
+        for row in rows:
+            samples = []
+            for drawn, piece in row.pieces:
+                skip = None
+                try:
+                    members = {} if drawn.modality == "text" else self.dataset.members(drawn.index)
+                    samples.append(self.encoder.add_pixels(piece, members))
+                except MediaError as error:
+                    skip = Skipped("bad_media", drawn.modality, drawn.sample, f"a file {error}")
+                outcomes.append((drawn.position, skip))
+            if samples or keep_empty_rows:
+                packs.append(self.encoder.pack_selected_samples(samples))
+        return Built(self.encoder.batch(packs) if packs else None, outcomes)
+
+    def _measure_one(self, position: int) -> Measured:
+        index = self.dataset.index_at(position, self.seed if self.shuffle else None)
+        drawn = Drawn(position, index, f"sample {index + 1} of {self.dataset.name}", "unknown")
+        try:
+            key, record = self.dataset.record(index)
+            drawn = Drawn(position, index, describe(record), modality_of(record))
+            return Measured(drawn, self.encoder.tokenize(key, record, random.Random(f"{self.seed}/{position}")))
+        except Skip as skip:
+            return Measured(drawn, (), Skipped(skip.reason, drawn.modality, drawn.sample, skip.detail))
+        except MediaError as error:
+            return Measured(drawn, (), Skipped("bad_media", drawn.modality, drawn.sample, f"a file {error}"))

@@ -1,0 +1,101 @@
+"""Samples that are left out: why, how they are counted, and when there are too many."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+from megatron_patch.data.record import Record
+from megatron_patch.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+#: The limit is a share of at least this many samples, so that a few early skips do not end a run.
+MIN_SAMPLES_JUDGED = 1000
+
+_REMEDIES = {
+    "too_long": "Raise data.seq_length, or lower data.max_pixels or data.video_max_frames",
+    "no_labels": "Give each conversation an assistant turn",
+    "bad_media": "Replace or remove those files",
+}
+
+
+class Skip(Exception):
+    """Raised for a sample that cannot be trained on. `reason` is a fixed name such as "too_long"."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+@dataclass(frozen=True)
+class Skipped:
+    reason: str
+    modality: str  #: "text", "image", "video", or "unknown" when the record itself is unreadable
+    sample: str  #: where the user finds it
+    detail: str
+
+    @property
+    def counter(self) -> str:
+        return f"{self.reason}/{self.modality}"
+
+
+def describe(record: Record) -> str:
+    return f"{record.source} row {record.row} (id {record.id})"
+
+
+def modality_of(record: Record) -> str:
+    return "video" if record.videos else "image" if record.images else "text"
+
+
+class SkipLog:
+    """Counts skips, and logs the first of each kind."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def count(self, skips: list[Skipped]) -> Counter[str]:
+        for skip in skips:
+            if skip.counter not in self._logged:
+                self._logged.add(skip.counter)
+                logger.warning("Skipped %s: %s. More like it count as %s.", skip.sample, skip.detail, skip.counter)
+        return Counter(skip.counter for skip in skips)
+
+
+class SkipLimit:
+    """Stops a run that skips too much. It starts afresh with each pass, so a small set's one bad row never adds up."""
+
+    def __init__(self, max_share: float, samples_per_pass: int) -> None:
+        self._max_share = max_share
+        self._samples_per_pass = samples_per_pass
+        self._pass = -1
+        self._seen = 0
+        self._in_a_row = 0
+        self._reasons: Counter[str] = Counter()
+        self._examples: dict[str, Skipped] = {}
+
+    def see(self, position: int, skip: Skipped | None) -> None:
+        if position // self._samples_per_pass != self._pass:
+            self._pass, self._seen, self._reasons = position // self._samples_per_pass, 0, Counter()
+        self._seen += 1
+        self._in_a_row = self._in_a_row + 1 if skip else 0
+        if skip is None:
+            return
+        self._reasons[skip.reason] += 1
+        self._examples.setdefault(skip.reason, skip)
+        skipped = self._reasons.total()
+        if skipped >= self._samples_per_pass or self._in_a_row >= 2 * self._samples_per_pass:
+            raise UserError(f"Every sample was skipped. {self._cause()}.")
+        if skipped > self._max_share * max(self._seen, MIN_SAMPLES_JUDGED):
+            raise UserError(
+                f"{skipped} of {self._seen} samples were skipped, more than data.max_skipped={self._max_share} allows. "
+                f"{self._cause()}. To train without them, raise data.max_skipped."
+            )
+
+    def _cause(self) -> str:
+        example = self._examples[self._reasons.most_common(1)[0][0]]
+        remedy = _REMEDIES.get(example.reason, "Correct or remove those samples")
+        return f"The commonest cause is {example.reason}, as in {example.sample}: {example.detail}. {remedy}"

@@ -1,0 +1,74 @@
+"""The chat task's loaders. None needs a process group."""
+
+from pathlib import Path
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.data.batches import BatchLoader
+from megatron_patch.data.datasets.opening import open_dataset, require_dataset
+from megatron_patch.data.loader import StepLoader
+from megatron_patch.data.rows import RowJobs
+from megatron_patch.tasks.chat.batch import Batch
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.inputs import ChatInputs
+
+
+def open_loader(
+    data: str | Path, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
+) -> BatchLoader[Batch]:
+    """Never packs."""
+    config.validate()
+    dataset = require_dataset(data, split)
+    jobs = RowJobs(dataset, ChatTaskEncoder(inputs, config.seq_length), seed=0, shuffle=config.shuffle)
+    return BatchLoader(
+        jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped
+    )
+
+
+def training_loader(
+    data: str | Path,
+    inputs: ChatInputs,
+    config: DataConfig,
+    *,
+    global_batch_size: int,
+    micro_batch_size: int,
+    dp_rank: int,
+    dp_size: int,
+    seed: int,
+) -> StepLoader[Batch]:
+    config.validate()
+    return StepLoader(
+        require_dataset(data, "train"),
+        ChatTaskEncoder(inputs, config.seq_length),
+        config,
+        global_batch_size=global_batch_size,
+        micro_batch_size=micro_batch_size,
+        dp_rank=dp_rank,
+        dp_size=dp_size,
+        seed=seed,
+    )
+
+
+def validation_batches(
+    data: str | Path, inputs: ChatInputs, config: DataConfig, *, micro_batch_size: int, dp_rank: int, dp_size: int
+) -> dict[str, BatchLoader[Batch]]:
+    """Per dataset, this rank's share of the validation samples, which may be none. Each can be iterated again.
+
+    They are read in the calling process, so that a rank never has more than `data.workers` workers.
+    """
+    config.validate()
+    dataset = open_dataset(data, "val")
+    if dataset is None:
+        return {}
+    encoder = ChatTaskEncoder(inputs, config.seq_length)
+    return {
+        name: BatchLoader(
+            RowJobs(part, encoder, seed=0, shuffle=False),
+            batch_size=micro_batch_size,
+            workers=0,
+            repeat=False,
+            max_skipped=None,
+            rank=dp_rank,
+            ranks=dp_size,
+        )
+        for name, part in dataset.parts().items()
+    }

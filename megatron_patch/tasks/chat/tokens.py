@@ -1,0 +1,76 @@
+"""Text to token ids, in which users' text can never produce a control token."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from megatron_patch.data.skips import Skip
+from megatron_patch.tasks.chat.inputs import ChatInputs
+
+
+@dataclass(frozen=True)
+class Segment:
+    content: str | int  #: text, or a control token's id
+    labelled: bool = False
+
+
+class TextTokenizer:
+    def __init__(self, inputs: ChatInputs) -> None:
+        tokenizer = inputs.tokenizer
+        named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *inputs.control_ids}
+        template = inputs.chat_template or ""
+        #: The family's own, and any other special token that the template writes.
+        self.control_tokens: dict[str, int] = {
+            token.content: token_id
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token_id in named or (token.special and token.content in template)
+        }
+        self._control_ids = frozenset(self.control_tokens.values())
+
+        # A copy that spells out control tokens as text, and still knows box, reference and user-added tokens.
+        settings = json.loads(tokenizer.backend_tokenizer.to_str())
+        for token in settings["added_tokens"]:
+            token["special"] = token["id"] in self._control_ids
+        settings.update(post_processor=None, truncation=None, padding=None)
+        self._plain = Tokenizer.from_str(json.dumps(settings))
+        self._plain.encode_special_tokens = True
+
+    def encode(self, segments: Sequence[Segment]) -> tuple[list[int], list[bool]]:
+        """Ids, and whether each is labelled.
+
+        Neighbouring texts are tokenised as one, as they are at inference. A token across two is labelled if one is.
+        """
+        ids: list[int] = []
+        labelled: list[bool] = []
+        text = ""
+        spans: list[tuple[int, int]] = []  # the labelled characters of `text`
+        for segment in (*segments, None):
+            if segment is not None and isinstance(segment.content, str):
+                if segment.labelled and segment.content:
+                    spans.append((len(text), len(text) + len(segment.content)))
+                text += segment.content
+                continue
+            if text:
+                text_ids, text_labelled = self._encode_text(text, spans)
+                ids += text_ids
+                labelled += text_labelled
+                text, spans = "", []
+            if segment is not None:
+                ids.append(int(segment.content))
+                labelled.append(segment.labelled)
+        return ids, labelled
+
+    def _encode_text(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise Skip("bad_text", "its text holds half of a surrogate pair") from None
+        encoding = self._plain.encode(text, add_special_tokens=False)
+        ids = encoding.ids
+        if not self._control_ids.isdisjoint(ids):
+            raise Skip("bad_text", "the tokenizer can only write its text with a control token")
+        if not spans or spans == [(0, len(text))]:
+            return ids, [bool(spans)] * len(ids)
+        return ids, [any(start < last and first < end for first, last in spans) for start, end in encoding.offsets]

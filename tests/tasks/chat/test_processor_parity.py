@@ -1,0 +1,129 @@
+"""Ids, grids, positions and pixels against transformers, with the released tokenizer, templates and settings."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoConfig, AutoModel, AutoProcessor
+from transformers.video_utils import VideoMetadata, load_video
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.data.record import VideoEntry
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.models.qwen2_5_vl.inputs import Qwen25VLInputs
+from megatron_patch.models.qwen2_vl.inputs import Qwen2VLInputs
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.loading import open_loader
+from tests.data.samples import IMAGE, VIDEO, batch_of, chat, encoded, picture, tiny_folder
+
+CONFIG = DataConfig(shuffle=False, workers=0, seq_length=32768)
+FAMILIES = {"Qwen2-VL-2B-Instruct": Qwen2VLInputs, "Qwen2.5-VL-7B-Instruct": Qwen25VLInputs, "tiny": Qwen25VLInputs}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    folder = tiny_folder()
+    if request.param != "tiny":
+        folder, models = tmp_path_factory.mktemp("model"), request.getfixturevalue("fixtures") / "models"
+        for file in [*(models / "Qwen2-VL-2B-Instruct").glob("*"), *(models / request.param).glob("*")]:
+            shutil.copyfile(file, folder / file.name)
+    inputs = FAMILIES[request.param](folder, CONFIG)
+    with torch.device("meta"):
+        reference = AutoModel.from_config(AutoConfig.from_pretrained(folder))
+    return SimpleNamespace(
+        inputs=inputs,
+        encoder=ChatTaskEncoder(inputs, CONFIG.seq_length),
+        processor=AutoProcessor.from_pretrained(folder),
+        rope_index=reference.get_rope_index,
+    )
+
+
+def assert_equals_processor(model, batch, conversations, **media):
+    text = model.processor.apply_chat_template(conversations, tokenize=False)
+    expected = model.processor(text=text, padding=True, padding_side="right", return_tensors="pt", **media)
+    expected.pop("video_metadata", None)
+    found = batch.to_transformers()
+    assert set(found) == {*expected, "labels"}
+    for name, value in expected.items():
+        torch.testing.assert_close(found[name], value, rtol=0, atol=1e-6, msg=lambda m, name=name: f"{name}: {m}")
+    positions, _ = model.rope_index(**{name: value for name, value in expected.items() if "pixel" not in name})
+    assert torch.equal(batch.position_ids, positions)
+
+
+def messages_of(record):
+    def part(value):
+        return {"type": "text", "text": value} if isinstance(value, str) else {"type": value.modality}
+
+    return [{"role": turn.role, "content": [part(value) for value in turn.parts]} for turn in record.turns]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        chat(("user", "Look at ", IMAGE, "\nWhat is it? "), ("assistant", "    indented\n"), sizes=[(301, 97)]),
+        chat(("user", "\n\nnewlines first"), ("assistant", "\nhere too"), ("user", "and a last question")),
+        chat(
+            ("system", "Be brief."),
+            ("user", IMAGE, IMAGE, "Cafe\u0301 猫 🐈"),
+            ("assistant", "<|object_ref_start|>cat<|object_ref_end|><|box_start|>(1,2),(3,4)<|box_end|>"),
+            ("user", "And", IMAGE),
+            ("assistant", ""),
+            sizes=[(20, 9), (56, 56), (130, 420)],
+        ),
+    ],
+)
+def test_images_and_text(model, record):
+    images = [picture(image.width, image.height) for image in record.images]
+    batch = batch_of(model.encoder, record)
+    assert_equals_processor(model, batch, [messages_of(record)], images=images or None)
+    answers = "".join(f"{turn.parts[0]}<|im_end|>" for turn in record.turns if turn.role == "assistant")
+    # Where a tokenizer joins the header's newline to the answer's first, that token is trained.
+    assert model.inputs.tokenizer.decode(batch.target[batch.target >= 0]).replace("\n\n", "\n") == answers
+
+
+@pytest.mark.parametrize(("count", "fps"), [(1, 2.0), (5, 2.0), (8, 3.0), (22, 10.0), (6, 0.3)])
+def test_frame_lists_at_fractional_intervals(model, count, fps):
+    frames = [picture(90, 60, seed) for seed in range(count)]
+    members = {f"frame{number}": encoded(frame) for number, frame in enumerate(frames)}
+    video = VideoEntry(tuple(members), False, 90, 60, count, fps)
+    record = chat(("user", VIDEO, "and", IMAGE), ("assistant", "yes"), sizes=[(60, 60)], videos=(video,))
+    batch = batch_of(model.encoder, record, members | {"image0": encoded(picture(60, 60))})
+    metadata = [VideoMetadata(total_num_frames=count, fps=fps)]
+    media = {"images": [picture(60, 60)], "videos": [np.stack(frames)], "video_metadata": metadata}
+    assert_equals_processor(model, batch, [messages_of(record)], **media)
+
+
+@pytest.mark.parametrize("name", ["mllm_demo.json", "mllm_video_demo.json"])
+def test_real_files_through_the_loader(model, fixtures, tmp_path, name):
+    source = fixtures / "data/llama-factory" / name
+    write_dataset([source], tmp_path / "shards", workers=0, progress=False)
+    batch = next(
+        iter(open_loader(tmp_path / "shards", model.inputs, CONFIG, split="train", batch_size=3, repeat=False))
+    )
+
+    rows = json.loads(source.read_bytes())[:3]
+    kind = "video" if "video" in name else "image"
+    conversations = []
+    for row in rows:
+        conversations.append([])
+        for turn in row["messages"]:
+            first, *rest = turn["content"].split(f"<{kind}>")
+            content = [{"type": "text", "text": first}]
+            content += [part for text in rest for part in ({"type": kind}, {"type": "text", "text": text})]
+            conversations[-1].append({"role": turn["role"], "content": content})
+    paths = [source.parent / path for row in rows for path in row[f"{kind}s"]]
+    if kind == "image":
+        assert_equals_processor(model, batch, conversations, images=[Image.open(path) for path in paths])
+        return
+
+    def sample(metadata, **_):
+        return model.processor.video_processor.sample_frames(metadata, fps=2).tolist()
+
+    videos, metadata = zip(
+        *(load_video(str(path), backend="pyav", sample_indices_fn=sample) for path in paths), strict=True
+    )
+    assert_equals_processor(model, batch, conversations, videos=list(videos), video_metadata=list(metadata))
