@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
@@ -21,13 +20,15 @@ class ShardReport:
     rejected: int = 0
     train: int = 0  #: samples; a row with several captions gives one for each
     val: int = 0
+    documents: int = 0  #: of those samples
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  #: the first rejection of each cause
     unused_fields: Counter[str] = field(default_factory=Counter)  #: in how many written rows
 
-    def count_written(self, unused_fields: Iterable[str]) -> None:
+    def count_written(self, outcome: Outcome) -> None:
         self.written += 1
-        for name in unused_fields:
+        self.documents += len(outcome.samples) * outcome.is_document
+        for name in outcome.unused_fields:
             if name in self.unused_fields or len(self.unused_fields) < _MAX_FIELD_NAMES:
                 self.unused_fields[name] += 1
 
@@ -46,6 +47,8 @@ class ShardReport:
 
     def summary(self) -> str:
         lines = [self.row_counts(), f"Samples: {self.train} train, {self.val} val."]
+        if self.documents:
+            lines.append(f"Documents, which train whole and without the chat template: {self.documents}.")
         lines += [f"Rejected, {cause} ({n}): {self.examples[cause]}" for cause, n in self.causes.most_common()]
         if self.unused_fields:
             names = [f"{name} ({rows})" for name, rows in self.unused_fields.most_common()]

@@ -48,6 +48,7 @@ class Outcome:
     id: str | None
     samples: Sequence[Members] = ()
     unused_fields: Sequence[str] = ()
+    is_document: bool = False
     error: RowError | None = None
 
 
@@ -73,10 +74,11 @@ class SampleMaker:
             row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
             row_id = take_id(row)
             origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
-            samples = [self._sample(draft, origin, finder, row.unused) for draft in read_row(row)]
+            drafts = read_row(row)
+            samples = [self._sample(draft, origin, finder, row.unused) for draft in drafts]
         except RowError as error:
             return Outcome(row_id, error=error)
-        return Outcome(row_id, samples, sorted(row.unused))
+        return Outcome(row_id, samples, sorted(row.unused), drafts[0].kind == "document")
 
     def _sample(self, draft: Draft, origin: tuple[str, str, int], finder: MediaFinder, unused: set[str]) -> Members:
         members: Members = {}

@@ -62,6 +62,8 @@ def write_dataset(
         raise UserError(
             f"Cannot make {out}: {error}. No dataset was written. Check the free space and the permissions."
         ) from None
+    except MemoryError:
+        raise UserError(f"Cannot make {out}: out of memory. No dataset was written. Allow more memory.") from None
     if not usable:
         raise _too_many_rejected(report, out, max_rejected)
     return report
@@ -92,10 +94,10 @@ class _Run:
                         writer = self._writers[next(splits)]
                         for members in outcome.samples:
                             writer.add(f"{next(keys):09d}", members)
-                        self.report.count_written(outcome.unused_fields)
+                        self.report.count_written(outcome)
                     update((starts[task.source] + task.row.progress * sizes[task.source]) / starts[-1])
             except WorkerDied as death:
-                task = death.first_unfinished
+                task = death.batch[0]
                 raise UserError(
                     f"A worker died at or soon after row {task.number} of {self._sources[task.source].path}, "
                     "out of memory or in a decoder. No dataset was written. Try fewer --workers, or check those rows."
@@ -152,6 +154,6 @@ def _too_many_rejected(report: ShardReport, out: Path, max_rejected: float) -> U
         remedy = "Correct them, or raise the limit with `shard --max-rejected`"
     return UserError(
         f"{verdict}, so no dataset was kept. {report.row_counts()}\n"
-        f"The commonest cause is {cause} ({count}). {report.examples[cause]}\n"
-        f"{out / REJECTED_NAME} lists the rejected rows. {remedy}, and run again."
+        f"{out / REJECTED_NAME} lists the rejected rows. {remedy}, and run again.\n"
+        f"The commonest cause is {cause} ({count}). {report.examples[cause]}"
     )

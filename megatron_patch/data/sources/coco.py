@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from megatron_patch.data.sources.fields import as_id
 from megatron_patch.data.sources.json_files import outline, rows_under
 from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.row import Row, RowError, Source
@@ -30,17 +31,16 @@ def is_questions(found: Outline) -> bool:
 
 
 def is_answers(found: Outline) -> bool:
-    return _first_has(found, "annotations", "question_id", "answers") and not _first_has(
-        found, "annotations", "question"
-    )
+    return _first_has(found, "annotations", "question_id", "answers") and "question" not in found["annotations"][0]
 
 
 def _entry(row: Row, key: str) -> tuple[str, dict[str, Any]]:
     assert isinstance(row.content, str)
     fields = parse_row(row.content)
-    if not isinstance(fields, dict) or not isinstance(fields.get(key), str | int):
+    value = as_id(fields.get(key)) if isinstance(fields, dict) else None
+    if value is None:
         raise RowError("missing field", f"the entry has no `{key}`. Add it.")
-    return str(fields[key]), fields
+    return value, fields
 
 
 class _Table:
@@ -77,10 +77,11 @@ class _Table:
 
 
 def caption_source(path: Path, found: Outline) -> Source:
-    if not _first_has(found, "annotations", "caption"):
+    first = found["annotations"][0]
+    if "caption" not in first and first.keys() - {"id", "image_id"}:
         raise UserError(
             f"{path} is a COCO file without captions: its annotations hold "
-            f"{', '.join(found['annotations'][0])}. Give a captions file, such as captions_train2017.json."
+            f"{', '.join(first)}. Give a captions file, such as captions_train2017.json."
         )
     subset = re.search(r"(train|val|test)\d{4}", path.name)
     return Source(path, _caption_rows(path), subfolder=subset[0] if subset else None)
@@ -97,7 +98,7 @@ def _caption_rows(path: Path) -> Iterator[Row]:
                     raise RowError("missing media", f"`images` gives no file_name for the id {image_id}. Add it.")
                 yield row._replace(content={**fields, "image": name})
             except RowError as error:
-                yield row._replace(content=error, id=str(fields["id"]) if "id" in fields else None)
+                yield row._replace(content=error, id=as_id(fields.get("id")))
 
 
 def vqa_sources(halves: dict[Path, Outline]) -> dict[Path, Source]:
@@ -149,7 +150,7 @@ def _vqa_rows(questions: Path, answers: Path, subset: str | None) -> Iterator[Ro
                 if annotation is None:
                     raise RowError("no answer", f"{answers.name} has no entry for this question_id. Add it.")
                 image_id, _ = _entry(row, "image_id")
-                if str(annotation.get("image_id", image_id)) != image_id:
+                if as_id(annotation.get("image_id")) not in (None, image_id):
                     raise RowError("ambiguous row", f"{answers.name} gives this question another image. Correct it.")
                 yield row._replace(content={"image": f"{prefix}{image_id:0>12}.jpg", **annotation, **fields})
             except RowError as error:

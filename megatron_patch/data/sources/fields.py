@@ -10,6 +10,8 @@ from megatron_patch.data.sources.row import RowError
 
 _REPR = reprlib.Repr(maxstring=60, maxlevel=2)
 
+LOSS_FIELDS = ("loss", "weight", "loss_weight", "loss_scale", "sample_weight", "train", "training", "loss_mask")
+
 # Fields that change what a sample means, and that a record cannot express: (cause, remedy) -> names.
 _UNSUPPORTED = {
     ("tool use", "Write the tools and calls into the turns' text."): "tools functions tool_calls function_call",
@@ -46,6 +48,12 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         return str(value)
     raise RowError("not text", f"{what} is {show(value)}. Write it as a string.")
+
+
+def as_id(value: Any) -> str | None:
+    if isinstance(value, float) and value.is_integer():  # pandas turns a column with a gap into floats
+        value = int(value)
+    return None if is_empty(value) else str(value)
 
 
 def as_number(value: Any, what: str) -> float:
@@ -106,7 +114,7 @@ class Fields:
 
     def require_usual_loss(self, trained: bool) -> None:
         """Loss flags and weights are accepted where they ask for what training does anyway."""
-        for name in ("loss", "weight", "loss_weight", "loss_scale", "sample_weight", "train", "training", "loss_mask"):
+        for name in LOSS_FIELDS:
             if name in self.left and self.left.pop(name) != trained:
                 raise RowError(
                     "loss flags or weights",

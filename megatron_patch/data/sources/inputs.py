@@ -91,6 +91,8 @@ def _text_rows(path: Path) -> Iterator[Row]:
     """A text file is one document."""
     with open_text(path) as (file, _):
         text = file.read(MAX_ROW_SIZE + 1)
+    if not text.strip():
+        return
     if text.lstrip().startswith(('{"', '[{"')):
         raise UserError(f"{path} looks like JSON, but a text file is trained as one document. Name it .jsonl.")
     try:

@@ -1,5 +1,6 @@
 """The fields in which a row names its images and videos."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
@@ -17,6 +18,7 @@ _VIDEO_FIELDS = ("video", "videos")
 _IMAGE_PATH_FIELDS = ("image_path", "image_paths", "image_file", "img", "img_path", "jpg", "png", "image_url")
 _VIDEO_PATH_FIELDS = ("video_path", "video_paths", "video_file", "video_url")
 _FILE_FIELDS = ("file_name", "filename", "filepath", "file_path")
+_NUMBERED_FIELD = re.compile(r"(image|video)_?\d+")
 _SEGMENT_FIELDS = (
     *("start", "end", "start_time", "end_time", "start_frame", "end_frame", "video_start", "video_end"),
     *("start_sec", "end_sec", "clip", "segment", "bound", "frame_indices", "frames_timestamp"),
@@ -30,17 +32,19 @@ class RowMedia:
 
 
 def take_media(row: Fields) -> RowMedia:
-    images = row.take(*_IMAGE_FIELDS) or row.take_first(*_IMAGE_PATH_FIELDS)
-    videos = row.take(*_VIDEO_FIELDS) or row.take_first(*_VIDEO_PATH_FIELDS)
+    numbered = filter(_NUMBERED_FIELD.fullmatch, row.left)
+    row.refuse(numbered, "media in an unknown field", "List the row's media in `images` or `videos`.")
+    images = _filled(row.take(*_IMAGE_FIELDS)) or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
+    videos = _filled(row.take(*_VIDEO_FIELDS)) or _filled(row.take_first(*_VIDEO_PATH_FIELDS))
     if not images and not videos:
         if isinstance(row.left.get("frames"), list):
             videos = [row.take("frames")]
         for name in _FILE_FIELDS:  # as in the metadata of Hugging Face's image and video folders
             if not images and _has_suffix(row.left.get(name), IMAGE_SUFFIXES):
-                images = row.take(name)
+                images = [row.take(name)]
             elif not videos and _has_suffix(row.left.get(name), VIDEO_SUFFIXES):
-                videos = row.take(name)
-    return RowMedia(tuple(image_ref(image, row) for image in _filled(images)), _video_refs(_filled(videos), row))
+                videos = [row.take(name)]
+    return RowMedia(tuple(image_ref(image, row) for image in images), _video_refs(videos, row))
 
 
 def image_ref(value: Any, parent: Fields) -> ImageRef:
@@ -74,13 +78,15 @@ def require_no_stray_media(row: Fields) -> None:
     says_text_only = not row.names.isdisjoint(_IMAGE_FIELDS + _VIDEO_FIELDS)
     for name, value in row.left.items():
         first = next(iter(as_list(value)))
-        embedded = isinstance(first, bytes) or (isinstance(first, dict) and isinstance(first.get("bytes"), bytes))
+        if isinstance(first, dict):
+            first = first.get("bytes") or first.get("path") or first.get("image")
+        embedded = isinstance(first, bytes) or (isinstance(first, str) and first.startswith("data:image/"))
         named = _has_suffix(first, (*IMAGE_SUFFIXES, ".mp4", ".avi", ".mov", ".mkv", ".webm", ".gif"))
         numbered = name.replace("_", "") in ("imageid", "imgid", "videoid") and not says_text_only
-        if embedded or named or numbered or (isinstance(first, str) and first.startswith("data:image/")):
+        if embedded or named or numbered:
             raise RowError(
                 "media in an unknown field",
-                f"`{name}` holds {show(first)}, but the row has no `image` or `video`. "
+                f"`{name}` holds {show(value)}, but the row has no `image` or `video`. "
                 f"Give the file there, or remove `{name}` to train on the text alone.",
             )
 

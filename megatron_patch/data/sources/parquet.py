@@ -9,9 +9,6 @@ import pyarrow.parquet
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, row_too_large
 from megatron_patch.errors import UserError
 
-_BATCH_BYTES = 8 * 2**20
-_BATCH_ROWS = 64
-
 
 def parquet_rows(path: Path) -> Iterator[Row]:
     try:
@@ -32,9 +29,7 @@ def _group_rows(file: pyarrow.parquet.ParquetFile, group: int) -> Iterator[Row]:
     if row_bytes > MAX_ROW_SIZE or row_values > MAX_ROW_VALUES:  # known from the footer, so nothing is inflated
         yield from (Row(row_too_large(), 0, 0.0) for _ in range(sizes.num_rows))
         return
-    batch_size = min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
-    for batch in file.iter_batches(batch_size, row_groups=[group], use_threads=False):
-        for index in range(batch.num_rows):
-            row = batch.slice(index, 1)
-            size = row.nbytes
-            yield Row(row_too_large(), 0, 0.0) if size > MAX_ROW_SIZE else Row(row.to_pylist()[0], size, 0.0)
+    # One at a time, since a large value that repeats is stored once and the footer does not show its real cost.
+    for row in file.iter_batches(1, row_groups=[group], use_threads=False):
+        size = row.get_total_buffer_size()
+        yield Row(row_too_large(), 0, 0.0) if size > MAX_ROW_SIZE else Row(row.to_pylist()[0], size, 0.0)

@@ -8,14 +8,14 @@ from megatron_patch.data.sources.dialects.conversation import TURN_LISTS, read_c
 from megatron_patch.data.sources.dialects.instruction import PROMPTS, RESPONSES, read_instruction
 from megatron_patch.data.sources.dialects.vqa import ANSWERS, read_vqa
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import Fields, as_list, show
+from megatron_patch.data.sources.fields import Fields, as_id, as_list, show
 from megatron_patch.data.sources.media_fields import RowMedia, refuse_segments, require_no_stray_media, take_media
 from megatron_patch.data.sources.row import RowError
 
 Reader = Callable[[Fields, RowMedia], list[Draft]]
 
-# They describe the media, which are measured anyway.
-_REDUNDANT = ("image_id", "image_wh", "width", "height", "width_list", "height_list")
+# Ids, and sizes that are measured anyway.
+_REDUNDANT = ("question_id", "image_id", "image_wh", "width", "height", "width_list", "height_list")
 
 
 def _reader(names: Set[str], row: Fields) -> Reader | None:
@@ -24,7 +24,7 @@ def _reader(names: Set[str], row: Fields) -> Reader | None:
 
     if has(*TURN_LISTS) or any(isinstance(entry, dict) for entry in as_list(row.left.get("texts"))):
         return read_conversation
-    if has(*PROMPTS, "input") and has(*RESPONSES) and (has("history", "input", "response", "output", "completion")):
+    if has(*PROMPTS, "input") and has(*RESPONSES) and has("history", "input", "response", "output", "completion"):
         return read_instruction
     if has(*PROMPTS, "context") and has(*ANSWERS):
         return read_vqa
@@ -48,8 +48,8 @@ def is_row(value: Any) -> bool:
 
 
 def take_id(row: Fields) -> str | None:
-    value = row.take_first("id", "question_id", "uid", "uuid", "sample_id")
-    return None if value in (None, "") else str(value)
+    # `question_id` stays in the row, where it tells a question from a caption.
+    return as_id(row.take_first("id", "uid", "uuid", "sample_id")) or as_id(row.left.get("question_id"))
 
 
 def read_row(row: Fields) -> list[Draft]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megatron_patch.data.sources.fields import Fields, as_text, show
-from megatron_patch.data.sources.media_fields import image_ref, video_ref, with_rates
+from megatron_patch.data.sources.fields import LOSS_FIELDS, Fields, as_text, show
+from megatron_patch.data.sources.media_fields import image_ref, refuse_segments, video_ref, with_rates
 from megatron_patch.data.sources.placement import IMAGE, VIDEO, Piece, split_markers
 from megatron_patch.data.sources.row import RowError
 
@@ -30,6 +30,7 @@ class ContentReader:
         literal = [part.take("literal") is True for part in parts]
         pieces = [self._piece(part) for part in parts]
         for part in parts:
+            part.refuse(LOSS_FIELDS, "loss flags or weights", "A turn is trained whole. Remove the field.")
             part.finish("content.")
         if any(literal):
             if not all(is_literal for is_literal, p in zip(literal, pieces, strict=True) if isinstance(p, str)):
@@ -54,7 +55,7 @@ class ContentReader:
         slot = IMAGE if kind == "image" else VIDEO
         if slot == VIDEO:
             part.refuse(("fps", "sample_fps"), "ambiguous row", "Give it in the row, beside the list of videos.")
-            with_rates((), part)
+            refuse_segments(part)
         if part.take("index") not in (None, self._listed[slot]):
             raise RowError("ambiguous row", f"the {kind} parts' `index` values are out of order. Reorder the list.")
         self._listed[slot] += 1

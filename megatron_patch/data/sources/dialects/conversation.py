@@ -35,7 +35,14 @@ _INLINE_IMAGE = re.compile(r"<img>([^<>]+)</img>")  # the first Qwen-VL's form
 def read_conversation(row: Fields, media: RowMedia) -> list[Draft]:
     row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
     listed = row.take(*TURN_LISTS) if row.has(*TURN_LISTS) else row.take("texts")
-    return [chat_draft(row, read_turns(listed, row, ContentReader(row)), media)]
+    draft = chat_draft(row, read_turns(listed, row, ContentReader(row)), media)
+    if draft.kind == "document" and isinstance(listed, list) and str(listed[0].get("from")).lower() == "gpt":
+        raise _no_question()  # LLaVA has no form for documents, so the row has lost its question
+    return [draft]
+
+
+def _no_question() -> RowError:
+    return RowError("no question", "the conversation has no user turn. Add one, or write a document as `text`.")
 
 
 def read_turns(listed: Any, row: Fields, content: ContentReader) -> list[RawTurn]:
@@ -101,7 +108,7 @@ def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
     if len(turns) == 1:  # how ms-swift and XTuner write pre-training text
         return place_media("document", turns, media)
     if not any(turn.role == "user" for turn in turns):
-        raise RowError("no question", "the conversation has no user turn. Add one.")
+        raise _no_question()
     return place_media("chat", turns, media)
 
 

@@ -7,7 +7,7 @@ from megatron_patch.data.sources.dialects.content import ContentReader
 from megatron_patch.data.sources.dialects.conversation import has_content, take_system
 from megatron_patch.data.sources.dialects.instruction import PROMPTS, refuse_prompt_extras
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import Fields, as_list, as_number, as_text, is_empty
+from megatron_patch.data.sources.fields import Fields, as_list, as_number, as_text, is_empty, show
 from megatron_patch.data.sources.media_fields import RowMedia
 from megatron_patch.data.sources.placement import RawTurn, place_media
 from megatron_patch.data.sources.row import RowError
@@ -29,11 +29,18 @@ def read_vqa(row: Fields, media: RowMedia) -> list[Draft]:
 
 
 def _answers(row: Fields) -> tuple[tuple[str, ...], tuple[float, ...]]:
+    plural = row.has("answers")
     given = row.take_first(*ANSWERS)
+    if not plural and isinstance(given, list) and len(given) == 4 and all(isinstance(n, int | float) for n in given):
+        raise RowError(
+            "ambiguous row",
+            f"`answer` is {show(given)}, which may be one box or four answers. "
+            "Write a box as a string, or name the field `answers`.",
+        )
     weights = as_list(row.take("answer_weights", "weights", "answer_scores", "scores"))
     if isinstance(row.left.get("weight"), list) and not weights:
         weights = row.take("weight")
-    if isinstance(given, dict) and not {"answer", "text"} & given.keys():
+    if plural and isinstance(given, dict) and all(isinstance(n, int | float) for n in given.values()):
         given = [{"answer": answer, "weight": weight} for answer, weight in given.items()]
     entries = [_entry(entry, row) for entry in as_list(given)]
     if own_weights := [weight for _, weight in entries if not is_empty(weight)]:

@@ -1,0 +1,202 @@
+import base64
+
+import pytest
+
+from tests.data.shards.sharding import add_pictures, picture, records_of, rejection_of, shard_files, spell, write_rows
+
+
+@pytest.fixture
+def folder(tmp_path):
+    add_pictures(tmp_path)
+    return tmp_path
+
+
+def chat(question="Q", answer="A", **fields):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}], **fields}
+
+
+def text(value):
+    return {"type": "text", "text": value}
+
+
+def image(value):
+    return {"type": "image", "image": value}
+
+
+LLAVA = [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "A"}]
+ENCODED = base64.b64encode(picture(10)).decode()
+SAME_CHAT = {
+    "llava": {"image": "a.png", "conversations": LLAVA},
+    "role case": {"Image": "a.png", "conversations": [{**turn, "from": turn["from"].upper()} for turn in LLAVA]},
+    "llama-factory": chat("<image>Q", images=["a.png"]),
+    "no marker": chat(images="a.png"),
+    "swift query": {"query": "<image>Q", "response": "A", "images": ["a.png"], "history": []},
+    "alpaca": {"instruction": "Q", "input": "", "output": "A", "images": ["a.png"]},
+    "parts": chat([image("a.png"), text("Q")], [text("A")]),
+    "parts and marker": chat([text("<image>Q"), image("a.png")]),
+    "parts and list": chat([image("a.png"), text("Q")], images=["a.png"]),
+    "bare parts": chat([{"type": "image", "text": None, "index": 0}, text("Q")], images=["a.png"]),
+    "untyped parts": chat([{"image": "a.png"}, {"text": "Q"}]),
+    "data uri": chat([{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{ENCODED}"}}, text("Q")]),
+    "bare base64": chat(images=[ENCODED]),
+    "xtuner": chat([{"type": "image_url", "image_url": {"url": "a.png"}}, text("<IMG_CONTEXT>Q")]),
+    "qwen-vl 1": chat("<img>a.png</img>Q"),
+    "exchanges": {"images": ["a.png"], "texts": [{"user": "Q", "assistant": "A"}]},
+    "columns": {"image": "a.png", "conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}},
+    "json in a cell": {"image": "a.png", "conversations": '[{"human": "Q", "gpt": "A"}]'},
+    "trl": {"image": "a.png", "prompt": chat()["messages"][:1], "completion": chat()["messages"][1:]},
+    "usual weights": {"image": "a.png", "conversations": [{**turn, "weight": i} for i, turn in enumerate(LLAVA)]},
+    "empty extras": chat(images=["a.png"], videos=None, audios=[], tools="[]", system="", rejected_response=None),
+}
+
+
+@pytest.mark.parametrize("row", SAME_CHAT.values(), ids=SAME_CHAT)
+def test_every_dialect_gives_the_same_chat(folder, row):
+    (record,) = records_of(folder, row)
+    assert (record.kind, spell(record)) == ("chat", "user: [10]Q | assistant: A")
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (chat(" x <image> \ny<image>", " A\n", images=["b.png", "a.png"]), "user:  x [20] \ny[10] | assistant:  A\n"),
+        (chat(system="S", images=["a.png", "b.png"]), "system: S | user: [10][20]Q | assistant: A"),
+        (
+            chat([image("a.png"), image("b.png"), text("1<IMG_CONTEXT>2<IMG_CONTEXT>")]),
+            "user: 1[10]2[20] | assistant: A",
+        ),
+        (chat("<IMG_CONTEXT><image>", images=["a.png"]), "user: <IMG_CONTEXT>[10] | assistant: A"),
+        (chat([{**text("Is <video> HTML?"), "literal": True}]), "user: Is <video> HTML? | assistant: A"),
+        (chat("Q<image>", video=["a.png", "a.png"]), "user: Q[video 10] | assistant: A"),
+        (chat("<video>Q<image>", videos=[["b.png"]], image="a.png"), "user: [video 20]Q[10] | assistant: A"),
+        (chat("Q", 0), "user: Q | assistant: 0"),
+        (
+            {"messages": [*chat()["messages"], {"role": "user", "content": "More"}]},
+            "user: Q | assistant: A | user: More",
+        ),
+        (
+            {"system": "S", "history": [["H", "R"]], "query": "Q", "response": "A", "images": ["a.png"]},
+            "system: S | user: [10]H | assistant: R | user: Q | assistant: A",
+        ),
+        ({"instruction": "Add.", "input": "1 2", "output": 3}, "user: Add.\n1 2 | assistant: 3"),
+    ],
+)
+def test_text_and_media_keep_their_places(folder, row, expected):
+    assert [spell(record) for record in records_of(folder, row)] == [expected]
+
+
+@pytest.mark.parametrize("empty", [None, "", [], [None], [""], float("nan"), {"bytes": None, "path": None}])
+def test_an_empty_media_field_means_text_only(folder, empty):
+    assert records_of(folder, chat(image=empty, videos=empty)) == records_of(folder, chat())
+
+
+@pytest.mark.parametrize(
+    ("fields", "answers", "weights"),
+    [
+        ({"answer": 0}, ("0",), ()),
+        ({"answer": ["x", 2]}, ("x", "2"), ()),
+        ({"answers": ["x", "y"], "answer_weights": [3, 1]}, ("x", "y"), (3, 1)),
+        ({"answers": {"text": 0.25, "sign": 0.75}}, ("text", "sign"), (0.25, 0.75)),
+        ({"answers": [{"answer": "x", "weight": 2}, {"answer": "y", "weight": 0}]}, ("x", "y"), (2, 0)),
+    ],
+)
+def test_vqa_answers(folder, fields, answers, weights):
+    (record,) = records_of(folder, {"image": "a.png", "question": "Q", **fields})
+    assert (record.kind, spell(record)) == ("vqa", "user: [10]Q")
+    assert (record.answers, record.answer_weights) == (answers, weights)
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"text": " Plain.\n"}, [" Plain.\n"]),
+        ({"messages": [{"role": "assistant", "content": "x<image>"}], "images": ["a.png"]}, ["x[10]"]),
+        ({"file_name": "a.png", "text": "A cat."}, ["[10]A cat."]),
+        ({"image": "a.png", "caption": ["One.", "Two."]}, ["[10]One.", "[10]Two."]),
+        ({"text": "x<image>y<image>", "images": ["b.png", "a.png"]}, ["x[20]y[10]"]),
+        ({"content": [text("x"), image("a.png"), text("y")]}, ["x[10]y"]),
+        ({"texts": ["x", None, "y", None], "images": [None, "b.png", None, "a.png"]}, ["x[20]y[10]"]),
+        ({"text_list": ["x.", "y."], "image_info": [{"image_name": "a.png", "matched_text_index": 1}]}, ["x. [10]y."]),
+    ],
+)
+def test_documents(folder, row, expected):
+    records = records_of(folder, row)
+    assert {record.kind for record in records} == {"document"}
+    assert [spell(record) for record in records] == [f"assistant: {document}" for document in expected]
+
+
+def with_turn(**turn):
+    return {"messages": [*chat()["messages"], {"role": "assistant", "content": "B", **turn}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "cause", "named"),
+    [
+        (chat("<image><image>", images=["a.png"]), "markers and media differ", "2 <image> marker(s) for 1 image"),
+        (chat("<image>", images=["a.png", "b.png"]), "markers and media differ", "a.png, b.png"),
+        (chat("<image>", images=[]), "markers and media differ", "for 0 image"),
+        (chat([image("a.png"), text("<IMG_CONTEXT><IMG_CONTEXT>")]), "markers and media differ", "2 <image>"),
+        (chat([image("a.png"), text("Q")], images=["b.png"]), "markers and media differ", "b.png"),
+        (chat([{"type": "image", "index": 1}] * 2, images=["a.png", "b.png"]), "ambiguous row", "`index`"),
+        (chat(images=["https://example.invalid/a.png"]), "remote media", "example.invalid/a.png"),
+        (chat(images=["data:image/png;base64,?"]), "bad media entry", "base64"),
+        (chat(image=0), "bad media entry", "0"),
+        (chat(photo="a.png"), "media in an unknown field", "`photo`"),
+        (chat(image="a.png", image_2="b.png"), "media in an unknown field", "`image_2`"),
+        (with_turn(images=["a.png"]), "media in an unknown field", "`images`"),
+        ({"image_id": 7, "question": "Q", "answer": "A"}, "media in an unknown field", "`image_id`"),
+        (chat(tools=[{"name": "f"}]), "tool use", "`tools`"),
+        (with_turn(role="observation"), "tool use", "observation"),
+        (with_turn(content=None, tool_calls=[{"id": "1"}]), "tool use", "`tool_calls`"),
+        (with_turn(role="narrator"), "unknown role", "narrator"),
+        (with_turn(loss=False), "loss flags or weights", "`loss`"),
+        (with_turn(weight=0), "loss flags or weights", "`weight`"),
+        (chat(weight=2), "loss flags or weights", "`weight`"),
+        (with_turn(reasoning_content="Hm."), "separate reasoning", "`reasoning_content`"),
+        (chat(rejected_response="B"), "preference data", "`rejected_response`"),
+        (chat(label=False), "preference data", "`label`"),
+        (chat(kto_tag=False), "preference data", "`kto_tag`"),
+        (chat(audios=["a.wav"]), "audio", "`audios`"),
+        (chat([{"type": "input_audio"}]), "unknown content part", "input_audio"),
+        (chat(objects={"bbox": [[1, 2, 3, 4]]}), "grounding objects", "`objects`"),
+        (chat(video=["a.png"], start=0, end=2), "video segment", "`start`"),
+        (chat([{"type": "video", "video": ["a.png"], "video_end": 2}]), "video segment", "`video_end`"),
+        (chat(conversations=LLAVA), "ambiguous row", "`messages` and `conversations`"),
+        (chat(history=[["H", "R"]]), "ambiguous row", "`history`"),
+        ({"system": "S", "messages": [{"role": "system", "content": "T"}]}, "ambiguous row", "`system`"),
+        ({"image": "a.png", "conversations": LLAVA[1:]}, "no question", "user turn"),
+        ({"question_id": 1, "image": "a.png", "text": "Who?"}, "ambiguous row", "`question_id`"),
+        ({"texts": ["x", "y"], "images": ["a.png"]}, "ambiguous row", "`texts` and `images`"),
+        ({"question": "Where?", "answer": [1, 2, 30, 40]}, "ambiguous row", "box"),
+        ({"question": "Where?", "answer": {"x": 1, "y": 2}}, "missing text", "answer"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "question in several fields", "`choices`"),
+        ({"question": "Q", "answer": True}, "not text", "True"),
+        ({"question": "Q", "answer": None}, "no answer", "answer"),
+        ({"question": "Q", "answers": ["x", "y"], "weights": [1]}, "bad answer weights", "2 answer(s) and 1"),
+        ({"question": "Q", "answers": ["x"], "weights": [-1]}, "bad number", "-1"),
+        ({"image": "a.png", "caption": "A cat.", "bbox": [1, 2, 3, 4]}, "caption of a region", "`bbox`"),
+        (chat("Q", " "), "no answer", "assistant"),
+        (chat(None), "missing text", "turn 1"),
+        ({"messages": []}, "no turns", "list of turns"),
+        ({"dialog": "Q"}, "unknown dialect", "dialog"),
+        ("text", "not an object", "'text'"),
+    ],
+)
+def test_what_cannot_be_honoured_is_rejected_by_name(folder, row, cause, named):
+    rejection = rejection_of(folder, row)
+    assert rejection["cause"] == cause
+    assert named in rejection["reason"]
+
+
+def test_each_caption_is_a_sample_and_documents_are_counted(folder):
+    rows = [chat(), {"image": "a.png", "captions": ["One.", "Two."]}]
+    _, report = shard_files(folder, write_rows(folder / "rows.jsonl", rows), val_fraction=0.5)
+    assert (report.read, report.written, report.train, report.val) == (2, 2, 1, 2)
+    assert "without the chat template: 2." in report.summary()
+
+
+def test_other_fields_are_counted(folder):
+    rows = [chat(source="web"), chat([{**image("a.png"), "max_pixels": 9}], source="web"), chat(source=None)]
+    _, report = shard_files(folder, write_rows(folder / "rows.jsonl", rows))
+    assert report.unused_fields == {"source": 2, "content.max_pixels": 1}
+    assert "source (2)" in report.summary()
