@@ -13,6 +13,7 @@ from megatron_patch.data.media.limits import MAX_FRAMES
 from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, VideoEntry
 from megatron_patch.data.shards.format import RECORD_MEMBER
+from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
 from megatron_patch.data.sources.dialects import read_row, take_id
 from megatron_patch.data.sources.draft import Draft, Location, VideoRef
 from megatron_patch.data.sources.fields import Fields
@@ -24,15 +25,6 @@ from megatron_patch.data.sources.row import Row, RowError
 MAX_IMAGE_BYTES = 512 * 2**20
 MAX_VIDEO_BYTES = 4 * 2**30
 CHECKS_REMEMBERED = 4096  #: files; rows about the same image or video are mostly neighbours
-
-
-class MediaFile(NamedTuple):
-    """A checked file. The writer copies it from disk, so that its bytes need not pass between processes."""
-
-    path: Path
-    size: int
-    modified_ns: int
-
 
 Members = dict[str, bytes | MediaFile]
 
@@ -46,7 +38,7 @@ class Task(NamedTuple):
 @dataclass(frozen=True)
 class Outcome:
     id: str | None
-    samples: Sequence[Members] = ()
+    samples: Sequence[TarSample] = ()
     unused_fields: Sequence[str] = ()
     is_document: bool = False
     error: RowError | None = None
@@ -75,12 +67,17 @@ class SampleMaker:
             row_id = take_id(row)
             origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
             drafts = read_row(row)
-            samples = [self._sample(draft, origin, finder, row.unused) for draft in drafts]
+            samples = [
+                tar_sample(
+                    f"{task.source:03d}-{task.number:09d}-{index}", self._members(draft, origin, finder, row.unused)
+                )
+                for index, draft in enumerate(drafts)
+            ]
         except RowError as error:
             return Outcome(row_id, error=error)
         return Outcome(row_id, samples, sorted(row.unused), drafts[0].kind == "document")
 
-    def _sample(self, draft: Draft, origin: tuple[str, str, int], finder: MediaFinder, unused: set[str]) -> Members:
+    def _members(self, draft: Draft, origin: tuple[str, str, int], finder: MediaFinder, unused: set[str]) -> Members:
         members: Members = {}
         try:
             images = [
@@ -153,15 +150,15 @@ def _media_file(path: Path, video: bool) -> MediaFile:
     status, limit = path.stat(), MAX_VIDEO_BYTES if video else MAX_IMAGE_BYTES
     if status.st_size > limit:
         raise RowError("unusable media", f"{path} is larger than {limit >> 20:,} MiB. Shrink it, or cut it up.")
-    return MediaFile(path, status.st_size, status.st_mtime_ns)
+    return MediaFile(str(path), status.st_size, status.st_mtime_ns)
 
 
 def _check(content: bytes | MediaFile, video: bool) -> _Checked:
     """Other readers pick a decoder by suffix, and some decoders unpickle, so a user's suffix is never just copied."""
-    data = content if isinstance(content, bytes) else content.path.read_bytes()
+    data = content if isinstance(content, bytes) else Path(content.path).read_bytes()
     if video:
         info = check_video(data)
-        suffix = "" if isinstance(content, bytes) else content.path.suffix.lower()
+        suffix = "" if isinstance(content, bytes) else Path(content.path).suffix.lower()
         return _Checked(suffix if suffix in VIDEO_SUFFIXES else ".bin", info.width, info.height, info.frames, info.fps)
     width, height = check_image(data)
     with open_image(data) as image:

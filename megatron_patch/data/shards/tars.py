@@ -1,17 +1,29 @@
 """Writes samples to WebDataset tar files, and notes where each member lies."""
 
-import io
 import os
+import shutil
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from megatron_patch.data.shards.samples import MediaFile, Members
 from megatron_patch.errors import UserError
 
 SHARD_SAMPLES = 10_000
 SHARD_BYTES = 2**30
+
+
+class MediaFile(NamedTuple):
+    """A checked file. The writer copies it from disk, so that its bytes need not pass between processes."""
+
+    path: str
+    size: int
+    modified_ns: int
+
+
+class TarSample(NamedTuple):
+    key: str
+    members: list[tuple[str, bytes, bytes | MediaFile]]  #: name, tar header, content
 
 
 class SampleSpan(NamedTuple):
@@ -19,6 +31,16 @@ class SampleSpan(NamedTuple):
     start: int
     end: int
     members: list[tuple[str, int, int]]  #: name, offset of the content, size
+
+
+def tar_sample(key: str, contents: Mapping[str, bytes | MediaFile]) -> TarSample:
+    """Workers make the headers, which would otherwise take half the time of the one process that writes."""
+    members = []
+    for name, content in contents.items():
+        header = tarfile.TarInfo(f"{key}.{name}")  # with no owner or time, so that equal inputs give equal shards
+        header.size = len(content) if isinstance(content, bytes) else content.size
+        members.append((name, header.tobuf(tarfile.USTAR_FORMAT), content))
+    return TarSample(key, members)
 
 
 class SplitWriter:
@@ -31,21 +53,25 @@ class SplitWriter:
         self.shards: list[str] = []
         self.samples = 0
 
-    def add(self, key: str, members: Members) -> None:
+    def add(self, sample: TarSample) -> None:
         if self._file is None:
             self.shards.append(f"{self._split}-{len(self.shards):06d}.tar")
             self._file = (self._root / self.shards[-1]).open("wb", buffering=2**20)
-            self._tar = tarfile.TarFile(fileobj=self._file, mode="w", format=tarfile.USTAR_FORMAT)
-        start = self._tar.offset
-        places = [self._add_member(key, name, content) for name, content in members.items()]
-        self._spans.append(SampleSpan(key, start, self._tar.offset, places))
+        start = offset = self._spans[-1].end if self._spans else 0
+        places = []
+        for name, header, content in sample.members:
+            offset += self._file.write(header)
+            size = self._file.write(content) if isinstance(content, bytes) else _copy(content, self._file)
+            places.append((name, offset, size))
+            offset += size + self._file.write(bytes(-size % tarfile.BLOCKSIZE))
+        self._spans.append(SampleSpan(sample.key, start, offset, places))
         self.samples += 1
-        if len(self._spans) >= SHARD_SAMPLES or self._tar.offset >= SHARD_BYTES:
+        if len(self._spans) >= SHARD_SAMPLES or offset >= SHARD_BYTES:
             self.finish_shard()
 
     def finish_shard(self) -> None:
         if self._file is not None:
-            self._tar.close()
+            self._file.write(bytes(2 * tarfile.BLOCKSIZE))  # the end of a tar archive
             self.close()
             self._on_shard(self.shards[-1], self._spans)
             self._spans = []
@@ -55,22 +81,14 @@ class SplitWriter:
         if file is not None:
             file.close()
 
-    def _add_member(self, key: str, name: str, content: bytes | MediaFile) -> tuple[str, int, int]:
-        header = tarfile.TarInfo(f"{key}.{name}")  # with no owner or time, so that equal inputs give equal shards
-        header.size = len(content) if isinstance(content, bytes) else content.size
-        offset = self._tar.offset + tarfile.BLOCKSIZE  # a USTAR header is one block
-        with io.BytesIO(content) if isinstance(content, bytes) else _open_unchanged(content) as data:
-            self._tar.addfile(header, data)
-        return name, offset, header.size
 
-
-def _open_unchanged(media: MediaFile) -> BinaryIO:
+def _copy(media: MediaFile, shard: BinaryIO) -> int:
     try:
-        file = media.path.open("rb")
+        file = open(media.path, "rb", buffering=0)  # noqa: PTH123, SIM115
     except OSError as error:
         raise UserError(f"{media.path} could be read at first, but not now: {error.strerror}. Run again.") from None
-    status = os.fstat(file.fileno())
-    if (status.st_size, status.st_mtime_ns) != (media.size, media.modified_ns):
-        file.close()
-        raise UserError(f"{media.path} changed after it was checked. Run again when nothing is writing to it.")
-    return file
+    with file:
+        shutil.copyfileobj(file, shard)
+        if (file.tell(), os.fstat(file.fileno()).st_mtime_ns) != (media.size, media.modified_ns):
+            raise UserError(f"{media.path} changed after it was checked. Run again when nothing is writing to it.")
+    return media.size

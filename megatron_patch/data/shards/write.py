@@ -78,7 +78,7 @@ class _Run:
         self.report = ShardReport()
 
     def write_rows(self, val_fraction: float, workers: int, progress: bool) -> None:
-        splits, keys = assign_splits(val_fraction), itertools.count()
+        splits = assign_splits(val_fraction)
         sizes = [source.path.stat().st_size + 1 for source in self._sources]
         starts = [0, *itertools.accumulate(sizes)]
         with (
@@ -92,8 +92,8 @@ class _Run:
                         self.report.count_rejected(self._sources[task.source].path, task, outcome, log)
                     else:
                         writer = self._writers[next(splits)]
-                        for members in outcome.samples:
-                            writer.add(f"{next(keys):09d}", members)
+                        for sample in outcome.samples:
+                            writer.add(sample)
                         self.report.count_written(outcome)
                     update((starts[task.source] + task.row.progress * sizes[task.source]) / starts[-1])
             except WorkerDied as death:
