@@ -75,13 +75,13 @@ def _start_workers(make: Make, count: int, stack: ExitStack) -> Callable[[list[T
     # Forked, because a spawned worker would import the caller's script again, and torch with it.
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
-    stack.callback(lambda: [pipe.close() for pipe in pipes])
+    open_pipes = stack.enter_context(ExitStack())  # closed last, when no thread is using them
     threads = ThreadPoolExecutor(count)
     stack.callback(threads.shutdown, cancel_futures=True)
     idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
     for _ in range(count):
         ours, theirs = context.Pipe()
-        pipes.append(ours)
+        pipes.append(open_pipes.enter_context(ours))
         with theirs:
             worker = context.Process(target=_serve, args=(make, theirs, pipes), daemon=True)
             worker.start()
