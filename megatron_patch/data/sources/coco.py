@@ -96,7 +96,7 @@ def _caption_rows(path: Path) -> Iterator[Row]:
                 name = (images.take(image_id) or {}).get("file_name")
                 if not name:
                     raise RowError("missing media", f"`images` gives no file_name for the id {image_id}. Add it.")
-                yield row._replace(content={**fields, "image": name})
+                yield row._replace(content={"caption": None, **fields, "image": name})
             except RowError as error:
                 yield row._replace(content=error, id=as_id(fields.get("id")))
 

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from megatron_patch.data.sources.fields import is_empty, show
 from megatron_patch.errors import UserError
+
+_REPEATS = ("repeat_time", "sample_ratio")
 
 
 def is_meta(found: dict[str, Any]) -> bool:
@@ -15,13 +18,14 @@ def listed_files(path: Path, found: dict[str, Any], roots: Sequence[Path]) -> It
     """Yields each annotation file with its media root."""
     bases = [*roots, path.parent, Path.cwd()]
     for name, entry in found.items():
-        if entry.get("repeat_time", entry.get("sample_ratio", 1)) != 1:
-            raise UserError(
-                f"{path}: `{name}` is to be repeated or subsampled, but shards hold each row once. "
-                "Shard it separately, and give it `repetitions` in an Energon metadataset."
-            )
-        if entry.get("data_augment"):
-            raise UserError(f"{path}: `{name}` asks for data_augment, which is not supported. Set it to false.")
+        for key, value in entry.items():
+            if key in _REPEATS and not is_empty(value) and value not in (1, "1"):
+                raise UserError(
+                    f"{path}: `{name}` has {key} {show(value)}, but shards hold each row once. "
+                    "Set it to 1, or shard that file alone and give it `repetitions` in an Energon metadataset."
+                )
+            if key not in (*_REPEATS, "annotation", "root", "media_root", "length") and value:
+                raise UserError(f"{path}: `{name}` sets {key}, which shards cannot record. Remove it.")
         base = next((base for base in bases if (base / entry["annotation"]).is_file()), None)
         if base is None:
             raise UserError(
