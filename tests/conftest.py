@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Ranks and loader workers are forked from this process, and a child hangs once its parent has used a thread pool.
@@ -19,3 +20,18 @@ def fixtures():
     if not folder:
         pytest.skip("set MEGATRON_PATCH_FIXTURES to the folder of real model and data files")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def noisy_models(tmp_path_factory):
+    """A function from a family and config keys to a shared, read-only checkpoint."""
+    from tests.support import noisy_model
+
+    return functools.cache(lambda *args, **keys: noisy_model(tmp_path_factory.mktemp("model"), *args, **keys))
+
+
+@pytest.fixture(scope="session")
+def chat_shards(tmp_path_factory):
+    from tests.support import write_shards
+
+    return write_shards(tmp_path_factory.mktemp("data"))

@@ -1,11 +1,22 @@
 """The `megatron-patch` command."""
 
+import os
 import sys
+import time
+from collections.abc import Sequence
 
 import typer
 
+from megatron_patch.cli.convert import convert
+from megatron_patch.cli.demo import demo
+from megatron_patch.cli.options import keys_and_defaults
 from megatron_patch.cli.shard import shard
+from megatron_patch.cli.train import train
+from megatron_patch.cli.verify import verify
 from megatron_patch.errors import UserError
+from megatron_patch.runtime.quiet import silence_expected_warnings
+
+SECONDS_FOR_FIRST_RANK = 10
 
 app = typer.Typer(
     help="Train vision-language models on Megatron-Core.",
@@ -14,16 +25,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(demo)
 app.command()(shard)
+app.command(epilog=keys_and_defaults())(train)
+app.command()(convert)
+app.command()(verify)
 
 
-@app.callback()
-def _commands() -> None:
-    pass
-
-
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
+    silence_expected_warnings()
     try:
-        app()
+        app(arguments, prog_name="megatron-patch")
     except UserError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Every rank of a launcher has the same complaint. It stops the others once the first has made it.
+            time.sleep(SECONDS_FOR_FIRST_RANK)
         sys.exit(f"error: {error}")

@@ -1,0 +1,125 @@
+"""What the commands do. This is where a checkpoint meets its family and its task.
+
+Megatron is imported inside the functions: after the device is chosen, and before ranks are forked.
+"""
+
+import functools
+import importlib.util
+import weakref
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.config.layout import data_parallel_size
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
+from megatron_patch.files import require_free
+from megatron_patch.runtime.device import select_device
+
+if TYPE_CHECKING:
+    from megatron_patch.runtime.launch import Launch
+    from megatron_patch.tasks.chat.batch import Batch
+    from megatron_patch.verification.run import Verdict
+
+
+def open_loader(
+    data: str | Path,
+    model: str | Path,
+    split: str = "train",
+    batch_size: int = 1,
+    workers: int = 0,
+    shuffle: bool = True,
+    repeat: bool = True,
+    max_pixels: int | None = None,
+    seq_length: int | None = None,
+    decode: str = "exact",
+) -> Iterable["Batch"]:
+    """Batches of `data` as `model` takes them. It needs no process group and never packs.
+
+    Without `seq_length`, a sample may be as long as the model's context.
+    """
+    from megatron_patch.data.annotations import as_dataset
+    from megatron_patch.models.locate import context_length, locate
+    from megatron_patch.tasks.chat import loading
+
+    location = locate(str(model), weights=False)
+    length = context_length(location) if seq_length is None else seq_length
+    config = DataConfig(
+        shuffle=shuffle, packing=False, seq_length=length, workers=workers, max_pixels=max_pixels, decode=decode
+    )
+    inputs = location.family.inputs(location.files, config)
+    with ExitStack() as cleanup:
+        path = cleanup.enter_context(as_dataset(str(data)))
+        loader = loading.open_loader(path, inputs, config, split=split, batch_size=batch_size, repeat=repeat)
+        weakref.finalize(loader, cleanup.pop_all().close)
+    return loader
+
+
+def train(config: Config, nproc: int | None = None) -> None:
+    from megatron_patch.runtime.launch import run_ranks
+
+    launch = _plan_launch(config, nproc)
+    _check_training(config, launch.ranks)
+    from megatron_patch.tasks.chat.task import ChatTask
+    from megatron_patch.training.run import run_training
+
+    run_ranks(launch, functools.partial(run_training, config, launch.device, ChatTask))
+
+
+def dry_run(config: Config, nproc: int | None = None) -> str:
+    """Checks the config, the model and the data, and describes the run, on any machine."""
+    device = select_device("auto") if config.runtime.device == "auto" else config.runtime.device
+    ranks = nproc or config.parallel.replica_size
+    _check_training(config, ranks)
+    from megatron_patch.tasks.chat.task import ChatTask
+    from megatron_patch.training.forecast import forecast
+
+    return forecast(config, device, ranks, ChatTask)
+
+
+def verify(
+    config: Config, nproc: int | None = None, layers: int | None = None, tolerance: float | None = None
+) -> "Verdict":
+    from megatron_patch.runtime.launch import run_ranks
+
+    launch = _plan_launch(config, nproc)
+    from megatron_patch.verification.run import run_verification
+
+    return run_ranks(launch, functools.partial(run_verification, config, launch.device, layers, tolerance))
+
+
+def convert(source: str, destination: Path, dtype: str | None = None) -> str:
+    """Returns the name of the format that it wrote."""
+    require_free(destination)
+    from megatron_patch.models.locate import locate
+
+    location = locate(source, weights=True)
+    if dtype and not location.manifest:
+        raise UserError("--dtype applies to an export. A Megatron checkpoint keeps each tensor's type.")
+    from megatron_patch.models.conversion import write_huggingface, write_megatron
+    from megatron_patch.models.source import open_model
+
+    if location.manifest is None:
+        write_megatron(open_model(location), destination)
+        return "Megatron"
+    location.manifest.check(location.folder)
+    write_huggingface(open_model(location), destination, dtype)
+    return "Hugging Face"
+
+
+def _plan_launch(config: Config, nproc: int | None) -> "Launch":
+    from megatron_patch.runtime.launch import plan_launch
+
+    return plan_launch(
+        select_device(config.runtime.device), nproc, config.parallel.replica_size, config.runtime.timeout_minutes
+    )
+
+
+def _check_training(config: Config, ranks: int) -> None:
+    if config.data.path is None:
+        raise UserError("Set data.path to an annotation file or a folder of shards.")
+    if config.run.wandb_project and not importlib.util.find_spec("wandb"):
+        raise UserError("run.wandb_project needs the wandb package. Install it with `pip install wandb`.")
+    data_parallel_size(config, ranks)

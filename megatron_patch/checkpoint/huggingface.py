@@ -1,0 +1,143 @@
+"""The files of a Hugging Face checkpoint."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from megatron_patch.checkpoint.mapping import Region, Shape, as_rows
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json, write_json
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+SHARD_BYTES = 1 << 30  # an export holds one file's tensors in memory
+FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+# Weights in any format, and what a Trainer leaves beside them.
+_NOT_COPIED = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|index\.json)|trainer_state\.json|\..*")
+
+Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set
+
+
+def is_hub_id(path: str) -> bool:
+    """True for owner/name, unless a local folder has the owner's name: a mistyped path must not start a download."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not Path(path).parent.is_dir()
+
+
+def fetch(path: str, *, weights: bool) -> Path:
+    """A local folder as it is, or a hub repository's snapshot."""
+    if Path(path).is_dir():
+        return Path(path)
+    if Path(path).exists():
+        raise UserError(f"The model {path} is a file. Give the folder that holds config.json.")
+    if not is_hub_id(path):
+        raise UserError(f"The model folder {path} does not exist.")
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*", *(["*.safetensors"] if weights else [])]
+    try:
+        return Path(snapshot_download(path, allow_patterns=patterns))
+    except Exception as error:  # the hub's client has no common base class for HTTP, network and cache errors
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"The model {path} is not a folder, and the Hugging Face Hub did not give it: {reason}"
+        ) from None
+
+
+def merge_patches(earlier: Patches, later: Patches) -> Patches:
+    return {name: earlier.get(name, {}) | later.get(name, {}) for name in earlier | later}
+
+
+def copy_descriptions(source: Path, destination: Path, patches: Patches) -> None:
+    """Copies config, tokenizer, template and processor files byte for byte, but for the keys in `patches`."""
+    destination.mkdir(exist_ok=True)
+    for file in [*source.iterdir(), *source.glob("additional_chat_templates/*.jinja")]:
+        if file.is_file() and not _NOT_COPIED.fullmatch(file.name):
+            copy = destination / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    for name, keys in patches.items():
+        file = destination / name
+        content = read_json(file) if file.exists() else {}
+        if content | keys != content:
+            write_json(file, content | keys)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    shape: Shape
+    dtype: str
+
+
+class SafetensorsFolder:
+    """A checkpoint's tensors. Opening it reads only the headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
+        for file in _weight_files(folder):
+            try:
+                with safe_open(file, "pt") as opened:
+                    for name in opened.keys():  # noqa: SIM118
+                        view = opened.get_slice(name)
+                        dtype = FLOAT_TYPES.get(view.get_dtype(), view.get_dtype())
+                        self.tensors[name] = StoredTensor(file, tuple(view.get_shape()), dtype)
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"Cannot read {file}: {error}. Download or copy it again.") from None
+
+    def read(self, name: str, region: Region = (slice(None),)) -> torch.Tensor:
+        """A region of the tensor seen as rows. The file is mapped afresh, so that its pages do not pile up."""
+        stored = self.tensors[name]
+        with safe_open(stored.file, "pt") as opened:
+            rows = opened.get_slice(name)[region[0]]
+        return rows.reshape(as_rows(rows.shape))[(slice(None), *region[1:])]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():  # preferred to an index, as by transformers
+        return [folder / SINGLE_FILE]
+    if (folder / INDEX).exists():
+        files = sorted({folder / name for name in read_json(folder / INDEX).get("weight_map", {}).values()})
+        if missing := [file.name for file in files if not file.exists()]:
+            raise UserError(
+                f"{folder} lacks {len(missing)} of the {len(files)} weight files in its index, such as {missing[0]}. "
+                "Finish the download, or set model.init=random to start without weights."
+            )
+        return files
+    if any(folder.glob("pytorch_model*.bin")):
+        raise UserError(f"{folder} holds pickled weights. Save them as safetensors first, with save_pretrained.")
+    raise UserError(f"{folder} holds no weights ({SINGLE_FILE}). To start without any, set model.init=random.")
+
+
+def write_safetensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
+    """Writes tensors as they come, in files of about SHARD_BYTES."""
+    names_by_file: list[list[str]] = []
+    pending: dict[str, torch.Tensor] = {}
+    total_bytes = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"{len(names_by_file)}.partial", metadata={"format": "pt"})
+        names_by_file.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > SHARD_BYTES:
+            flush()
+        pending[name] = tensor
+        total_bytes += tensor.nbytes
+    flush()
+    count = len(names_by_file)
+    files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [SINGLE_FILE]
+    for number, file in enumerate(files):
+        # safetensors makes files that only their owner can read; a server may run as someone else.
+        (folder / f"{number}.partial").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+    if count > 1:
+        weight_map = {name: file for file, names in zip(files, names_by_file, strict=True) for name in names}
+        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})

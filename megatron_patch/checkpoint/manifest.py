@@ -1,0 +1,76 @@
+"""What a Megatron checkpoint holds beside its tensors, so that it stands alone and damage shows."""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+DESCRIPTIONS = "huggingface"  #: the folder with the source's config, tokenizer and processor files, unchanged
+
+
+class DamagedCheckpointError(UserError):
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {reason}.")
+
+
+@dataclass
+class Manifest:
+    tensor_types: dict[str, str]  #: the source's tensor names and types, which an export restores
+    patches: Patches  #: what an export changes in the source's files
+    files: dict[str, int] = field(default_factory=dict)  #: relative path -> CRC-32
+    training: dict[str, Any] | None = None  #: None after `convert`
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            stored = read_json(folder / MANIFEST)
+            version = stored.pop("format_version")
+            if version <= FORMAT_VERSION:
+                return cls(**stored)
+        except (UserError, KeyError, TypeError):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} is missing or unreadable") from None
+        raise UserError(f"{folder} has checkpoint format {version}, newer than this release's. Upgrade megatron-patch.")
+
+    def check(self, folder: Path, share: int = 0, shares: int = 1) -> None:
+        """Compares files with their checksums; ranks may each take a share."""
+        for name in sorted(self.files)[share::shares]:
+            if not (folder / name).is_file():
+                raise DamagedCheckpointError(folder, f"{name} is missing")
+            if _checksum(folder / name) != self.files[name]:
+                raise DamagedCheckpointError(folder, f"{name} does not match its checksum")
+
+
+def is_megatron_checkpoint(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / DESCRIPTIONS / "config.json").exists()
+
+
+def checksums(folder: Path, files: Iterable[Path]) -> dict[str, int]:
+    return {str(file.relative_to(folder)): _checksum(file) for file in files if file.is_file()}
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 24):
+            value = zlib.crc32(piece, value)
+    return value
+
+
+def checkpoint_path(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"step_{step:07}"
+
+
+def saved_checkpoints(run_dir: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    steps = {path.name.removeprefix("step_"): path for path in (run_dir / "checkpoints").glob("step_*")}
+    return dict(sorted((int(step), path) for step, path in steps.items() if step.isdecimal()))

@@ -1,0 +1,23 @@
+"""`megatron-patch demo`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class DemoTask(StrEnum):
+    chat = "chat"
+
+
+def demo(
+    task: Annotated[DemoTask, typer.Option(case_sensitive=False, help="What to learn.")] = DemoTask.chat,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default a new one under runs/.")
+    ] = None,
+) -> None:
+    """Run the whole job offline: draw data, shard it, train a tiny model on two ranks, and test the export."""
+    from megatron_patch.demo.chat import run_demo
+
+    run_demo(out)

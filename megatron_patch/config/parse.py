@@ -1,0 +1,113 @@
+"""A YAML recipe and `key=value` arguments to a validated Config."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError, did_you_mean
+
+KEY_TYPES = {
+    f"{section.name}.{name}": hint
+    for section in fields(Config)
+    for name, hint in get_type_hints(section.type, include_extras=True).items()
+}
+NULLS = ("null", "none", "~", "")
+# Each measures the run's length, so one given on the command line replaces the other in the recipe.
+RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+
+
+def parse_config(arguments: Sequence[str]) -> Config:
+    """`arguments` are an optional recipe followed by `key=value` pairs; the later value wins."""
+    values: dict[str, Any] = {}
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+        values = _read_recipe(Path(arguments[0]))
+        arguments = arguments[1:]
+    overrides = dict(_read_override(argument) for argument in arguments)
+    for key in overrides.keys() & RIVALS.keys():
+        if overrides[key] is not None:
+            values.pop(RIVALS[key], None)
+    config = Config()
+    for key, value in (values | overrides).items():
+        section, name = key.split(".")
+        setattr(getattr(config, section), name, value)
+    config.validate()
+    return config
+
+
+def _read_override(argument: str) -> tuple[str, Any]:
+    key, equals, text = argument.partition("=")
+    if not equals:
+        raise UserError(f"Expected key=value, such as optimizer.lr=1e-5, but got {argument!r}.")
+    key = _known_key(key, "")
+    return key, _typed_value(key, text, "")
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    # Nodes, not values: they keep line numbers and repeated keys, and each scalar stays text until its type is known.
+    try:
+        root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path} must hold sections of keys, such as 'train:' with 'steps: 100' indented below it.")
+    values: dict[str, Any] = {}
+    for written, node in _leaves(root, "", path):
+        where = f"{path}, line {node.start_mark.line + 1}: "
+        key = _known_key(written, where)
+        if key in values:
+            raise UserError(f"{where}{key} is set twice. Remove one.")
+        if isinstance(node, yaml.SequenceNode):
+            values[key] = _typed_value(key, [item.value for item in node.value], where)
+        else:
+            values[key] = _typed_value(key, node.value, where)
+    return values
+
+
+def _leaves(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tuple[str, yaml.Node]]:
+    for name, node in mapping.value:
+        key = f"{prefix}{name.value}"
+        if isinstance(node, yaml.MappingNode):
+            if prefix:
+                raise UserError(f"{path}, line {name.start_mark.line + 1}: {key} takes a value, not further keys.")
+            yield from _leaves(node, f"{key}.", path)
+        elif node.value != "" or not any(known.startswith(f"{key.lower()}.") for known in KEY_TYPES):
+            yield key, node  # all but a section whose keys are commented out
+
+
+def _known_key(written: str, where: str) -> str:
+    key = written.strip().lower()
+    if key in KEY_TYPES:
+        return key
+    same_name = [known for known in KEY_TYPES if known.split(".")[1] == key.split(".")[-1]]
+    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, KEY_TYPES)
+    raise UserError(f"{where}Unknown key {written}.{hint or ' `megatron-patch train --help` lists the keys.'}")
+
+
+def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
+    hint = KEY_TYPES[key]
+    options = [hint, *get_args(hint)]
+    takes_list = any(get_origin(option) is list for option in options)
+    value: Any = written
+    if isinstance(written, str):
+        if type(None) in options and written.strip().lower() in NULLS:
+            return None
+        if takes_list:
+            value = [item.strip(" '\"") for item in written.strip().strip("[]").split(",") if item.strip()]
+    if any(get_origin(option) is Literal for option in options):
+        value = [str(item).lower() for item in value] if isinstance(value, list) else value.lower()
+    elif key.endswith((".path", ".dir")) and isinstance(value, str) and value.startswith("~/"):
+        value = str(Path(value).expanduser())
+    try:
+        return TypeAdapter(hint).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].replace("Input", "it", 1)
+        raise UserError(f"{where}{key}={written} is not valid: {reason}.") from None

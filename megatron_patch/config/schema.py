@@ -1,0 +1,110 @@
+"""Every key of a run, with its type and default. docs/configuration.md describes them for users."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.errors import UserError
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Precision = Literal["bf16", "fp32"]
+Recompute = Literal["none", "selective", "full"]
+Part = Literal["tower", "projector"]
+
+
+@dataclass
+class ModelConfig:
+    path: str | None = None
+    init: Literal["pretrained", "random"] = "pretrained"
+    freeze: list[Part] = field(default_factory=list)
+
+
+@dataclass
+class TrainConfig:
+    steps: Count | None = None
+    epochs: Positive | None = None  #: one pass when neither is given
+    global_batch_size: Count = 8
+    micro_batch_size: Count = 1
+    precision: Precision | None = None  #: bf16 on a GPU, fp32 on a CPU
+    recompute: Recompute = "none"
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+
+@dataclass
+class OptimizerConfig:
+    lr: Amount = 1e-5
+    min_lr: Amount = 0.0
+    schedule: Literal["cosine", "constant"] = "cosine"
+    warmup_steps: Whole | None = None  #: 3% of the run by default
+    weight_decay: Amount = 0.01
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.95
+    eps: Positive = 1e-8
+    clip_grad: Amount = 1.0  #: 0 turns clipping off
+    max_bad_steps: Count = 5  #: non-finite steps in a row that end the run
+
+
+@dataclass
+class ParallelConfig:
+    tensor: Count = 1
+    sequence: bool = False
+    pipeline: Count = 1
+    virtual_pipeline: Count = 1
+    context: Count = 1
+    vision: Literal["tensor", "data"] | None = None
+    stage_layers: list[Whole] | None = None  #: decoder layers per stage, virtual ones included, in model order
+    overlap: bool | None = None  #: on a GPU by default
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that hold one copy of the model between them."""
+        return self.tensor * self.pipeline * self.context
+
+
+@dataclass
+class RuntimeConfig:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    timeout_minutes: Count = 30
+    transformer_engine: bool = True
+    peak_tflops: Positive | None = None
+
+
+@dataclass
+class RunConfig:
+    dir: str = "runs/default"
+    save_every: Whole = 500  #: 0 saves only at the end
+    save_minutes: Positive | None = None
+    keep: Count = 3
+    background_save: bool = True
+    time_limit_minutes: Positive | None = None
+    eval_every: Whole | None = None  #: `save_every` by default; 0 evaluates only at the end
+    eval_first: bool = False
+    tensorboard: bool = True
+    wandb_project: str | None = None
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+
+    def validate(self) -> None:
+        """The checks between keys that need neither the model nor the data."""
+        self.data.validate()
+        if self.train.steps is not None and self.train.epochs is not None:
+            raise UserError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
+        if self.optimizer.min_lr > self.optimizer.lr:
+            raise UserError(f"optimizer.min_lr={self.optimizer.min_lr} is above optimizer.lr={self.optimizer.lr}.")
+        if self.parallel.virtual_pipeline > 1 and self.parallel.pipeline == 1:
+            raise UserError("parallel.virtual_pipeline needs parallel.pipeline of 2 or more.")

@@ -1,0 +1,103 @@
+"""A model's sizes, as plain data: enough to plan a layout and map tensors without building anything."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackShape:
+    """A stack of pre-norm transformer layers."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+    gated: bool
+    activation: str  #: transformers' name for it
+    norm: Literal["RMSNorm", "LayerNorm"]
+    norm_eps: float
+    qkv_bias: bool
+    bias: bool  #: on the other linear layers
+    rope_theta: float
+
+    @property
+    def padded_ffn(self) -> int:
+        return self.ffn
+
+    @property
+    def layer_weights(self) -> int:
+        """The matrix entries in one layer."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden * (attention + (3 if self.gated else 2) * self.ffn)
+
+    def forward_flops(self, tokens: int, attended_pairs: float) -> float:
+        return self.layers * (2 * self.layer_weights * tokens + 4 * self.heads * self.head_dim * attended_pairs)
+
+
+# Padding depends on the model alone, so a checkpoint's shapes are the same in every layout: any tensor-parallel size
+# that is allowed divides the head count. The 8 keeps each shard aligned for tensor cores.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderShape(StackShape):
+    vocab: int
+    tied: bool
+    pad_token: int | None  #: its embedding gets no gradient from lookups, as in transformers
+    rope_axes: tuple[int, ...]  #: for each rotary frequency, the position axis that turns it
+
+    @property
+    def padded_vocab(self) -> int:
+        return round_up(self.vocab, 8 * math.gcd(self.heads, self.ffn))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerShape(StackShape):
+    channels: int
+    patch: int
+    temporal_patch: int
+    merge: int  #: a square of merge x merge patches becomes one token
+    out_hidden: int
+    window: int | None = None  #: its side in tokens; None where every layer sees the whole frame
+    full_attention_layers: tuple[int, ...] = ()
+
+    @property
+    def padded_ffn(self) -> int:
+        return round_up(self.ffn, 8 * self.heads)
+
+    @property
+    def merged_hidden(self) -> int:
+        return self.hidden * self.merge**2
+
+    def window_sides(self, patches: int) -> list[int]:
+        """The windows' extents along one side of a frame, in patches."""
+        side = self.window * self.merge if self.window else patches
+        return [min(side, patches - start) for start in range(0, patches, side)]
+
+    def frame_flops(self, height: int, width: int) -> float:
+        patches = height * width
+        windowed = math.prod(sum(side**2 for side in self.window_sides(extent)) for extent in (height, width))
+        full_share = len(self.full_attention_layers) / self.layers
+        embedding = patches * self.hidden * self.channels * self.patch**2
+        merger = patches * self.hidden * (self.merged_hidden + self.out_hidden)
+        pairs = full_share * patches**2 + (1 - full_share) * windowed
+        return self.forward_flops(patches, pairs) + 2 * (embedding + merger)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    decoder: DecoderShape
+    tower: TowerShape
+
+    def training_flops(self, lengths: list[int], labelled: int, frames: list[tuple[int, int]], frozen: bool) -> float:
+        """Useful work only: no padding and no recomputation. A backward pass costs two forward passes."""
+        decoder = self.decoder.forward_flops(sum(lengths), sum(length**2 for length in lengths) / 2)
+        head = 2 * labelled * self.decoder.hidden * self.decoder.vocab
+        tower = sum(self.tower.frame_flops(*frame) for frame in frames)
+        return 3 * (decoder + head) + (1 if frozen else 3) * tower

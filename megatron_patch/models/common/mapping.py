@@ -1,0 +1,71 @@
+"""The mapping rules that every transformer stack shares."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from megatron_patch.checkpoint.mapping import Rule, gated, qkv, rename
+from megatron_patch.models.common.architecture import StackShape
+
+HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """One table for import and export."""
+
+    rules: list[Rule]
+    embedding: str  #: the tensor that a tied head shares
+    usual_name: Callable[[str], str]  #: a tensor's name in any released layout -> the one that the rules use
+
+
+@dataclass(frozen=True)
+class LayerNames:
+    """transformers' module names within one layer."""
+
+    input_norm: str
+    qkv: tuple[str, ...]  #: three modules, or one that stacks them
+    attention_output: str
+    mlp_norm: str
+    mlp_input: tuple[str, ...]  #: gate and up, or one
+    mlp_output: str
+
+
+def stack_rules(key: str, name: str, shape: StackShape, names: LayerNames) -> Iterator[Rule]:
+    for layer in range(shape.layers):
+        ours, theirs = f"{key}.layers.{layer}", f"{name}.{layer}"
+        yield from norm_rules(f"{ours}.input_layernorm", f"{theirs}.{names.input_norm}", shape)
+        yield from norm_rules(f"{ours}.pre_mlp_layernorm", f"{theirs}.{names.mlp_norm}", shape)
+        for suffix, columns in _weight_and_bias(shape.hidden, shape.qkv_bias):
+            sources = [f"{theirs}.{module}.{suffix}" for module in names.qkv]
+            target = f"{ours}.self_attention.linear_qkv.{suffix}"
+            yield qkv(target, sources, shape.heads, shape.kv_heads, shape.head_dim, columns)
+        size = (shape.hidden, shape.heads * shape.head_dim)
+        yield from linear_rules(
+            f"{ours}.self_attention.linear_proj", f"{theirs}.{names.attention_output}", size, shape.bias
+        )
+        for suffix, columns in _weight_and_bias(shape.hidden, shape.bias):
+            sources = [f"{theirs}.{module}.{suffix}" for module in names.mlp_input]
+            target = f"{ours}.mlp.linear_fc1.{suffix}"
+            if shape.gated:
+                yield gated(target, sources[0], sources[1], (shape.ffn, *columns), shape.padded_ffn)
+            else:
+                yield rename(target, sources[0], (shape.ffn, *columns), (shape.padded_ffn, *columns))
+        size = (shape.hidden, shape.ffn)
+        yield from linear_rules(
+            f"{ours}.mlp.linear_fc2", f"{theirs}.{names.mlp_output}", size, shape.bias, shape.padded_ffn
+        )
+
+
+def linear_rules(key: str, name: str, size: tuple[int, int], bias: bool, padded_inputs: int = 0) -> Iterator[Rule]:
+    yield rename(f"{key}.weight", f"{name}.weight", size, (size[0], padded_inputs or size[1]))
+    if bias:
+        yield rename(f"{key}.bias", f"{name}.bias", size[:1])
+
+
+def norm_rules(key: str, name: str, shape: StackShape) -> Iterator[Rule]:
+    for suffix in ("weight", "bias") if shape.norm == "LayerNorm" else ("weight",):
+        yield rename(f"{key}.{suffix}", f"{name}.{suffix}", (shape.hidden,))
+
+
+def _weight_and_bias(inputs: int, bias: bool) -> list[tuple[str, tuple[int, ...]]]:
+    return [("weight", (inputs,)), ("bias", ())] if bias else [("weight", (inputs,))]

@@ -1,0 +1,71 @@
+"""Fits the `parallel.*` keys to a model, or says why they do not fit."""
+
+from megatron_patch.config.layout import Layout, data_parallel_size
+from megatron_patch.config.schema import Config, ParallelConfig
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.architecture import Architecture, DecoderShape
+
+
+def plan_layout(config: Config, architecture: Architecture, device: str, ranks: int) -> Layout:
+    parallel, decoder, tower = config.parallel, architecture.decoder, architecture.tower
+    if not _shards_evenly(decoder, parallel.tensor):
+        choices = [str(size) for size in range(1, decoder.heads + 1) if _shards_evenly(decoder, size)]
+        raise UserError(
+            f"parallel.tensor={parallel.tensor} does not divide the decoder's {decoder.heads} attention heads, "
+            f"{decoder.kv_heads} key-value heads and MLP width {decoder.ffn}. Use one of: {', '.join(choices)}."
+        )
+    tower_divides = tower.heads % parallel.tensor == 0
+    if parallel.vision == "tensor" and not tower_divides:
+        raise UserError(
+            f"parallel.tensor={parallel.tensor} does not divide the vision tower's {tower.heads} heads. "
+            "Set parallel.vision=data."
+        )
+    return Layout(
+        device=device,
+        precision=config.train.precision or ("bf16" if device == "cuda" else "fp32"),
+        recompute=config.train.recompute,
+        tensor=parallel.tensor,
+        sequence=parallel.sequence and parallel.tensor > 1,
+        pipeline=parallel.pipeline,
+        virtual_pipeline=parallel.virtual_pipeline,
+        context=parallel.context,
+        stage_layers=_stage_layers(parallel, architecture),
+        data=data_parallel_size(config, ranks),
+        replicated_tower=parallel.tensor > 1 and (parallel.vision == "data" or not tower_divides),
+        overlap=device == "cuda" if parallel.overlap is None else parallel.overlap,
+        transformer_engine=config.runtime.transformer_engine and device == "cuda",
+    )
+
+
+def _shards_evenly(decoder: DecoderShape, ranks: int) -> bool:
+    # With more ranks than key-value heads, Megatron lets several ranks share one.
+    groups_fit = decoder.kv_heads % ranks == 0 or ranks % decoder.kv_heads == 0
+    qkv_rows = (decoder.heads + 2 * decoder.kv_heads) * decoder.head_dim
+    return groups_fit and all(size % ranks == 0 for size in (decoder.heads, decoder.ffn, qkv_rows))
+
+
+def _stage_layers(parallel: ParallelConfig, architecture: Architecture) -> tuple[int, ...]:
+    decoder, tower = architecture.decoder, architecture.tower
+    stages = parallel.pipeline * parallel.virtual_pipeline
+    if given := parallel.stage_layers:
+        if len(given) != stages or sum(given) != decoder.layers:
+            raise UserError(
+                f"parallel.stage_layers={given} must list {stages} stages whose layers add up to {decoder.layers}."
+            )
+        return tuple(given)
+    if stages > decoder.layers:
+        raise UserError(
+            f"The decoder's {decoder.layers} layers do not divide over {stages} pipeline stages. "
+            "Lower parallel.pipeline or parallel.virtual_pipeline."
+        )
+    # Each further layer goes to the stage with the least work per token. The first also runs the tower and the last
+    # the head; the estimate takes half of the tokens to be visual and a quarter to be labelled.
+    work = [float(decoder.layer_weights)] * stages
+    work[0] += tower.layers * tower.layer_weights * tower.merge**2 / 2
+    work[-1] += decoder.vocab * decoder.hidden / 4
+    layers = [1] * stages
+    for _ in range(decoder.layers - stages):
+        lightest = work.index(min(work))
+        layers[lightest] += 1
+        work[lightest] += decoder.layer_weights
+    return tuple(layers)

@@ -1,0 +1,89 @@
+"""Megatron's configuration and layer specs for a stack of transformer layers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.extensions import transformer_engine
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+from megatron_patch.config.layout import Layout
+from megatron_patch.models.common.architecture import StackShape
+from megatron_patch.models.common.attention import CoreAttention
+from megatron_patch.models.common.norm import build_norm
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def quick_gelu(x: torch.Tensor) -> torch.Tensor:
+    return F.silu(1.702 * x) / 1.702  # x * sigmoid(1.702 x), with one saved tensor instead of two
+
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "quick_gelu": quick_gelu,
+}
+
+
+def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> TransformerConfig:
+    """Sharded over the tensor-parallel ranks and on one stage, unless `overrides` say otherwise."""
+    full_recompute = layout.recompute == "full"
+    settings = {
+        "num_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_query_groups": shape.kv_heads,
+        "kv_channels": shape.head_dim,
+        "ffn_hidden_size": shape.padded_ffn,
+        "gated_linear_unit": shape.gated,
+        "activation_func": ACTIVATIONS[shape.activation],
+        "normalization": shape.norm,
+        "layernorm_epsilon": shape.norm_eps,
+        "add_qkv_bias": shape.qkv_bias,
+        "add_bias_linear": shape.bias,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "params_dtype": DTYPES[layout.precision],
+        "bf16": layout.precision == "bf16",
+        "perform_initialization": False,  # every value is then loaded
+        "tensor_model_parallel_size": layout.tensor,
+        "sequence_parallel": layout.sequence,
+        "recompute_granularity": None if layout.recompute == "none" else layout.recompute,
+        "recompute_method": "uniform" if full_recompute else None,
+        "recompute_num_layers": 1 if full_recompute else None,
+        "recompute_modules": ["core_attn", "mlp"],
+        "calculate_per_token_loss": True,
+    }
+    return TransformerConfig(**(settings | overrides))
+
+
+def linear_layers(layout: Layout) -> tuple[Any, Any]:
+    """(column, row). Transformer Engine's are those without a fused norm, so that tensor names stay the same."""
+    if layout.transformer_engine and transformer_engine.HAVE_TE:
+        return transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear
+    return ColumnParallelLinear, RowParallelLinear
+
+
+def stack_spec(layers: int, layout: Layout, *, final_norm: bool) -> TransformerBlockSubmodules:
+    column, row = linear_layers(layout)
+    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=CoreAttention, linear_proj=row)
+    layer = TransformerLayerSubmodules(
+        input_layernorm=build_norm,
+        self_attention=ModuleSpec(SelfAttention, submodules=attention),
+        self_attn_bda=get_bias_dropout_add,
+        pre_mlp_layernorm=build_norm,
+        mlp=functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row)),
+        mlp_bda=get_bias_dropout_add,
+    )
+    specs = [ModuleSpec(TransformerLayer, submodules=layer)] * layers
+    return TransformerBlockSubmodules(layer_specs=specs, layer_norm=build_norm if final_norm else None)

@@ -1,0 +1,38 @@
+"""What `model.path` points at. Light enough for a loader, which needs only the tokenizer and processor files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_patch.checkpoint.huggingface import fetch
+from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, is_megatron_checkpoint, saved_checkpoints
+from megatron_patch.files import read_json
+from megatron_patch.models.registry import Family, family_of
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Path
+    family: Family
+    manifest: Manifest | None  #: None for a Hugging Face checkpoint
+
+    @property
+    def files(self) -> Path:
+        """The folder with config.json, the tokenizer and the processor's settings."""
+        return self.folder / DESCRIPTIONS if self.manifest else self.folder
+
+
+def locate(path: str, *, weights: bool) -> Location:
+    """Takes a hub id, a Hugging Face folder, a Megatron checkpoint, or a run folder for its newest checkpoint."""
+    folder = fetch(path, weights=False)
+    if saved := saved_checkpoints(folder.parent if folder.name == "checkpoints" else folder):
+        folder = saved[max(saved)]
+    if is_megatron_checkpoint(folder):
+        manifest = Manifest.read(folder)
+        return Location(folder, family_of(folder / DESCRIPTIONS), manifest)
+    family = family_of(folder)  # refuses before the large download
+    return Location(fetch(path, weights=weights), family, None)
+
+
+def context_length(location: Location) -> int:
+    config = read_json(location.files / "config.json")
+    return (config.get("text_config") or config).get("max_position_embeddings", 32768)

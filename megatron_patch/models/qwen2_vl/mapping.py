@@ -1,0 +1,37 @@
+"""Qwen2-VL's tensors."""
+
+from megatron_patch.checkpoint.mapping import rename
+from megatron_patch.models.common.architecture import Architecture
+from megatron_patch.models.common.mapping import LayerNames, Mapping, linear_rules, norm_rules, stack_rules
+from megatron_patch.models.decoders import qwen2
+
+TOWER_LAYER = LayerNames(
+    input_norm="norm1",
+    qkv=("attn.qkv",),
+    attention_output="attn.proj",
+    mlp_norm="norm2",
+    mlp_input=("mlp.fc1",),
+    mlp_output="mlp.fc2",
+)
+
+
+def build_mapping(architecture: Architecture, tower_layer: LayerNames = TOWER_LAYER) -> Mapping:
+    tower, merged = architecture.tower, architecture.tower.merged_hidden
+    kernel = (tower.hidden, tower.channels, tower.temporal_patch, tower.patch, tower.patch)
+    rules = [
+        rename("tower.patch_embedding.weight", "visual.patch_embed.proj.weight", kernel),
+        *stack_rules("tower.blocks", "visual.blocks", tower, tower_layer),
+        *norm_rules("tower.projector.norm", "visual.merger.ln_q", tower),
+        *linear_rules("tower.projector.mlp.linear_fc1", "visual.merger.mlp.0", (merged, merged), bias=True),
+        *linear_rules("tower.projector.mlp.linear_fc2", "visual.merger.mlp.2", (tower.out_hidden, merged), bias=True),
+        *qwen2.rules(architecture.decoder),
+    ]
+    return Mapping(rules, qwen2.EMBEDDING, _released_name)
+
+
+def _released_name(name: str) -> str:
+    """transformers holds the tower and the decoder side by side under `model`, and can save them that way."""
+    for in_memory, released in (("model.visual.", "visual."), ("model.language_model.", "model.")):
+        if name.startswith(in_memory):
+            return released + name.removeprefix(in_memory)
+    return name

@@ -1,0 +1,16 @@
+"""Qwen2-VL on Megatron-Core."""
+
+from collections.abc import Sequence
+
+from megatron_patch.models.common.architecture import Architecture
+from megatron_patch.models.common.vision_language import VisionLanguageModel
+from megatron_patch.models.qwen2_vl.vision import QwenTower
+from megatron_patch.runtime.groups import Groups
+
+
+def build_model(
+    architecture: Architecture, groups: Groups, chunk: int, pixel_mean: Sequence[float], pixel_std: Sequence[float]
+) -> VisionLanguageModel:
+    return VisionLanguageModel(
+        architecture.decoder, groups, chunk, lambda: QwenTower(architecture.tower, groups, pixel_mean, pixel_std)
+    )

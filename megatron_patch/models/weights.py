@@ -1,0 +1,118 @@
+"""Sources of a model's values. Each can fill any blocks of the Megatron tensors."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+from megatron_patch.checkpoint.huggingface import FLOAT_TYPES, SafetensorsFolder
+from megatron_patch.checkpoint.mapping import Region, Shape, as_rows
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.mapping import HEAD, Mapping
+
+if TYPE_CHECKING:
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+INITIAL_STD = 0.02
+
+
+class Weights(Protocol):
+    def fill(self, blocks: Iterable["ShardedTensor"]) -> None: ...
+
+
+class MappedWeights(ABC):
+    """Values known by their Hugging Face names."""
+
+    def __init__(self, mapping: Mapping) -> None:
+        self.rules = {rule.key: rule for rule in mapping.rules}
+
+    @abstractmethod
+    def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor: ...
+
+    def fill(self, blocks: Iterable["ShardedTensor"]) -> None:
+        for block in blocks:
+            rule = self.rules[block.key]
+            assert rule.shape == block.global_shape, (
+                f"{rule.key}: mapped as {rule.shape}, built as {block.global_shape}"
+            )
+            block.data.zero_()
+            for name, region, view in rule.overlaps(block.global_offset, block.data):
+                view.copy_(self.read(name, rule.sources[name], region))
+
+
+class StoredWeights(MappedWeights):
+    def __init__(self, mapping: Mapping, folder: SafetensorsFolder) -> None:
+        super().__init__(mapping)
+        self.folder = folder
+        self.names = {mapping.usual_name(name): name for name in folder.tensors}
+        if mapping.embedding not in self.names and HEAD in self.names:  # a tied pair, saved under its other name
+            self.names[mapping.embedding] = self.names[HEAD]
+
+    def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor:
+        return self.folder.read(self.names[name], region)
+
+
+class RandomWeights(MappedWeights):
+    """Each tensor is drawn from its name, so every layout starts from the same model."""
+
+    def __init__(self, mapping: Mapping, seed: int) -> None:
+        super().__init__(mapping)
+        self.seed = seed
+
+    def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor:
+        if len(shape) == 1:
+            return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0)[region]
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), self.seed))
+        return torch.normal(0.0, INITIAL_STD, as_rows(shape), generator=generator)[region]
+
+
+def stores_own_head(folder: SafetensorsFolder, mapping: Mapping) -> bool:
+    """Whether the files hold both a head and an embedding, with different values."""
+    names = {mapping.usual_name(name): name for name in folder.tensors}
+    if HEAD not in names or mapping.embedding not in names:
+        return False
+    head, embedding = names[HEAD], names[mapping.embedding]
+    shape = folder.tensors[head].shape
+    if shape != folder.tensors[embedding].shape:
+        return True
+    pieces = [(slice(start, start + 4096),) for start in range(0, shape[0], 4096)]
+    return not all(torch.equal(folder.read(head, piece), folder.read(embedding, piece)) for piece in pieces)
+
+
+def check_names(names: Iterable[str], mapping: Mapping, tied: bool, where: Path) -> dict[str, Shape]:
+    """Every stored tensor has a rule, and every rule its tensors. Returns the shape expected under each stored name."""
+    expected = {name: shape for rule in mapping.rules for name, shape in rule.sources.items()}
+    stored: dict[str, str] = {}
+    for name in names:
+        if (twin := stored.setdefault(mapping.usual_name(name), name)) != name:
+            raise UserError(f"{where} holds one tensor under two names, {twin} and {name}. Remove one.")
+    missing = expected.keys() - stored.keys()
+    if tied:
+        expected[HEAD] = expected[mapping.embedding]
+        missing -= {mapping.embedding} if HEAD in stored else set()
+    if unknown := sorted(stored[name] for name in stored.keys() - expected.keys()):
+        raise UserError(f"{where} holds tensors that its config.json has no place for: {_some(unknown)}.")
+    if missing == {HEAD}:
+        raise UserError(
+            f"{where} contradicts itself: config.json says tie_word_embeddings=false, but there is no {HEAD}. "
+            "If the head was tied to the embedding, set tie_word_embeddings to true."
+        )
+    if missing:
+        raise UserError(f"{where} lacks tensors that its config.json needs: {_some(sorted(missing))}.")
+    return {name: expected[usual] for usual, name in stored.items()}
+
+
+def check_tensors(folder: SafetensorsFolder, mapping: Mapping, tied: bool, where: Path) -> None:
+    for name, shape in check_names(folder.tensors, mapping, tied, where).items():
+        stored = folder.tensors[name]
+        if stored.shape != shape:
+            raise UserError(f"In {where}, {name} has shape {stored.shape}, but config.json implies {shape}.")
+        if stored.dtype not in FLOAT_TYPES.values():
+            raise UserError(f"In {where}, {name} has type {stored.dtype}. Use a checkpoint that is not quantised.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

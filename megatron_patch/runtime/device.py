@@ -1,0 +1,26 @@
+"""Choosing between CPU and CUDA, before anything has touched a GPU."""
+
+import os
+import sys
+
+from megatron_patch.errors import UserError
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()  # asks NVML, and so leaves the process safe to fork
+
+
+def select_device(requested: str) -> str:
+    """Resolves "auto". Call it before importing Megatron, which picks its kernels on import."""
+    if requested == "cuda" and not gpu_count():
+        raise UserError("runtime.device=cuda, but PyTorch sees no GPU. Use runtime.device=cpu, or check the driver.")
+    if requested != "cpu" and gpu_count():
+        # Megatron overlaps tensor-parallel collectives with compute by the order in which it launches them.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        return "cuda"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for gpu_only in ("transformer_engine", "apex", "amp_C"):
+        sys.modules.setdefault(gpu_only, None)  # type: ignore[arg-type]  # importing it now raises ImportError
+    return "cpu"

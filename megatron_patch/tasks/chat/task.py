@@ -1,0 +1,106 @@
+"""The chat task, as the training loop sees it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.config.schema import Config
+from megatron_patch.data.loader import StepLoader
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.sequence import TokenRun, rank_share
+from megatron_patch.models.common.tower import Frames
+from megatron_patch.models.source import ModelSource
+from megatron_patch.runtime.groups import Groups
+from megatron_patch.tasks.base import MicroBatch
+from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.loading import training_loader, validation_batches
+
+
+@dataclass(frozen=True)
+class Description:
+    run: TokenRun
+    grids: dict[str, list[tuple[int, int]]]  #: each frame's, under the name of its pixels
+
+
+class ChatTask:
+    def __init__(self, source: ModelSource, config: Config) -> None:
+        self.source, self.config = source, config
+        self.inputs: ChatInputs = source.location.family.inputs(source.location.files, config.data)
+        self._check_inputs_fit_model()
+
+    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Batch]:
+        train = self.config.train
+        return training_loader(
+            data,
+            self.inputs,
+            self.config.data,
+            global_batch_size=train.global_batch_size,
+            micro_batch_size=train.micro_batch_size,
+            dp_rank=dp_rank,
+            dp_size=dp_size,
+            seed=train.seed,
+        )
+
+    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[Batch]]:
+        size = self.config.train.micro_batch_size
+        return validation_batches(
+            data, self.inputs, self.config.data, micro_batch_size=size, dp_rank=dp_rank, dp_size=dp_size
+        )
+
+    def micro_batch(self, batch: Batch | None) -> MicroBatch:
+        if batch is None:
+            zero = torch.zeros(1, dtype=torch.long)
+            blank = TokenRun([1], zero, zero + IGNORED, zero.expand(3, 1), zero - 1)
+            return MicroBatch(Description(blank, {}), {}, samples=0, tokens=0, labelled=0, flops=0.0)
+        lengths = [length for row in batch.sample_lengths for length in row]
+        real = torch.arange(batch.text.shape[1]) < torch.tensor([sum(row) for row in batch.sample_lengths])[:, None]
+        # The tower returns all images' features, then all videos'.
+        visual = torch.cat([mask[real].nonzero()[:, 0] for mask in (batch.image_input_mask, batch.video_input_mask)])
+        feature_rows = torch.full((sum(lengths),), -1).index_put((visual,), torch.arange(len(visual)))
+        run = TokenRun(lengths, batch.text[real], batch.target[real], batch.position_ids[:, real], feature_rows)
+        media = {"images": (batch.imgs, batch.image_thw_grids), "videos": (batch.videos, batch.video_thw_grids)}
+        grids = {
+            name: [(height, width) for steps, height, width in thw.tolist() for _ in range(steps)]
+            for name, (_, thw) in media.items()
+            if len(thw)
+        }
+        frames = [grid for each in grids.values() for grid in each]
+        features = sum(height * width for height, width in frames) // self.source.architecture.tower.merge**2
+        assert features == len(visual), f"{len(visual)} placeholders for {features} features in {batch.__key__}"
+        labelled = int((run.targets != IGNORED).sum())
+        frozen = "tower" in self.config.model.freeze
+        return MicroBatch(
+            Description(run, grids),
+            {name: media[name][0] for name in grids},
+            samples=len(lengths),
+            tokens=sum(lengths),
+            labelled=labelled,
+            flops=self.source.architecture.training_flops(lengths, labelled, frames, frozen),
+        )
+
+    def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
+        build = self.source.location.family.module("model").build_model
+        model = build(self.source.architecture, groups, chunk, self.inputs.pixel_mean, self.inputs.pixel_std)
+        model.freeze(self.config.model.freeze)
+        return model
+
+    def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
+        description: Description = micro_batch.description
+        media = [Frames(patches, description.grids[name]) for name, patches in micro_batch.pixels.items()]
+        return model(rank_share(description.run, groups), media)
+
+    def export_patches(self) -> Patches:
+        return self.inputs.export_patches()
+
+    def _check_inputs_fit_model(self) -> None:
+        """Under tensor parallelism a token beyond the table would silently get zeros."""
+        architecture, files = self.source.architecture, self.source.location.files
+        highest = max(self.inputs.tokenizer.get_vocab().values())
+        if highest >= architecture.decoder.vocab:
+            raise UserError(
+                f"In {files}, the tokenizer has ids up to {highest}, but config.json has "
+                f"vocab_size={architecture.decoder.vocab}. Resize the model's embeddings, or use its own tokenizer."
+            )

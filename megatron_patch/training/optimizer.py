@@ -1,0 +1,111 @@
+"""AdamW on Megatron's distributed optimizer, and its state as blocks of the whole model's tensors."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
+from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+
+from megatron_patch.checkpoint.blocks import cut
+from megatron_patch.config.schema import OptimizerConfig
+from megatron_patch.models.weights import Weights
+from megatron_patch.training.engine import Engine
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    def __init__(self, engine: Engine, config: OptimizerConfig) -> None:
+        self.engine, self.config = engine, config
+        self.updates = 0
+        model_config = engine.stages[0].config
+        settings = MegatronOptimizerConfig(
+            lr=config.lr,
+            min_lr=config.min_lr,
+            weight_decay=config.weight_decay,
+            adam_beta1=config.beta1,
+            adam_beta2=config.beta2,
+            adam_eps=config.eps,
+            bf16=model_config.bf16,
+            params_dtype=model_config.params_dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=engine.groups.layout.overlap,
+        )
+        (self._sharded,) = get_megatron_optimizer(settings, engine.wrapped).chained_optimizers
+        self._adam = self._sharded.optimizer
+        for group in self._adam.param_groups:
+            # Megatron marks norms and biases, but leaves it to its scheduler to exempt them.
+            group["weight_decay"] = config.weight_decay * group["wd_mult"]
+            if isinstance(self._adam, torch.optim.AdamW):  # Apex's and Transformer Engine's are fused already
+                group["fused"] = True
+
+    def gradient_norm(self) -> float:
+        self._sharded.prepare_grads()
+        return float(self._sharded.get_grad_norm())
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        norm = self.gradient_norm()
+        if math.isfinite(norm):
+            if self.config.clip_grad and (parameters := self._sharded.get_parameters()):
+                clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
+            if not self.updates:
+                self._start_moments(0)
+            for group in self._adam.param_groups:
+                group["lr"] = lr
+            self._sharded.step_with_ready_grads()
+            self.updates += 1
+        self._sharded.zero_grad()
+        return norm
+
+    def load_weights(self, weights: Weights) -> None:
+        """In bf16 the fp32 masters are read too, rather than copied from the rounded weights."""
+        model = [block for blocks in self.engine.placements.values() for block in blocks]
+        weights.fill([*model, *(self._master_blocks() if self.engine.stages[0].config.bf16 else ())])
+
+    def load_moments(self, checkpoint: Weights, updates: int) -> None:
+        self.updates = updates
+        self._start_moments(updates)
+        checkpoint.fill(self._moment_blocks())
+
+    def blocks_to_save(self) -> list[ShardedTensor]:
+        """Each weight once, at its full precision, and the moments."""
+        if not self.updates:
+            self._start_moments(0)
+        frozen = [blocks for parameter, blocks in self.engine.placements.items() if not parameter.requires_grad]
+        return [*self._master_blocks(), *self._moment_blocks(), *(block for blocks in frozen for block in blocks)]
+
+    def gradient_blocks(self) -> Iterator[ShardedTensor]:
+        """The parts of the gradient that this rank would step with."""
+        for parameter, start, master in self._owned():
+            owned = parameter.main_grad.view(-1)[start : start + len(master)]
+            yield from cut(self.engine.placements[parameter], start, owned)
+
+    def _master_blocks(self) -> Iterator[ShardedTensor]:
+        for parameter, start, master in self._owned():
+            yield from cut(self.engine.placements[parameter], start, master.detach())
+
+    def _moment_blocks(self) -> Iterator[ShardedTensor]:
+        for parameter, start, master in self._owned():
+            for name in MOMENTS:
+                moment = self._adam.state[master][name]
+                yield from cut(self.engine.placements[parameter], start, moment, f"optimizer.state.{name}.")
+
+    def _owned(self) -> Iterator[tuple[Any, int, torch.Tensor]]:
+        """(model parameter, the first element of it that this rank updates, the fp32 master from there on)"""
+        for parameter, (group, index) in self._sharded.model_param_group_index_map.items():
+            start = self._sharded._get_model_param_range_map(parameter)["param"].start
+            yield parameter, start, self._adam.param_groups[group]["params"][index]
+
+    def _start_moments(self, updates: int) -> None:
+        for group in self._adam.param_groups:
+            for master in group["params"]:
+                self._adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
+                if isinstance(self._adam, torch.optim.AdamW):
+                    # A counter each: torch advances it once per parameter, so a shared one would race ahead.
+                    self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+            group["step"] = updates  # where Apex and Transformer Engine count

@@ -1,0 +1,91 @@
+"""What a checkpoint stores about its run, and finding the newest one that can be trusted."""
+
+import hashlib
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron_patch.checkpoint.huggingface import is_hub_id
+from megatron_patch.checkpoint.manifest import MANIFEST, DamagedCheckpointError, Manifest, saved_checkpoints
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
+from megatron_patch.models.locate import locate
+from megatron_patch.runtime.groups import from_all_ranks, on_first_rank
+
+SAMPLED_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """Stored as JSON in the manifest. The schedule and the random state follow from the step."""
+
+    model_path: str  #: what the run started from
+    model: str | None  #: its `model_identity`
+    frozen: list[str]
+    step: int = 0
+    samples: int = 0  #: consumed, skipped ones included
+    skipped: int = 0
+    updates: int = 0  #: steps that changed the weights
+    streams: dict[str, str] = field(default_factory=dict)  #: each stream's position
+    eval_loss: float | None = None  #: None unless it was evaluated at this step
+
+
+def newest_whole_checkpoint(run_dir: Path, everyone: dist.ProcessGroup) -> Path | None:
+    """The ranks share the checksums out. Damaged checkpoints are set aside if an earlier one is whole."""
+    damaged: dict[Path, str] = {}
+    for folder in reversed(on_first_rank(everyone, lambda: saved_checkpoints(run_dir)).values()):
+        try:
+            Manifest.read(folder).check(folder, everyone.rank(), everyone.size())
+            problem = None
+        except DamagedCheckpointError as error:
+            problem = str(error)
+        if problem := next(filter(None, from_all_ranks(everyone, problem)), None):
+            damaged[folder] = problem
+        else:
+            on_first_rank(everyone, lambda: _set_aside(damaged))
+            return folder
+    if damaged:
+        raise UserError(f"{next(iter(damaged.values()))} No earlier one is whole. Restore one, or use a new run.dir.")
+    return None
+
+
+def _set_aside(damaged: dict[Path, str]) -> None:
+    for folder, problem in damaged.items():
+        copies = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
+        aside = folder.rename(folder.with_name(f"{folder.name}.damaged{copies or ''}"))
+        print(f"warning: {problem} It is now {aside.name}; using the one before it.", file=sys.stderr, flush=True)
+
+
+def model_identity(path: str) -> str | None:
+    """Tells models apart without reading them whole, wherever they lie. None if `path` is gone."""
+    if is_hub_id(path):
+        return f"hub:{path}"
+    try:
+        folder = locate(path, weights=False).folder
+    except UserError:
+        return None
+    digest = hashlib.sha256()
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
+    for file in files:
+        with file.open("rb") as opened:
+            opened.seek(max(0, file.stat().st_size - SAMPLED_BYTES))
+            digest.update(opened.read())
+    return digest.hexdigest() if files else None
+
+
+def check_can_resume(state: TrainingState, config: Config) -> None:
+    """The loader checks its own keys."""
+    path, run_dir = config.model.path, Path(config.run.dir)
+    named_again = path and path != state.model_path and not Path(path).resolve().is_relative_to(run_dir.resolve())
+    if path and named_again and model_identity(path) not in (None, state.model):
+        raise UserError(
+            f"{run_dir} holds a run that started from {state.model_path}, and model.path={path} is another model. "
+            "Change it back to resume, or use a new run.dir."
+        )
+    if sorted(set(config.model.freeze)) != state.frozen:
+        raise UserError(
+            f"This run cannot resume with other frozen parts: model.freeze was [{','.join(state.frozen)}]. "
+            f"Change it back, or start a new run.dir with model.path={run_dir}."
+        )

@@ -1,0 +1,95 @@
+"""The folder of a run: who holds it, its configuration, and the shards made for it."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import socket
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+
+from megatron_patch.config.schema import Config
+from megatron_patch.data.annotations import is_annotation_file
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json, write_json, write_text
+
+LOCK = ".lock"
+STAMP = "run.json"
+OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "shards", "tensorboard")
+
+
+class RunFolder:
+    """Used by rank 0 alone, which holds the folder until its process ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / STAMP).exists() and (taken := [name for name in OUTPUTS if (path / name).exists()]):
+            raise UserError(
+                f"run.dir={path} already holds {taken[0]}, which no megatron-patch run wrote. Choose another folder."
+            )
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise UserError(f"Cannot write to run.dir={path}: {error.strerror}.") from None
+        self._take_lock()
+        if not (path / STAMP).exists():
+            write_json(path / STAMP, {"id": uuid.uuid4().hex})
+        self._stamp = read_json(path / STAMP)
+        for leftover in [*path.glob(".*.partial-*"), *path.glob("checkpoints/.*.partial-*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    @property
+    def run_id(self) -> str:
+        return self._stamp["id"]
+
+    @property
+    def exported_step(self) -> int | None:
+        return self._stamp.get("exported_step") if (self.path / "hf").exists() else None
+
+    def note(self, **facts: object) -> None:
+        self._stamp |= facts
+        write_json(self.path / STAMP, self._stamp)
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.path / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
+
+    def dataset(self, config: Config, resuming: bool) -> str:
+        """`data.path`, or the shards of it if it is an annotation file."""
+        assert config.data.path is not None
+        source, shards, before = Path(config.data.path), self.path / "shards", self._stamp.get("sharded")
+        if before and before["path"] == config.data.path and not source.exists() and shards.exists():
+            return str(shards)
+        if not is_annotation_file(config.data.path):
+            return config.data.path
+        with source.open("rb") as file:
+            identity = [hashlib.file_digest(file, "sha256").hexdigest(), config.data.val_fraction]
+        if before and before["identity"] != identity and resuming:
+            raise UserError(
+                f"This run cannot resume on other data: {source} or data.val_fraction changed since it was sharded. "
+                "Change it back, or use a new run.dir."
+            )
+        if not (before and before["identity"] == identity and shards.exists()):
+            self.note(sharded=None)
+            shutil.rmtree(shards, ignore_errors=True)
+            print(write_dataset([source], shards, val_fraction=config.data.val_fraction).summary(), flush=True)
+            self.note(sharded={"path": config.data.path, "identity": identity})
+        return str(shards)
+
+    def _take_lock(self) -> None:
+        # A POSIX lock ends with its process, is not inherited by loader workers, and works across NFS clients.
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            holder = os.read(self._lock, 200).decode(errors="replace")
+            raise UserError(
+                f"Another run is using {self.path} ({holder}). Stop it, or choose another run.dir."
+            ) from None
+        except OSError as error:  # some cluster file systems are mounted without locks
+            print(f"warning: cannot lock {self.path} ({error.strerror}), so a second run there would go unnoticed.")
+        os.ftruncate(self._lock, 0)
+        os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -1,0 +1,105 @@
+"""Writing a run's checkpoints, whole or not at all, while training goes on."""
+
+import os
+import shutil
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+
+from megatron_patch.checkpoint.distributed import write_blocks
+from megatron_patch.checkpoint.huggingface import copy_descriptions
+from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checkpoint_path, checksums, saved_checkpoints
+from megatron_patch.config.schema import RunConfig
+from megatron_patch.errors import UserError
+from megatron_patch.runtime.groups import from_all_ranks, on_first_rank, patient_group
+
+
+class Saver:
+    def __init__(self, config: RunConfig, descriptions: Path) -> None:
+        """`descriptions` is the folder with the model's config, tokenizer and processor files."""
+        self._config, self._run_dir = config, Path(config.dir)
+        self._group = patient_group()  # for the saving thread alone
+        self._thread: threading.Thread | None = None
+        self._failure: UserError | None = None
+        self._descriptions = descriptions
+
+    def save(self, step: int, blocks: list[ShardedTensor], manifest: Manifest) -> None:
+        """Called on every rank. In the background, it returns once the tensors are copied to host memory."""
+        self.wait()
+        blocks = [block for block in blocks if is_main_replica(block.replica_id)]
+        if self._config.background_save:
+            blocks = [replace(block, data=block.data.to("cpu", copy=True)) for block in blocks]
+            self._thread = threading.Thread(target=self._write_or_note, args=(step, blocks, manifest), daemon=True)
+            self._thread.start()
+        else:
+            self._write_or_note(step, blocks, manifest)
+            self.check()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+        self.check()
+
+    def _write_or_note(self, step: int, blocks: list[ShardedTensor], manifest: Manifest) -> None:
+        final = checkpoint_path(self._run_dir, step)
+        staging = final.with_name(f".{final.name}.partial-save")
+        try:
+            write_blocks(blocks, staging, self._group)
+            own = checksums(staging, staging.glob(f"__{self._group.rank()}_*.distcp"))
+            files = {name: value for some in from_all_ranks(self._group, own) for name, value in some.items()}
+            on_first_rank(self._group, lambda: self._commit(staging, final, replace(manifest, files=files)))
+            self._descriptions = final / DESCRIPTIONS  # the model's folder, or an older checkpoint, may soon be gone
+            self._remove_old()
+        except Exception as error:
+            free = shutil.disk_usage(self._run_dir).free
+            if dist.get_rank() == 0:
+                shutil.rmtree(staging, ignore_errors=True)
+            earlier = saved_checkpoints(self._run_dir)
+            outlook = f"resumes from step {max(earlier)}" if earlier else "starts again"
+            self._failure = UserError(
+                f"Could not save {final}: {_cause(error)} ({free / 1e6:,.0f} MB were free). "
+                f"Make room or mend the storage; the same command then {outlook}."
+            )
+
+    def _commit(self, staging: Path, final: Path, manifest: Manifest) -> None:
+        if missing := [name for name in manifest.files if not (staging / name).exists()]:
+            raise OSError(f"rank 0 cannot see {missing[0]}; run.dir must be on storage that all nodes share")
+        copy_descriptions(self._descriptions, staging / DESCRIPTIONS, {})
+        manifest.files |= checksums(staging, (file for file in staging.rglob("*") if file.suffix != ".distcp"))
+        manifest.write(staging)
+        staging.rename(final)
+        parent = os.open(final.parent, os.O_RDONLY)
+        os.fsync(parent)  # the new name must be on disk before an older checkpoint goes
+        os.close(parent)
+
+    def _remove_old(self) -> None:
+        if self._group.rank() > 0:
+            return
+        saved = saved_checkpoints(self._run_dir)
+        losses = {step: loss for step, folder in saved.items() if (loss := _eval_loss(folder)) is not None}
+        best = min(losses, key=lambda step: losses[step], default=None)
+        for step in list(saved)[: -self._config.keep]:
+            if step != best:
+                shutil.rmtree(saved[step].rename(saved[step].with_name(f".{saved[step].name}.partial-removal")))
+
+
+def _eval_loss(folder: Path) -> float | None:
+    try:
+        return (Manifest.read(folder).training or {}).get("eval_loss")
+    except UserError:
+        return None
+
+
+def _cause(error: BaseException) -> str:
+    """torch reports a failed write as a position mismatch, with the system's reason further down the chain."""
+    link: BaseException | None = error
+    while link and not isinstance(link, OSError):
+        link = link.__context__
+    return str(getattr(link, "strerror", None) or link or error)

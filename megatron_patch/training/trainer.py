@@ -1,0 +1,130 @@
+"""One rank's state in a run, and the things that the loop does with it."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from statistics import fmean
+from typing import Any
+
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+
+from megatron_patch.checkpoint.huggingface import merge_patches
+from megatron_patch.checkpoint.manifest import Manifest
+from megatron_patch.config.schema import Config
+from megatron_patch.data.loader import Step, StepLoader
+from megatron_patch.errors import UserError
+from megatron_patch.models.source import ModelSource
+from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
+from megatron_patch.tasks.base import Task
+from megatron_patch.training import measuring
+from megatron_patch.training.engine import Engine
+from megatron_patch.training.evaluation import evaluate
+from megatron_patch.training.feeding import share_batches
+from megatron_patch.training.optimizer import Optimizer
+from megatron_patch.training.resuming import TrainingState
+from megatron_patch.training.saving import Saver
+from megatron_patch.training.schedule import learning_rate, total_steps
+
+
+class Trainer:
+    def __init__(
+        self, config: Config, source: ModelSource, task: Task, groups: Groups, data: str, state: TrainingState
+    ) -> None:
+        """Opens the data first, so that any fault in it shows before the weights load."""
+        self.config, self.source, self.task, self.groups, self.state = config, source, task, groups, state
+        self.loader: StepLoader[Any] | None = None
+        self._validation: Mapping[str, Iterable[Any]] = {}
+        if groups.reads_data:
+            place = (groups.megatron.dp.rank(), groups.layout.data)
+            self.loader, self._validation = task.loader(data, *place), task.validation(data, *place)
+            if state.step:
+                self.loader.load_state_dict({int(stream): at.encode() for stream, at in state.streams.items()})
+        self._samples_per_pass = on_first_rank(groups.replica, lambda: self.loader and self.loader.samples_per_pass)
+        groups.everyone.barrier().wait()
+        self.engine = Engine(task, groups)
+        self.optimizer = Optimizer(self.engine, config.optimizer)
+        self.optimizer.load_weights(source.weights)
+        if state.step:
+            self.optimizer.load_moments(source.weights, state.updates)
+        self.saver = Saver(config.run, source.location.files)
+        self._peak_flops = measuring.peak_flops(groups, config.runtime.peak_tflops)
+        self._recent_seconds: deque[float] = deque(maxlen=50)
+        self._bad_steps = 0
+
+    @property
+    def total_steps(self) -> int:
+        return total_steps(self.config.train, self.state.step, self.state.samples, self._samples_per_pass)
+
+    def step(self) -> dict[str, Any]:
+        """Trains on the next global batch, and returns its line of metrics."""
+        train, groups, started = self.config.train, self.groups, time.perf_counter()
+        model_parallel_cuda_manual_seed(train.seed + self.state.step + 1)  # so a checkpoint needs no random state
+        data = self.loader.next_step() if self.loader else Step([], 0, {})
+        waited = time.perf_counter() - started
+        count = train.global_batch_size // (train.micro_batch_size * groups.layout.data)
+        batches = data.batches or [None]  # the loader leaves out a batch whose media all turn out to be broken
+        micro_batches = share_batches(self.task, batches, groups, count)
+        totals = measuring.add_up(self.engine.forward_backward(micro_batches), data, micro_batches, groups)
+        state = self.state = replace(
+            self.state,
+            step=self.state.step + 1,
+            samples=self.state.samples + totals.samples,
+            skipped=self.state.skipped + sum(totals.skipped.values()),
+            eval_loss=None,
+        )
+        lr = learning_rate(self.config.optimizer, state.step, self.total_steps)
+        norm = self.optimizer.step(lr) if totals.loss is not None else math.nan
+        self._count_bad_step(totals.labelled > 0 and not math.isfinite(norm))
+        own = [time.perf_counter() - started, waited, measuring.peak_memory_bytes(groups)]
+        seconds, waited, memory = measuring.highest(own, groups)
+        self._recent_seconds.append(seconds)
+        return {
+            "step": state.step,
+            "loss": totals.loss,
+            "grad_norm": norm if math.isfinite(norm) else None,
+            "lr": lr,
+            "tokens": totals.tokens,
+            "labelled_tokens": totals.labelled,
+            "samples": totals.samples,
+            "epoch": state.samples / self._samples_per_pass,
+            "skipped": sum(totals.skipped.values()),
+            "skipped_total": state.skipped,
+            "skipped_reasons": totals.skipped,
+            "shrunk": totals.shrunk,
+            "step_seconds": seconds,
+            "data_seconds": waited,
+            "tokens_per_second": totals.tokens / seconds,
+            "mfu": self._peak_flops and totals.flops / seconds / self._peak_flops,
+            "peak_memory_gib": memory / 2**30,
+            "seconds_left": fmean(self._recent_seconds) * (self.total_steps - state.step),
+        }
+
+    def evaluate(self) -> dict[str, Any]:
+        """A line of metrics, or nothing if there is no validation split."""
+        results = evaluate(self.engine, self._validation)
+        self.state = replace(self.state, eval_loss=results.get("eval_loss"))
+        return results and {"step": self.state.step, **results}
+
+    def save(self) -> None:
+        own = self.loader.state_dict() if self.loader else {}
+        streams = {str(n): at.decode() for some in from_all_ranks(self.groups.everyone, own) for n, at in some.items()}
+        state = replace(self.state, streams=streams, updates=self.optimizer.updates)
+        patches = merge_patches(self.source.patches, self.task.export_patches())
+        manifest = Manifest(self.source.tensor_types, patches, training=asdict(state))
+        self.saver.save(state.step, self.optimizer.blocks_to_save(), manifest)
+
+    def close(self) -> None:
+        self.saver.wait()
+        if self.loader:
+            self.loader.close()
+
+    def _count_bad_step(self, bad: bool) -> None:
+        self._bad_steps = self._bad_steps + 1 if bad else 0
+        if self._bad_steps >= self.config.optimizer.max_bad_steps:
+            self.saver.wait()
+            raise UserError(
+                f"The loss or gradient was not finite in {self._bad_steps} steps in a row, up to step "
+                f"{self.state.step}. None of them changed the weights. Lower optimizer.lr, or check the model's values."
+            )

@@ -1,0 +1,1 @@
+"""Comparing our model with transformers, in any layout."""

@@ -1,0 +1,112 @@
+"""One training step on real ranks, set against the reference."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from megatron_patch.checkpoint.mapping import Region, as_rows
+from megatron_patch.models.common.stack import DTYPES
+from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
+from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.training.engine import Engine
+from megatron_patch.training.feeding import share_batches
+from megatron_patch.training.optimizer import Optimizer
+from megatron_patch.verification.reference import Reference, compute_reference
+
+FLOOR = 1e-7  #: stands in for the scale of a gradient that is zero in theory
+
+Pieces = list[tuple[Region | tuple[torch.Tensor, slice], torch.Tensor]]  #: where in the reference, and our values
+
+
+@dataclass(frozen=True)
+class Errors:
+    """In fp32, the largest difference over the largest entry. In bf16, where single entries are noisy, the same in
+    the Euclidean norm."""
+
+    loss: float
+    logits: float
+    gradient_norm: float  #: as the optimizer computes it for clipping
+    gradients: dict[str, float]  #: of every trained tensor, by its Hugging Face name
+
+    @property
+    def worst(self) -> float:
+        return max(self.loss, self.logits, self.gradient_norm, *self.gradients.values())
+
+
+def compare(task: ChatTask, groups: Groups, batches: list[Batch], as_reference: list[Batch] | None = None) -> Errors:
+    """`batches` are a whole global batch, on every rank. `as_reference` holds the same samples in other rows."""
+    source, everyone = task.source, groups.everyone
+    reference = Reference(0.0, torch.empty(0), {})
+    if everyone.rank() == 0:
+        reference = compute_reference(source, as_reference or batches, DTYPES[groups.layout.precision], groups.device)
+    everyone.barrier().wait()
+
+    engine = Engine(task, groups)
+    optimizer = Optimizer(engine, task.config.optimizer)
+    optimizer.load_weights(source.weights)
+    count = len(batches) // groups.layout.data
+    first = groups.megatron.dp.rank() * count
+    labels = [int((batch.target != IGNORED).sum()) for batch in batches]
+    micro_batches = share_batches(task, batches[first : first + count] if groups.reads_data else [], groups, count)
+    if groups.layout.overlap:  # Megatron only overlaps from the second step on
+        engine.forward_backward(micro_batches)
+    logits = _watch_logits(engine, [sum(labels[:index]) for index in range(first, first + count)])
+    loss = sum(from_all_ranks(everyone, engine.forward_backward(micro_batches).item())) / sum(labels)
+
+    ours: dict[str, Pieces] = defaultdict(list)
+    rules = {rule.key: rule for rule in source.mapping.rules}
+    for block in optimizer.gradient_blocks():
+        for name, region, view in rules[block.key].overlaps(block.global_offset, block.data):
+            ours[name].append((region, view))
+    trained = {name for names in from_all_ranks(everyone, list(ours)) for name in names}
+    gradients = {name: _error(reference.gradients.get(name), ours[name], groups) for name in sorted(trained)}
+    expected_loss, expected_norm = on_first_rank(
+        everyone, lambda: (reference.loss, math.hypot(*(reference.gradients[n].double().norm() for n in trained)))
+    )
+    return Errors(
+        loss=_ratio(abs(loss - expected_loss), expected_loss),
+        logits=_error(reference.logits, logits, groups),
+        gradient_norm=_ratio(abs(optimizer.gradient_norm() - expected_norm), expected_norm),
+        gradients=gradients,
+    )
+
+
+def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
+    """A list that fills with this rank's logits as the micro-batches run."""
+    stage, pieces = engine.stages[-1], Pieces()
+    if stage.post_process:
+        starts, rows = iter(first_labels), []
+        stage.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].label_order + next(starts)))
+
+        def keep(_: object, __: object, output: tuple[torch.Tensor, None]) -> None:
+            start = stage.tp_group.rank() * output[0].shape[-1]
+            values = output[0].detach()[:, 0, : max(stage.shape.vocab - start, 0)].to("cpu", copy=True)
+            pieces.append(((rows[-1], slice(start, start + values.shape[1])), values))
+
+        stage.output_layer.register_forward_hook(keep)
+    return pieces
+
+
+def _error(expected: torch.Tensor | None, pieces: Pieces, groups: Groups) -> float:
+    """`expected` is on rank 0. Every rank's pieces count, copies included, and together they must cover it."""
+    first = groups.everyone.rank() == 0
+    shape = as_rows(on_first_rank(groups.everyone, lambda: expected is not None and tuple(expected.shape)))
+    expected = expected.float().reshape(shape) if first and expected is not None else torch.empty(shape)
+    dist.broadcast(expected, group=groups.everyone, group_src=0)
+    differences = torch.full(shape, -1.0)
+    for region, values in pieces:
+        differences[region] = (values.float().cpu() - expected[region]).abs().nan_to_num(math.inf)
+    dist.all_reduce(differences, dist.ReduceOp.MAX, group=groups.everyone)
+    if differences.min() < 0:
+        return math.inf
+    order = math.inf if groups.layout.precision == "fp32" else 2
+    return _ratio(*(torch.linalg.vector_norm(each, order).item() for each in (differences, expected)))
+
+
+def _ratio(difference: float, scale: float) -> float:
+    ratio = difference / max(scale, FLOOR)
+    return math.inf if math.isnan(ratio) else ratio

@@ -1,0 +1,117 @@
+"""Tiny checkpoints and data, and ways to run jobs on real ranks forked from the test process."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from megatron_patch import api
+from megatron_patch.config.parse import parse_config
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.demo.tiny import tiny_sizes, write_random_weights, write_tiny_model
+
+ROOT = Path(__file__).parent.parent
+FAMILIES = ["qwen2_vl", "qwen2_5_vl"]
+
+
+def noisy_model(folder, family="qwen2_5_vl", dtype=torch.float32, **settings):
+    """Fresh biases are 0 and norms 1, which would hide a swapped or unreduced one."""
+    settings = {"num_hidden_layers": 4, "torch_dtype": str(dtype).removeprefix("torch."), **settings}
+    write_tiny_model(folder, family, **settings)
+    generator = torch.Generator().manual_seed(1)
+    rewrite_tensors(
+        folder,
+        lambda tensors: {
+            name: (value + (0.2 if value.ndim == 1 else 0.04) * torch.randn(value.shape, generator=generator)).to(dtype)
+            for name, value in tensors.items()
+        },
+    )
+    return folder
+
+
+def shrunk_release(fixtures, name, folder):
+    """A released model's tokenizer, template, processor settings and vocabulary, with small layers."""
+    shutil.copytree(
+        fixtures / "models" / name, folder, ignore=shutil.ignore_patterns("*.index.json"), copy_function=shutil.copyfile
+    )
+    folder.chmod(0o755)
+    for file in ("vocab.json", "merges.txt"):
+        shutil.copyfile(fixtures / "models/Qwen2-VL-2B-Instruct" / file, folder / file)
+    config = json.loads((folder / "config.json").read_text())
+    sizes = tiny_sizes(config["model_type"])
+    sizes["vision_config"] = config["vision_config"] | sizes["vision_config"]
+    generation = (folder / "generation_config.json").read_bytes()
+    write_random_weights(folder, config | sizes)
+    (folder / "generation_config.json").write_bytes(generation)
+    return folder
+
+
+def read_tensors(folder):
+    return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+def rewrite_tensors(folder, change):
+    tensors = change({name: value.clone() for name, value in read_tensors(folder).items()})
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def edit_json(path, **keys):
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def assert_same_tensors(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        assert actual[name].dtype == value.dtype, name
+        assert torch.equal(actual[name], value), name
+
+
+def write_annotations(folder, rows=24, images=True, seed=0):
+    """Rows of unequal length; two in three have an image."""
+    rng, pixels = random.Random(seed), np.random.default_rng(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "rows.jsonl").open("w") as file:
+        for number in range(rows):
+            media = [f"{number}.png"] if images and number % 3 else []
+            for name in media:
+                shape = (rng.choice([56, 84]), rng.choice([56, 112]), 3)
+                Image.fromarray(pixels.integers(0, 256, shape, dtype=np.uint8)).save(folder / name)
+            question = "<image>" * len(media) + f"Row {number}" + "?" * rng.randint(1, 20)
+            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": "ab" * rng.randint(1, 9)}]
+            file.write(json.dumps({"messages": turns, "images": media}) + "\n")
+    return folder / "rows.jsonl"
+
+
+def write_shards(folder, val_fraction=0.0, **options):
+    annotations = write_annotations(folder / "source", **options)
+    write_dataset([annotations], folder / "shards", val_fraction=val_fraction, workers=0, progress=False)
+    return folder / "shards"
+
+
+def run_settings(model, data, run_dir, settings=""):
+    defaults = "runtime.device=cpu data.workers=0 data.seq_length=128 run.tensorboard=false optimizer.lr=1e-3"
+    return [f"model.path={model}", f"data.path={data}", f"run.dir={run_dir}", *defaults.split(), *settings.split()]
+
+
+def train(model, data, run_dir, settings="", nproc=None):
+    api.train(parse_config(run_settings(model, data, run_dir, settings)), nproc)
+    return read_metrics(run_dir)
+
+
+def read_metrics(run_dir, having="loss"):
+    lines = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if having in line]
+
+
+def run_python(*arguments, cwd=ROOT, timeout=240):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)

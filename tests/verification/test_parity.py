@@ -1,0 +1,158 @@
+"""Loss, logits and every gradient against transformers, on real ranks."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from megatron_patch import api
+from megatron_patch.config.parse import parse_config
+from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.runtime.groups import init_groups, patient_group
+from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.training.run import open_start
+from megatron_patch.verification.compare import compare
+from megatron_patch.verification.probe import probe_samples
+from tests.support import FAMILIES, read_tensors, write_shards
+
+TP2_SP = "parallel.tensor=2 parallel.sequence=true"
+CORE_LAYOUTS = {
+    "one process": ("", 1),
+    "TP2": ("parallel.tensor=2", 2),
+    "TP2+SP": (TP2_SP, 2),
+    "PP2": ("parallel.pipeline=2", 2),
+    "DP2": ("", 2),
+    "TP2+SP x PP2": (f"{TP2_SP} parallel.pipeline=2", 4),
+    "full recompute": (f"{TP2_SP} train.recompute=full", 2),
+    "selective recompute": (f"{TP2_SP} train.recompute=selective", 2),
+    "CP2": ("parallel.context=2", 2),
+}
+FURTHER_LAYOUTS = {
+    "one row at a time": ("train.micro_batch_size=1", 1),
+    "all rows at once": ("train.micro_batch_size=8", 1),
+    "more ranks than key-value heads": ("parallel.tensor=4 parallel.sequence=true", 4),
+    "uneven PP3": ("parallel.pipeline=3 parallel.stage_layers=[1,2,1]", 3),
+    "a stage without layers": ("parallel.pipeline=2 parallel.stage_layers=[0,4] train.recompute=full", 2),
+    "virtual stages": ("parallel.pipeline=2 parallel.virtual_pipeline=2", 2),
+    "virtual stages on PP3": ("parallel.pipeline=3 parallel.virtual_pipeline=2 parallel.stage_layers=[0,1,1,1,1,0]", 3),
+    "DP3": ("", 3),
+    "replicated tower": ("parallel.tensor=2 parallel.vision=data train.micro_batch_size=1", 2),
+    "fewer images than ranks": (f"{TP2_SP} parallel.context=2 parallel.vision=data train.micro_batch_size=1", 4),
+    "overlap": ("parallel.overlap=true train.micro_batch_size=1", 2),
+    "overlap, virtual stages": ("parallel.overlap=true parallel.pipeline=2 parallel.virtual_pipeline=2", 4),
+    "overlap, CP2, recompute": ("parallel.overlap=true parallel.context=2 train.recompute=full", 4),
+}
+
+
+def verify(model, settings, nproc, **options):
+    config = parse_config([f"model.path={model}", "runtime.device=cpu", "train.micro_batch_size=2", *settings.split()])
+    return api.verify(config, nproc, **options)
+
+
+def assert_matches(errors, model, without=()):
+    assert errors.gradients.keys() == {name for name in read_tensors(model) if not name.startswith(without)}
+    assert errors.worst < 1e-5, errors
+
+
+@pytest.mark.parametrize("layout", CORE_LAYOUTS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches(noisy_models, family, layout):
+    model = noisy_models(family)
+    assert_matches(verify(model, *CORE_LAYOUTS[layout]).errors, model)
+
+
+def test_the_tiny_model_has_sizes_that_need_padding(noisy_models):
+    tensors = read_tensors(noisy_models("qwen2_5_vl"))
+    assert len(tensors["lm_head.weight"]) % 2 == len(tensors["visual.blocks.0.mlp.up_proj.weight"]) % 2 == 1
+
+
+@pytest.mark.parametrize("layout", FURTHER_LAYOUTS)
+def test_further_layouts_match_with_a_tied_head(noisy_models, layout):
+    model = noisy_models("qwen2_5_vl", tie_word_embeddings=True)
+    assert_matches(verify(model, *FURTHER_LAYOUTS[layout]).errors, model)
+
+
+def test_tied_head_matches_across_stages_under_tensor_parallelism(noisy_models):
+    model = noisy_models("qwen2_vl", tie_word_embeddings=True)
+    assert_matches(verify(model, *CORE_LAYOUTS["TP2+SP x PP2"]).errors, model)
+
+
+def test_a_pad_token_in_the_text_gets_no_embedding_gradient(noisy_models):
+    model = noisy_models("qwen2_vl", pad_token_id=258)  # <|im_end|>
+    assert_matches(verify(model, "parallel.tensor=2", 2).errors, model)
+
+
+def test_a_tower_whose_heads_do_not_divide_is_replicated(noisy_models, tmp_path):
+    from tests.support import noisy_model
+
+    tower = {"depth": 2, "num_heads": 3, "embed_dim": 48, "mlp_ratio": 2, "hidden_size": 64}
+    model = noisy_model(tmp_path, "qwen2_vl", vision_config=tower)
+    verdict = verify(model, TP2_SP, 2)
+    assert verdict.layout.replicated_tower
+    assert_matches(verdict.errors, model)
+
+
+@pytest.mark.parametrize(
+    ("parts", "prefixes"),
+    [("tower", ("visual.blocks", "visual.patch_embed")), ("projector", "visual.merger"), ("tower,projector", "visual")],
+)
+def test_frozen_parts_leave_the_other_gradients_alone(noisy_models, parts, prefixes):
+    model = noisy_models("qwen2_5_vl")
+    errors = verify(model, f"model.freeze=[{parts}] train.recompute=full parallel.context=2", 2).errors
+    assert_matches(errors, model, without=prefixes)
+
+
+@pytest.mark.parametrize("frozen", ["", "tower,projector"])
+@pytest.mark.parametrize(
+    ("settings", "nproc"), [(f"{TP2_SP} parallel.pipeline=2", 4), ("parallel.overlap=true parallel.context=2", 4)]
+)
+def test_text_alone_matches(noisy_models, tmp_path, frozen, settings, nproc):
+    model, data = noisy_models("qwen2_5_vl"), write_shards(tmp_path, images=False)
+    errors = verify(model, f"data.path={data} model.freeze=[{frozen}] {settings}", nproc).errors
+    assert_matches(errors, model, without="visual" if frozen else ())
+
+
+def compare_packs_with_single_samples(config):
+    everyone = patient_group()
+    source = open_start(config)
+    task = ChatTask(source, config)
+    encoder = ChatTaskEncoder(task.inputs, config.data.seq_length)
+    samples = probe_samples(encoder, 8)
+    packs = [encoder.pack_selected_samples(samples[start:end]) for start, end in itertools.pairwise([0, 3, 4, 6, 8])]
+    groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
+    return compare(
+        task, groups, [encoder.batch(packs[:2]), encoder.batch(packs[2:])], [encoder.batch([s]) for s in samples]
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "nproc"), [("", 1), (f"{TP2_SP} parallel.pipeline=2 parallel.context=2 train.recompute=full", 8)]
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packs_match_transformers_on_single_samples(noisy_models, family, settings, nproc):
+    model = noisy_models(family, tie_word_embeddings=True)
+    config = parse_config([f"model.path={model}", *settings.split()])
+    assert_matches(
+        run_ranks(Launch("cpu", nproc, False), functools.partial(compare_packs_with_single_samples, config)), model
+    )
+
+
+def test_bf16_on_the_first_layers_passes_but_is_not_fp32(noisy_models):
+    verdict = verify(noisy_models("qwen2_5_vl", torch.bfloat16), f"{TP2_SP} train.precision=bf16", 2, layers=1)
+    assert verdict.passed and verdict.errors.worst > 1e-3
+    assert not any(".1." in name for name in verdict.errors.gradients)
+
+
+def test_verify_fails_and_names_the_tensors_when_a_gradient_is_wrong(noisy_models, monkeypatch):
+    from megatron_patch.models.common import stack
+
+    def forgetful_norm(config, hidden_size, eps, **_):  # right forward, but never summed over the sequence's ranks
+        return torch.nn.RMSNorm(hidden_size, eps=eps)
+
+    monkeypatch.setattr(stack, "build_norm", forgetful_norm)
+    verdict = verify(noisy_models("qwen2_5_vl"), TP2_SP, 2)
+    assert verdict.errors.loss < 1e-5 and not verdict.passed
+    assert "FAIL" in str(verdict) and "norm" in max(verdict.errors.gradients, key=verdict.errors.gradients.get)
