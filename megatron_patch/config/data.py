@@ -16,7 +16,7 @@ class DataConfig:
     val_fraction: float = 0.0  #: held out when `path` is an annotation file
     workers: int = 2  #: loader processes per data-parallel rank
     max_pixels: int | None = None  #: per image; None takes the checkpoint's setting and shrinks it to fit a row
-    video_max_pixels: int | None = None  #: per frame; None follows `max_pixels`
+    video_max_pixels: int | None = None  #: per frame; None is as for images, and at most `max_pixels`
     video_max_frames: int | None = None  #: per video; None takes the checkpoint's setting and shrinks it to fit a row
     video_fps: float | None = None  #: frames sampled per second; None takes the checkpoint's setting, or else 2
     max_skipped: float = 0.05  #: the share of samples that may be skipped before the run stops

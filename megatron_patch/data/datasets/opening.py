@@ -37,15 +37,12 @@ def open_dataset(data: str | Path, split: str) -> Dataset | None:
         meta = WebdatasetMeta.from_config(EPath(root), split_part=split)
     except EmptyDatasetError:
         return None
-    except (OSError, ValueError, KeyError, AssertionError) as error:
-        raise UserError(f"The metadata of {data} is damaged ({error}). Copy or shard the dataset again.") from None
+    except Exception as error:  # Energon's YAML parser and its checks raise many types
+        raise UserError(f"The metadata of {data} is damaged ({error!r}). Copy or shard the dataset again.") from None
     if meta.sample_excludes:
         raise UserError(f"The split.yaml of {data} excludes single samples. Shard the dataset without them instead.")
-    for shard in meta.shards:
-        for file in (root / shard.name, root / f"{shard.name}.idx"):
-            if not file.is_file():
-                raise UserError(f"{file} is missing. Copy or shard the dataset again.")
     dataset = TarDataset(root.name, EPath(root), meta.shards, _stored_record, record_files={RECORD_MEMBER})
+    dataset.check_shards()
     return dataset if len(dataset) else None
 
 

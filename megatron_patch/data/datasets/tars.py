@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from megatron.energon.epathlib import EPath
+from megatron.energon.flavors.webdataset.itar import TarIndexReader
 from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
 from megatron.energon.flavors.webdataset.structs import ShardInfo
 
@@ -48,6 +49,17 @@ class TarDataset(Dataset):
     def members(self, index: int) -> Mapping[str, bytes]:
         return self._convert(*self._read(index, None))[1]
 
+    def check_shards(self) -> None:
+        """Finds a missing or half-copied shard now, rather than hours into a run."""
+        for shard in self._shards:
+            try:
+                with TarIndexReader(shard.path) as offsets:
+                    whole = len(offsets) == shard.count + 1 and offsets[shard.count] <= shard.path.size()
+            except OSError as error:
+                raise self._unreadable(error) from None
+            if not whole:
+                raise self._unreadable(f"{shard.name} does not match its index")
+
     def fingerprint(self) -> str:
         """Covers every shard's size and count and the content of evenly spaced samples, since all would take hours."""
         try:
@@ -81,5 +93,5 @@ class TarDataset(Dataset):
             local.reader.close()
         return local.reader
 
-    def _unreadable(self, error: Exception) -> UserError:
+    def _unreadable(self, error: Exception | str) -> UserError:
         return UserError(f"A shard of {self._root} is missing or damaged ({error}). Copy or shard the dataset again.")

@@ -10,6 +10,7 @@ from typing import Any
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from megatron_patch.data.media.errors import MediaError
@@ -35,7 +36,7 @@ def check_video(data: bytes) -> VideoInfo:
             raise MediaError("is a video without a frame rate")
         frames = packets = 0
         for packet in container.demux(stream):
-            packets += packet.size > 0
+            packets += packet.size > 0 and not packet.is_corrupt
             for frame in packet.decode():
                 if frame.is_corrupt:
                     raise MediaError("is a damaged video", f"frame {frames}")
@@ -87,5 +88,7 @@ def _open_video(data: bytes) -> Iterator[tuple[InputContainer, VideoStream]]:
 
 
 def _upright_rgb(frame: av.VideoFrame) -> np.ndarray:
+    # Not PyAV's shared converter: its threads do not survive a fork, and a worker would wait for them for ever.
+    rgb = VideoReformatter().reformat(frame, format="rgb24", threads=1)
     # Both the display matrix and rot90 count anticlockwise.
-    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+    return np.rot90(rgb.to_ndarray(), round(frame.rotation / 90))

@@ -26,7 +26,8 @@ class Budgets:
     frame_min_pixels: int
     frame_max_pixels: int
     min_frames: int
-    max_frames: int
+    max_frames: int  #: sampled from a video file
+    max_listed_frames: int  #: kept of a list of frames
     fps: float
     max_video_tokens: int | None  #: when set, a video's frames share ROW_SHARE of this many tokens
 
@@ -65,11 +66,12 @@ class Budgets:
 
     def _sample_frames(self, video: VideoEntry) -> tuple[int, ...]:
         total, group = video.frames, self.temporal_patch_size
+        most = self.max_frames if video.container else self.max_listed_frames
         # Whoever made a list of frames has sampled them already.
-        if total < group or (not video.container and total <= self.max_frames):
+        if total < group or (not video.container and total <= most):
             return tuple(range(total))
         wanted = max(total / (video.fps or self.fps) * self.fps, self.min_frames) if video.container else total
-        count = max(group, math.floor(min(wanted, self.max_frames, total) / group) * group)
+        count = max(group, math.floor(min(wanted, most, total) / group) * group)
         # In float32, as transformers rounds them. Its range sometimes holds one index too many.
         return tuple(torch.arange(0, total, total / count, dtype=torch.float32).int().tolist()[:count])
 
@@ -104,5 +106,6 @@ class Shrinking:
         group = budgets.temporal_patch_size
         frames = max((v.grid[0] * group for v in visuals if v.modality == "video"), default=0)
         if self.frame_count and frames > max(budgets.min_frames, group):
-            return replace(budgets, max_frames=max(int(frames * _SHRINK_STEP) // group * group, group))
+            most = max(int(frames * _SHRINK_STEP) // group * group, group)
+            return replace(budgets, max_frames=min(budgets.max_frames, most), max_listed_frames=most)
         return None

@@ -1,6 +1,7 @@
 """A checkpoint's image and video processor settings: read for training, and patched for the export."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +63,12 @@ class ProcessorFiles:
             raise UserError(f"data.video_max_frames must be at least {group}, the frames in one patch.")
 
         row_tokens = max(1, int(data.seq_length * ROW_SHARE))
-        chosen_frame_pixels = data.video_max_pixels or data.max_pixels
         image_max = data.max_pixels or min(image.size["longest_edge"], row_tokens * token_pixels)
-        frame_max = chosen_frame_pixels or min(video.size["longest_edge"], row_tokens * token_pixels)
+        frame_max = data.video_max_pixels or min(
+            video.size["longest_edge"], row_tokens * token_pixels, data.max_pixels or sys.maxsize
+        )
         frame_tokens = frame_max // token_pixels
-        if not chosen_frame_pixels:
+        if data.video_max_pixels is None:
             frame_tokens = min(frame_tokens, max(_FRAME_TOKENS, video.size["shortest_edge"] // token_pixels))
         frames_in_row = max(video.min_frames, group, row_tokens // max(frame_tokens, 1) * group)
         own_cap = video.max_video_tokens if getattr(video, "cap_pixels_per_frame", None) else data.seq_length
@@ -80,12 +82,13 @@ class ProcessorFiles:
             frame_max_pixels=frame_max,
             min_frames=video.min_frames,
             max_frames=data.video_max_frames or min(video.max_frames, frames_in_row),
+            max_listed_frames=data.video_max_frames or video.max_frames,
             fps=data.video_fps or video.fps or _DEFAULT_FPS,
-            max_video_tokens=None if chosen_frame_pixels else min(own_cap, data.seq_length),
+            max_video_tokens=None if data.video_max_pixels else min(own_cap, data.seq_length),
         )
         shrinking = Shrinking(
             images=data.max_pixels is None,
-            frame_size=chosen_frame_pixels is None,
+            frame_size=data.video_max_pixels is None,
             frame_count=data.video_max_frames is None,
             floor_pixels=max(1, min(_FLOOR_TOKENS, data.seq_length // 8)) * token_pixels,
         )

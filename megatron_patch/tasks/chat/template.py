@@ -20,6 +20,7 @@ from megatron_patch.tasks.chat.tokens import Segment
 type Shape = tuple[tuple[str, tuple[str, ...]], ...]
 
 _MARK = "\ue000{}\ue001"  # private-use characters
+_ONE_EXCHANGE: Shape = (("user", ("text",)), ("assistant", ("text",)))
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class ChatTemplate:
             texts += [part for part in parts if isinstance(part, str)]
             shape.append((turn.role, tuple("text" if isinstance(part, str) else part.modality for part in parts)))
         layout = self._layout(tuple(shape))
+        self._layout(_ONE_EXCHANGE)  # only a last answer shows that its end token is not the next turn's start
         return [Segment(texts[item.number], item.labelled) if isinstance(item, _Gap) else item for item in layout]
 
     def _lay_out(self, shape: Shape) -> list[Segment | _Gap]:
