@@ -25,6 +25,10 @@ def fixtures():
 @pytest.fixture(scope="session")
 def noisy_models(tmp_path_factory):
     """A function from a family and config keys to a shared, read-only checkpoint."""
+    # Imported here, or every forked rank would import them again.
+    import transformers.models.qwen2_5_vl.modeling_qwen2_5_vl
+    import transformers.models.qwen2_vl.modeling_qwen2_vl  # noqa: F401
+
     from tests.support import noisy_model
 
     return functools.cache(lambda *args, **keys: noisy_model(tmp_path_factory.mktemp("model"), *args, **keys))
@@ -35,3 +39,17 @@ def chat_shards(tmp_path_factory):
     from tests.support import write_shards
 
     return write_shards(tmp_path_factory.mktemp("data"))
+
+
+def pytest_configure(config):
+    """The CPU tests fork this process, which is not safe once it has used CUDA. So the two kinds never run together."""
+    from megatron_patch.runtime.device import select_device
+
+    select_device("auto" if config.option.markexpr == "gpu" else "cpu")
+
+
+def pytest_runtest_setup(item):
+    from megatron_patch.runtime.device import gpu_count
+
+    if (marker := item.get_closest_marker("gpu")) and gpu_count() < (needed := marker.kwargs.get("count", 1)):
+        pytest.skip(f"needs {needed} GPU(s), and `make test-gpu`")

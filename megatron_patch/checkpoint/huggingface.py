@@ -1,6 +1,5 @@
 """The files of a Hugging Face checkpoint."""
 
-import json
 import re
 import shutil
 from collections.abc import Iterable

@@ -1,5 +1,6 @@
 """What a Megatron checkpoint holds beside its tensors, so that it stands alone and damage shows."""
 
+import json
 import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -28,18 +29,22 @@ class Manifest:
     training: dict[str, Any] | None = None  #: None after `convert`
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **asdict(self)})
+        content = asdict(self)
+        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "checksum": _own_checksum(content), **content})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             stored = read_json(folder / MANIFEST)
             version = stored.pop("format_version")
-            if version <= FORMAT_VERSION:
-                return cls(**stored)
+            newer = version > FORMAT_VERSION
         except (UserError, KeyError, TypeError):
             raise DamagedCheckpointError(folder, f"{MANIFEST} is missing or unreadable") from None
-        raise UserError(f"{folder} has checkpoint format {version}, newer than this release's. Upgrade megatron-patch.")
+        if newer:
+            raise UserError(f"{folder} has checkpoint format {version}, newer than ours. Upgrade megatron-patch.")
+        if stored.pop("checksum", None) != _own_checksum(stored):
+            raise DamagedCheckpointError(folder, f"{MANIFEST} does not match its checksum")
+        return cls(**stored)
 
     def check(self, folder: Path, share: int = 0, shares: int = 1) -> None:
         """Compares files with their checksums; ranks may each take a share."""
@@ -56,6 +61,10 @@ def is_megatron_checkpoint(folder: Path) -> bool:
 
 def checksums(folder: Path, files: Iterable[Path]) -> dict[str, int]:
     return {str(file.relative_to(folder)): _checksum(file) for file in files if file.is_file()}
+
+
+def _own_checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def _checksum(path: Path) -> int:

@@ -51,9 +51,4 @@ def data_parallel_size(config: Config, ranks: int) -> int:
             f"train.micro_batch_size={train.micro_batch_size} x {replicas} data-parallel ranks does not divide "
             f"train.global_batch_size={train.global_batch_size}. Make the global batch a multiple of {rows}."
         )
-    if parallel.virtual_pipeline > 1 and train.global_batch_size % (rows * parallel.pipeline):
-        raise UserError(
-            "Virtual stages run micro-batches in groups of parallel.pipeline. "
-            f"Make train.global_batch_size={train.global_batch_size} a multiple of {rows * parallel.pipeline}."
-        )
     return replicas

@@ -9,6 +9,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_patch.checkpoint.blocks import placements
+from megatron_patch.models.common.architecture import round_up
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import MicroBatch, Task
 
@@ -61,7 +62,18 @@ class Engine:
         )
         return DistributedDataParallel(stage.config, settings, stage, disable_bucketing=later)
 
+    def _runnable_count(self, count: int, forward_only: bool) -> int:
+        layout = self.groups.layout
+        if layout.virtual_pipeline == 1:
+            return max(count, 1)
+        # Virtual stages take micro-batches in rounds. With a single round the first rank never leaves its warm-up,
+        # and the exchange of shapes deadlocks with the others' backward passes.
+        return max(round_up(count, layout.pipeline), layout.pipeline * (1 if forward_only else 2))
+
     def _run(self, micro_batches: list[MicroBatch], forward_only: bool) -> torch.Tensor:
+        blanks = self._runnable_count(len(micro_batches), forward_only) - len(micro_batches)
+        micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
+
         def summed(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
             total = losses.sum()
             # Megatron adds up the counts over the global batch, and divides the gradients by the result.

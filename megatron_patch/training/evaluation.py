@@ -25,10 +25,8 @@ def evaluate(engine: Engine, sets: Mapping[str, Iterable[Any]]) -> dict[str, Any
     with engine.evaluating():
         for name, total in zip(names, totals, strict=True):
             batches = iter(sets.get(name, ()))
-            stages = groups.layout.pipeline
-            while some := share_batches(
-                engine.task, list(itertools.islice(batches, ROUNDS_IN_FLIGHT * stages)), groups, stages
-            ):
+            at_once = ROUNDS_IN_FLIGHT * groups.layout.pipeline
+            while some := share_batches(engine.task, itertools.islice(batches, at_once), groups):
                 total[0] += engine.forward(some)
                 if groups.reads_data:
                     total[1] += sum(each.labelled for each in some)

@@ -1,6 +1,6 @@
 """From the one rank of a replica that reads data to all of its ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,9 @@ from megatron_patch.runtime.groups import Groups, on_first_rank
 from megatron_patch.tasks.base import MicroBatch, Task
 
 
-def share_batches(task: Task, batches: Sequence[Any], groups: Groups, multiple: int) -> list[MicroBatch]:
-    """`batches` matter only on the reading rank. Blanks bring their number up to a multiple of `multiple`."""
-    own = [task.micro_batch(batch) for batch in [*batches, *[None] * (-len(batches) % multiple)]]
+def share_batches(task: Task, batches: Iterable[Any], groups: Groups) -> list[MicroBatch]:
+    """`batches` matter only on the reading rank."""
+    own = [task.micro_batch(batch) for batch in batches] if groups.reads_data else []
     outlines = on_first_rank(
         groups.replica,
         lambda: [replace(each, pixels={name: p.to("meta") for name, p in each.pixels.items()}) for each in own],

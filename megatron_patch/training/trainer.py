@@ -63,9 +63,7 @@ class Trainer:
         model_parallel_cuda_manual_seed(train.seed + self.state.step + 1)  # so a checkpoint needs no random state
         data = self.loader.next_step() if self.loader else Step([], 0, {})
         waited = time.perf_counter() - started
-        count = train.global_batch_size // (train.micro_batch_size * groups.layout.data)
-        batches = data.batches or [None]  # the loader leaves out a batch whose media all turn out to be broken
-        micro_batches = share_batches(self.task, batches, groups, count)
+        micro_batches = share_batches(self.task, data.batches, groups)
         totals = measuring.add_up(self.engine.forward_backward(micro_batches), data, micro_batches, groups)
         state = self.state = replace(
             self.state,

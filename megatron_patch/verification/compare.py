@@ -51,7 +51,7 @@ def compare(task: ChatTask, groups: Groups, batches: list[Batch], as_reference: 
     count = len(batches) // groups.layout.data
     first = groups.megatron.dp.rank() * count
     labels = [int((batch.target != IGNORED).sum()) for batch in batches]
-    micro_batches = share_batches(task, batches[first : first + count] if groups.reads_data else [], groups, count)
+    micro_batches = share_batches(task, batches[first : first + count], groups)
     if groups.layout.overlap:  # Megatron only overlaps from the second step on
         engine.forward_backward(micro_batches)
     logits = _watch_logits(engine, [sum(labels[:index]) for index in range(first, first + count)])
@@ -80,7 +80,7 @@ def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
     stage, pieces = engine.stages[-1], Pieces()
     if stage.post_process:
         starts, rows = iter(first_labels), []
-        stage.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].label_order + next(starts)))
+        stage.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].label_order + next(starts, 0)))
 
         def keep(_: object, __: object, output: tuple[torch.Tensor, None]) -> None:
             start = stage.tp_group.rank() * output[0].shape[-1]

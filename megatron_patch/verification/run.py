@@ -50,7 +50,7 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     everyone = patient_group()
     # As few rows as hold every kind of sample and fill the layout. It is fp32 unless the user says otherwise.
     rows_at_once = config.train.micro_batch_size * max(1, everyone.size() // config.parallel.replica_size)
-    rows = round_up(len(MEDIA), rows_at_once * config.parallel.pipeline)
+    rows = round_up(len(MEDIA), rows_at_once)
     config = replace(
         config, train=replace(config.train, global_batch_size=rows, precision=config.train.precision or "fp32")
     )

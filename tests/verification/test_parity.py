@@ -37,6 +37,7 @@ FURTHER_LAYOUTS = {
     "uneven PP3": ("parallel.pipeline=3 parallel.stage_layers=[1,2,1]", 3),
     "a stage without layers": ("parallel.pipeline=2 parallel.stage_layers=[0,4] train.recompute=full", 2),
     "virtual stages": ("parallel.pipeline=2 parallel.virtual_pipeline=2", 2),
+    "virtual stages, one micro-batch": ("parallel.pipeline=2 parallel.virtual_pipeline=2 train.micro_batch_size=8", 2),
     "virtual stages on PP3": ("parallel.pipeline=3 parallel.virtual_pipeline=2 parallel.stage_layers=[0,1,1,1,1,0]", 3),
     "DP3": ("", 3),
     "replicated tower": ("parallel.tensor=2 parallel.vision=data train.micro_batch_size=1", 2),

@@ -61,7 +61,8 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         "recompute_granularity": None if layout.recompute == "none" else layout.recompute,
         "recompute_method": "uniform" if full_recompute else None,
         "recompute_num_layers": 1 if full_recompute else None,
-        "recompute_modules": ["core_attn", "mlp"],
+        # An MLP returns its bias, and Megatron's checkpoint then recurses for ever through that parameter.
+        "recompute_modules": ["core_attn"] if shape.bias else ["core_attn", "mlp"],
         "calculate_per_token_loss": True,
     }
     return TransformerConfig(**(settings | overrides))

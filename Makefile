@@ -1,0 +1,37 @@
+PYTHON ?= $(shell for p in python3.12 python3.13 python3; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && { echo $$p; break; }; done)
+BIN := .venv/bin
+# Many servers still pin transformers 4. The tests load exports with it too, from a folder of its own.
+TRANSFORMERS4 := .venv/transformers4
+
+.PHONY: install demo test test-gpu lint
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/megatron-patch demo
+
+test: .venv/installed $(TRANSFORMERS4)/installed
+	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest $(ARGS)
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "Python 3.12 or later is needed. Name it with: make PYTHON=/path/to/python"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(TRANSFORMERS4)/installed: tests/transformers4.txt | $(BIN)/python
+	rm -rf $(TRANSFORMERS4)
+	$(BIN)/pip install --quiet --no-deps --target $(TRANSFORMERS4) --requirement $<
+	touch $@

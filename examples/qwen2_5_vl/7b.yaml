@@ -1,0 +1,17 @@
+# For eight GPUs of 80 GB.
+model:
+  path: Qwen/Qwen2.5-VL-7B-Instruct
+data:
+  seq_length: 8192
+  max_pixels: 1003520  # 1,280 tokens per image
+train:
+  epochs: 1
+  global_batch_size: 32
+  recompute: full
+optimizer:
+  lr: 1.0e-5
+parallel:
+  tensor: 2
+  sequence: true
+run:
+  dir: runs/qwen2_5_vl_7b

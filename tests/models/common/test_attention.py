@@ -1,0 +1,48 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_patch.models.common.attention import Segments, attend_batched, attend_fused
+
+
+def heads(tokens, **options):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(tokens, count, 16, generator=generator).to(**options) for count in (4, 2, 2)]
+
+
+def written_out(query, key, value, lengths, causal):
+    segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    allowed = segment[:, None] == segment
+    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, dim=1)) / 4
+    weights = scores.masked_fill(~(allowed.tril() if causal else allowed), -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(2, dim=1))
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=8), st.booleans())
+def test_batched_attention_keeps_segments_apart(lengths, causal):
+    qkv = heads(sum(lengths), device="cpu")
+    actual = attend_batched(*qkv, Segments(lengths, torch.device("cpu")), causal)
+    torch.testing.assert_close(actual, written_out(*qkv, lengths, causal))
+
+
+def test_the_fused_call_fits_torchs_signature():
+    """All that can be checked without a GPU."""
+    qkv = heads(9, device="meta", dtype=torch.bfloat16)
+    assert attend_fused(*qkv, Segments([4, 5], torch.device("meta")), True).shape == (9, 4, 16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_fused_attention_and_its_gradients(causal):
+    lengths = [64, 1, 200, 33]
+    exact = [tensor.requires_grad_() for tensor in heads(sum(lengths), device="cpu")]
+    ours = [tensor.requires_grad_() for tensor in heads(sum(lengths), device="cuda", dtype=torch.bfloat16)]
+    outputs = [
+        attend_fused(*ours, Segments(lengths, torch.device("cuda")), causal),
+        written_out(*exact, lengths, causal),
+    ]
+    for output in outputs:
+        output.float().square().sum().backward()
+    pairs = [outputs, *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True))]
+    assert max(((a.float().cpu() - b).norm() / b.norm()).item() for a, b in pairs) < 2e-2
