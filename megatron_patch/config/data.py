@@ -8,9 +8,9 @@ from megatron_patch.errors import UserError
 
 @dataclass
 class DataConfig:
-    path: str | None = None  #: shards, an Energon metadataset, or an annotation file
+    path: str | None = None  #: an Energon dataset or metadataset, WebDataset tars, or an annotation file
     shuffle: bool = True
-    packing: bool = False
+    packing: bool = True
     packing_buffer: int = 128  #: how many rows' worth of tokens are packed at a time
     seq_length: int = 4096  #: the most tokens in one row
     val_fraction: float = 0.0  #: held out when `path` is an annotation file
@@ -21,6 +21,7 @@ class DataConfig:
     video_fps: float | None = None  #: frames sampled per second; None takes the checkpoint's setting, or else 2
     max_skipped: float = 0.05  #: the share of samples that may be skipped before the run stops
     decode: str = "exact"
+    swap_red_blue: bool | None = None  #: for Pai-Megatron-Patch's shards; None reads them as stored, with a warning
     streams: int | None = None  #: fixed for a run's life; None gives one per row of the global batch
 
     def validate(self) -> None:
