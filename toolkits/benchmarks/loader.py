@@ -1,6 +1,6 @@
 """Samples per CPU-second of the loader, against transformers' processor in a torch DataLoader.
 
-    python toolkits/benchmarks/loader.py [--model FOLDER] [--workers 1]
+    python -m toolkits.benchmarks loader [--model FOLDER] [--workers 1]
 
 Both sides turn JPEG files and one exchange each into batches of four. The CPU time of all processes counts.
 """
@@ -82,12 +82,12 @@ def cpu_seconds(batches: Iterable[Any]) -> float:
     return sum(os.times()[:4]) - before
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, help="a Qwen2-VL folder, with or without weights; default: a tiny one")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3, help="the median is reported")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
 
     config = DataConfig(shuffle=False, workers=options.workers, max_pixels=MAX_PIXELS)
     ratios: dict[str, list[float]] = {name: [] for name in DECODERS}
@@ -114,7 +114,3 @@ def main() -> None:
             print(f"{folder.name} ({Path(paths[0]).stat().st_size // 1000} kB), samples per CPU-second: {listed}")
     for name, values in ratios.items():
         print(f"{statistics.geometric_mean(values):.2f}x the processor with images from {name} (geometric mean)")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Benchmarks against transformers and against the floor of each job."""

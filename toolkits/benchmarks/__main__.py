@@ -1,0 +1,27 @@
+"""Runs one benchmark. From the repository root: python -m toolkits.benchmarks NAME [--help]"""
+
+import argparse
+import importlib
+import inspect
+import sys
+
+from megatron_patch.errors import UserError
+
+BENCHMARKS = ("loader", "step", "balance", "conversion", "sharding")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m toolkits.benchmarks", description=__doc__)
+    parser.add_argument("name", choices=BENCHMARKS)
+    name, argv = parser.parse_args(sys.argv[1:2]).name, sys.argv[2:]
+    # Imported only now, since a benchmark may have to set its thread counts before torch loads.
+    run = importlib.import_module(f"toolkits.benchmarks.{name}").main
+    sys.argv = [f"{parser.prog} {name}", *argv]  # for the usage line, and for a script that reads its own options
+    try:
+        run(argv) if inspect.signature(run).parameters else run()
+    except UserError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
