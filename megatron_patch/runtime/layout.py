@@ -1,0 +1,32 @@
+"""How a run is spread over its ranks, with every default resolved."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    device: str  #: "cpu" or "cuda"
+    precision: str  #: "bf16" or "fp32"
+    recompute: str  #: "none", "selective" or "full"
+    tensor: int
+    sequence: bool
+    pipeline: int
+    virtual_pipeline: int
+    context: int
+    data: int
+    replicated_tower: bool  #: `parallel.vision=data`
+    stage_layers: tuple[int, ...]  #: decoder layers; stage i runs on pipeline rank i % pipeline
+    overlap: bool
+    transformer_engine: bool
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline * self.context * self.data
+
+    def __str__(self) -> str:
+        parts = [f"TP{self.tensor}{'+SP' if self.sequence else ''}", f"PP{self.pipeline}"]
+        if self.pipeline > 1:
+            parts[-1] += f" (layers {'+'.join(map(str, self.stage_layers))})"
+        parts += [f"CP{self.context}", f"DP{self.data}"]
+        tower = ", tower replicated" if self.replicated_tower else ""
+        return f"{' x '.join(parts)}{tower}, {self.precision} on {self.device}"
