@@ -22,6 +22,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Python 3.12 or later is needed. Name it with: make PYTHON=/path/to/python"; exit 1; }

@@ -1,4 +1,4 @@
-"""Kills a tiny run with SIGKILL at seeded moments, restarting it each time, and compares its end with an unbroken run's.
+"""Kills a tiny run with SIGKILL at seeded moments, restarts it each time, and compares it with an unbroken run.
 
 python toolkits/kill_and_resume.py --kills 20 [key=value...]
 """

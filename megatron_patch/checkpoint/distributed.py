@@ -1,5 +1,6 @@
 """Tensors in Megatron's distributed format ("torch_dist"), which any layout can read."""
 
+import io
 import pickle
 import warnings
 from collections import defaultdict
@@ -13,7 +14,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, is_main_replica
-from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
+from megatron.core.dist_checkpointing.strategies.checkpointable import CheckpointableShardedTensor, LocalShardsContainer
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata
 
@@ -66,7 +68,7 @@ class TensorReader:
             seen[block.key, block.global_offset] += 1
         for some in rounds.values():
             with _plain_errors():
-                dcp.load(mcore_to_pyt_state_dict(_by_key(some), True), storage_reader=self._reader, no_dist=True)
+                dcp.load(_state_dict(some), storage_reader=self._reader, no_dist=True)
 
     def _check(self, block: ShardedTensor) -> None:
         stored = getattr(self._reader.metadata.state_dict_metadata.get(block.key), "size", None)
@@ -75,26 +77,26 @@ class TensorReader:
             raise UserError(f"In {self._reader.path}, {block.key} {found}; the config needs {block.global_shape}.")
 
 
-def _write(blocks: list[Any], folder: Path, planner: Any, group: dist.ProcessGroup | None) -> None:
+def _write(blocks: list[ShardedTensor], folder: Path, planner: Any, group: dist.ProcessGroup | None) -> None:
     first = group is None or group.rank() == 0
-    entries = _by_key(blocks)
+    state = _state_dict(blocks)
     if first:  # Megatron's own `load` expects this entry; our other state is JSON beside the tensors
-        common = ShardedObject("common_state", {}, (1,), (0,))
-        entries[common.unique_key] = [common]
+        common = state[ShardedObject("common_state", None, (1,), (0,)).unique_key] = io.BytesIO()
+        torch.save([{}], common)
     # The writer keeps a file's tensors until it closes it, so a lone process writes a file per tensor.
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=group is not None, per_thread_copy_ahead=0)
     with _plain_errors():
-        state = mcore_to_pyt_state_dict(entries)
         dcp.save(state, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     if first:
         save_config(CheckpointingConfig("torch_dist", 1), str(folder))
 
 
-def _by_key(blocks: list[Any]) -> dict[str, list[Any]]:
+def _state_dict(blocks: list[ShardedTensor]) -> dict[str, Any]:
+    """As Megatron hands blocks to torch. Its own function for this needs a process group."""
     entries = defaultdict(list)
     for block in blocks:
-        entries[block.key].append(block)
-    return dict(entries)
+        entries[block.key].append(CheckpointableShardedTensor.from_sh_ten(block))
+    return {key: LocalShardsContainer(some) if len(some) > 1 else some[0] for key, some in entries.items()}
 
 
 @contextmanager

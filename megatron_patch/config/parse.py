@@ -102,6 +102,8 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
             return None
         if takes_list:
             value = [item.strip(" '\"") for item in written.strip().strip("[]").split(",") if item.strip()]
+    elif not takes_list:
+        raise UserError(f"{where}{key} takes one value, not a list.")
     if any(get_origin(option) is Literal for option in options):
         value = [str(item).lower() for item in value] if isinstance(value, list) else value.lower()
     elif key.endswith((".path", ".dir")) and isinstance(value, str) and value.startswith("~/"):

@@ -108,3 +108,21 @@ class Config:
             raise UserError(f"optimizer.min_lr={self.optimizer.min_lr} is above optimizer.lr={self.optimizer.lr}.")
         if self.parallel.virtual_pipeline > 1 and self.parallel.pipeline == 1:
             raise UserError("parallel.virtual_pipeline needs parallel.pipeline of 2 or more.")
+
+    def data_parallel_size(self, ranks: int) -> int:
+        """The number of model copies. Refuses ranks and batch sizes that do not divide."""
+        parallel, train = self.parallel, self.train
+        if ranks % parallel.replica_size:
+            raise UserError(
+                f"parallel.tensor={parallel.tensor} x parallel.pipeline={parallel.pipeline} x "
+                f"parallel.context={parallel.context} does not divide the number of ranks, {ranks}. "
+                f"Start a multiple of {parallel.replica_size} (--nproc), or change the layout."
+            )
+        replicas = ranks // parallel.replica_size
+        rows = replicas * train.micro_batch_size
+        if train.global_batch_size % rows:
+            raise UserError(
+                f"train.micro_batch_size={train.micro_batch_size} x {replicas} data-parallel ranks does not divide "
+                f"train.global_batch_size={train.global_batch_size}. Make the global batch a multiple of {rows}."
+            )
+        return replicas

@@ -11,8 +11,8 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_patch.config.layout import Layout
 from megatron_patch.runtime import cpu_shim
+from megatron_patch.runtime.layout import Layout
 
 
 @dataclass(frozen=True)

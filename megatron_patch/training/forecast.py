@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from megatron_patch.checkpoint.huggingface import is_hub_id
 from megatron_patch.checkpoint.mapping import Rule
-from megatron_patch.config.layout import Layout
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import as_dataset
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
+from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training.run import open_start
 

@@ -3,12 +3,12 @@
 import itertools
 from dataclasses import dataclass, replace
 
-from megatron_patch.config.layout import Layout
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import as_dataset
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
+from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.loading import open_loader
@@ -41,7 +41,7 @@ class Verdict:
             f"  gradient norm  {errors.gradient_norm:.1e}",
             f"  gradients of {len(ranked)} tensors, {len(failing)} above the tolerance; the worst:",
             *(f"                 {error:.1e}  {name}" for name, error in failing[:10] or ranked[:1]),
-            f"{'PASS' if self.passed else 'FAIL'}: the largest is {errors.worst:.1e}, the tolerance {self.tolerance:.0e}.",
+            f"{'PASS' if self.passed else 'FAIL'}: the worst is {errors.worst:.1e}, the tolerance {self.tolerance:.0e}.",
         ]
         return "\n".join(lines)
 

@@ -108,14 +108,14 @@ def test_export_in_a_chosen_type(noisy_models, tmp_path):
     assert transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ["Qwen2-VL-7B-finetune-AIN", "Qwen2.5-VL-7B-Instruct"])
-def test_every_released_name_is_mapped_with_its_size(fixtures, name):
+@pytest.mark.parametrize(("name", "width"), [("Qwen2-VL-7B-finetune-AIN", 4), ("Qwen2.5-VL-7B-Instruct", 2)])
+def test_every_released_name_is_mapped_with_its_size(fixtures, name, width):
     folder = fixtures / "models" / name
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     source = open_model(locate(str(folder), weights=False), random_seed=0)
     shapes = check_names(index["weight_map"], source.mapping, False, folder)
     assert shapes.keys() == index["weight_map"].keys()
-    assert 2 * sum(torch.Size(shape).numel() for shape in shapes.values()) == index["metadata"]["total_size"]
+    assert width * sum(torch.Size(shape).numel() for shape in shapes.values()) == index["metadata"]["total_size"]
 
 
 @pytest.mark.parametrize(("name", "reason"), [("Qwen2-VL-2B-Instruct-AWQ", "AWQ"), ("InternVL2-1B", "internvl_chat")])

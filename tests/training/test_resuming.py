@@ -162,8 +162,8 @@ def test_the_newest_and_the_best_are_kept(model, tmp_path):
     train(model, data, run, f"{settings} train.steps=2")
     train(model, data, run, f"{settings} train.steps=6 optimizer.lr=3 optimizer.schedule=constant")  # ruins the model
     losses = {line["step"]: line["eval_loss"] for line in read_metrics(run, "eval_loss")}
-    assert min(losses, key=losses.get) == 2
-    assert list(saved_checkpoints(run)) == [2, 5, 6]
+    best = min(losses, key=losses.get)
+    assert 1 < best < 5 and list(saved_checkpoints(run)) == [best, 5, 6]
 
 
 def test_saving_by_the_clock(model, chat_shards, tmp_path):

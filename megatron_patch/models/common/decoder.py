@@ -10,16 +10,16 @@ from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
-from megatron_patch.config.layout import Layout
 from megatron_patch.models.common.architecture import DecoderShape
 from megatron_patch.models.common.attention import AttentionPlan, Rotary
 from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.common.stack import DTYPES, stack_config, stack_spec
 from megatron_patch.runtime.groups import Groups
+from megatron_patch.runtime.layout import Layout
 
 
 class Decoder(LanguageModule):
-    """Has GPTModel's module names, without building on it: that class is deprecated, and owns the whole forward pass."""
+    """Has GPTModel's module names without building on it: that class is deprecated, and owns its forward pass."""
 
     model_type = ModelType.encoder_or_decoder
 

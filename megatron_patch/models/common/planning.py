@@ -1,9 +1,9 @@
 """Fits the `parallel.*` keys to a model, or says why they do not fit."""
 
-from megatron_patch.config.layout import Layout, data_parallel_size
 from megatron_patch.config.schema import Config, ParallelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import Architecture, DecoderShape
+from megatron_patch.runtime.layout import Layout
 
 
 def plan_layout(config: Config, architecture: Architecture, device: str, ranks: int) -> Layout:
@@ -30,7 +30,7 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
         virtual_pipeline=parallel.virtual_pipeline,
         context=parallel.context,
         stage_layers=_stage_layers(parallel, architecture),
-        data=data_parallel_size(config, ranks),
+        data=config.data_parallel_size(ranks),
         replicated_tower=parallel.tensor > 1 and (parallel.vision == "data" or not tower_divides),
         overlap=device == "cuda" if parallel.overlap is None else parallel.overlap,
         transformer_engine=config.runtime.transformer_engine and device == "cuda",

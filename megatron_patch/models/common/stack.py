@@ -16,10 +16,10 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
-from megatron_patch.config.layout import Layout
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.attention import CoreAttention
 from megatron_patch.models.common.norm import build_norm
+from megatron_patch.runtime.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 

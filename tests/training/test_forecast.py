@@ -1,0 +1,65 @@
+import pytest
+import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from megatron_patch import api
+from megatron_patch.config.parse import parse_config
+from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.weights import StoredWeights
+from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
+from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.training.engine import Engine
+from megatron_patch.training.forecast import rank_parameters
+from megatron_patch.training.run import open_start
+from megatron_patch.verification.probe import probe_samples
+from tests.support import run_settings
+
+
+def build(config):
+    everyone, source = patient_group(), open_start(config)
+    layout = plan_layout(config, source.architecture, "cpu", everyone.size())
+    return Engine(ChatTask(source, config), init_groups(layout, everyone))
+
+
+@pytest.mark.parametrize("settings", ["", "parallel.vision=data parallel.virtual_pipeline=2"])
+def test_parameter_counts_equal_those_of_the_built_ranks(noisy_models, settings):
+    model = noisy_models("qwen2_5_vl", tie_word_embeddings=True)
+    config = parse_config([f"model.path={model}", "parallel.tensor=2", "parallel.pipeline=2", *settings.split()])
+
+    def counts():
+        engine = build(config)
+        foreseen = rank_parameters(engine.task.source, engine.groups.layout, engine.groups.megatron.pp.rank())
+        built = sum(parameter.numel() for stage in engine.stages for parameter in stage.parameters())
+        return from_all_ranks(dist.group.WORLD, (sum(foreseen.values()), built))
+
+    foreseen, built = zip(*run_ranks(Launch("cpu", 4, False), counts), strict=True)
+    assert foreseen == built
+
+
+def test_the_flops_behind_mfu_agree_with_torchs_counter(noisy_models):
+    config = parse_config([f"model.path={noisy_models('qwen2_vl')}"])
+
+    def count():
+        engine = build(config)
+        encoder = ChatTaskEncoder(engine.task.inputs, 4096)
+        micro_batch = engine.task.micro_batch(encoder.batch(probe_samples(encoder, 2)))
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            engine.forward_backward([micro_batch])
+        return micro_batch.flops, counter.get_total_flops()
+
+    ours, counted = run_ranks(Launch("cpu", 1, False), count)
+    assert ours == pytest.approx(counted, rel=0.08)  # it also counts the masked half of causal attention
+
+
+def test_a_dry_run_needs_no_weights_ranks_or_gpus_and_writes_nothing(noisy_models, chat_shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(StoredWeights, "read", lambda *_: pytest.fail("weights were read"))
+    settings = "runtime.device=cuda parallel.tensor=2 parallel.pipeline=2 data.packing=false train.epochs=2"
+    text = api.dry_run(
+        parse_config(run_settings(noisy_models("qwen2_vl"), chat_shards, tmp_path / "run", settings)), 32
+    )
+    assert "TP2 x PP2 (layers 1+3) x CP1 x DP8, bf16 on cuda" in text
+    assert "3.0 per epoch, 6 in all" in text and "16-31" in text
+    assert not (tmp_path / "run").exists()
