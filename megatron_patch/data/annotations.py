@@ -7,11 +7,12 @@ from tempfile import TemporaryDirectory
 
 from megatron_patch.data.shards.write import write_dataset
 
-DATASET_SUFFIXES = (".yaml", ".yml", ".tar")
+COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+DATASET_SUFFIXES = (".yaml", ".yml", ".tar", *COMPRESSED_TARS)
 
 
 def is_annotation_file(data: str) -> bool:
-    return Path(data).is_file() and Path(data).suffix.lower() not in DATASET_SUFFIXES
+    return Path(data).is_file() and not data.lower().endswith(DATASET_SUFFIXES)
 
 
 @contextmanager

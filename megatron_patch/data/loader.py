@@ -51,7 +51,7 @@ def plan_streams(
     """Checks the dataset and the sizes without starting anything, and returns the number of streams."""
     config.validate()
     streams = _count_streams(config, global_batch_size, micro_batch_size, dp_size)
-    require_dataset(data, "train").fingerprint()  # which reads some samples
+    require_dataset(data, "train", config.swap_red_blue).fingerprint()  # which reads some samples
     return streams
 
 

@@ -43,7 +43,8 @@ class Record:
 
     chat: the turns are the conversation.
     vqa: the turns end with the question, and one of `answers` is drawn by weight for each pass.
-    document: one assistant turn, trained whole and without a chat template.
+    document: one assistant turn, trained whole and without a chat template. Any `answers` are captions, of which one
+    is drawn to end it.
     """
 
     id: str  #: the user's own, for messages; not the shard key, and not always unique

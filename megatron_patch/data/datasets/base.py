@@ -11,6 +11,7 @@ class Dataset(ABC):
     """One split, read by index. Workers inherit it by fork, so open files must not be shared between processes."""
 
     name: str
+    media_checked = False  #: whether every image and video was decoded when the dataset was written
 
     @abstractmethod
     def __len__(self) -> int:
@@ -36,3 +37,7 @@ class Dataset(ABC):
     def parts(self) -> dict[str, "Dataset"]:
         """The datasets that are evaluated separately, by name."""
         return {self.name: self}
+
+    def shares(self) -> dict[str, float]:
+        """Each part's share of the order."""
+        return {self.name: 1.0}

@@ -1,53 +1,152 @@
 """From `data.path` to a dataset."""
 
 import json
+import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
-
-from megatron.energon.epathlib import EPath
-from megatron.energon.flavors.webdataset.empty_dataset_error import EmptyDatasetError
-from megatron.energon.flavors.webdataset.metadata import WebdatasetMeta
+from typing import Any
 
 from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.datasets.blend import RepeatedBlend, Subset, WeightedBlend
+from megatron_patch.data.datasets.decoding import Files
+from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset
+from megatron_patch.data.datasets.foreign import ForeignFormat
+from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
+from megatron_patch.data.datasets.raw import find_tars
+from megatron_patch.data.datasets.storage import resolve
+from megatron_patch.data.datasets.stored import Stored
 from megatron_patch.data.datasets.tars import TarDataset
 from megatron_patch.data.record import Record
-from megatron_patch.data.shards.format import RECORD_MEMBER, SPLITS, read_marker
+from megatron_patch.data.shards.format import RECORD_MEMBER, SPLITS
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
+logger = logging.getLogger(__name__)
 
-def require_dataset(data: str | Path, split: str) -> Dataset:
-    dataset = open_dataset(data, split)
+SWAP = "swap_red_blue"
+_PROBED_SAMPLES = 32
+_BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
+
+
+def require_dataset(data: str | Path, split: str, swap_red_blue: bool | None = None) -> Dataset:
+    dataset = open_dataset(data, split, swap_red_blue)
     if dataset is None:
         remedy = "Shard it with --val-fraction." if split == "val" else "Shard annotations that hold some."
         raise UserError(f"The {split} split of {data} is empty: it has no samples. {remedy}")
     return dataset
 
 
-def open_dataset(data: str | Path, split: str) -> Dataset | None:
-    """None if the split is empty."""
+def open_dataset(data: str | Path, split: str, swap_red_blue: bool | None = None) -> Dataset | None:
+    """None if the split is empty. `swap_red_blue` is for those of Pai-Megatron-Patch's shards that do not say."""
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
-    root = Path(data).expanduser().absolute()
-    if not root.exists():
-        raise UserError(f"The dataset {data} does not exist. Check data.path.")
-    if not root.is_dir() or read_marker(root) is None:
-        raise UserError(f"{data} is not a folder of shards. Make one with `megatron-patch shard`.")
-    try:
-        meta = WebdatasetMeta.from_config(EPath(root), split_part=split)
-    except EmptyDatasetError:
+    path = resolve(data)
+    entries = read_metadataset(path, split) if is_metadataset(path) else [Entry(path, split)]
+    parts: dict[str, Dataset] = {}
+    has_pai = False
+    for entry in entries:
+        try:
+            stored = _find(entry)
+            dataset = _open(stored, entry, swap_red_blue)
+        except UserError as error:
+            raise UserError(f"{entry.where}: {error}" if entry.where else str(error)) from None
+        if dataset is None:
+            return None
+        has_pai |= stored.is_pai
+        names = (dataset.name, *(f"{dataset.name} ({number})" for number in range(2, len(entries) + 1)))
+        parts[next(name for name in names if name not in parts)] = dataset
+    if swap_red_blue and split == "train" and not has_pai:
+        raise UserError(f"data.{SWAP} is for Pai-Megatron-Patch's shards, and {data} has none. Remove the key.")
+    if not entries or entries[0].measure is None:
+        return next(iter(parts.values()), None)
+    if entries[0].measure == "weight":
+        return WeightedBlend(path.name, parts, [entry.amount for entry in entries])
+    return RepeatedBlend(path.name, parts, list(map(_samples_per_pass, entries, parts.values())))
+
+
+def _find(entry: Entry) -> Stored:
+    if entry.path.is_dir() and is_energon_dataset(entry.path):
+        return energon_split(entry.path, entry.split, entry.dataset_config, entry.split_config)
+    tars = find_tars(entry.path)
+    if entry.dataset_config or entry.split_config:
+        raise UserError(f"`dataset_config` and `split_config` need Energon's metadata, which {entry.path} lacks.")
+    return tars.stored(entry.split)
+
+
+def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None) -> Dataset | None:
+    if not any(shard.count for shard in stored.shards):
+        if entry.where:
+            raise UserError(f"{entry.path} has no samples in its {entry.split} split. Set `split_part`, or remove it.")
         return None
-    except Exception as error:  # Energon's YAML parser and its checks raise many types
-        raise UserError(f"The metadata of {data} is damaged ({error!r}). Copy or shard the dataset again.") from None
-    if meta.sample_excludes:
-        raise UserError(f"The split.yaml of {data} excludes single samples. Shard the dataset without them instead.")
-    dataset = TarDataset(root.name, EPath(root), meta.shards, _stored_record, record_files={RECORD_MEMBER})
-    dataset.check_shards()
-    return dataset if len(dataset) else None
-
-
-def _stored_record(key: str, files: Mapping[str, bytes]) -> tuple[Record, Mapping[str, bytes]]:
+    swap = _swaps(stored, {**stored.subflavors, **entry.subflavors}, swap_red_blue)
+    tars = TarDataset(stored, ForeignFormat(stored.read, stored.settings, swap) if stored.read else _OwnFormat())
+    tars.check_shards()
+    if stored.read:
+        _require_readable(tars, stored)
+    if entry.subset is None:
+        return tars
     try:
-        return Record.from_json(json.loads(files[RECORD_MEMBER])), files
-    except (KeyError, TypeError, ValueError) as error:
-        raise Skip("bad_record", f"{key}.json is not a record ({error!r})") from None
+        indices = range(*entry.subset.compute_subset(len(tars)))
+    except AssertionError:
+        indices = range(0)
+    if not indices:
+        raise UserError(f"The `subset` is empty or ends beyond the {len(tars):,} samples of {entry.path}. Change it.")
+    return Subset(tars, indices)
+
+
+def _swaps(stored: Stored, subflavors: Mapping[str, Any], default: bool | None) -> bool:
+    if others := sorted(subflavors.keys() - {SWAP}):
+        logger.warning("The subflavors %s of %s have no effect.", ", ".join(others), stored.root)
+    swap = default if stored.is_pai else False
+    if SWAP in subflavors:
+        swap = _BOOLEANS.get(str(subflavors[SWAP]).lower())
+        if swap is None:
+            raise UserError(f"The subflavor {SWAP} of {stored.root} is {subflavors[SWAP]!r}. Give true or false.")
+        if swap and not stored.is_pai:
+            raise UserError(f"{SWAP} is for Pai-Megatron-Patch's shards, and {stored.root} has none. Remove it.")
+    if swap is None:
+        logger.warning(
+            "%s is read as stored, but Pai-Megatron-Patch's converter swaps red and blue. Look at it with "
+            "`megatron-patch inspect`, and set data.%s, or the subflavor of that name, to true or false.",
+            stored.root,
+            SWAP,
+        )
+    return bool(swap)
+
+
+def _require_readable(dataset: Dataset, stored: Stored) -> None:
+    """In a blend, a small dataset of which nothing can be read would stay below the limit on skips."""
+    failures: list[str] = []
+    for index in sorted({number * len(dataset) // _PROBED_SAMPLES for number in range(_PROBED_SAMPLES)}):
+        try:
+            dataset.record(index)
+        except Skip as skip:
+            failures.append(skip.detail)
+        else:
+            return
+    raise UserError(
+        f"None of the {len(failures)} samples tried in {stored.root} can be read. The first: {failures[0]}. "
+        "Correct the samples, or the field_map that describes them."
+    )
+
+
+def _samples_per_pass(entry: Entry, dataset: Dataset) -> int:
+    samples = math.floor(entry.amount * len(dataset))
+    if samples == 0:
+        raise UserError(f"{entry.where}: so few repetitions of {len(dataset)} samples give none. Raise them.")
+    return samples
+
+
+class _OwnFormat:
+    record_files = frozenset({RECORD_MEMBER})
+    identity = ""
+
+    def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
+        try:
+            return Record.from_json(json.loads(files[RECORD_MEMBER]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise Skip("bad_record", f"{key}.json is not a record ({error!r})") from None
+
+    def members(self, key: str, files: Files) -> Files:
+        return files

@@ -17,7 +17,7 @@ def open_loader(
 ) -> BatchLoader[Batch]:
     """Never packs."""
     config.validate()
-    dataset = require_dataset(data, split)
+    dataset = require_dataset(data, split, config.swap_red_blue)
     jobs = RowJobs(dataset, ChatTaskEncoder(inputs, config.seq_length), seed=0, shuffle=config.shuffle)
     return BatchLoader(
         jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped
@@ -37,7 +37,7 @@ def training_loader(
 ) -> StepLoader[Batch]:
     config.validate()
     return StepLoader(
-        require_dataset(data, "train"),
+        require_dataset(data, "train", config.swap_red_blue),
         ChatTaskEncoder(inputs, config.seq_length),
         config,
         global_batch_size=global_batch_size,
@@ -56,7 +56,7 @@ def validation_batches(
     They are read in the calling process, so that a rank never has more than `data.workers` workers.
     """
     config.validate()
-    dataset = open_dataset(data, "val")
+    dataset = open_dataset(data, "val", config.swap_red_blue)
     if dataset is None:
         return {}
     encoder = ChatTaskEncoder(inputs, config.seq_length)

@@ -27,7 +27,8 @@ class RecordTokenizer:
         """One sample, or several for a long document. Raises Skip, MediaError, or UserError if the template fails."""
         entries = _media_in_order(record)
         if record.kind == "document":
-            return self._document(key, record, entries)
+            turns = (*record.turns, _draw_answer(record, rng)) if record.answers else record.turns
+            return self._document(key, turns, entries)
         turns = (*record.turns, _draw_answer(record, rng)) if record.kind == "vqa" else record.turns
         if not any(turn.role == "assistant" for turn in turns):
             raise Skip("no_labels", "it has no assistant turn")
@@ -42,10 +43,12 @@ class RecordTokenizer:
         self._check_fits(len(ids) - len(entries), sum(visual.tokens for visual in visuals))
         return [_sample(key, *self._expand(ids, labelled, visuals), shrunk)]
 
-    def _document(self, key: str, record: Record, entries: list[ImageEntry | VideoEntry]) -> list[TokenizedSample]:
+    def _document(
+        self, key: str, turns: tuple[Turn, ...], entries: list[ImageEntry | VideoEntry]
+    ) -> list[TokenizedSample]:
         inputs = self._inputs
         segments: list[Segment] = []
-        for part in (part for turn in record.turns for part in turn.parts):
+        for part in (part for turn in turns for part in turn.parts):
             if isinstance(part, Slot):
                 block = (*inputs.media_start_ids, inputs.placeholder_ids[part.modality], *inputs.media_end_ids)
                 segments += map(Segment, block)

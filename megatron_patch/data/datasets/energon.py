@@ -1,0 +1,114 @@
+"""The metadata of an Energon dataset, read as data: no module that it names is imported, and no script is run."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from braceexpand import braceexpand
+from megatron.energon.epathlib import EPath
+
+from megatron_patch.data.datasets.raw_samples import read_raw_sample
+from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_field_access
+from megatron_patch.data.datasets.storage import as_mapping, read_description, require_known_keys
+from megatron_patch.data.datasets.stored import Shard, Stored
+from megatron_patch.data.shards.format import MARKER_NAME, read_marker
+from megatron_patch.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+META = ".nv-meta"
+_CLASS_KEYS = ("__module__", "__class__")
+_DATASET_KEYS = (*_CLASS_KEYS, "sample_type", "field_map", "subflavors", "subflavor", "part_filter")
+_KNOWN_PACKAGES = ("megatron.energon", "megatron_patch.data")
+_AGAIN = "Copy, prepare or shard the dataset again."
+
+
+def is_energon_dataset(root: EPath) -> bool:
+    names = (MARKER_NAME, *(f"{META}/{name}" for name in (".info.json", ".info.yaml", "split.yaml", "dataset.yaml")))
+    return any((root / name).is_file() for name in names)
+
+
+def energon_split(root: EPath, split: str, dataset_config: str | None, split_config: str | None) -> Stored:
+    """The two configs name other files in the metadata folder, as in a metadataset."""
+    is_ours = read_marker(root) is not None
+    shards, excluded = _shards(root, split, split_config)
+    stored = Stored(root.name, root, shards, None, excluded=excluded)
+    if is_ours and dataset_config:
+        raise UserError(f"`dataset_config` cannot be honoured for {root}, whose shards describe themselves. Remove it.")
+    return stored if is_ours else _described(stored, root / META / (dataset_config or "dataset.yaml"))
+
+
+def _shards(root: EPath, split: str, split_config: str | None) -> tuple[list[Shard], frozenset[str]]:
+    def first(*names: str) -> dict[str, Any]:
+        paths = [root / META / name for name in names]
+        return read_description(next((path for path in paths if path.is_file()), paths[0]))
+
+    try:
+        counts = first(".info.json", ".info.yaml")["shard_counts"]
+        splits = first(split_config) if split_config else first("split.yaml", "split.json")
+        require_known_keys(splits, ("split_parts", "exclude"), "its list of splits")
+        excluded = frozenset(_expanded(splits.get("exclude")))
+        names = [name for name in _expanded(splits["split_parts"].get(split)) if name not in excluded]
+        shards = [Shard(name, root / name, root / name, int(counts[name])) for name in names]
+    except (UserError, KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = str(error) if isinstance(error, UserError) else repr(error)
+        raise UserError(f"The metadata of {root} is damaged: {cause.rstrip('.')}. {_AGAIN}") from None
+    for shard in shards:
+        if shard.count == 0:
+            logger.warning("Energon found no samples in %s, as happens when a tar is damaged.", shard.path)
+    return shards, excluded - counts.keys()
+
+
+def _expanded(patterns: Any) -> list[str]:
+    if not isinstance(patterns or [], list):
+        raise UserError(f"{patterns!r} must be a list")
+    return [name for pattern in patterns or [] for name in braceexpand(pattern)]
+
+
+def _described(stored: Stored, path: EPath) -> Stored:
+    if not path.is_file():
+        raise UserError(f"{path} is missing, so nothing says what the samples are. Finish `energon prepare`.")
+    config = read_description(path)
+    if "sample_loader" in config:
+        raise UserError(
+            f"{path}: `sample_loader` is a script, which a dataset may not run. Describe the samples with a "
+            "`field_map`, or as a CrudeWebdataset to have them read by their files' suffixes."
+        )
+    require_known_keys(config, _DATASET_KEYS, str(path))
+    if config.get("part_filter"):
+        raise UserError(f"{path}: `part_filter` cannot be honoured. Name the files to read in a `field_map`.")
+    stored = replace(stored, subflavors=as_mapping(config.get("subflavors") or {}, f"{path}: subflavors"))
+    kind = _class_name(config, path).removesuffix("Sample").removesuffix("Webdataset")
+    if kind == "Crude" and "field_map" not in config:
+        return replace(stored, read=read_raw_sample, settings="raw")
+    if kind not in SAMPLE_TYPES:
+        raise UserError(
+            f"{path}: samples of the type {_class_name(config, path)} cannot be trained on. The types read are "
+            f"{', '.join(f'{name}Sample' for name in SAMPLE_TYPES)}, and CrudeWebdataset without a field_map."
+        )
+    sample_type = SAMPLE_TYPES[kind]
+    field_map = as_mapping(config.get("field_map"), f"{path}: field_map")
+    require_known_keys(field_map, sample_type.required + sample_type.optional, f"{path}: field_map")
+    for field in (*sample_type.required, *field_map):
+        if not is_field_access(field_map.get(field)):
+            raise UserError(f"{path}: field_map must say where `{field}` is, such as jpg or json[{field}].")
+    settings = f"{kind} {sorted(field_map.items())}"
+    return replace(stored, read=partial(sample_type.read, field_map), settings=settings, is_pai=sample_type is PAI)
+
+
+def _class_name(config: dict[str, Any], path: EPath) -> str:
+    """A class of the same name in another package could read the files differently."""
+    named = [config] if config.keys() & _CLASS_KEYS else []
+    if "sample_type" in config:
+        named.append(as_mapping(config["sample_type"], f"{path}: sample_type"))
+        require_known_keys(named[-1], _CLASS_KEYS, f"{path}: sample_type")
+    for each in named:
+        if not f"{each.get('__module__')}.".startswith(tuple(f"{package}." for package in _KNOWN_PACKAGES)):
+            raise UserError(
+                f"{path}: `__module__: {each.get('__module__')}` names code, which a dataset may not run. "
+                "Describe the samples with a type from megatron.energon."
+            )
+    if not named:
+        raise UserError(f"{path} has no `sample_type`. Add one, or run `energon prepare` again.")
+    return str(named[-1].get("__class__"))

@@ -1,0 +1,113 @@
+"""Samples that other programs wrote: each becomes a record as it is read, with its sizes measured on the spot."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from PIL import Image
+
+from megatron_patch.data.datasets.decoding import Files, encode_pixels
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.image import open_image, upright_turn
+from megatron_patch.data.media.limits import check_frame_count
+from megatron_patch.data.media.pixels import image_tensor
+from megatron_patch.data.media.video import check_video
+from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntry
+from megatron_patch.data.skips import Skip
+from megatron_patch.data.sources.draft import Draft, Location
+from megatron_patch.data.sources.row import RowError
+
+#: From a sample's key and files to its drafts, with every medium embedded. Raises RowError.
+type ReadSample = Callable[[str, Files], Sequence[Draft]]
+
+_KEEPS_SIDES = (None, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.ROTATE_180)
+
+
+@dataclass(frozen=True)
+class ForeignFormat:
+    read: ReadSample
+    settings: str  #: whatever decides how `read` reads
+    swap_red_blue: bool = False
+    record_files = None
+
+    @property
+    def identity(self) -> str:
+        return f"{self.settings}/{self.swap_red_blue}"
+
+    def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
+        try:
+            return self._record(_as_one(self.read(key, files)), origin)
+        except RowError as error:
+            raise Skip(error.cause.replace(" ", "_"), f"{origin[0]}: {error.detail.rstrip('.')}") from None
+        except MediaError as error:
+            raise Skip("bad_media", f"{origin[0]}: a file {error}") from None
+
+    def members(self, key: str, files: Files) -> Files:
+        members: dict[str, bytes] = {}
+        _name_media(_as_one(self.read(key, files)), members)
+        return _Swapped(members) if self.swap_red_blue else members
+
+    def _record(self, draft: Draft, origin: tuple[str, str, int]) -> Record:
+        members: dict[str, bytes] = {}
+        image_names, video_names = _name_media(draft, members)
+        images = tuple(ImageEntry(name, *_upright_size(members[name])) for name in image_names)
+        videos = []
+        for video, names in zip(draft.videos, video_names, strict=True):
+            if isinstance(video.location, tuple):
+                check_frame_count(len(names))
+                videos.append(VideoEntry(names, False, *_upright_size(members[names[0]]), len(names), video.fps))
+            else:
+                info = check_video(members[names[0]])
+                videos.append(VideoEntry(names, True, info.width, info.height, info.frames, info.fps))
+        return Record(*origin, draft.kind, draft.turns, images, tuple(videos), draft.answers, draft.answer_weights)
+
+
+def _as_one(drafts: Sequence[Draft]) -> Draft:
+    """A sample has one place in the order, so of several captions one is drawn for each pass."""
+    if len(drafts) == 1:
+        return drafts[0]
+    captions = []
+    for draft in drafts:
+        slot, caption, *rest = draft.turns[0].parts
+        if rest or not isinstance(slot, Slot) or not isinstance(caption, str):
+            raise RowError("ambiguous row", "one of several captions marks the image's place. Remove the marker.")
+        captions.append(caption)
+    return replace(drafts[0], turns=(Turn("assistant", (slot,)),), answers=tuple(captions))
+
+
+def _name_media(draft: Draft, members: dict[str, bytes]) -> tuple[list[str], list[tuple[str, ...]]]:
+    """Fills `members`, and returns the name of each image and the names of each video."""
+
+    def add(location: Location) -> str:
+        if not isinstance(location, bytes):
+            raise RowError("missing media", f"it names {location[:200]}, which is not among its files")
+        members[name := f"media{len(members)}"] = location
+        return name
+
+    frames = [video.location if isinstance(video.location, tuple) else (video.location,) for video in draft.videos]
+    return [add(image.location) for image in draft.images], [tuple(map(add, video)) for video in frames]
+
+
+def _upright_size(data: bytes) -> tuple[int, int]:
+    with open_image(data) as image:
+        if image.format == "TIFF":
+            image.load()  # which turns it
+        return image.size if upright_turn(image) in _KEEPS_SIDES else (image.height, image.width)
+
+
+class _Swapped(Mapping[str, bytes]):
+    """Decodes on demand, since only some of a video's frames are used."""
+
+    def __init__(self, images: Files) -> None:
+        self._images = images
+
+    def __getitem__(self, name: str) -> bytes:
+        return encode_pixels(image_tensor(self._images[name]).flip(0))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._images
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._images)
+
+    def __len__(self) -> int:
+        return len(self._images)
