@@ -122,13 +122,14 @@ def _require_readable(dataset: Dataset, stored: Stored) -> None:
         try:
             dataset.record(index)
         except Skip as skip:
-            failures.append(skip.detail)
+            failures += [skip.detail] if skip.reason != "excluded" else []
         else:
             return
-    raise UserError(
-        f"None of the {len(failures)} samples tried in {stored.root} can be read. The first: {failures[0]}. "
-        "Correct the samples, or the field_map that describes them."
-    )
+    if failures:
+        raise UserError(
+            f"None of the {len(failures)} samples tried in {stored.root} can be read. The first: {failures[0]}. "
+            "Correct the samples, or the field_map that describes them."
+        )
 
 
 def _samples_per_pass(entry: Entry, dataset: Dataset) -> int:

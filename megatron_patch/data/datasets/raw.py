@@ -1,17 +1,18 @@
 """Raw WebDataset tars: which files a path means, and which split each belongs to."""
 
 import fnmatch
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 from megatron.energon.epathlib import EPath
 
 from megatron_patch.data.annotations import COMPRESSED_TARS
-from megatron_patch.data.datasets.energon import is_energon_dataset
+from megatron_patch.data.datasets.energon import META, is_energon_dataset
 from megatron_patch.data.datasets.raw_samples import is_pai, is_text_only, read_raw_sample
 from megatron_patch.data.datasets.storage import resolve
 from megatron_patch.data.datasets.stored import Shard, Stored
@@ -20,6 +21,9 @@ from megatron_patch.data.shards.format import SPLITS
 from megatron_patch.data.shards.pool import available_cores
 from megatron_patch.errors import UserError
 
+logger = logging.getLogger(__name__)
+
+_WORKERS_PER_RANK = 4
 _PATTERN = re.compile(r"[{*?]")
 _SPLIT_WORDS = {"val": "val", "valid": "val", "validation": "val", "test": "test", "train": "train"}
 
@@ -40,7 +44,9 @@ class RawTars:
 
     def stored(self, split: str) -> Stored:
         names = [name for name, its_split in self.splits().items() if its_split == split]
-        indexes, _ = index_tars([self.tars[name] for name in names])
+        if split == "train" and (others := sorted(self.tars.keys() - set(names))):
+            logger.warning("%d of the tars in %s, such as %s, are held out by name.", len(others), self.root, others[0])
+        indexes, _ = index_tars([self.tars[name] for name in names], min(available_cores(), _WORKERS_PER_RANK))
         shards = [
             Shard(name, self.tars[name], EPath(f"{index.stem}.tar"), index.samples)
             for name, index in zip(names, indexes, strict=True)
@@ -80,7 +86,7 @@ def find_tars(path: EPath) -> RawTars:
             root = root.parent
         names = _expand(root, path.relative_to(root))
     else:
-        raise UserError(f"The dataset {path} does not exist. Check data.path.")
+        raise UserError(f"The dataset {path} does not exist. Check the path.")
     for name in names:
         if name.endswith(COMPRESSED_TARS):
             raise UserError(f"{root / name} is compressed, so it cannot be read by index. Decompress it to a .tar.")
@@ -95,14 +101,21 @@ def find_tars(path: EPath) -> RawTars:
 
 def _list(folder: EPath) -> list[str]:
     """Hidden folders hold unfinished shards, among other things."""
-    names = (file.relative_to(folder) for file in folder.walk())
-    return sorted(name for name in names if not name.startswith(".") and "/." not in name)
+    names = sorted(name for file in folder.walk() if not (name := file.relative_to(folder)).startswith("."))
+    for name in names:
+        inner, found, _ = name.partition(f"/{META}/")
+        if found and "/." not in inner:
+            raise UserError(
+                f"{folder} holds the Energon dataset {inner}, whose splits and fields would be lost if its tars were "
+                "read raw. Give that folder, or list several in a metadataset."
+            )
+    return [name for name in names if "/." not in name]
 
 
 def _expand(root: EPath, pattern: str) -> list[str]:
     try:
         options = list(braceexpand(pattern))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"The braces in {root / pattern} do not match. Write them as in {{000..127}}.") from None
     if not _PATTERN.search("".join(options)):
         return list(dict.fromkeys(options))

@@ -44,6 +44,8 @@ def read_raw_sample(key: str, files: Files, *, text_only: bool = True) -> list[D
     if text is not None:
         if isinstance(row, dict) and Fields(row, "its JSON").has(*_CHAT_FIELDS):
             raise RowError("ambiguous row", "it has both a .txt file and a conversation in its JSON. Keep one.")
+        if any(name.partition(".")[0] in _CHAT_FIELDS for name in files):
+            raise RowError("ambiguous row", f"its files {show(sorted(files))} are not a caption. Give a field_map.")
         if len(images) + len(videos) > 1 and "<image>" not in text and "<video>" not in text:
             raise RowError("ambiguous row", f"its text does not say where {show(images + videos)} go. Add markers.")
         row = {"text": text}

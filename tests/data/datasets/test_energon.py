@@ -8,11 +8,13 @@ import torch
 from PIL import Image
 
 from megatron_patch import open_loader
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.media.pixels import image_tensor
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
+from megatron_patch.tasks.chat.loading import training_loader
 from tests.data.datasets.building import (
     PAI_YAML,
     captions,
@@ -26,7 +28,7 @@ from tests.data.datasets.building import (
     write_tar,
     write_yaml,
 )
-from tests.data.samples import encoded, picture, tiny_encoder, tiny_folder
+from tests.data.samples import encoded, picture, tiny_encoder, tiny_folder, tiny_inputs
 
 CAPTIONING = typed("CaptioningSample", image="png", caption="txt")
 
@@ -186,3 +188,12 @@ def test_one_of_several_captions_is_drawn_for_each_pass(tmp_path):
     pieces = [tiny_encoder().tokenize(key, record, random.Random(seed))[0] for seed in range(12)]
     decode = tiny_encoder()._inputs.tokenizer.decode
     assert {decode(piece.ids[piece.labelled]) for piece in pieces} == {"A<|endoftext|>", "BBBB<|endoftext|>"}
+
+
+def test_the_key_swaps_pais_colours_in_training_and_is_refused_elsewhere(pai, tmp_path):
+    config = DataConfig(swap_red_blue=True, shuffle=False, packing=False, workers=0)
+    sizes = {"global_batch_size": 1, "micro_batch_size": 1, "dp_rank": 0, "dp_size": 1, "seed": 0}
+    (batch,) = training_loader(pai, tiny_inputs(), config, **sizes).next_step().batches
+    assert batch.imgs.view(len(batch.imgs), 3, -1).float().mean((0, 2)).argmax() == 0
+    with pytest.raises(UserError, match="has none"):
+        training_loader(write_tar(tmp_path / "a.tar", captions("a", 1)), tiny_inputs(), config, **sizes)

@@ -10,7 +10,7 @@ from megatron_patch.data.datasets import tar_index
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
-from tests.data.datasets.building import captions, keys_in_order, png, spelled, write_files, write_tar
+from tests.data.datasets.building import captions, keys_in_order, png, spelled, texts, write_files, write_tar
 from tests.data.samples import exchange, picture, write_video
 
 TURNS = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": "That."}]
@@ -75,6 +75,7 @@ def test_a_video_file(tmp_path):
         ({"v1.jpg": png(), "v1.txt": "One", "v2.jpg": png(), "v2.txt": "Two"}, "ambiguous_row"),
         ({"jpg": png(), "mask.png": png(), "txt": "A cat."}, "ambiguous_row"),
         ({"a.png": png(), "b.png": png(), "json": exchange("Q", "A", image="a.png")}, "markers_and_media_differ"),
+        ({"jpg": png(), "question.txt": "How many?", "answer.cls": "3"}, "ambiguous_row"),
         ({"jpg": png(), "wav": b"?", "txt": "A bark."}, "audio"),
     ],
 )
@@ -103,10 +104,17 @@ def test_a_listed_tar_must_exist(folder):
         open_dataset(folder / "part-{00..03}.tar", "train")
 
 
-def test_validation_tars_never_train(folder):
+def test_a_folder_of_prepared_datasets_is_not_read_raw(folder):
+    texts(folder / "prepared", 2)
+    with pytest.raises(UserError, match="holds the Energon dataset prepared"):
+        open_dataset(folder, "train")
+
+
+def test_validation_tars_never_train(folder, caplog):
     write_tar(folder / "cc-validation-0.tar", captions("v", 1))
     write_tar(folder / "test/0.tar", captions("t", 2))
     assert [len(open_dataset(folder, split)) for split in ("train", "val", "test")] == [9, 1, 2]
+    assert "2 of the tars" in caplog.text
 
 
 def test_indexing_continues_and_notices_a_changed_tar(folder, capsys):
