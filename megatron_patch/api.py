@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.config.layout import data_parallel_size
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 from megatron_patch.runtime.device import select_device
 
 if TYPE_CHECKING:
+    from megatron_patch.inspection.summary import Summary
     from megatron_patch.runtime.launch import Launch
     from megatron_patch.tasks.chat.batch import Batch
     from megatron_patch.verification.run import Verdict
@@ -55,6 +55,26 @@ def open_loader(
         loader = loading.open_loader(path, inputs, config, split=split, batch_size=batch_size, repeat=repeat)
         weakref.finalize(loader, cleanup.pop_all().close)
     return loader
+
+
+def index(tars: str, workers: int | None = None) -> str:
+    """Indexes raw WebDataset tars, and says what it found."""
+    from megatron_patch.data.datasets.raw import index_ahead
+
+    return index_ahead(tars, workers)
+
+
+def inspect(
+    config: Config, out: Path | None, overwrite: bool, *, split: str, limit: int | None, cards: int
+) -> tuple["Summary", Path]:
+    """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
+    from megatron_patch.inspection.run import page_path, run_inspection
+    from megatron_patch.models.locate import locate
+
+    page, model = page_path(out, overwrite), str(config.model.path)
+    location = locate(model, weights=False)
+    inputs = location.family.inputs(location.files, config.data)
+    return run_inspection(inputs, config.data, page, model=model, split=split, limit=limit, cards=cards), page
 
 
 def train(config: Config, nproc: int | None = None) -> None:
@@ -122,4 +142,4 @@ def _check_training(config: Config, ranks: int) -> None:
         raise UserError("Set data.path to an annotation file or a folder of shards.")
     if config.run.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("run.wandb_project needs the wandb package. Install it with `pip install wandb`.")
-    data_parallel_size(config, ranks)
+    config.data_parallel_size(ranks)

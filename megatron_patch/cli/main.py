@@ -9,6 +9,8 @@ import typer
 
 from megatron_patch.cli.convert import convert
 from megatron_patch.cli.demo import demo
+from megatron_patch.cli.index import index
+from megatron_patch.cli.inspect import inspect
 from megatron_patch.cli.options import keys_and_defaults
 from megatron_patch.cli.shard import shard
 from megatron_patch.cli.train import train
@@ -27,6 +29,8 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(shard)
+app.command()(index)
+app.command()(inspect)
 app.command(epilog=keys_and_defaults())(train)
 app.command()(convert)
 app.command()(verify)

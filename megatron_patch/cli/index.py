@@ -1,0 +1,19 @@
+"""`megatron-patch index`."""
+
+from typing import Annotated
+
+import typer
+
+
+def index(
+    tars: Annotated[
+        str, typer.Argument(metavar="TARS", help="A folder of WebDataset tars, one tar, or a quoted pattern.")
+    ],
+    workers: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Processes that read tars; by default one for each core.")
+    ] = None,
+) -> None:
+    """Index raw WebDataset tars where they lie, so that training need not. The same command again continues."""
+    from megatron_patch import api
+
+    typer.echo(api.index(tars, workers))

@@ -1,0 +1,33 @@
+"""`megatron-patch inspect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def inspect(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Anything that data.path takes.")],
+    model: Annotated[
+        str, typer.Option("--model", metavar="MODEL", help="A hub id or a checkpoint. Its weights are not read.")
+    ],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="The data keys of train, such as data.seq_length=2048."),
+    ] = None,
+    split: Annotated[str, typer.Option(metavar="NAME", help="train, val or test.")] = "train",
+    samples: Annotated[int, typer.Option(min=1, metavar="N", help="How many samples to look at.")] = 1000,
+    every: Annotated[bool, typer.Option("--all", help="Look at every sample.")] = False,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="How many samples the page shows.")] = 24,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page; by default inspect.html, or the next free name.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the page if it exists.")] = False,
+) -> None:
+    """Show what a model will see of a dataset: a summary, and an HTML page of samples."""
+    from megatron_patch import api
+    from megatron_patch.config.parse import parse_config
+
+    config = parse_config([*(settings or []), f"model.path={model}", f"data.path={data}"])
+    summary, page = api.inspect(config, out, overwrite, split=split, limit=None if every else samples, cards=show)
+    typer.echo(f"{summary}\n\nWrote {page}.")

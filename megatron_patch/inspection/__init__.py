@@ -1,0 +1,1 @@
+"""What a model will see of a dataset: a summary, and a page of samples."""

@@ -1,0 +1,129 @@
+"""Chooses the samples to look at, from a dataset or straight from an annotation file, and loads them."""
+
+import json
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.order import shuffled_index
+from megatron_patch.data.record import Record
+from megatron_patch.data.shards.format import RECORD_MEMBER
+from megatron_patch.data.shards.samples import SampleMaker, Task
+from megatron_patch.data.shards.tars import MediaFile, TarSample
+from megatron_patch.data.skips import Skip, describe
+from megatron_patch.data.sources.inputs import open_sources
+from megatron_patch.data.sources.media_files import MediaFinder
+from megatron_patch.errors import UserError
+
+_LEAST_PER_PART = 50
+
+
+@dataclass
+class Part:
+    size: int = 0
+    share: float = 1.0  #: of what training draws
+    chosen: int = 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    part: str
+    source: str
+    label: str  #: where the user finds it
+    record: Record | Skip  #: or why there is none
+    members: Callable[[], Mapping[str, bytes]] = dict
+    media_checked: bool = True
+
+
+class Samples(Protocol):
+    unit: str  #: what the parts count
+    parts: dict[str, Part]  #: complete once `choose` has ended
+
+    def choose(self, limit: int | None) -> Iterator[Any]:
+        """Picklable handles: the same random ones on every run, or with no limit, all."""
+
+    def load(self, handle: Any) -> list[Sample]: ...
+
+
+class DatasetSamples:
+    unit = "samples"
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._datasets = dataset.parts()
+        self.parts = {name: Part(len(self._datasets[name]), share) for name, share in dataset.shares().items()}
+
+    def choose(self, limit: int | None) -> Iterator[tuple[str, int]]:
+        for name, part in self.parts.items():
+            wanted = part.size if limit is None else max(math.ceil(limit * part.share), min(limit, _LEAST_PER_PART))
+            part.chosen = min(wanted, part.size)
+            if part.chosen == part.size:
+                yield from ((name, index) for index in range(part.size))
+            else:
+                yield from ((name, shuffled_index(number, part.size, "inspect")) for number in range(part.chosen))
+
+    def load(self, handle: tuple[str, int]) -> list[Sample]:
+        name, index = handle
+        dataset = self._datasets[name]
+        try:
+            _, record = dataset.record(index)
+        except (Skip, MediaError) as error:
+            return [Sample(name, dataset.name, f"sample {index + 1} of {name}", as_skip(error))]
+        members = lambda: dataset.members(index)  # noqa: E731
+        return [Sample(name, record.source, describe(record), record, members, dataset.media_checked)]
+
+
+class AnnotationSamples:
+    """Reads as `shard` does, but writes nothing and opens the media of the chosen rows alone."""
+
+    unit = "rows"
+
+    def __init__(self, path: Path) -> None:
+        self._name = path.name
+        self._sources = open_sources([path], ())
+        several = len(self._sources) > 1
+        self._make = SampleMaker([(source.path, MediaFinder(source, (), several)) for source in self._sources])
+        self.parts = {self._name: Part()}
+
+    def choose(self, limit: int | None) -> Iterator[Task]:
+        part, chance = self.parts[self._name], random.Random(0)
+        reservoir: list[Task] = []
+        for index, source in enumerate(self._sources):
+            for number, row in enumerate(source.rows, 1):
+                part.size += 1
+                if limit is None:
+                    yield Task(index, number, row)
+                elif len(reservoir) < limit:
+                    reservoir.append(Task(index, number, row))
+                elif (place := int(chance.random() * part.size)) < limit:
+                    reservoir[place] = Task(index, number, row)
+        if part.size == 0:
+            raise UserError(f"{self._name} is empty: it holds no rows. Give a file with at least one.")
+        part.chosen = len(reservoir) or part.size
+        yield from sorted(reservoir, key=lambda task: (task.source, task.number))
+
+    def load(self, handle: Task) -> list[Sample]:
+        outcome = self._make(handle)
+        if outcome.error is None:
+            return list(map(self._written, outcome.samples))
+        source = self._sources[handle.source].path.name
+        label = f"{source} row {handle.number}" + (f" (id {outcome.id})" if outcome.id else "")
+        return [Sample(self._name, source, label, Skip(outcome.error.cause.replace(" ", "_"), outcome.error.detail))]
+
+    def _written(self, sample: TarSample) -> Sample:
+        contents = {name: content for name, _, content in sample.members}
+        record = Record.from_json(json.loads(_bytes_of(contents[RECORD_MEMBER])))
+        members = lambda: {name: _bytes_of(content) for name, content in contents.items()}  # noqa: E731
+        return Sample(self._name, record.source, describe(record), record, members)
+
+
+def as_skip(error: Skip | MediaError) -> Skip:
+    return error if isinstance(error, Skip) else Skip("bad_media", f"a file {error}")
+
+
+def _bytes_of(content: bytes | MediaFile) -> bytes:
+    return content if isinstance(content, bytes) else Path(content.path).read_bytes()

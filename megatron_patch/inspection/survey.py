@@ -1,0 +1,140 @@
+"""Puts the chosen samples through the task encoder, as training does, and counts what comes out."""
+
+import itertools
+import random
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.record import Record
+from megatron_patch.data.skips import Skip, modality_of
+from megatron_patch.data.workers import Workers
+from megatron_patch.errors import UserError
+from megatron_patch.inspection.samples import Sample, Samples, as_skip
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.sample import TokenizedSample
+
+STOPS_TRAINING = "stops_training"
+_HANDLES_PER_JOB = 32
+_MAX_EXAMPLE_KINDS = 200
+
+
+@dataclass(frozen=True)
+class Finding:
+    part: str
+    source: str
+    modality: str
+    label: str
+    lengths: tuple[int, ...] = ()  #: of each row; a long document has several
+    media_tokens: int = 0
+    trained_tokens: int = 0
+    shrunk: bool = False
+    drop: Skip | None = None
+
+
+@dataclass
+class Tally:
+    samples: int = 0
+    dropped: int = 0
+    shrunk: int = 0
+    split: int = 0
+    trained_tokens: int = 0
+    lengths: array = field(default_factory=lambda: array("q"))  #: of each row
+    media_tokens: array = field(default_factory=lambda: array("q"))  #: of each kept sample that has media
+
+    def add(self, finding: Finding) -> None:
+        self.samples += 1
+        self.dropped += finding.drop is not None
+        self.shrunk += finding.shrunk
+        self.split += len(finding.lengths) > 1
+        self.trained_tokens += finding.trained_tokens
+        self.lengths.extend(finding.lengths)
+        if finding.media_tokens:
+            self.media_tokens.append(finding.media_tokens)
+
+
+class Survey:
+    def __init__(self, samples: Samples, encoder: ChatTaskEncoder) -> None:
+        self.samples, self._encoder = samples, encoder
+        self.total = Tally()
+        self.by_part: dict[str, Tally] = defaultdict(Tally)
+        self.by_source: dict[tuple[str, str, str], Tally] = defaultdict(Tally)  #: by part, source and modality
+        self.drops: Counter[str] = Counter()
+        self.first_drops: dict[str, Finding] = {}
+        #: For each kind of sample, a few handles, each with the sample's place among those that the handle loads.
+        self._examples: dict[tuple[object, ...], list[tuple[Any, int]]] = {}
+
+    def run(self, limit: int | None, examples: int, workers: int) -> None:
+        for handle, findings in self._measured(limit, workers):
+            for place, finding in enumerate(findings):
+                self._count(finding)
+                reason = finding.drop and finding.drop.reason
+                kind = (finding.part, finding.source, finding.modality, finding.shrunk, reason)
+                if kind in self._examples or len(self._examples) < _MAX_EXAMPLE_KINDS:
+                    kept = self._examples.setdefault(kind, [])
+                    if len(kept) < (2 if reason else examples):
+                        kept.append((handle, place))
+
+    def examples(self, count: int) -> Iterator[Sample]:
+        """One of each kind in turn, so that a rare source, modality or fault shows too."""
+        rounds = itertools.zip_longest(*self._examples.values())
+        for handle, place in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), count):
+            yield self.samples.load(handle)[place]
+
+    def encode(self, sample: Sample) -> list[TokenizedSample]:
+        """Raises Skip."""
+        if isinstance(sample.record, Skip):
+            raise sample.record
+        try:
+            pieces = self._encoder.tokenize(sample.label, sample.record, random.Random(sample.label))
+            if not sample.media_checked and any(piece.spans for piece in pieces):
+                members = sample.members()
+                for piece in pieces:
+                    self._encoder.add_pixels(piece, members)
+        except MediaError as error:
+            raise as_skip(error) from None
+        except UserError as error:
+            raise Skip(STOPS_TRAINING, str(error)) from None
+        return pieces
+
+    def measure(self, handles: Sequence[Any]) -> list[list[Finding]]:
+        """The workers' job."""
+        return [list(map(self._finding, self.samples.load(handle))) for handle in handles]
+
+    def _measured(self, limit: int | None, workers: int) -> Iterator[tuple[Any, list[Finding]]]:
+        started: deque[tuple[Sequence[Any], Callable[[], list[list[Finding]]]]] = deque()
+        with closing(Workers(self, workers)) as pool:
+            for handles in itertools.batched(self.samples.choose(limit), _HANDLES_PER_JOB):
+                started.append((handles, pool.submit("measure", handles)))
+                if len(started) > 2 * workers:
+                    done, result = started.popleft()
+                    yield from zip(done, result(), strict=True)
+            for done, result in started:
+                yield from zip(done, result(), strict=True)
+
+    def _finding(self, sample: Sample) -> Finding:
+        modality = modality_of(sample.record) if isinstance(sample.record, Record) else "unknown"
+        origin = (sample.part, sample.source, modality, sample.label)
+        try:
+            pieces = self.encode(sample)
+        except Skip as skip:
+            return Finding(*origin, drop=skip)
+        return Finding(
+            *origin,
+            lengths=tuple(piece.length for piece in pieces),
+            media_tokens=sum(visual.tokens for piece in pieces for _, visual in piece.spans),
+            trained_tokens=sum(int(piece.labelled[1:].sum()) for piece in pieces),
+            shrunk=any(piece.shrunk for piece in pieces),
+        )
+
+    def _count(self, finding: Finding) -> None:
+        self.total.add(finding)
+        self.by_part[finding.part].add(finding)
+        self.by_source[finding.part, finding.source, finding.modality].add(finding)
+        if finding.drop:
+            self.drops[finding.drop.reason] += 1
+            self.first_drops.setdefault(finding.drop.reason, finding)

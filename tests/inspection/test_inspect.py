@@ -1,0 +1,129 @@
+import base64
+import io
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+from PIL import Image
+
+from megatron_patch import open_loader
+from megatron_patch.cli.main import main
+from tests.data.datasets.building import captions, metadataset, write_tar
+from tests.data.samples import encoded, exchange, picture, shard, tiny_folder, write_video
+
+MARKUP = "</pre><script>alert(1)</script><img src=x>&amp;{{ 7*7 }}<|im_end|>"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.images, self.bars, self.text, self.trained, self.in_mark = set(), [], [], "", "", False
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.in_mark |= tag == "mark" and bool(attributes)
+        attributes = dict(attributes)
+        if tag == "img":
+            self.images.append(Image.open(io.BytesIO(base64.b64decode(attributes["src"].partition("base64,")[2]))))
+        if "title" in attributes:
+            self.bars.append(tuple(map(int, re.findall(r"\d+", attributes["title"]))))
+
+    def handle_endtag(self, tag):
+        self.in_mark &= tag != "mark"
+
+    def handle_data(self, text):
+        self.text += text
+        self.trained += text * self.in_mark
+
+
+@pytest.fixture
+def inspect(tmp_path, monkeypatch, capsys):
+    def run(data, arguments=""):
+        with pytest.raises(SystemExit) as caught:
+            main(["inspect", str(data), "--model", str(tiny_folder()), "data.workers=0", *arguments.split()])
+        return caught.value.code or re.sub(" +", " ", capsys.readouterr().out)
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def test_the_figures_and_the_page_agree_with_the_loader(inspect, tmp_path):
+    picture(200, 100).save(tmp_path / "a.png")
+    rows = [
+        exchange("<image>What?", "Line one\n two é", image="a.png"),
+        exchange("Hi", "Yes"),
+        exchange("x" * 300, "No"),
+    ]
+    shards = shard(tmp_path, rows)
+    summary = inspect(shards, "data.seq_length=128 data.max_pixels=6400")
+    loader = open_loader(shards, tiny_folder(), shuffle=False, repeat=False, seq_length=128, max_pixels=6400)
+    image, text = batches = list(loader)
+    tokens, trained = sum(b.text.numel() for b in batches), sum(int((b.target != -100).sum()) for b in batches)
+    length = image.text.numel()
+    assert f"rows.json image 1 0 {length} {length} {int(image.image_input_mask.sum())}" in summary
+    assert f"rows.json text 2 1 {text.text.numel()}" in summary
+    assert f"Trained: {trained} of {tokens} tokens" in summary
+    assert "too_long (1): rows.json row 3" in summary and "data.max_skipped" in summary
+
+    page = Page(tmp_path / "inspect.html")
+    assert page.trained == "Line one\n two é<|im_end|>Yes<|im_end|>"
+    assert [each.size[::-1] for each in page.images] == [tuple((image.image_thw_grids[0, 1:] * 14).tolist())]
+    filled = [(least, most) for least, most, count in page.bars for _ in range(count)]
+    assert all(a <= n <= b for (a, b), n in zip(filled, sorted(b.text.numel() for b in batches), strict=True))
+
+
+def test_text_stays_text(inspect, tmp_path):
+    rows = [exchange(MARKUP, MARKUP, id=MARKUP), exchange("Q", "A", image=MARKUP + ".png", id="\x1b[2J")]
+    summary = inspect(write_rows(tmp_path / "<b>.jsonl", rows))
+    page = Page(tmp_path / "inspect.html")
+    assert page.trained == MARKUP + "<|im_end|>"
+    assert page.text.count(MARKUP) == 5
+    assert not page.tags & {"script", "img", "b"}
+    assert "\x1b" not in summary
+
+
+def test_a_sample_is_stated_and_all_is_exact(inspect, tmp_path):
+    rows = [exchange("Q", "A", image="gone.png" if number >= 150 else None) for number in range(300)]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    sampled = inspect(path, "--samples 60")
+    assert "Looked at 60 of 300 rows" in sampled
+    assert 20 <= int(re.search(r"missing_media \((\d+)\)", sampled)[1]) <= 40
+    assert "missing_media (150): rows.jsonl row 151: gone.png" in inspect(path, "--all data.workers=2")
+
+
+def test_a_blend_with_media_that_only_decoding_shows_to_be_bad(inspect, tmp_path):
+    cut = encoded(picture(200, 200), "JPEG")[:-200]
+    write_tar(tmp_path / "big/a.tar", captions("a", 80))
+    write_tar(tmp_path / "small/a.tar", captions("b", 1) | {"cut": {"jpg": cut, "txt": "Cut."}})
+    path = metadataset(tmp_path / "m.yaml", train={"blend": [{"path": "big", "weight": 3}, {"path": "small"}]})
+    summary = inspect(path, "--samples 80 --show 3")
+    assert "big 80 75.0% 60\nsmall 2 25.0% 2" in summary
+    assert "12.5% of what the blend draws" in summary
+    assert "bad_media (1): small row 2 (id a.tar/cut): a file is a damaged image" in summary
+    assert "Dropped as bad_media" in Page(tmp_path / "inspect.html").text
+
+
+def test_videos_and_long_documents(inspect, tmp_path):
+    write_video(tmp_path / "a.mp4", [picture(112, 56, number) for number in range(12)], fps=2)
+    path = write_rows(tmp_path / "rows.jsonl", [exchange("<video>?", "A", video="a.mp4"), {"text": "word " * 90}])
+    assert "Split: 1 of 2" in inspect(path, "data.seq_length=200 data.video_max_frames=6")
+    page = Page(tmp_path / "inspect.html")
+    assert "4 of 6 frames, 2 s per time step" in page.text and "Row 2 of" in page.text
+    assert len(page.images) == 4
+
+
+def test_no_file_is_replaced_unasked(inspect, tmp_path):
+    path, mine = write_rows(tmp_path / "rows.jsonl", [exchange("Q", "A")]), tmp_path / "inspect.html"
+    mine.write_text("mine")
+    assert "Wrote inspect-2.html" in inspect(path)
+    assert "already exists" in inspect(path, "--out inspect.html")
+    assert mine.read_text() == "mine"
+    inspect(path, "--out inspect.html --overwrite")
+    assert Page(mine).trained == "A<|im_end|>"
