@@ -138,8 +138,15 @@ def _plan_launch(config: Config, nproc: int | None) -> "Launch":
 
 
 def _check_training(config: Config, ranks: int) -> None:
+    from megatron_patch.data.annotations import is_annotation_file
+
     if config.data.path is None:
         raise UserError("Set data.path to an annotation file or a folder of shards.")
+    if config.data.val_fraction and Path(config.data.path).exists() and not is_annotation_file(config.data.path):
+        raise UserError(
+            f"data.val_fraction splits an annotation file, but {config.data.path} is a dataset with splits of its own. "
+            "Remove the key, or shard again with --val-fraction."
+        )
     if config.run.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("run.wandb_project needs the wandb package. Install it with `pip install wandb`.")
     config.data_parallel_size(ranks)

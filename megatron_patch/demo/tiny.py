@@ -28,7 +28,7 @@ CLASS_PREFIXES = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}
 
 def tiny_sizes(family: str) -> dict[str, Any]:
     """The keys of a flat config.json that make a model small."""
-    towers = {
+    towers: dict[str, dict[str, Any]] = {
         "qwen2_vl": {"embed_dim": 64, "mlp_ratio": 2, "hidden_size": 64},
         "qwen2_5_vl": {
             "hidden_size": 64,

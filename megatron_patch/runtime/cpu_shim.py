@@ -9,7 +9,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,9 +42,18 @@ def _cpu_rng_state(*_: Any, **__: Any) -> torch.Tensor:
     return torch.get_rng_state()
 
 
+def _accumulate_linear_gradient(inputs: torch.Tensor, upstream: torch.Tensor, total: torch.Tensor) -> None:
+    total.addmm_(upstream.T.float(), inputs.float())
+
+
+def _accumulate_embedding_gradient(ids: torch.Tensor, upstream: torch.Tensor, total: torch.Tensor) -> None:
+    total.index_add_(0, ids.flatten(), upstream.flatten(0, -2).float())
+
+
 def install() -> None:
     """Call it once Megatron's modules are imported: later ones keep the real `torch`."""
-    from megatron.core.tensor_parallel import random
+    from megatron.core.fusions import fused_embedding_wgrad
+    from megatron.core.tensor_parallel import layers, random
 
     cuda = _Overlay(
         torch.cuda,
@@ -67,6 +76,10 @@ def install() -> None:
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     # The tracker now drives the CPU generator, which it would report as a misuse.
     logging.getLogger(random.__name__).setLevel(logging.ERROR)
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_accumulate_linear_gradient)
+    fused_embedding_wgrad.can_accumulate_embedding_wgrad = lambda *_: True
+    fused_embedding_wgrad.accumulate_embedding_wgrad = _accumulate_embedding_gradient
     _patch_tensor_methods()
     torch._dynamo.config.disable = True  # Megatron's fused functions would need a C++ compiler
 
@@ -80,5 +93,5 @@ def _patch_tensor_methods() -> None:
         asked_by_optimizer = sys._getframe(1).f_globals.get("__name__", "").startswith("megatron.core.optimizer")
         return answer.replace("torch.", "torch.cuda.") if asked_by_optimizer and isinstance(answer, str) else answer
 
-    torch.Tensor.type = type_as_if_on_cuda  # type: ignore[method-assign]
+    torch.Tensor.type = type_as_if_on_cuda  # type: ignore[assignment]
     torch.Tensor.cuda = lambda self, *_, **__: self  # type: ignore[method-assign]

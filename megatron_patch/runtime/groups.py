@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -47,12 +47,12 @@ def init_groups(layout: Layout, everyone: dist.ProcessGroup, timeout_minutes: in
     replica, _ = dist.new_subgroups_by_enumeration(replicas, timedelta(minutes=timeout_minutes), backend="gloo")
     alone, _ = dist.new_subgroups(group_size=1)
     device = torch.device("cuda", torch.cuda.current_device()) if layout.device == "cuda" else torch.device("cpu")
-    return Groups(layout, device, megatron, alone, everyone, replica)
+    return Groups(layout, device, megatron, alone, everyone, cast(dist.ProcessGroup, replica))
 
 
 def patient_group() -> dist.ProcessGroup:
     """All ranks over gloo, for waits that may take hours: sharding, a download, a save or an export."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=1)))
 
 
 def on_first_rank[T](group: dist.ProcessGroup, work: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from megatron_patch.runtime.groups import on_first_rank
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.feeding import share_batches
+from megatron_patch.training.feeding import prepare, share
 
 ROUNDS_IN_FLIGHT = 4  #: micro-batches per pipeline stage that are run in one go
 
@@ -26,7 +26,7 @@ def evaluate(engine: Engine, sets: Mapping[str, Iterable[Any]]) -> dict[str, Any
         for name, total in zip(names, totals, strict=True):
             batches = iter(sets.get(name, ()))
             at_once = ROUNDS_IN_FLIGHT * groups.layout.pipeline
-            while some := share_batches(engine.task, itertools.islice(batches, at_once), groups):
+            while some := share(prepare(engine.task, itertools.islice(batches, at_once), groups.device), groups):
                 total[0] += engine.forward(some)
                 if groups.reads_data:
                     total[1] += sum(each.labelled for each in some)

@@ -10,6 +10,7 @@ from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import as_dataset
 from megatron_patch.models.common.architecture import StackShape
+from megatron_patch.models.common.head import KEPT_BYTES
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.layout import Layout
@@ -113,8 +114,9 @@ def _activation_bytes(
             values += patches * _saved_per_token(tower, tower.layers, layout, layout.tensor)
     micro_batches = config.train.global_batch_size // (config.train.micro_batch_size * layout.data)
     in_flight = min(layout.pipeline - rank, micro_batches)
-    logits = (4 + 2 * width) * largest.labelled * decoder.vocab / layout.tensor if rank == layout.pipeline - 1 else 0
-    return (width * values * in_flight + logits) / layout.context
+    logits = 4 * largest.labelled * decoder.vocab / (layout.tensor * layout.context)
+    head = min(logits, KEPT_BYTES) if rank == layout.pipeline - 1 else 0
+    return width * values * in_flight / layout.context + head
 
 
 def _saved_per_token(shape: StackShape, layers: int, layout: Layout, shards: int) -> float:

@@ -4,7 +4,6 @@ import math
 import resource
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,15 +39,14 @@ class StepTotals:
         return self.summed_loss / self.labelled if self.labelled and math.isfinite(self.summed_loss) else None
 
 
-def add_up(loss: torch.Tensor, step: Step[Any], micro_batches: list[MicroBatch], groups: Groups) -> StepTotals:
+def add_up(loss: torch.Tensor, step: Step[MicroBatch], groups: Groups) -> StepTotals:
     """Only reading ranks have a `step` with anything in it."""
-    counted = micro_batches if groups.reads_data else []
-    counts = [sum(getattr(each, name) for each in counted) for name in ("labelled", "tokens", "flops")]
+    counts = [sum(getattr(each, name) for each in step.batches) for name in ("labelled", "tokens", "flops")]
     own = loss.new_tensor([*counts, step.samples, step.shrunk, len(step.skipped)])
     totals = torch.cat([loss[None], own])
     dist.all_reduce(totals)
     summed_loss, labelled, tokens, flops, samples, shrunk, any_skipped = totals.tolist()
-    skipped = sum(from_all_ranks(dist.group.WORLD, Counter(step.skipped)), Counter()) if any_skipped else {}
+    skipped = sum(from_all_ranks(groups.everyone, Counter(step.skipped)), Counter()) if any_skipped else {}
     return StepTotals(summed_loss, int(labelled), int(tokens), int(samples), int(shrunk), flops, dict(skipped))
 
 
@@ -58,15 +56,15 @@ def highest(values: list[float], groups: Groups) -> list[float]:
     return tensor.tolist()
 
 
-def peak_memory_bytes(groups: Groups) -> int:
-    if groups.device.type == "cuda":
+def peak_memory_bytes(device: str) -> int:
+    if device == "cuda":
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def peak_flops(groups: Groups, tflops_per_rank: float | None) -> float | None:
-    """Of all ranks together; None where it is not known."""
-    if tflops_per_rank is None and groups.device.type == "cuda" and groups.layout.precision == "bf16":
+def rank_peak_flops(device: str, precision: str, given_tflops: float | None) -> float | None:
+    tflops = given_tflops
+    if tflops is None and (device, precision) == ("cuda", "bf16"):
         name = torch.cuda.get_device_name()
-        tflops_per_rank = next((peak for start, peak in PEAK_TFLOPS.items() if name.startswith(start)), None)
-    return tflops_per_rank and tflops_per_rank * 1e12 * groups.layout.ranks
+        tflops = next((peak for start, peak in PEAK_TFLOPS.items() if name.startswith(start)), None)
+    return tflops and tflops * 1e12

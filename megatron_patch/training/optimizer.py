@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from megatron_patch.checkpoint.blocks import cut
 from megatron_patch.config.schema import OptimizerConfig
@@ -45,14 +45,21 @@ class Optimizer:
 
     def gradient_norm(self) -> float:
         self._sharded.prepare_grads()
-        return float(self._sharded.get_grad_norm())
+        # Megatron says which gradients count. Its own sum, without Apex, waits for the GPU once per tensor.
+        gradients, device = self._sharded.get_grads_for_grad_norm(), self.engine.groups.device
+        if device.type == "cpu":  # torch's norm loses digits over a long tensor there
+            gradients = [piece for gradient in gradients for piece in gradient.split(1 << 14)]
+        norms = torch._foreach_norm([torch.zeros(1, device=device), *gradients])
+        squares = torch.stack(norms).double().square().sum()
+        dist.all_reduce(squares, group=self._sharded.get_grad_stats_parallel_group())
+        return math.sqrt(squares.item())
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
         norm = self.gradient_norm()
         if math.isfinite(norm):
-            if self.config.clip_grad and (parameters := self._sharded.get_parameters()):
-                clip_grad_by_total_norm_fp32(parameters, self.config.clip_grad, norm)
+            if 0 < self.config.clip_grad < norm and (masters := self._sharded.get_parameters()):
+                torch._foreach_mul_([master.grad for master in masters], self.config.clip_grad / (norm + 1e-6))
             if not self.updates:
                 self._start_moments(0)
             for group in self._adam.param_groups:

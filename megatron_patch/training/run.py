@@ -36,7 +36,7 @@ def run_training(config: Config, device: str, make_task: Callable[[ModelSource, 
         state = TrainingState(path, model_identity(path), sorted(set(config.model.freeze)))
     layout = plan_layout(config, source.architecture, device, everyone.size())
     task = make_task(source, config)
-    data = on_first_rank(everyone, lambda: folder and folder.dataset(config, resuming=bool(checkpoint)))
+    data = on_first_rank(everyone, lambda: folder.dataset(config, resuming=bool(checkpoint)) if folder else "")
     groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
     trainer = Trainer(config, source, task, groups, data, state)
     reporter = None

@@ -8,12 +8,13 @@ from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from megatron_patch.checkpoint.huggingface import merge_patches
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.config.schema import Config
-from megatron_patch.data.loader import Step, StepLoader
+from megatron_patch.data.loader import Step
 from megatron_patch.errors import UserError
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
@@ -21,7 +22,7 @@ from megatron_patch.tasks.base import Task
 from megatron_patch.training import measuring
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.evaluation import evaluate
-from megatron_patch.training.feeding import share_batches
+from megatron_patch.training.feeding import Feeder, share
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.training.resuming import TrainingState
 from megatron_patch.training.saving import Saver
@@ -34,14 +35,16 @@ class Trainer:
     ) -> None:
         """Opens the data first, so that any fault in it shows before the weights load."""
         self.config, self.source, self.task, self.groups, self.state = config, source, task, groups, state
-        self.loader: StepLoader[Any] | None = None
+        self._feeder: Feeder | None = None
         self._validation: Mapping[str, Iterable[Any]] = {}
+        samples = 0
         if groups.reads_data:
             place = (groups.megatron.dp.rank(), groups.layout.data)
-            self.loader, self._validation = task.loader(data, *place), task.validation(data, *place)
+            loader, self._validation = task.loader(data, *place), task.validation(data, *place)
             if state.step:
-                self.loader.load_state_dict({int(stream): at.encode() for stream, at in state.streams.items()})
-        self._samples_per_pass = on_first_rank(groups.replica, lambda: self.loader and self.loader.samples_per_pass)
+                loader.load_state_dict({int(stream): at.encode() for stream, at in state.streams.items()})
+            self._feeder, samples = Feeder(loader, task, groups.device), loader.samples_per_pass
+        self._samples_per_pass = on_first_rank(groups.replica, lambda: samples)
         groups.everyone.barrier().wait()
         self.engine = Engine(task, groups)
         self.optimizer = Optimizer(self.engine, config.optimizer)
@@ -49,7 +52,9 @@ class Trainer:
         if state.step:
             self.optimizer.load_moments(source.weights, state.updates)
         self.saver = Saver(config.run, source.location.files)
-        self._peak_flops = measuring.peak_flops(groups, config.runtime.peak_tflops)
+        self._peak_flops = measuring.rank_peak_flops(
+            groups.layout.device, groups.layout.precision, config.runtime.peak_tflops
+        )
         self._recent_seconds: deque[float] = deque(maxlen=50)
         self._bad_steps = 0
 
@@ -61,10 +66,10 @@ class Trainer:
         """Trains on the next global batch, and returns its line of metrics."""
         train, groups, started = self.config.train, self.groups, time.perf_counter()
         model_parallel_cuda_manual_seed(train.seed + self.state.step + 1)  # so a checkpoint needs no random state
-        data = self.loader.next_step() if self.loader else Step([], 0, {})
+        data = self._feeder.next_step(last=self.state.step + 1 == train.steps) if self._feeder else Step([], 0, {})
         waited = time.perf_counter() - started
-        micro_batches = share_batches(self.task, data.batches, groups)
-        totals = measuring.add_up(self.engine.forward_backward(micro_batches), data, micro_batches, groups)
+        micro_batches = share(data.batches, groups)
+        totals = measuring.add_up(self.engine.forward_backward(micro_batches), data, groups)
         state = self.state = replace(
             self.state,
             step=self.state.step + 1,
@@ -75,8 +80,11 @@ class Trainer:
         lr = learning_rate(self.config.optimizer, state.step, self.total_steps)
         norm = self.optimizer.step(lr) if totals.loss is not None else math.nan
         self._count_bad_step(totals.labelled > 0 and not math.isfinite(norm))
-        own = [time.perf_counter() - started, waited, measuring.peak_memory_bytes(groups)]
-        seconds, waited, memory = measuring.highest(own, groups)
+        if groups.device.type == "cuda":
+            torch.cuda.synchronize()
+        cost = sum(each.flops for each in data.batches)
+        own = [time.perf_counter() - started, waited, measuring.peak_memory_bytes(groups.layout.device), cost]
+        seconds, waited, memory, cost = measuring.highest(own, groups)
         self._recent_seconds.append(seconds)
         return {
             "step": state.step,
@@ -91,10 +99,11 @@ class Trainer:
             "skipped_total": state.skipped,
             "skipped_reasons": totals.skipped,
             "shrunk": totals.shrunk,
+            "imbalance": cost * groups.layout.data / totals.flops if totals.flops else 1.0,
             "step_seconds": seconds,
             "data_seconds": waited,
             "tokens_per_second": totals.tokens / seconds,
-            "mfu": self._peak_flops and totals.flops / seconds / self._peak_flops,
+            "mfu": self._peak_flops and totals.flops / (seconds * self._peak_flops * groups.layout.ranks),
             "peak_memory_gib": memory / 2**30,
             "seconds_left": fmean(self._recent_seconds) * (self.total_steps - state.step),
         }
@@ -106,7 +115,7 @@ class Trainer:
         return results and {"step": self.state.step, **results}
 
     def save(self) -> None:
-        own = self.loader.state_dict() if self.loader else {}
+        own = self._feeder.positions if self._feeder else {}
         streams = {str(n): at.decode() for some in from_all_ranks(self.groups.everyone, own) for n, at in some.items()}
         state = replace(self.state, streams=streams, updates=self.optimizer.updates)
         patches = merge_patches(self.source.patches, self.task.export_patches())
@@ -115,8 +124,8 @@ class Trainer:
 
     def close(self) -> None:
         self.saver.wait()
-        if self.loader:
-            self.loader.close()
+        if self._feeder:
+            self._feeder.close()
 
     def _count_bad_step(self, bad: bool) -> None:
         self._bad_steps = self._bad_steps + 1 if bad else 0

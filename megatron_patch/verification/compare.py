@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.mapping import Region, as_rows
+from megatron_patch.models.common.head import LossHead
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.feeding import share_batches
+from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.verification.reference import Reference, compute_reference
 
@@ -51,7 +52,7 @@ def compare(task: ChatTask, groups: Groups, batches: list[Batch], as_reference: 
     count = len(batches) // groups.layout.data
     first = groups.megatron.dp.rank() * count
     labels = [int((batch.target != IGNORED).sum()) for batch in batches]
-    micro_batches = share_batches(task, batches[first : first + count], groups)
+    micro_batches = share(prepare(task, batches[first : first + count], groups.device), groups)
     if groups.layout.overlap:  # Megatron only overlaps from the second step on
         engine.forward_backward(micro_batches)
     logits = _watch_logits(engine, [sum(labels[:index]) for index in range(first, first + count)])
@@ -76,25 +77,25 @@ def compare(task: ChatTask, groups: Groups, batches: list[Batch], as_reference: 
 
 
 def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
-    """A list that fills with this rank's logits as the micro-batches run."""
+    """A list that fills with this rank's logits as the micro-batches run. The head itself never holds them all."""
     stage, pieces = engine.stages[-1], Pieces()
     if stage.post_process:
         starts, rows = iter(first_labels), []
         stage.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].label_order + next(starts, 0)))
 
-        def keep(_: object, __: object, output: tuple[torch.Tensor, None]) -> None:
-            start = stage.tp_group.rank() * output[0].shape[-1]
-            values = output[0].detach()[:, 0, : max(stage.shape.vocab - start, 0)].to("cpu", copy=True)
-            pieces.append(((rows[-1], slice(start, start + values.shape[1])), values))
+        def keep(head: LossHead, arguments: tuple[torch.Tensor, ...]) -> None:
+            hidden, weight, _ = arguments
+            columns = slice(head.first_token, head.first_token + head.real_rows)
+            pieces.append(((rows[-1], columns), (hidden.detach() @ weight.detach()[: head.real_rows].T).cpu()))
 
-        stage.output_layer.register_forward_hook(keep)
+        stage.output_layer.register_forward_pre_hook(keep)
     return pieces
 
 
 def _error(expected: torch.Tensor | None, pieces: Pieces, groups: Groups) -> float:
     """`expected` is on rank 0. Every rank's pieces count, copies included, and together they must cover it."""
     first = groups.everyone.rank() == 0
-    shape = as_rows(on_first_rank(groups.everyone, lambda: expected is not None and tuple(expected.shape)))
+    shape = as_rows(on_first_rank(groups.everyone, lambda: () if expected is None else tuple(expected.shape)))
     expected = expected.float().reshape(shape) if first and expected is not None else torch.empty(shape)
     dist.broadcast(expected, group=groups.everyone, group_src=0)
     differences = torch.full(shape, -1.0)

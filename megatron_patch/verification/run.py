@@ -34,6 +34,7 @@ class Verdict:
         errors = self.errors
         ranked = sorted(errors.gradients.items(), key=lambda item: -item[1])
         failing = [item for item in ranked if item[1] > self.tolerance]
+        word = "PASS" if self.passed else "FAIL"
         lines = [
             f"Relative error against transformers at {self.layout}",
             f"  loss           {errors.loss:.1e}",
@@ -41,7 +42,7 @@ class Verdict:
             f"  gradient norm  {errors.gradient_norm:.1e}",
             f"  gradients of {len(ranked)} tensors, {len(failing)} above the tolerance; the worst:",
             *(f"                 {error:.1e}  {name}" for name, error in failing[:10] or ranked[:1]),
-            f"{'PASS' if self.passed else 'FAIL'}: the worst is {errors.worst:.1e}, the tolerance {self.tolerance:.0e}.",
+            f"{word}: the worst is {errors.worst:.1e}, the tolerance {self.tolerance:.0e}.",
         ]
         return "\n".join(lines)
 

@@ -17,7 +17,7 @@ from tests.support import ROOT, read_metrics, read_tensors, shrunk_release
 
 RELEASED = "Qwen/Qwen2.5-VL-7B-Instruct"
 SMALL_AND_SHORT = [
-    *("train.steps=12", "train.global_batch_size=6", "optimizer.lr=3e-3"),
+    *("train.steps=12", "train.global_batch_size=9", "optimizer.lr=3e-3"),
     *("data.max_pixels=12544", "data.video_max_frames=4", "data.packing=false"),
 ]
 GENERATE = """
@@ -29,7 +29,8 @@ content = [{"type": "image"}, {"type": "video"}, {"type": "text", "text": "Who i
 prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 frames = numpy.zeros((60, 224, 448, 3), numpy.uint8)
 timing = [{"fps": 2.0, "total_num_frames": 60, "duration": 30.0}]
-inputs = processor(text=[prompt], images=[frames[0]], videos=[frames], video_metadata=timing, return_tensors="pt")
+media = {"images": [frames[0]], "videos": [frames], "video_metadata": timing, "do_sample_frames": True}
+inputs = processor(text=[prompt], **media, return_tensors="pt")
 tokens = model.generate(**inputs, min_new_tokens=4, max_new_tokens=4, do_sample=False)
 print(json.dumps({
     "version": transformers.__version__,
@@ -66,12 +67,12 @@ def test_the_loss_falls_and_transformers_reproduces_it_from_the_export(folder, m
     run = folder / "runs/first"
     losses = [line["loss"] for line in read_metrics(run)]
     assert losses[-1] < losses[0] - 1
-    # A step holds all six rows, so the next step's loss is that of the export.
+    # A step holds all nine rows, so the next step's loss is that of the export.
     monkeypatch.chdir(folder)
     settings = ["train.steps=1", "run.dir=runs/next", "model.path=runs/first", "--nproc", "4"]
     with pytest.raises(SystemExit, match="0"):
         main(["train", str(run / "config.yaml"), *settings])
-    (batch,) = open_loader("shards", run / "hf", batch_size=6, repeat=False)  # with the budgets that it recorded
+    (batch,) = open_loader("shards", run / "hf", batch_size=9, repeat=False)  # with the budgets that it recorded
     model = transformers.AutoModelForImageTextToText.from_pretrained(run / "hf", dtype=torch.float32)
     with torch.no_grad():
         loss = model(**batch.to_transformers()).loss.item()

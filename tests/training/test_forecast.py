@@ -1,4 +1,5 @@
 import pytest
+import torch
 import torch.distributed as dist
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -46,12 +47,15 @@ def test_the_flops_behind_mfu_agree_with_torchs_counter(noisy_models):
         engine = build(config)
         encoder = ChatTaskEncoder(engine.task.inputs, 4096)
         micro_batch = engine.task.micro_batch(encoder.batch(probe_samples(encoder, 2)))
-        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter, sdpa_kernel(SDPBackend.MATH):
             engine.forward_backward([micro_batch])
-        return micro_batch.flops, counter.get_total_flops()
+        masked_half = 3 * 4 * 2 * 64 * sum(length**2 for length in micro_batch.description.run.lengths)
+        no_gradient_to_pixels = 2 * 64 * micro_batch.pixels["images"].numel()
+        return micro_batch.flops + masked_half - no_gradient_to_pixels, counter.get_total_flops()
 
     ours, counted = run_ranks(Launch("cpu", 1, False), count)
-    assert ours == pytest.approx(counted, rel=0.08)  # it also counts the masked half of causal attention
+    assert ours == counted
 
 
 def test_a_dry_run_needs_no_weights_ranks_or_gpus_and_writes_nothing(noisy_models, chat_shards, tmp_path, monkeypatch):

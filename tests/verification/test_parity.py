@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
+from megatron_patch.models.common import head, stack
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.runtime.groups import init_groups, patient_group
 from megatron_patch.runtime.launch import Launch, run_ranks
@@ -16,7 +18,7 @@ from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.run import open_start
 from megatron_patch.verification.compare import compare
 from megatron_patch.verification.probe import probe_samples
-from tests.support import FAMILIES, read_tensors, write_shards
+from tests.support import FAMILIES, noisy_model, read_tensors, write_shards
 
 TP2_SP = "parallel.tensor=2 parallel.sequence=true"
 CORE_LAYOUTS = {
@@ -86,9 +88,7 @@ def test_a_pad_token_in_the_text_gets_no_embedding_gradient(noisy_models):
     assert_matches(verify(model, "parallel.tensor=2", 2).errors, model)
 
 
-def test_a_tower_whose_heads_do_not_divide_is_replicated(noisy_models, tmp_path):
-    from tests.support import noisy_model
-
+def test_a_tower_whose_heads_do_not_divide_is_replicated(tmp_path):
     tower = {"depth": 2, "num_heads": 3, "embed_dim": 48, "mlp_ratio": 2, "hidden_size": 64}
     model = noisy_model(tmp_path, "qwen2_vl", vision_config=tower)
     verdict = verify(model, TP2_SP, 2)
@@ -141,6 +141,35 @@ def test_packs_match_transformers_on_single_samples(noisy_models, family, settin
     )
 
 
+def test_a_head_that_works_in_many_chunks_and_keeps_only_some_matches(noisy_models, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", {})
+    monkeypatch.setattr(head, "MIN_CHUNK_COLUMNS", 25)
+    monkeypatch.setattr(head, "KEPT_BYTES", 10_000)
+    model = noisy_models("qwen2_5_vl", tie_word_embeddings=True)
+    assert_matches(verify(model, "parallel.tensor=2", 2).errors, model)
+
+
+def test_megatrons_fused_activations_match(noisy_models, monkeypatch):
+    """A GPU gets these. Here they run uncompiled."""
+    config = stack.TransformerConfig
+
+    def fused(**settings):
+        return config(
+            **settings | {"bias_activation_fusion": settings["gated_linear_unit"], "bias_dropout_fusion": True}
+        )
+
+    monkeypatch.setattr(stack, "TransformerConfig", fused)
+    model = noisy_models("qwen2_5_vl")
+    assert_matches(verify(model, TP2_SP, 2).errors, model)
+
+
+def test_plain_weight_gradients_match(noisy_models, monkeypatch):
+    """As on a GPU with neither Apex nor Transformer Engine."""
+    monkeypatch.setattr(stack, "layers", SimpleNamespace(_grad_accum_fusion_available=False))
+    model = noisy_models("qwen2_5_vl", tie_word_embeddings=True)
+    assert_matches(verify(model, "parallel.overlap=true", 2).errors, model)
+
+
 def test_bf16_on_the_first_layers_passes_but_is_not_fp32(noisy_models):
     verdict = verify(noisy_models("qwen2_5_vl", torch.bfloat16), f"{TP2_SP} train.precision=bf16", 2, layers=1)
     assert verdict.passed and verdict.errors.worst > 1e-3
@@ -148,8 +177,6 @@ def test_bf16_on_the_first_layers_passes_but_is_not_fp32(noisy_models):
 
 
 def test_verify_fails_and_names_the_tensors_when_a_gradient_is_wrong(noisy_models, monkeypatch):
-    from megatron_patch.models.common import stack
-
     def forgetful_norm(config, hidden_size, eps, **_):  # right forward, but never summed over the sequence's ranks
         return torch.nn.RMSNorm(hidden_size, eps=eps)
 

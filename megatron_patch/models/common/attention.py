@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.jit import jit_fuser
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
@@ -35,8 +36,13 @@ class Rotary:
         self.signed_sin = torch.cat([-sin, sin], dim=-1).to(dtype)[:, None]
 
     def __call__(self, heads: Tensor) -> Tensor:
-        swapped_halves = heads.roll(heads.shape[-1] // 2, dims=-1)
-        return torch.addcmul(heads * self.cos, swapped_halves, self.signed_sin).to(heads.dtype)
+        return _rotate(heads, self.cos, self.signed_sin)
+
+
+@jit_fuser
+def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    swapped_halves = heads.roll(heads.shape[-1] // 2, dims=-1)
+    return torch.addcmul(heads * cos, swapped_halves, signed_sin).to(heads.dtype)
 
 
 @dataclass(kw_only=True)

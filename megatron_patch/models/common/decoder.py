@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_patch.models.common.architecture import DecoderShape
 from megatron_patch.models.common.attention import AttentionPlan, Rotary
+from megatron_patch.models.common.head import LossHead
 from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.common.stack import DTYPES, stack_config, stack_spec
 from megatron_patch.runtime.groups import Groups
@@ -33,8 +34,10 @@ class Decoder(LanguageModule):
         self.vp_stage = chunk if layout.virtual_pipeline > 1 else None
         self.share_embeddings_and_output_weights = shape.tied
         if self.pre_process:
+            # Its gradient goes straight into the rows that were looked up, with or without Apex.
+            fused = stack_config(shape, layout, gradient_accumulation_fusion=True)
             self.embedding = LanguageModelEmbedding(
-                self.config, shape.padded_vocab, 0, "none", scatter_to_sequence_parallel=False, tp_group=megatron.tp
+                fused, shape.padded_vocab, 0, "none", scatter_to_sequence_parallel=False, tp_group=megatron.tp
             )
         self.decoder = TransformerBlock(
             self.config,
@@ -45,17 +48,19 @@ class Decoder(LanguageModule):
             vp_stage=self.vp_stage,
         ).to(groups.device)
         if self.post_process:
-            self.output_layer = tensor_parallel.ColumnParallelLinear(
+            self.output_layer = LossHead(
                 shape.hidden,
+                shape.vocab,
                 shape.padded_vocab,
-                config=stack_config(shape, layout, sequence_parallel=False),
+                config=stack_config(shape, layout, gradient_accumulation_fusion=False),
                 init_method=self.config.init_method,
-                bias=False,
                 skip_weight_param_allocation=shape.tied and self.pre_process,
                 tp_group=megatron.tp,
             )
         if self.pre_process or self.post_process:
             self.setup_embeddings_and_output_layer()
+            # Megatron sets this for a tied weight whose lookup has an ordinary gradient. Here both uses are fused.
+            self.shared_embedding_or_output_weight().zero_out_wgrad = False
         exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32) / shape.head_dim
         self._frequencies = (1.0 / shape.rope_theta**exponents).to(groups.device)
         self._rope_axes = torch.tensor(shape.rope_axes, device=groups.device)
@@ -89,13 +94,8 @@ class Decoder(LanguageModule):
         """Cross-entropy at the labelled positions. No other token meets the head."""
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp_group)
-        weight = self.shared_embedding_or_output_weight() if self.shape.tied else None
-        logits, _ = self.output_layer(hidden.index_select(0, share.labelled), weight=weight)
-        real_rows = max(self.shape.vocab - self.tp_group.rank() * logits.shape[-1], 0)
-        if real_rows < logits.shape[-1]:
-            is_padding = torch.arange(logits.shape[-1], device=logits.device) >= real_rows
-            logits = logits.masked_fill(is_padding, -torch.inf)
-        return tensor_parallel.vocab_parallel_cross_entropy(logits, share.labels[:, None], tp_group=self.tp_group)[:, 0]
+        weight = self.shared_embedding_or_output_weight() if self.shape.tied else self.output_layer.weight
+        return self.output_layer(hidden.squeeze(1).index_select(0, share.labelled), weight, share.labels)
 
 
 def _pipeline_settings(layout: Layout) -> dict[str, Any]:

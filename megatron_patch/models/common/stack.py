@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.extensions import transformer_engine
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, layers
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -64,18 +64,27 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         # An MLP returns its bias, and Megatron's checkpoint then recurses for ever through that parameter.
         "recompute_modules": ["core_attn"] if shape.bias else ["core_attn", "mlp"],
         "calculate_per_token_loss": True,
+        # Weight gradients go straight into Megatron's buffers. That takes Transformer Engine, Apex or the CPU shim.
+        "gradient_accumulation_fusion": _uses_transformer_engine(layout) or layers._grad_accum_fusion_available,
+        # These go through torch.compile, which only pays on a GPU. Megatron's fused GELU is an approximation.
+        "bias_activation_fusion": layout.device == "cuda" and shape.gated and shape.activation == "silu",
+        "bias_dropout_fusion": layout.device == "cuda" and shape.bias,
     }
     return TransformerConfig(**(settings | overrides))
 
 
+def _uses_transformer_engine(layout: Layout) -> bool:
+    return layout.transformer_engine and transformer_engine.HAVE_TE
+
+
 def linear_layers(layout: Layout) -> tuple[Any, Any]:
     """(column, row). Transformer Engine's are those without a fused norm, so that tensor names stay the same."""
-    if layout.transformer_engine and transformer_engine.HAVE_TE:
+    if _uses_transformer_engine(layout):
         return transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear
     return ColumnParallelLinear, RowParallelLinear
 
 
-def stack_spec(layers: int, layout: Layout, *, final_norm: bool) -> TransformerBlockSubmodules:
+def stack_spec(depth: int, layout: Layout, *, final_norm: bool) -> TransformerBlockSubmodules:
     column, row = linear_layers(layout)
     attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=CoreAttention, linear_proj=row)
     layer = TransformerLayerSubmodules(
@@ -86,5 +95,5 @@ def stack_spec(layers: int, layout: Layout, *, final_norm: bool) -> TransformerB
         mlp=functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row)),
         mlp_bda=get_bias_dropout_add,
     )
-    specs = [ModuleSpec(TransformerLayer, submodules=layer)] * layers
+    specs = [ModuleSpec(TransformerLayer, submodules=layer)] * depth
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=build_norm if final_norm else None)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from megatron_patch.checkpoint.huggingface import Patches
 from megatron_patch.config.schema import Config
+from megatron_patch.data.exchange import between_loaders
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.sequence import TokenRun, rank_share
@@ -42,6 +44,8 @@ class ChatTask:
             dp_rank=dp_rank,
             dp_size=dp_size,
             seed=train.seed,
+            estimate=partial(self.source.architecture.training_flops, frozen="tower" in self.config.model.freeze),
+            exchange=between_loaders(dp_rank, dp_size, self.config.runtime.timeout_minutes),
         )
 
     def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[Batch]]:

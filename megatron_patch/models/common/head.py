@@ -1,0 +1,91 @@
+"""The output layer fused with cross-entropy, so that a long sequence never holds all its logits."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import ColumnParallelLinear, copy_to_tensor_model_parallel_region
+from torch import Tensor
+
+#: Logits computed at a time: about a CPU's last cache, or enough to fill a GPU.
+CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+MIN_CHUNK_COLUMNS = 1024
+#: How much of the softmax is kept for the backward pass. The rest is computed again there.
+KEPT_BYTES = 1 << 29
+
+
+class LossHead(ColumnParallelLinear):
+    """Megatron's layer holds the weight, for its sharding and checkpoint names; the forward pass is ours."""
+
+    def __init__(self, hidden: int, vocab: int, padded_vocab: int, **options: Any) -> None:
+        super().__init__(hidden, padded_vocab, bias=False, **options)
+        self.first_token = self.tp_group.rank() * self.output_size_per_partition
+        self.real_rows = min(max(vocab - self.first_token, 0), self.output_size_per_partition)  # the rest is padding
+
+    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        """[labels, hidden], whole on every tensor-parallel rank -> each label's loss"""
+        hidden = copy_to_tensor_model_parallel_region(hidden, self.tp_group)
+        return _CrossEntropy.apply(hidden, weight, labels - self.first_token, self.real_rows, self.tp_group)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Works through the vocabulary rather than the tokens, so each row of the weight's gradient is written once."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, group: Any) -> Tensor:
+        width = max(MIN_CHUNK_COLUMNS, CHUNK_LOGITS.get(hidden.device.type, 0) // max(len(hidden), 1))
+        ctx.chunks = [slice(start, min(start + width, rows)) for start in range(0, rows, width)]
+        ctx.kept, ctx.weight, room = {}, weight, KEPT_BYTES if any(ctx.needs_input_grad) else 0
+        normaliser = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
+        picked = torch.zeros_like(normaliser)
+        for chunk in ctx.chunks:
+            logits = (hidden @ weight[chunk].T).float()
+            columns, here = _columns(labels, chunk)
+            picked += torch.where(here, logits.gather(1, columns)[:, 0], 0)
+            highest = logits.amax(dim=1)
+            exponentials = logits.sub_(highest[:, None]).exp_()
+            normaliser = torch.logaddexp(normaliser, highest + exponentials.sum(dim=1).log())
+            if (room := room - exponentials.nbytes) >= 0:
+                ctx.kept[chunk.start] = exponentials, highest
+        if group.size() > 1:
+            everyone = normaliser.new_empty(group.size(), 2, len(hidden))
+            dist.all_gather(list(everyone), torch.stack([normaliser, picked]), group=group)
+            normaliser, picked = everyone[:, 0].logsumexp(dim=0), everyone[:, 1].sum(dim=0)
+        ctx.save_for_backward(hidden, labels, normaliser)
+        return normaliser - picked
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, labels, normaliser), weight = ctx.saved_tensors, ctx.weight
+        # `upstream` scales each token's row. Applying it to the narrow matrices saves a pass over the logits.
+        scaled = (hidden * upstream[:, None]).to(hidden.dtype)
+        hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
+        for chunk in ctx.chunks:
+            if chunk.start in ctx.kept:
+                exponentials, highest = ctx.kept.pop(chunk.start)
+                softmax = exponentials.mul_((highest - normaliser).exp()[:, None])
+            else:
+                softmax = (hidden @ weight[chunk].T).float().sub_(normaliser[:, None]).exp_()
+            columns, here = _columns(labels, chunk)
+            gradient = softmax.scatter_add_(1, columns, -here.float()[:, None]).to(hidden.dtype)
+            _add_product(hidden_gradient, gradient, weight[chunk])
+            if weight.requires_grad:
+                _add_product(weight.main_grad[chunk], gradient.T, scaled)
+        # Megatron's protocol for a gradient that went straight into its buffer. The zero, which has no storage, lets
+        # its hooks fire.
+        weight.grad_added_to_main_grad = True
+        zero = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+        return (hidden_gradient * upstream[:, None]).to(hidden.dtype), zero, None, None, None
+
+
+def _columns(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+    """Each label's column in the chunk, or any valid one, and whether it really is there."""
+    columns = labels.clamp(chunk.start, chunk.stop - 1)
+    return (columns - chunk.start)[:, None], columns == labels
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)

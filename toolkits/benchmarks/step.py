@@ -1,0 +1,154 @@
+"""A whole training step of Qwen2.5-VL with random weights, against transformers. Each contender has its own process."""
+
+import argparse
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from megatron_patch.config.parse import parse_config
+from megatron_patch.errors import UserError
+from megatron_patch.runtime.device import select_device
+from megatron_patch.runtime.launch import Launch, RankError, run_ranks
+from megatron_patch.runtime.quiet import silence_expected_warnings
+from toolkits.benchmarks.measure import Timing, describe_machine, print_comparison
+
+OURS, FLOOR = "megatron-patch", "its matrix multiplies alone"
+PEERS = {
+    "transformers, padded": ("padded", False),
+    "transformers, one at a time": ("single", False),
+    "transformers, packed": ("packed", False),
+    "transformers, one at a time, labelled logits": ("single", True),
+    "transformers, packed, labelled logits": ("packed", True),
+}
+MATRIX_MULTIPLIES = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
+
+
+@dataclass(frozen=True)
+class Result:
+    first_step: tuple[float, float]  #: loss and gradient norm
+    seconds: tuple[float, ...]
+    floor_seconds: float
+    peak_bytes: int
+    tokens: int
+    labelled: int
+    flops: float
+    peak_flops: float | None
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=("small", "wide", "3b"), help="by default 3b on a GPU, small on a CPU")
+    parser.add_argument("--long", action="store_true", help="4 rows with 8,192 labelled tokens, to compare memory")
+    parser.add_argument("--rows", type=int, help="samples per step: by default 64 on a GPU, 8 on a CPU")
+    parser.add_argument("--micro-batch", type=int, default=8, help="samples per forward pass")
+    parser.add_argument("--runs", type=int, default=3, help="timed steps, after one that is compared")
+    parser.add_argument("--only", default="", help="run only the peers whose names contain this")
+    parser.add_argument("--profile", action="store_true", help="print our step's dearest operations")
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="such as train.recompute=full")
+    options = parser.parse_args(argv)
+    silence_expected_warnings()
+    config = parse_config(options.settings)
+    device = select_device(config.runtime.device)
+    precision = config.train.precision or ("bf16" if device == "cuda" else "fp32")
+    size = options.size or ("3b" if device == "cuda" else "small")
+    options.rows = options.rows or (4 if options.long else 64 if device == "cuda" else 8)
+
+    from toolkits.benchmarks import step_contenders, step_workload
+
+    print(describe_machine(), f"Qwen2.5-VL at size {size}, {precision} on {device}", sep="\n")
+    print(f"transformers' attention: {step_contenders.peer_attention(device)}", flush=True)
+    results = {}
+    with TemporaryDirectory() as scratch:
+        run_ranks(Launch("cpu", 1, False), functools.partial(step_workload.write_model, Path(scratch), size, precision))
+        options.settings += [f"model.path={scratch}", f"train.precision={precision}", "data.max_pixels=1000000"]
+        for name in (OURS, *(peer for peer in PEERS if options.only in peer)):
+            try:
+                results[name] = run_ranks(Launch(device, 1, False), functools.partial(measure, name, options, device))
+            except RankError as error:
+                if name == OURS or "memory" not in str(error):
+                    raise
+                print(f"{name} ran out of memory.")
+                continue
+            _check_agreement(name, results[name], results[OURS], 0.05 if precision == "bf16" else 1e-3)
+    _report(results)
+
+
+def measure(name: str, options: argparse.Namespace, device: str) -> Result:
+    from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+    from megatron_patch.tasks.chat.task import ChatTask
+    from megatron_patch.training import measuring
+    from megatron_patch.training.run import open_start
+    from toolkits.benchmarks import step_contenders, step_workload
+
+    config = parse_config(options.settings)
+    task = ChatTask(open_start(config), config)
+    encoder = ChatTaskEncoder(task.inputs, 1 << 20)
+    rows = step_workload.LONG_ROWS if options.long else step_workload.MIXED_ROWS
+    samples = step_workload.make_samples(encoder, rows, options.rows)
+    way = step_contenders.Way(*PEERS.get(name, ("packed",)))
+    batches = step_contenders.batches_of(encoder, samples, way.rows, options.micro_batch)
+    if name == OURS:
+        step = step_contenders.our_step(task, batches, device)
+    else:
+        step = step_contenders.peer_step(task, batches, device, way)
+    first, seconds = step(), []
+    for _ in range(options.runs):
+        start = _now(device)
+        step()
+        seconds.append(_now(device) - start)
+    peak, counts = measuring.peak_memory_bytes(device), [task.micro_batch(batch) for batch in batches]
+    return Result(
+        first,
+        tuple(seconds),
+        _floor_seconds(step, device, options.profile) if name == OURS and options.runs else 0.0,
+        peak,
+        sum(each.tokens for each in counts),
+        sum(each.labelled for each in counts),
+        sum(each.flops for each in counts),
+        measuring.rank_peak_flops(device, str(config.train.precision), config.runtime.peak_tflops),
+    )
+
+
+def _now(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _floor_seconds(step: Callable[[], object], device: str, show: bool) -> float:
+    """The time inside matrix multiplies and attention kernels, in one profiled step."""
+    with torch.profiler.profile() as profile:
+        step()
+    column, events = f"self_{'device' if device == 'cuda' else 'cpu'}_time_total", profile.key_averages()
+    if show:
+        print(events.table(sort_by=column, row_limit=25, max_name_column_width=50))
+    counted = [e for e in events if e.key in MATRIX_MULTIPLIES or (e.key.startswith("aten::") and "attention" in e.key)]
+    return sum(getattr(event, column) for event in counted) / 1e6
+
+
+def _check_agreement(name: str, theirs: Result, ours: Result, tolerance: float) -> None:
+    # The norm gets more room: on a CPU, torch's own loses digits over the embedding's 78 million entries.
+    pairs = zip(theirs.first_step, ours.first_step, (tolerance, 0.05), strict=True)
+    if not all(math.isclose(a, b, rel_tol=room) for a, b, room in pairs):
+        raise UserError(f"{name} has loss and gradient norm {theirs.first_step}, but we have {ours.first_step}.")
+
+
+def _report(results: dict[str, Result]) -> None:
+    ours = results[OURS]
+    print(f"{ours.tokens:,} tokens a step, {ours.labelled:,} of them labelled. All agree on loss and gradient norm.")
+    if ours.seconds:
+        timings = {name: Timing(result.seconds) for name, result in results.items()}
+        fastest = min(timings.keys() - {OURS}, key=lambda name: timings[name].median, default=OURS)
+        timings[FLOOR] = Timing((ours.floor_seconds,))
+        print_comparison(f"Against {fastest}", timings, peer=fastest, floor=FLOOR, work=ours.tokens, unit="tokens/s")
+        print(f"\nUseful FLOPs a step: {ours.flops:.3g}. MFU = useful FLOPs / (seconds x the device's peak):", end=" ")
+        print(f"{ours.flops / timings[OURS].median / ours.peak_flops:.1%}" if ours.peak_flops else "peak not known")
+    print("\nPeak memory, and ours as a share of it")
+    for name, result in results.items():
+        print(f"  {name:45} {result.peak_bytes / 2**30:6.2f} GiB  {ours.peak_bytes / result.peak_bytes:5.2f}")

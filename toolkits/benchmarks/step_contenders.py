@@ -1,0 +1,95 @@
+"""One whole training step, optimizer included: ours, and transformers' in each way that its users run it."""
+
+import importlib.util
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.common.stack import DTYPES
+from megatron_patch.runtime.groups import init_groups, patient_group
+from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.sample import EncodedSample
+from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.training.engine import Engine
+from megatron_patch.training.feeding import prepare
+from megatron_patch.training.optimizer import Optimizer
+
+TrainingStep = Callable[[], tuple[float, float]]  #: returns the loss and the gradient's norm
+
+
+@dataclass(frozen=True)
+class Way:
+    rows: str  #: "padded", "single" or "packed"
+    labelled_logits_only: bool = False
+
+
+def batches_of(encoder: ChatTaskEncoder, samples: list[EncodedSample], rows: str, micro_batch: int) -> list[Batch]:
+    groups = [list(some) for some in itertools.batched(samples, 1 if rows == "single" else micro_batch)]
+    return [encoder.batch([encoder.pack_selected_samples(some)] if rows == "packed" else some) for some in groups]
+
+
+def our_step(task: ChatTask, batches: list[Batch], device: str) -> TrainingStep:
+    groups = init_groups(plan_layout(task.config, task.source.architecture, device, 1), patient_group())
+    engine = Engine(task, groups)
+    optimizer = Optimizer(engine, task.config.optimizer)
+    optimizer.load_weights(task.source.weights)
+    micro_batches = prepare(task, batches, groups.device)
+
+    def step() -> tuple[float, float]:
+        loss = engine.forward_backward(micro_batches).item() / sum(each.labelled for each in micro_batches)
+        return loss, optimizer.step(task.config.optimizer.lr)
+
+    return step
+
+
+def peer_attention(device: str) -> str:
+    """The fastest that is installed."""
+    kinds = {"flash_attn_interface": "flash_attention_3", "flash_attn": "flash_attention_2"}
+    return next(
+        (kind for module, kind in kinds.items() if device == "cuda" and importlib.util.find_spec(module)), "sdpa"
+    )
+
+
+def peer_step(task: ChatTask, batches: list[Batch], device: str, way: Way) -> TrainingStep:
+    """In bf16 it keeps no fp32 copy of the weights, which is faster than what we do and less exact."""
+    transformers.logging.disable_progress_bar()
+    config, settings = task.config, task.config.optimizer
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        config.model.path, dtype=DTYPES[str(config.train.precision)], attn_implementation=peer_attention(device)
+    )
+    model.to(device).train()
+    if config.train.recompute == "full":
+        model.gradient_checkpointing_enable()
+    adamw = torch.optim.AdamW(model.parameters(), settings.lr, (settings.beta1, settings.beta2), fused=True)
+    labels = sum(int((batch.target != IGNORED).sum()) for batch in batches)
+    inputs = []
+    for batch in batches:
+        arguments = batch.to_transformers() | {"use_cache": False}
+        if way.labelled_logits_only:
+            kept = (batch.target[0] != IGNORED).nonzero()[:, 0]
+            arguments |= {"labels": batch.target[0, kept], "logits_to_keep": kept}
+        inputs.append({name: v.to(device) if torch.is_tensor(v) else v for name, v in arguments.items()})
+
+    def loss_of(arguments: dict) -> torch.Tensor:
+        if not way.labelled_logits_only:
+            return model(**arguments, num_items_in_batch=labels).loss
+        logits = model(**arguments | {"labels": None}).logits[0]
+        return F.cross_entropy(logits.float(), arguments["labels"], reduction="sum") / labels
+
+    def step() -> tuple[float, float]:
+        losses = []
+        for arguments in inputs:
+            (loss := loss_of(arguments)).backward()
+            losses.append(loss.detach())
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_grad, foreach=True)
+        adamw.step()
+        adamw.zero_grad()
+        return torch.stack(losses).sum().item(), norm.item()
+
+    return step

@@ -1,0 +1,76 @@
+"""The models and the rows that the step benchmark runs."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
+from megatron_patch.demo.tiny import write_tiny_model
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.sample import EncodedSample
+
+
+def _qwen25(width: int, layers: int, heads: int, ffn: int, tower: int, depth: int, tower_ffn: int) -> dict[str, Any]:
+    """Qwen2.5-VL-3B's vocabulary, tied head, head sizes and windows, at another width and depth."""
+    return {
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": max(1, heads // 8),
+        "intermediate_size": ffn,
+        "rope_theta": 1e6,
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "vision_config": {
+            "hidden_size": tower,
+            "depth": depth,
+            "num_heads": tower // 80,
+            "intermediate_size": tower_ffn,
+            "out_hidden_size": width,
+            "window_size": 112,
+            "fullatt_block_indexes": list(range(min(7, depth - 1), depth, 8)),
+            "tokens_per_second": 2,
+        },
+    }
+
+
+SIZES = {
+    "small": _qwen25(512, 4, 4, 2752, 320, 4, 855),
+    "wide": _qwen25(2048, 2, 16, 11008, 1280, 2, 3420),  # the 3B model's widths
+    "3b": _qwen25(2048, 36, 16, 11008, 1280, 32, 3420),
+}
+#: Image height and width, prompt tokens and answer tokens. Rows are taken in turn.
+MIXED_ROWS = [
+    (448, 448, 24, 96),
+    (224, 308, 40, 12),
+    (0, 0, 120, 160),
+    (644, 476, 16, 48),
+    (336, 336, 32, 8),
+    (280, 504, 20, 128),
+    (168, 224, 64, 32),
+    (476, 364, 12, 64),
+]
+LONG_ROWS = [(224, 224, 16, 2048)]
+
+
+def write_model(folder: Path, size: str, precision: str) -> Path:
+    dtype = "bfloat16" if precision == "bf16" else "float32"
+    return write_tiny_model(folder, "qwen2_5_vl", torch_dtype=dtype, **SIZES[size])
+
+
+def make_samples(encoder: ChatTaskEncoder, rows: list[tuple[int, int, int, int]], count: int) -> list[EncodedSample]:
+    """The tokenizer has a token per letter, so the lengths are exact. An answer's end token is its last."""
+    rng, generator = random.Random(0), torch.Generator().manual_seed(0)
+    samples = []
+    for number in range(count):
+        height, width, *lengths = rows[number % len(rows)]
+        prompt, answer = ("".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=length)) for length in lengths)
+        images = (ImageEntry("image", width, height),) if height else ()
+        turns = (Turn("user", (*[Slot("image")] * len(images), prompt)), Turn("assistant", (answer[1:],)))
+        (piece,) = encoder.tokenize(str(number), Record(str(number), "benchmark", number, "chat", turns, images), rng)
+        pixels = torch.randint(256, (3, height, width), dtype=torch.uint8, generator=generator)
+        samples.append(encoder.add_pixels(piece, {"image": pixels}))
+    return samples
