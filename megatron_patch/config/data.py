@@ -20,7 +20,8 @@ class DataConfig:
     video_max_frames: int | None = None  #: per video; None takes the checkpoint's setting and shrinks it to fit a row
     video_fps: float | None = None  #: frames sampled per second; None takes the checkpoint's setting, or else 2
     max_skipped: float = 0.05  #: the share of samples that may be skipped before the run stops
-    decode: str = "exact"
+    decode: str = "exact"  #: or "fast", which lets the decoder scale large JPEGs down
+    balance: bool = True  #: deals each step's rows to the ranks and micro-batches by their estimated cost
     swap_red_blue: bool | None = None  #: for Pai-Megatron-Patch's shards; None reads them as stored, with a warning
     streams: int | None = None  #: fixed for a run's life; None gives one per row of the global batch
 
@@ -44,5 +45,5 @@ class DataConfig:
             raise UserError(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
         if not 0 <= self.max_skipped <= 1:
             raise UserError(f"data.max_skipped is a share from 0 to 1, not {self.max_skipped}.")
-        if self.decode != "exact":
-            raise UserError(f"data.decode={self.decode} is not available. Use data.decode=exact.")
+        if self.decode not in ("exact", "fast"):
+            raise UserError(f"data.decode={self.decode} is not available. Use exact or fast.")

@@ -2,23 +2,26 @@
 
 The rows of a global batch are dealt out in runs of equal length: to the data-parallel ranks, to the streams, and to the
 cursors that plan them. Planning reads no pixels, so neighbouring streams share a cursor; a rank runs every cursor that
-plans one of its rows, and decodes only its own rows. With one cursor, order and passes are exact over the whole run.
+plans one of its rows. With one cursor, order and passes are exact over the whole run. Balancing then deals the planned
+rows again by cost, which changes who decodes and trains on a row, and nothing that is saved.
 """
 
 import itertools
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.data.balance import Dealer, Exchange
 from megatron_patch.data.cursor import Cursor, Packing, Place
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs
 from megatron_patch.data.skips import SkipLimit, SkipLog
-from megatron_patch.data.workers import Workers, run_ahead
+from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
 from megatron_patch.errors import UserError
 
 STATE_VERSION = 1
@@ -36,6 +39,7 @@ class Step[BatchT]:
     samples: int  #: of the dataset that this step finishes, skipped ones included, so that a pass adds up to its size
     skipped: dict[str, int]  #: by "reason/modality"
     shrunk: int = 0  #: samples whose media were made smaller to fit a row
+    cost: float = 0.0  #: estimated for this rank's rows; 0 if the loader was given no estimate
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,14 @@ class StepLoader[BatchT]:
         dp_rank: int,
         dp_size: int,
         seed: int,
+        cost: Callable[[Any], float] | None = None,
+        exchange: Exchange | None = None,
     ) -> None:
+        """`cost` estimates the work of one of the encoder's pieces, and balancing needs it.
+
+        With an `exchange`, the ranks share out the planning, and all must call `next_step` equally often. Without one,
+        each plans the whole of a balanced step by itself. The steps are the same either way.
+        """
         self.streams = _count_streams(config, global_batch_size, micro_batch_size, dp_size)
         self.samples_per_pass = len(dataset)
         self.fingerprint = dataset.fingerprint()
@@ -104,22 +115,28 @@ class StepLoader[BatchT]:
         self._micro_batch_size = micro_batch_size
         self._rows_per_cursor = global_batch_size // cursors
         self._streams_per_cursor = self.streams // cursors
-        self._own_rows = range(dp_rank * global_batch_size // dp_size, (dp_rank + 1) * global_batch_size // dp_size)
+        self._cost = cost
+        # A single cursor plans every row on every rank anyway, which leaves nothing to exchange.
+        exchange = exchange if cursors > 1 and dp_size > 1 else None
+        self._dealer = Dealer(dp_rank, dp_size, micro_batch_size, exchange) if cost and config.balance else None
+        share = range(dp_rank * global_batch_size // dp_size, (dp_rank + 1) * global_batch_size // dp_size)
+        self._planned_rows = range(global_batch_size) if self._dealer and not exchange else share
         self._own_streams = range(dp_rank * self.streams // dp_size, (dp_rank + 1) * self.streams // dp_size)
-        self._places = {cursor: Place(cursor) for cursor in (row // self._rows_per_cursor for row in self._own_rows)}
+        self._places = {cursor: Place(cursor) for cursor in (n // self._rows_per_cursor for n in self._planned_rows)}
 
         jobs = RowJobs(dataset, encoder, seed=seed, shuffle=config.shuffle)
         window_tokens = max(config.packing_buffer, self._rows_per_cursor) * config.seq_length
         packing = Packing(window_tokens, self._rows_per_cursor) if config.packing else None
         self._workers = Workers(jobs, config.workers)
         self._cursor = Cursor(jobs, self._workers, stride=cursors, packing=packing, max_skipped=config.max_skipped)
+        self._depth = min(config.workers, 2)  # steps that are being decoded, and as many again being planned
         self._steps: Generator[_StartedStep[BatchT]] | None = None
         self._decode_limit = SkipLimit(config.max_skipped, len(dataset))
         self._skip_log = SkipLog()
 
     def next_step(self) -> Step[BatchT]:
         if self._steps is None:
-            self._steps = run_ahead(self._start_steps(self._places), depth=min(self._workers.count, 2))
+            self._steps = keep_ahead(self._start_steps(self._places), self._depth)
         try:
             started = next(self._steps)
             built = [wait() for wait in started.batches]
@@ -136,6 +153,7 @@ class StepLoader[BatchT]:
             samples=sum(row.samples for row in started.rows),
             skipped=dict(self._skip_log.count(skips)),
             shrunk=sum(piece.shrunk for row in started.rows for _, piece in row.pieces),
+            cost=sum(row.cost for row in started.rows),
         )
 
     def state_dict(self) -> dict[int, bytes]:
@@ -176,14 +194,28 @@ class StepLoader[BatchT]:
             self._steps.close()
         self._steps = None
 
-    def _start_steps(self, places: dict[int, Place]) -> Iterator[_StartedStep[BatchT]]:
-        cursors = {cursor: self._cursor.rows(place) for cursor, place in places.items()}
+    def _start_steps(self, start: dict[int, Place]) -> Iterator[_StartedStep[BatchT]]:
+        dealer, size = self._dealer, self._micro_batch_size
+        with closing(run_ahead(self._plan_steps(start), self._depth)) as plans:
+            while True:
+                try:
+                    rows, places = next(plans)
+                except Exception as error:
+                    if dealer:
+                        dealer.withdraw(error)
+                    raise
+                groups = dealer.micro_batches(rows) if dealer else list(map(list, itertools.batched(rows, size)))
+                batches = [self._workers.submit("build", group, True) for group in groups]
+                yield _StartedStep([row for group in groups for row in group], batches, places)
+
+    def _plan_steps(self, start: dict[int, Place]) -> Iterator[tuple[list[Row], dict[int, Place]]]:
+        cursors = {cursor: self._cursor.rows(place) for cursor, place in start.items()}
         while True:
             rows, places = [], {}
             for cursor, planned in cursors.items():
                 for number in range(cursor * self._rows_per_cursor, (cursor + 1) * self._rows_per_cursor):
                     row, places[cursor] = next(planned)
-                    if number in self._own_rows:
+                    if number in self._planned_rows:
+                        row.cost = sum(self._cost(piece) for _, piece in row.pieces) if self._cost else 0.0
                         rows.append(row)
-            micro_batches = itertools.batched(rows, self._micro_batch_size)
-            yield _StartedStep(rows, [self._workers.submit("build", each, True) for each in micro_batches], places)
+            yield rows, places

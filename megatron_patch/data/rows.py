@@ -61,6 +61,7 @@ class Row:
     pieces: list[tuple[Drawn, Piece]]
     samples: int = 0  #: how many of the dataset's samples are finished with this row, skipped ones included
     skips: list[Skipped] = field(default_factory=list)
+    cost: float = 0.0  #: the estimated work of training on it
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 """Runs the methods of one object in forked processes.
 
-Unlike the workers of a torch DataLoader, these take any job in any order, need no shared memory, and ignore the signals
-that ask a run to save and stop.
+Unlike the workers of a torch DataLoader, these take any job in any order, need no room in /dev/shm, and ignore the
+signals that ask a run to save and stop.
 """
 
 import contextlib
+import ctypes
+import io
 import os
 import pickle
+import platform
 import queue
 import signal
 import socket
@@ -22,9 +25,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from megatron_patch.data.arena import Arena, Block
 from megatron_patch.errors import UserError
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
+_KEPT_BYTES = 2**28
 
 
 class Workers:
@@ -65,29 +71,45 @@ def run_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:
         thread.shutdown(wait=False, cancel_futures=True)
 
 
+def keep_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:
+    """As `run_ahead`, but in the caller's thread, so how many items have been drawn never depends on timing."""
+    ahead: deque[T] = deque()
+    try:
+        for item in items:
+            ahead.append(item)
+            if len(ahead) > depth:
+                yield ahead.popleft()
+    except Exception:
+        yield from ahead
+        raise
+    yield from ahead
+
+
 class _Process:
     def __init__(self, target: object) -> None:
         self.socket, theirs = socket.socketpair()
+        self._arena = Arena()
         parent = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until the child has set them to be ignored
         try:
             self.pid = os.fork()
             if self.pid == 0:
                 self.socket.close()
-                _serve(target, theirs, parent)
+                _serve(target, theirs, self._arena, parent)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
 
     def call(self, method: str, arguments: tuple[object, ...]) -> Any:
         try:
-            _send(self.socket, (method, arguments))
-            result, error = _receive(self.socket)
+            _send(self.socket, (method, arguments, self._arena.take_dropped()))
+            reply, blocks = _receive(self.socket)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise UserError(
                 f"Loader worker {self.pid} died, most likely for lack of memory or in a media decoder. "
                 "Lower data.workers, or set data.workers=0 to see the failure itself."
             ) from None
+        result, error = pickle.loads(reply, buffers=[self._arena.borrow(block) for block in blocks])
         if error is not None:
             raise error
         return result
@@ -112,14 +134,16 @@ def _stop(owner: int, processes: list[_Process], threads: ThreadPoolExecutor) ->
         process.socket.close()
 
 
-def _serve(target: object, connection: socket.socket, parent: int) -> NoReturn:
+def _serve(target: object, connection: socket.socket, arena: Arena, parent: int) -> NoReturn:
     try:
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         torch.set_num_threads(1)
+        _keep_freed_memory()
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         while True:
-            method, arguments = _receive(connection)
+            method, arguments, returned = _receive(connection)
+            arena.start_job(returned)
             reply: tuple[object, Exception | None]
             try:
                 reply = getattr(target, method)(*arguments), None
@@ -127,9 +151,16 @@ def _serve(target: object, connection: socket.socket, parent: int) -> NoReturn:
                 reply = None, UserError(str(error))
             except Exception:
                 reply = None, RuntimeError(f"A loader worker failed:\n{traceback.format_exc()}")
-            _send(connection, reply)
+            _send(connection, _pack(reply, arena))
     finally:
         os._exit(0)  # never return into the parent's code or run its exit handlers
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the kernel at once, so each picture would fault all of its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, _KEPT_BYTES)
 
 
 def _exit_with(parent: int) -> None:
@@ -141,8 +172,22 @@ def _exit_with(parent: int) -> None:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
-        # An array's memory goes to the socket as it is; a tensor's would be copied twice more.
+        # An array offers its memory to the pickler as it is, and a tensor does not.
         return (torch.from_numpy, (value.numpy(),)) if isinstance(value, torch.Tensor) else NotImplemented
+
+
+def _pack(reply: object, arena: Arena) -> tuple[bytes, list[Block]]:
+    """A pickle that leaves out whatever lies in the arena, and the blocks where that lies."""
+    blocks = []
+
+    def must_copy(buffer: pickle.PickleBuffer) -> bool:
+        if block := arena.lend(buffer):
+            blocks.append(block)
+        return block is None
+
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=must_copy).dump(reply)
+    return file.getvalue(), blocks
 
 
 def _send(connection: socket.socket, message: object) -> None:

@@ -7,7 +7,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from megatron_patch.data.workers import Workers, run_ahead
+from megatron_patch.data import arena
+from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
 from megatron_patch.errors import UserError
 
 
@@ -17,6 +18,13 @@ class Jobs:
 
     def fail(self, error):
         raise error
+
+    def fill(self, value, length=100_000):
+        self.latest = arena.result_bytes(length // 100, 100).fill_(value)
+        return self.latest
+
+    def read_latest(self):
+        return int(self.latest[0, 0])
 
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -35,6 +43,28 @@ def test_jobs_share_a_fixed_number_of_processes():
     for pid in pids:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+def test_a_result_is_not_copied_and_its_memory_is_reused_only_once_dropped():
+    with closing(Workers(Jobs(), 1)) as workers:
+        first = workers.submit("fill", 1)()
+        first[0, 0] = 77
+        assert workers.submit("read_latest")() == 77
+        address, part = first.data_ptr(), first[5:].numpy()
+        del first
+        second = workers.submit("fill", 2)()
+        assert (part == 1).all()
+        del part
+        third = workers.submit("fill", 3)()
+        assert third.data_ptr() == address
+    assert (second == 2).all() and (third == 3).all()  # they outlive the worker
+
+
+def test_results_beyond_the_shared_memory_still_arrive(monkeypatch):
+    monkeypatch.setattr(arena, "CAPACITY", 250_000)
+    with closing(Workers(Jobs(), 1)) as workers:
+        results = [workers.submit("fill", value)() for value in range(5)]
+    assert [result.unique().tolist() for result in results] == [[0], [1], [2], [3], [4]]
 
 
 def test_failures_reach_the_caller():
@@ -71,8 +101,9 @@ def test_a_busy_worker_ends_with_its_killed_parent():
     assert select.select([read], [], [], 30)[0] and os.read(read, 1) == b""  # no process holds the pipe any more
 
 
-def test_an_error_ahead_waits_for_its_turn():
-    items = run_ahead((1 // number for number in (1, 1, 0)), depth=4)
+@pytest.mark.parametrize("ahead", [run_ahead, keep_ahead])
+def test_an_error_ahead_waits_for_its_turn(ahead):
+    items = ahead((1 // number for number in (1, 1, 0)), depth=4)
     assert [next(items), next(items)] == [1, 1]
     with pytest.raises(ZeroDivisionError):
         next(items)

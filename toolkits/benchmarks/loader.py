@@ -1,15 +1,14 @@
 """Samples per CPU-second of the loader, against transformers' processor in a torch DataLoader.
 
-    python -m toolkits.benchmarks loader [--model FOLDER] [--workers 1]
-
-Both sides turn JPEG files and one exchange each into batches of four. The CPU time of all processes counts.
+Both sides turn media files and one exchange each into batches, and the CPU time of all their processes counts. The peer
+is spared the labels and the positions. The floor only decodes: a JPEG at full size, or the wanted frames of a video.
 """
 
 import argparse
-import json
 import os
 import statistics
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -18,99 +17,132 @@ from typing import Any
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision.io import decode_image
 from transformers import AutoProcessor
+from transformers.video_utils import load_video
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.data.media.video import check_video, decode_frames
+from megatron_patch.data.record import VideoEntry
 from megatron_patch.demo.tiny import write_tiny_model
-from megatron_patch.models.qwen2_vl.inputs import Qwen2VLInputs
+from megatron_patch.models.locate import locate
+from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.loading import open_loader
+from toolkits.benchmarks import media
+from toolkits.benchmarks.measure import cpu_seconds, describe_machine, print_comparison, run_in_turn
 
-SAMPLES_BY_SIZE = {(640, 480): 192, (1920, 1080): 64, (4000, 3000): 24}
-MAX_PIXELS = 1280 * 28 * 28
-BATCH_SIZE = 4
-QUESTION = "What is happening in this picture?"
-ANSWER = "Two cats are asleep on a pink sofa, and there is a remote control beside each of them."
-DECODERS: dict[str, Callable[[str], Any]] = {"Pillow": Image.open, "torchvision": decode_image}
-
-
-def draw_photograph(size: tuple[int, int], seed: int) -> Image.Image:
-    """Noise at every scale, which JPEG compresses about as well as a photograph."""
-    rng = np.random.default_rng(seed)
-    levels = np.full((size[1], size[0], 3), 128.0, dtype=np.float32)
-    for scale in (1, 2, 4, 16, 64):
-        noise = rng.integers(0, 256, (size[1] // scale, size[0] // scale, 3), dtype=np.uint8)
-        layer = np.asarray(Image.fromarray(noise).resize(size, Image.Resampling.BILINEAR), dtype=np.float32)
-        levels += (layer - 128) * 0.06 * scale**0.5
-    return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+SAMPLES_BY_SIZE = {(640, 480): 96, (1920, 1080): 32, (4000, 3000): 12}
+CLIPS = 3
+BATCH_SIZES = {"image": 4, "video": 1}
+MAX_PIXELS = {"image": 1280 * 28 * 28, "video": 768 * 28 * 28}
+PEER, FLOOR = "transformers", "decoding alone"
 
 
-def write_samples(folder: Path, size: tuple[int, int]) -> list[str]:
-    folder.mkdir()
-    photographs = [str(folder / f"{seed}.jpg") for seed in range(3)]
-    for seed, path in enumerate(photographs):
-        draw_photograph(size, seed).save(path, quality=90)
-    paths = [photographs[number % 3] for number in range(SAMPLES_BY_SIZE[size])]
-    turns = [{"role": "user", "content": f"<image>{QUESTION}"}, {"role": "assistant", "content": ANSWER}]
-    (folder / "rows.json").write_text(json.dumps([{"messages": turns, "images": [path]} for path in paths]))
-    write_dataset([folder / "rows.json"], folder / "shards", workers=0, progress=False)
-    return paths
+class Contest:
+    def __init__(self, model: Path, workers: int, runs: int) -> None:
+        self._workers, self._runs = workers, runs
+        self._processor = AutoProcessor.from_pretrained(model)
+        budgets: dict[str, Any] = {"max_pixels": MAX_PIXELS["image"], "video_max_pixels": MAX_PIXELS["video"]}
+        self._configs = {
+            decode: DataConfig(shuffle=False, seq_length=32768, workers=workers, decode=decode, **budgets)
+            for decode in ("exact", "fast")
+        }
+        location = locate(str(model), weights=False)
+        self._inputs = {name: location.family.inputs(location.files, each) for name, each in self._configs.items()}
+
+    def run(self, title: str, folder: Path, modality: str, paths: list[Path]) -> dict[str, float]:
+        """Checks that all compute the same, times them, and returns each one's speed over the peer's."""
+        shards, size = media.write_shards(folder, modality, paths), BATCH_SIZES[modality]
+        loaders: dict[str, Iterable[Any]] = {
+            name: open_loader(shards, self._inputs[name], config, split="train", batch_size=size, repeat=False)
+            for name, config in self._configs.items()
+            if modality == "image" or name == "exact"
+        }
+        first = {name: next(iter(loader)) for name, loader in loaders.items()}
+        peer = partial(DataLoader, batch_size=size, num_workers=self._workers, collate_fn=partial(self._peer, modality))
+        found, (expected,) = first["exact"].to_transformers(), peer(paths[:size])
+        for key, value in expected.items():
+            torch.testing.assert_close(found[key], value, rtol=0, atol=1e-6)  # a level is 0.015
+        if "fast" in first:
+            title += f"; fast is off by {_error(first['fast'], first['exact'])}"
+
+        loaders[PEER] = peer(paths)
+        contenders: dict[str, Callable[[], object]] = {name: partial(deque, each, 0) for name, each in loaders.items()}
+        contenders[FLOOR] = self._floor(modality, paths)
+        timings = run_in_turn(contenders, self._runs, clock=cpu_seconds, warm_ups=0)  # the checks have warmed them up
+        print_comparison(title, timings, peer=PEER, floor=FLOOR, work=len(paths), unit="samples/CPU-s")
+        return {name: timings[PEER].median / timing.median for name, timing in timings.items() if name != PEER}
+
+    def _peer(self, modality: str, paths: list[Path]) -> dict[str, torch.Tensor]:
+        processor = self._processor
+        turns = [
+            {"role": "user", "content": [{"type": modality}, {"type": "text", "text": media.QUESTION}]},
+            {"role": "assistant", "content": media.ANSWER},
+        ]
+        text = processor.apply_chat_template([turns] * len(paths), tokenize=False)
+        part = getattr(processor, f"{modality}_processor")
+        size = {"shortest_edge": part.size["shortest_edge"], "longest_edge": MAX_PIXELS[modality]}
+        if modality == "image":
+            given: dict[str, Any] = {"images": [Image.open(path) for path in paths]}
+        else:
+
+            def sample(metadata: Any, **_: Any) -> list[int]:
+                return part.sample_frames(metadata, fps=2).tolist()
+
+            loaded = [load_video(str(path), backend="pyav", sample_indices_fn=sample) for path in paths]
+            given = {"videos": [frames for frames, _ in loaded], "video_metadata": [about for _, about in loaded]}
+        return dict(processor(text=text, size=size, padding=True, return_tensors="pt", **given))
+
+    def _floor(self, modality: str, paths: list[Path]) -> Callable[[], object]:
+        files = [path.read_bytes() for path in paths]
+        if modality == "image":
+            width, height = Image.open(paths[0]).size
+            pixels = bytearray(3 * width * height)
+            return lambda: [simplejpeg.decode_jpeg(data, buffer=pixels) for data in files]
+        info = check_video(files[0])
+        entry = VideoEntry(("clip",), True, info.width, info.height, info.frames, info.fps)
+        (visual,), _ = self._inputs["exact"].plan_media([entry], room=self._configs["exact"].seq_length)
+        return lambda: [deque(decode_frames(data, visual.frame_indices, info.frames), 0) for data in files]
 
 
-def collate(processor: Any, decode: Callable[[str], Any], paths: list[str]) -> dict[str, torch.Tensor]:
-    """The peer is spared the labels and the positions."""
-    turns = [
-        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]},
-        {"role": "assistant", "content": ANSWER},
-    ]
-    text = processor.apply_chat_template([turns] * len(paths), tokenize=False)
-    size = {"shortest_edge": processor.image_processor.size["shortest_edge"], "longest_edge": MAX_PIXELS}
-    images = [decode(path) for path in paths]
-    return dict(processor(text=text, images=images, size=size, padding=True, return_tensors="pt"))
-
-
-def cpu_seconds(batches: Iterable[Any]) -> float:
-    """Of this process and of the workers, which have ended by the time the iteration has."""
-    before = sum(os.times()[:4])
-    for _ in batches:
-        pass
-    return sum(os.times()[:4]) - before
+def _error(fast: Batch, exact: Batch) -> str:
+    levels = (fast.imgs.float() - exact.imgs).abs()
+    if not fast.text.equal(exact.text) or levels.mean() >= 1:
+        raise SystemExit(f"Fast decoding changed the tokens, or is off by {levels.mean():.2f} levels on average.")
+    return f"{levels.mean():.2f} levels on average and {levels.max():.0f} at most"
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", type=Path, help="a Qwen2-VL folder, with or without weights; default: a tiny one")
-    parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--runs", type=int, default=3, help="the median is reported")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path, help="a checkpoint folder, with or without weights; default: a tiny one")
+    parser.add_argument("--photographs", type=Path, help="a folder of JPEG files; default: synthetic pictures")
+    parser.add_argument("--video", type=Path, help="a video file; default: 4 s of 720p H.264 that pan over a picture")
+    parser.add_argument("--workers", type=int, default=1, help="on each side")
+    parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args(argv)
 
-    config = DataConfig(shuffle=False, workers=options.workers, max_pixels=MAX_PIXELS)
-    ratios: dict[str, list[float]] = {name: [] for name in DECODERS}
-    with tempfile.TemporaryDirectory() as scratch:
-        model = options.model or write_tiny_model(Path(scratch) / "model")
-        inputs, processor = Qwen2VLInputs(model, config), AutoProcessor.from_pretrained(model)
+    print(describe_machine() + "; our workers keep the memory that they free" * bool(options.workers))
+    # FFmpeg starts a thread for each core that it may use, and transformers has no setting for it.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-max(options.workers, 1) :])
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        contest = Contest(options.model or write_tiny_model(scratch / "model"), options.workers, options.runs)
+        speeds = []
         for size, samples in SAMPLES_BY_SIZE.items():
-            folder = Path(scratch) / "{}x{}".format(*size)
-            paths = write_samples(folder, size)
-            ours = open_loader(folder / "shards", inputs, config, split="train", batch_size=BATCH_SIZE, repeat=False)
-            loaders: dict[str, Iterable[Any]] = {"ours": ours}
-            found = next(iter(ours)).to_transformers()
-            for name, decode in DECODERS.items():
-                peer = partial(collate, processor, decode)
-                for key, expected in peer(paths[:BATCH_SIZE]).items():
-                    torch.testing.assert_close(found[key], expected, rtol=0, atol=1e-6)
-                loaders[name] = DataLoader(paths, BATCH_SIZE, num_workers=options.workers, collate_fn=peer)
+            folder = scratch / "{}x{}".format(*size)
+            folder.mkdir()
+            pictures = media.photographs(options.photographs, size, most=BATCH_SIZES["image"])
+            for number, picture in enumerate(pictures):
+                picture.save(folder / f"{number}.jpg", quality=90)
+            paths = [folder / f"{number % len(pictures)}.jpg" for number in range(samples)]
+            kilobytes = statistics.fmean(path.stat().st_size for path in paths) / 1000
+            speeds.append(contest.run(f"{folder.name} JPEG, {kilobytes:,.0f} kB", folder, "image", paths))
+        means = [f"{name} {statistics.geometric_mean(each[name] for each in speeds):.2f}x" for name in speeds[0]]
+        print(f"\nGeometric mean of the speeds over the peer's: {', '.join(means)}")
 
-            runs = [{name: cpu_seconds(loader) for name, loader in loaders.items()} for _ in range(options.runs)]
-            rates = {name: samples / statistics.median(run[name] for run in runs) for name in loaders}
-            for name in DECODERS:
-                ratios[name].append(rates["ours"] / rates[name])
-            listed = ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
-            print(f"{folder.name} ({Path(paths[0]).stat().st_size // 1000} kB), samples per CPU-second: {listed}")
-    for name, values in ratios.items():
-        print(f"{statistics.geometric_mean(values):.2f}x the processor with images from {name} (geometric mean)")
+        (scene,) = media.photographs(options.photographs, (1920, 1080), most=1)
+        clip = options.video or media.write_clip(scratch / "clip.mp4", scene)
+        contest.run(f"{clip.name}, {clip.stat().st_size / 1000:,.0f} kB", scratch / "video", "video", [clip] * CLIPS)

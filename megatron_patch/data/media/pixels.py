@@ -1,75 +1,106 @@
-"""Media to uint8 tensors, level for level as transformers' torchvision backend resizes them."""
+"""Media to uint8 tensors, level for level as transformers' torchvision backend resizes them unless `fast` is set."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
-from torchvision.io import ImageReadMode, decode_jpeg
+from PIL import Image
+from torch.nn.functional import interpolate
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.image import decode_image, open_image, upright_turn
+from megatron_patch.data.media.image import open_image, upright_rgb, upright_turn
+from megatron_patch.data.media.jpeg import choose_reduction, decode_jpeg, is_plain_jpeg
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
 
 #: A file's bytes, or an image that is already decoded to uint8 [3, height, width].
 type Member = bytes | torch.Tensor
 
+_SIDEWAYS = {Image.Transpose[name] for name in ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")}
 
-def load_frames(visual: Visual, members: Mapping[str, Member]) -> list[torch.Tensor]:
-    """uint8 [3, height, width] each. Frames are resized as they are decoded, so only one is ever at full size."""
+
+def load_frames(visual: Visual, members: Mapping[str, Member], fast: bool = False) -> list[torch.Tensor]:
+    """uint8 [3, height, width] each. Frames are resized as they are decoded, so only one is ever at full size.
+
+    With `fast`, a JPEG that is much larger than needed is scaled down by its decoder. Nothing else changes.
+    """
     frames = []
-    for frame in _decode(visual, members):
-        # A video's frames may change size; they all take the size planned from its first.
-        if visual.modality == "image" and frame.shape[1:] != visual.source_size:
-            raise MediaError("has another size than its record says", visual.members[0])
-        frames.append(resize(frame, list(visual.size), InterpolationMode.BICUBIC, antialias=True))
+    for name in visual.members:
+        if name not in members:
+            raise MediaError("is missing from its shard", name)
+        member = members[name]
+        scalable = fast and isinstance(member, bytes) and visual.frame_indices is None
+        if scalable and (small := _scaled_jpeg(bytes(member), visual)) is not None:
+            frames.append(small)
+            continue
+        for frame in _decode(member, visual):
+            # A video's frames may change size; they all take the size planned from its first.
+            if visual.modality == "image" and frame.shape[1:] != visual.source_size:
+                raise MediaError("has another size than its record says", name)
+            frames.append(resize(frame, list(visual.size), InterpolationMode.BICUBIC, antialias=True))
     return frames
 
 
-def patchify(frames: list[torch.Tensor], patch_size: int, merge_size: int, temporal_patch_size: int) -> torch.Tensor:
-    """[patches, 3 * temporal * patch * patch], with the patches that merge into one token next to each other.
+def patchify(
+    frames: list[torch.Tensor], patch_size: int, merge_size: int, temporal_patch_size: int, out: torch.Tensor
+) -> None:
+    """Fills `out`, [patches, 3 * temporal * patch * patch], with the patches of one token next to each other.
 
     The last frame is repeated to fill the last temporal patch.
     """
     frames = frames + frames[-1:] * (-len(frames) % temporal_patch_size)
     rows, columns = (side // (patch_size * merge_size) for side in frames[0].shape[1:])
-    steps = len(frames) // temporal_patch_size
-    shape = (steps, rows, columns, merge_size, merge_size, 3, temporal_patch_size, patch_size, patch_size)
-    patches = torch.empty(shape, dtype=torch.uint8)
+    patches = out.view(len(frames) // temporal_patch_size, -1, 3, temporal_patch_size, patch_size**2).numpy()
     for number, frame in enumerate(frames):
         step, within = divmod(number, temporal_patch_size)
-        blocks = frame.reshape(3, rows, merge_size, patch_size, columns, merge_size, patch_size)
-        patches[step, :, :, :, :, :, within] = blocks.permute(1, 4, 2, 5, 0, 3, 6)
-    return patches.view(-1, 3 * temporal_patch_size * patch_size**2)
+        # Two copies with long inner loops take half the time of one with short ones. The first moves a whole line of
+        # a patch as one item, and the second separates the colours.
+        pixels = np.ascontiguousarray(frame.permute(1, 2, 0).numpy())
+        lines = pixels.reshape(-1).view(f"V{3 * patch_size}").reshape(rows, merge_size, patch_size, columns, merge_size)
+        gathered = lines.transpose(0, 3, 1, 4, 2).ravel().view(np.uint8)
+        patches[step, :, :, within] = gathered.reshape(-1, patch_size**2, 3).transpose(0, 2, 1)
 
 
 def image_tensor(data: bytes) -> torch.Tensor:
     """Upright uint8 [3, height, width]."""
     with open_image(data) as image:
-        if image.format == "JPEG" and image.mode == "RGB" and upright_turn(image) is None:
-            # The same levels as Pillow gives, without its two copies. Pillow judges whatever this decoder refuses.
-            try:
-                with warnings.catch_warnings(action="ignore"):  # the bytes are read-only, and only read
-                    return decode_jpeg(torch.frombuffer(data, dtype=torch.uint8), ImageReadMode.RGB)
-            except RuntimeError:
-                pass
-    return _channels_first(np.array(decode_image(data)))
+        pixels = decode_jpeg(data, image) if is_plain_jpeg(image) and upright_turn(image) is None else None
+        return _channels_first(np.array(upright_rgb(image)) if pixels is None else pixels)
 
 
-def _decode(visual: Visual, members: Mapping[str, Member]) -> Iterator[torch.Tensor]:
-    for name in visual.members:
-        if name not in members:
-            raise MediaError("is missing from its shard", name)
-        member = members[name]
-        if isinstance(member, torch.Tensor):
-            yield member
-        elif visual.frame_indices is None:
-            yield image_tensor(member)
-        else:
-            yield from map(_channels_first, decode_frames(member, visual.frame_indices))
+def _scaled_jpeg(data: bytes, visual: Visual) -> torch.Tensor | None:
+    """The finished frame, or None where the decoder cannot help."""
+    reduction = choose_reduction(visual.source_size, visual.size)
+    if reduction == 1:
+        return None
+    with open_image(data) as image:
+        if not is_plain_jpeg(image):
+            return None
+        turn = upright_turn(image)
+        order = -1 if turn in _SIDEWAYS else 1
+        stored, target = visual.source_size[::order], visual.size[::order]
+        pixels = decode_jpeg(data, image, reduction) if stored == (image.height, image.width) else None
+    if pixels is None:
+        return None
+    # The last row and column may lie partly outside the picture, so scales taken from the array's size would shift
+    # everything. torch rounds the output's size down, hence the margin.
+    scales = [new * reduction / old + 1e-9 for old, new in zip(stored, target, strict=True)]
+    frame = interpolate(_channels_first(pixels)[None], scale_factor=scales, mode="bicubic", antialias=True)[0]
+    if turn is None:
+        return frame
+    return _channels_first(np.array(Image.fromarray(frame.permute(1, 2, 0).numpy()).transpose(turn)))
+
+
+def _decode(member: Member, visual: Visual) -> Iterator[torch.Tensor]:
+    if isinstance(member, torch.Tensor):
+        yield member
+    elif visual.frame_indices is None:
+        yield image_tensor(member)
+    else:
+        yield from map(_channels_first, decode_frames(member, visual.frame_indices, visual.source_frames))
 
 
 def _channels_first(pixels: np.ndarray) -> torch.Tensor:
+    """A view: torch's vectorised resizer is fastest while the colours of a pixel stay together in memory."""
     return torch.from_numpy(np.ascontiguousarray(pixels)).permute(2, 0, 1)

@@ -15,6 +15,7 @@ from av.video.stream import VideoStream
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.limits import MAX_FRAME_PIXELS, check_frame_count, check_size
+from megatron_patch.data.media.seeking import can_seek, seek_frames
 
 # Playlist formats are left out, because they make FFmpeg open other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
@@ -41,7 +42,7 @@ def check_video(data: bytes) -> VideoInfo:
                 if frame.is_corrupt:
                     raise MediaError("is a damaged video", f"frame {frames}")
                 if frames == 0:
-                    height, width, _ = _upright_rgb(frame).shape
+                    height, width, _ = _upright_rgb(frame, VideoReformatter()).shape
                 frames += 1
                 check_frame_count(frames)
         if frames == 0:
@@ -52,14 +53,26 @@ def check_video(data: bytes) -> VideoInfo:
         return VideoInfo(width, height, frames, float(rate))
 
 
-def decode_frames(data: bytes, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    """Yields uint8 [height, width, 3] for each of the rising indices."""
+def decode_frames(data: bytes, indices: Sequence[int], total: int | None = None) -> Iterator[np.ndarray]:
+    """Yields uint8 [height, width, 3] for each of the rising indices.
+
+    `total`, the number of frames in the file, lets it pass over frames that it does not need.
+    """
     wanted = Counter(indices)
+    converter = VideoReformatter()
+    if total is not None:
+        with _open_video(data) as (container, stream):
+            distinct = list(wanted)
+            found = seek_frames(container, stream, distinct, total) if can_seek(container, stream) else ()
+            for index, frame in zip(distinct, found, strict=False):
+                yield from [_upright_rgb(frame, converter)] * wanted.pop(index)
+    if not wanted:
+        return
     with _open_video(data) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             if index in wanted:
-                yield from [_upright_rgb(frame)] * wanted[index]
-            if index == indices[-1]:
+                yield from [_upright_rgb(frame, converter)] * wanted.pop(index)
+            if not wanted:
                 return
     raise MediaError("is a video with fewer frames than its record says")
 
@@ -87,8 +100,8 @@ def _open_video(data: bytes) -> Iterator[tuple[InputContainer, VideoStream]]:
             raise MediaError("is a damaged video", str(error)) from None
 
 
-def _upright_rgb(frame: av.VideoFrame) -> np.ndarray:
+def _upright_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
     # Not PyAV's shared converter: its threads do not survive a fork, and a worker would wait for them for ever.
-    rgb = VideoReformatter().reformat(frame, format="rgb24", threads=1)
+    rgb = converter.reformat(frame, format="rgb24", threads=1)
     # Both the display matrix and rot90 count anticlockwise.
     return np.rot90(rgb.to_ndarray(), round(frame.rotation / 90))

@@ -16,6 +16,7 @@ class Visual:
     grid: tuple[int, int, int]  #: patches in time, height and width
     tokens: int
     seconds_per_grid: float = 0.0  #: between two steps of a video's time axis, at the rate actually sampled
+    source_frames: int | None = None  #: in a video file, as the record gives them
 
 
 @dataclass(frozen=True)

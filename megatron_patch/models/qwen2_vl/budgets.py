@@ -62,6 +62,7 @@ class Budgets:
             size,
             *self._grid_and_tokens(math.ceil(len(indices) / self.temporal_patch_size), size),
             seconds_per_grid=self.temporal_patch_size / sampled_fps,
+            source_frames=video.frames if video.container else None,
         )
 
     def _sample_frames(self, video: VideoEntry) -> tuple[int, ...]:

@@ -49,6 +49,7 @@ class Qwen2VLInputs:
         self.control_ids = frozenset(added[name] for name in _CONTROL_TOKENS if name in added)
 
         self.budgets, self._shrinking = self._files.budgets(data)
+        self._fast = data.decode == "fast"
         self.pixel_mean, self.pixel_std = self._files.mean, self._files.std
         self._tokens_per_second = self._time_scale(config.vision_config)
         self.patch_format = PatchFormat(
@@ -69,10 +70,12 @@ class Qwen2VLInputs:
             budgets, visuals = smaller, [smaller.plan(entry) for entry in entries]
         return visuals, visuals != planned
 
-    def patches(self, visual: Visual, members: Mapping[str, Member]) -> torch.Tensor:
+    def frames(self, visual: Visual, members: Mapping[str, Member]) -> list[torch.Tensor]:
+        return load_frames(visual, members, self._fast)
+
+    def write_patches(self, visual: Visual, frames: list[torch.Tensor], out: torch.Tensor) -> None:
         frames_per_patch = self.budgets.temporal_patch_size if visual.modality == "video" else 1
-        frames = load_frames(visual, members)
-        return patchify(frames, self.budgets.patch_size, self.budgets.merge_size, frames_per_patch)
+        patchify(frames, self.budgets.patch_size, self.budgets.merge_size, frames_per_patch, out)
 
     def positions(self, length: int, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         return mrope_positions(length, spans, self.budgets.merge_size, self._tokens_per_second)

@@ -1,5 +1,6 @@
 """The Energon task encoder of the chat task. Our loaders call its hooks, and so can Energon's own."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,8 +10,10 @@ import numpy as np
 import torch
 from megatron.energon import SkipSample, TaskEncoder, VQASample, stateless
 
+from megatron_patch.data.arena import result_bytes
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member
+from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip, SkipLog, Skipped, modality_of
@@ -42,7 +45,7 @@ class ChatTaskEncoder(TaskEncoder):
             text=piece.ids,
             target=target,
             positions=self._inputs.positions(piece.length, piece.spans),
-            visuals=[(visual, self._inputs.patches(visual, members)) for _, visual in piece.spans],
+            visuals=[(visual, self._inputs.frames(visual, members)) for _, visual in piece.spans],
             sample_lengths=[piece.length],
         )
 
@@ -97,14 +100,14 @@ class ChatTaskEncoder(TaskEncoder):
             positions[:, row, :length] = sample.positions
 
         visuals = [visual for sample in samples for visual in sample.visuals]
-        images = [(visual, patches) for visual, patches in visuals if visual.modality == "image"]
-        videos = [(visual, patches) for visual, patches in visuals if visual.modality == "video"]
+        images = [(visual, frames) for visual, frames in visuals if visual.modality == "image"]
+        videos = [(visual, frames) for visual, frames in visuals if visual.modality == "video"]
         form = self._inputs.patch_format
         return Batch(
             __key__=[sample.__key__ for sample in samples],
             __restore_key__=(),
-            imgs=_join([patches for _, patches in images], 3 * form.patch_size**2),
-            videos=_join([patches for _, patches in videos], 3 * form.temporal_patch_size * form.patch_size**2),
+            imgs=self._patches(images, 3 * form.patch_size**2),
+            videos=self._patches(videos, 3 * form.temporal_patch_size * form.patch_size**2),
             image_thw_grids=torch.tensor([visual.grid for visual, _ in images], dtype=torch.int64).view(-1, 3),
             video_thw_grids=torch.tensor([visual.grid for visual, _ in videos], dtype=torch.int64).view(-1, 3),
             second_per_grid_ts=torch.tensor([visual.seconds_per_grid for visual, _ in videos], dtype=torch.float32),
@@ -116,6 +119,14 @@ class ChatTaskEncoder(TaskEncoder):
             sample_lengths=[sample.sample_lengths for sample in samples],
             patch_format=form,
         )
+
+    def _patches(self, visuals: list[tuple[Visual, list[torch.Tensor]]], width: int) -> torch.Tensor:
+        """Cut only now, so that they are written straight to where the trainer reads them."""
+        counts = [math.prod(visual.grid) for visual, _ in visuals]
+        patches = result_bytes(sum(counts), width)
+        for (visual, frames), part in zip(visuals, patches.split(counts), strict=True):
+            self._inputs.write_patches(visual, frames, part)
+        return patches
 
     def _filler(self) -> EncodedSample:
         """One token without a label, for a row whose media failed to decode."""
@@ -133,9 +144,3 @@ class ChatTaskEncoder(TaskEncoder):
         reason, detail = (error.reason, error.detail) if isinstance(error, Skip) else ("bad_media", f"a file {error}")
         self.skipped += self._skip_log.count([Skipped(reason, modality, key, detail)])
         return SkipSample()
-
-
-def _join(patches: list[torch.Tensor], width: int) -> torch.Tensor:
-    if len(patches) == 1:
-        return patches[0]
-    return torch.cat(patches) if patches else torch.empty((0, width), dtype=torch.uint8)

@@ -26,8 +26,11 @@ class ChatInputs(Protocol):
     def plan_media(self, entries: Sequence[ImageEntry | VideoEntry], room: int) -> tuple[list[Visual], bool]:
         """Sizes that total at most `room` tokens where the budgets allow it, and whether that took shrinking."""
 
-    def patches(self, visual: Visual, members: Mapping[str, Member]) -> torch.Tensor:
-        """uint8 [patches, values]. Raises MediaError."""
+    def frames(self, visual: Visual, members: Mapping[str, Member]) -> list[torch.Tensor]:
+        """Decoded and resized: uint8 [3, height, width] each. Raises MediaError."""
+
+    def write_patches(self, visual: Visual, frames: list[torch.Tensor], out: torch.Tensor) -> None:
+        """Fills the visual's part of a batch: uint8 [patches, values]."""
 
     def positions(self, length: int, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         """int64 [3, length]. A span is the index of a visual's first token, and the visual."""

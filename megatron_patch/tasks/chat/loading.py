@@ -1,8 +1,11 @@
 """The chat task's loaders. None needs a process group."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.data.balance import Exchange
 from megatron_patch.data.batches import BatchLoader
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.loader import StepLoader
@@ -10,6 +13,10 @@ from megatron_patch.data.rows import RowJobs
 from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.sample import TokenizedSample
+
+#: The work of training on samples of these lengths, with this many labels and these frames (patches high and wide).
+type Estimate = Callable[[list[int], int, list[tuple[int, int]]], float]
 
 
 def open_loader(
@@ -34,6 +41,8 @@ def training_loader(
     dp_rank: int,
     dp_size: int,
     seed: int,
+    estimate: Estimate | None = None,
+    exchange: Exchange | None = None,
 ) -> StepLoader[Batch]:
     config.validate()
     return StepLoader(
@@ -45,7 +54,14 @@ def training_loader(
         dp_rank=dp_rank,
         dp_size=dp_size,
         seed=seed,
+        cost=partial(sample_cost, estimate) if estimate else None,
+        exchange=exchange,
     )
+
+
+def sample_cost(estimate: Estimate, sample: TokenizedSample) -> float:
+    frames = [visual.grid[1:] for _, visual in sample.spans for _ in range(visual.grid[0])]
+    return estimate([sample.length], int(sample.labelled[1:].sum()), frames)
 
 
 def validation_batches(

@@ -45,7 +45,7 @@ class EncodedSample(Sample):
     text: np.ndarray  #: [length]
     target: np.ndarray  #: [length], shifted within each sample
     positions: np.ndarray  #: [3, length], from 0 in each sample
-    visuals: list[tuple[Visual, torch.Tensor]]  #: each with its uint8 patches
+    visuals: list[tuple[Visual, list[torch.Tensor]]]  #: each with its resized frames
     sample_lengths: list[int]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from bisect import bisect_left
 
 import numpy as np
 
@@ -71,16 +72,13 @@ class RecordTokenizer:
 
         ids, labelled, spans = self._expand(short_ids, short_labelled, visuals)
         blocks = [(first - before, first + visual.tokens + after) for first, visual in spans]
-        return [
-            _sample(
-                key,
-                ids[start:end],
-                labelled[start:end],
-                [(first - start, visual) for first, visual in spans if start <= first < end],
-                shrunk and start == 0,
-            )
-            for start, end in split_document(len(ids), blocks, self._seq_length)
-        ]
+        firsts = [first for first, _ in spans]
+        pieces = []
+        for start, end in split_document(len(ids), blocks, self._seq_length):
+            inside = spans[bisect_left(firsts, start) : bisect_left(firsts, end)]
+            moved = [(first - start, visual) for first, visual in inside]
+            pieces.append(_sample(key, ids[start:end], labelled[start:end], moved, shrunk and start == 0))
+        return pieces
 
     def _check_fits(self, text_tokens: int, media_tokens: int) -> None:
         if text_tokens + media_tokens > self._seq_length:

@@ -1,6 +1,7 @@
 """Text to token ids, in which users' text can never produce a control token."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -73,4 +74,6 @@ class TextTokenizer:
             raise Skip("bad_text", "the tokenizer can only write its text with a control token")
         if not spans or spans == [(0, len(text))]:
             return ids, [bool(spans)] * len(ids)
-        return ids, [any(start < last and first < end for first, last in spans) for start, end in encoding.offsets]
+        # A token can only be labelled by the first span that ends after its start.
+        firsts, lasts = [*(first for first, _ in spans), len(text)], [last for _, last in spans]
+        return ids, [firsts[bisect_right(lasts, start)] < end for start, end in encoding.offsets]

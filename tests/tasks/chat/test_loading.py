@@ -66,8 +66,8 @@ def test_a_packed_step_counts_what_it_skipped_and_shrank(mixed, inputs):
 
 
 def test_refusals(mixed, inputs):
-    with pytest.raises(UserError, match="decode=fast is not available"):
-        open_loader(mixed, inputs, replace(CONFIG, decode="fast"), split="train", batch_size=1, repeat=True)
+    with pytest.raises(UserError, match="decode=rough is not available"):
+        open_loader(mixed, inputs, replace(CONFIG, decode="rough"), split="train", batch_size=1, repeat=True)
     with pytest.raises(UserError, match=r"val split .* is empty"):
         open_loader(mixed, inputs, CONFIG, split="val", batch_size=1, repeat=True)
     assert validation_batches(mixed, inputs, CONFIG, micro_batch_size=1, dp_rank=0, dp_size=1) == {}
