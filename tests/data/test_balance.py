@@ -150,9 +150,11 @@ def test_the_cost_is_the_models_count_of_the_work(noisy_models, chat_shards, tmp
 
 
 def test_balancing_changes_no_loss_gradient_or_weight_on_real_ranks(noisy_models, chat_shards, tmp_path):
+    """Under tensor parallelism, so that only some of the ranks read data."""
     keys = "train.steps=3 train.global_batch_size=8 train.micro_batch_size=2 data.packing=false optimizer.eps=1e-5"
+    keys += " parallel.tensor=2 data.workers=1"
     on, off = (
-        train(noisy_models("qwen2_5_vl"), chat_shards, tmp_path / way, f"{keys} data.workers=1 data.balance={way}", 2)
+        train(noisy_models("qwen2_5_vl"), chat_shards, tmp_path / way, f"{keys} data.balance={way}", 4)
         for way in ("true", "false")
     )
     for name in ("loss", "grad_norm", "tokens"):

@@ -16,6 +16,7 @@ from typing import Any
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import simplejpeg
 import torch
@@ -34,8 +35,8 @@ from megatron_patch.tasks.chat.loading import open_loader
 from toolkits.benchmarks import media
 from toolkits.benchmarks.measure import cpu_seconds, describe_machine, print_comparison, run_in_turn
 
-SAMPLES_BY_SIZE = {(640, 480): 96, (1920, 1080): 32, (4000, 3000): 12}
-CLIPS = 3
+SAMPLES_BY_SIZE = {(640, 480): 80, (1920, 1080): 24, (4000, 3000): 8}
+CLIPS = 2
 BATCH_SIZES = {"image": 4, "video": 1}
 MAX_PIXELS = {"image": 1280 * 28 * 28, "video": 768 * 28 * 28}
 PEER, FLOOR = "transformers", "decoding alone"
@@ -93,7 +94,8 @@ class Contest:
                 return part.sample_frames(metadata, fps=2).tolist()
 
             loaded = [load_video(str(path), backend="pyav", sample_indices_fn=sample) for path in paths]
-            given = {"videos": [frames for frames, _ in loaded], "video_metadata": [about for _, about in loaded]}
+            videos, metadata = map(list, zip(*loaded, strict=True))
+            given = {"videos": videos, "video_metadata": metadata, "cap_pixels_per_frame": False}
         return dict(processor(text=text, size=size, padding=True, return_tensors="pt", **given))
 
     def _floor(self, modality: str, paths: list[Path]) -> Callable[[], object]:

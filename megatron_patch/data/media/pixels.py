@@ -86,7 +86,8 @@ def _scaled_jpeg(data: bytes, visual: Visual) -> torch.Tensor | None:
     # The last row and column may lie partly outside the picture, so scales taken from the array's size would shift
     # everything. torch rounds the output's size down, hence the margin.
     scales = [new * reduction / old + 1e-9 for old, new in zip(stored, target, strict=True)]
-    frame = interpolate(_channels_first(pixels)[None], scale_factor=scales, mode="bicubic", antialias=True)[0]
+    batch = torch.from_numpy(pixels).view(1, *pixels.shape).permute(0, 3, 1, 2)  # strides that say "channels last"
+    frame = interpolate(batch, scale_factor=scales, mode="bicubic", antialias=True)[0]
     if turn is None:
         return frame
     return _channels_first(np.array(Image.fromarray(frame.permute(1, 2, 0).numpy()).transpose(turn)))
