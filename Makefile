@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Many servers still pin transformers 4. The tests load exports with it too, from a folder of its own.
 TRANSFORMERS4 := .venv/transformers4
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-gpu gpu lint
 
 install: .venv/installed
 
@@ -16,6 +16,11 @@ test: .venv/installed $(TRANSFORMERS4)/installed
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# One 80 GB GPU holds the 3B model and its optimizer with either a small micro-batch or recomputation.
+gpu: test-gpu
+	$(BIN)/python -m toolkits.benchmarks step --micro-batch 4 $(BENCHMARK)
+	$(BIN)/python -m toolkits.benchmarks step --micro-batch 32 $(BENCHMARK) train.recompute=full
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -5,9 +5,11 @@ Megatron is imported inside the functions: after the device is chosen, and befor
 
 import functools
 import importlib.util
+import os
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -104,6 +106,7 @@ def verify(
 ) -> "Verdict":
     from megatron_patch.runtime.launch import run_ranks
 
+    config = replace(config, train=replace(config.train, precision=config.train.precision or "fp32"))
     launch = _plan_launch(config, nproc)
     from megatron_patch.verification.run import run_verification
 
@@ -132,6 +135,8 @@ def convert(source: str, destination: Path, dtype: str | None = None) -> str:
 def _plan_launch(config: Config, nproc: int | None) -> "Launch":
     from megatron_patch.runtime.launch import plan_launch
 
+    if config.train.precision == "fp32":  # or Transformer Engine, cuDNN and NVIDIA's images would round to TF32
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     return plan_launch(
         select_device(config.runtime.device), nproc, config.parallel.replica_size, config.runtime.timeout_minutes
     )

@@ -1,5 +1,6 @@
 """Small files, and outputs that appear whole or not at all."""
 
+import itertools
 import json
 import os
 import shutil
@@ -30,6 +31,12 @@ def staged_folder(path: Path) -> Iterator[Path]:
         staging.rename(path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def set_aside(path: Path, label: str) -> Path:
+    """Renames it to NAME.LABEL, with a number if that is taken."""
+    names = (path.with_name(f"{path.name}.{label}{number if number > 1 else ''}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def read_json(path: Path) -> dict[str, Any]:

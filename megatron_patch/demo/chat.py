@@ -21,10 +21,10 @@ RANKS = 2
 TRAINING_ROWS, HELD_OUT_ROWS = 2400, 150
 SETTINGS = (
     f"parallel.tensor={RANKS}",
-    "train.steps=300",
+    "train.steps=400",
     "train.global_batch_size=32",
     "train.micro_batch_size=32",
-    "optimizer.lr=2e-3",
+    "optimizer.lr=1.2e-3",
     "data.packing=false",
     "data.workers=1",
 )
@@ -40,7 +40,8 @@ def run_demo(out: Path | None) -> None:
     training = draw_questions(out / "data", "train", TRAINING_ROWS, seed=0)
     held_out = draw_questions(out / "data", "held_out", HELD_OUT_ROWS, seed=1)
     corpus = ["user", "assistant", *(text for row in training for text in (row.question, row.answer))]
-    model = write_tiny_model(out / "model", "qwen2_vl", corpus=corpus)
+    # Its few rotary frequencies must all turn fast to tell two columns apart, and narrow layers want larger weights.
+    model = write_tiny_model(out / "model", "qwen2_vl", corpus=corpus, rope_theta=2.0, initializer_range=0.1)
 
     device = "cuda" if gpu_count() >= RANKS else "cpu"
     paths = (f"model.path={model}", f"data.path={out / 'shards'}", f"run.dir={out / 'run'}")

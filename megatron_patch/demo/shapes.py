@@ -39,7 +39,7 @@ def draw_questions(folder: Path, name: str, count: int, seed: int) -> list[Quest
 
 def _draw(rng: random.Random, colour: str, corner: str, background: str) -> Image.Image:
     image = Image.new("RGB", (SIDE, SIDE), (BACKGROUNDS[background] + rng.randint(-12, 12),) * 3)
-    half, size = SIDE // 2, rng.randint(16, 24)
+    half, size = SIDE // 2, rng.randint(20, 26)
     left, top = (half * place + rng.randint(0, half - size) for place in CORNERS[corner])
     canvas = ImageDraw.Draw(image)
     fill = tuple(level + rng.randint(-20, 20) for level in COLOURS[colour])

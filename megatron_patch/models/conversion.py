@@ -44,15 +44,21 @@ def write_huggingface(source: ModelSource, destination: Path, dtype: str | None 
 def _huggingface_tensors(source: ModelSource, dtype: str | None) -> Iterator[tuple[str, torch.Tensor]]:
     stored = _stored_names(source)
     for rule in source.mapping.rules:
-        fused = _read_whole(source, rule, getattr(torch, dtype) if dtype else _exact_type(source, rule, stored))
-        tensors = {name: fused.new_empty(as_rows(shape)) for name, shape in rule.sources.items()}
-        for name, region, view in rule.overlaps((0,) * fused.ndim, fused):
-            tensors[name][region] = view
-        del fused, view
+        exact = getattr(torch, dtype) if dtype else _exact_type(source, rule, stored)
+        tensors = _split(rule, _read_whole(source, rule, exact))
         for name, shape in rule.sources.items():
             for copy, stored_name in enumerate(stored[name]):
                 wanted = getattr(torch, dtype or source.tensor_types[stored_name])
                 yield stored_name, tensors[name].view(shape).to(wanted, copy=copy > 0)
+
+
+def _split(rule: Rule, fused: torch.Tensor) -> dict[str, torch.Tensor]:
+    if len(rule.rows) == 1 and rule.shape == as_rows(rule.sources[rule.rows[0].name]):  # spares the embedding a copy
+        return {rule.rows[0].name: fused}
+    tensors = {name: fused.new_empty(as_rows(shape)) for name, shape in rule.sources.items()}
+    for name, region, view in rule.overlaps((0,) * fused.ndim, fused):
+        tensors[name][region] = view
+    return tensors
 
 
 def _stored_names(source: ModelSource) -> dict[str, list[str]]:

@@ -16,9 +16,9 @@ def select_device(requested: str) -> str:
     """Resolves "auto". Call it before importing Megatron, which picks its kernels on import."""
     if requested == "cuda" and not gpu_count():
         raise UserError("runtime.device=cuda, but PyTorch sees no GPU. Use runtime.device=cpu, or check the driver.")
+    # Megatron overlaps tensor-parallel collectives with compute by the order of their launches, and warns without this.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if requested != "cpu" and gpu_count():
-        # Megatron overlaps tensor-parallel collectives with compute by the order in which it launches them.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
         return "cuda"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for gpu_only in ("transformer_engine", "apex", "amp_C"):

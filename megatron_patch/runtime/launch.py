@@ -89,6 +89,8 @@ def _describe(error: BaseException, rank: int) -> UserError:
 
 
 def _join[T](launch: Launch, job: Callable[[], T]) -> T:
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # SIGUSR1 kills torchrun, which would leave its ranks running
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
     store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(minutes=launch.timeout_minutes)))
     # torchrun's store outlives a restart of its ranks.
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

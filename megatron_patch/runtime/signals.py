@@ -8,9 +8,12 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 class StopRequest:
     """Notes a stop signal, for the loop to act on between steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, *numbers: int) -> None:
         self.signal_number = 0
-        for number in STOP_SIGNALS:
+        self.listen_for(*numbers)
+
+    def listen_for(self, *numbers: int) -> None:
+        for number in numbers:
             signal.signal(number, self._note)
 
     def _note(self, number: int, _: object) -> None:

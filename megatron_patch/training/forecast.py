@@ -42,10 +42,10 @@ def forecast(config: Config, device: str, ranks: int, make_task: Callable[[Model
     per_epoch = loader.samples_per_pass * steps / max(samples, 1)
     total = config.train.steps or math.ceil((config.train.epochs or 1) * per_epoch)
     lines = [
-        f"Layout   {layout}; {layout.ranks} ranks",
+        f"Layout   {layout}; {layout.ranks} rank(s)",
         f"Data     {loader.samples_per_pass:,} training samples in {loader.streams} streams",
-        f"         {samples / steps:,.1f} samples and {tokens / steps:,.0f} tokens per step, from the first {steps} "
-        f"steps, which skipped {skipped} samples",
+        f"         {samples / steps:,.1f} samples and {tokens / steps:,.0f} tokens per step, from the first "
+        f"{steps * config.train.global_batch_size} rows, which skipped {skipped} samples",
         f"Steps    {per_epoch:,.1f} per epoch, {total:,} in all",
         "",
         f"Each rank's estimated memory in GiB, for the largest micro-batch seen ({largest.tokens:,} tokens):",

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
 
@@ -22,6 +23,7 @@ class Optimizer:
     def __init__(self, engine: Engine, config: OptimizerConfig) -> None:
         self.engine, self.config = engine, config
         self.updates = 0
+        self._frozen: list[ShardedTensor] = []
         model_config = engine.stages[0].config
         settings = MegatronOptimizerConfig(
             lr=config.lr,
@@ -69,10 +71,21 @@ class Optimizer:
         self._sharded.zero_grad()
         return norm
 
-    def load_weights(self, weights: Weights) -> None:
-        """In bf16 the fp32 masters are read too, rather than copied from the rounded weights."""
-        model = [block for blocks in self.engine.placements.values() for block in blocks]
-        weights.fill([*model, *(self._master_blocks() if self.engine.stages[0].config.bf16 else ())])
+    def load_weights(self, weights: Weights, exact_in_bf16: bool = True) -> None:
+        """In bf16 the fp32 masters are read too, rather than copied from the rounded weights.
+
+        Frozen weights have no master. Where bf16 would round them, exact copies wait in host memory to be saved.
+        """
+        placements = self.engine.placements
+        wanted = [block for blocks in placements.values() for block in blocks]
+        frozen = (block for parameter, blocks in placements.items() if not parameter.requires_grad for block in blocks)
+        self._frozen = [block for block in frozen if is_main_replica(block.replica_id)]
+        if self.engine.stages[0].config.bf16:
+            wanted += self._master_blocks()
+            if not exact_in_bf16:
+                self._frozen = [replace(b, data=torch.empty(b.data.shape), dtype=torch.float32) for b in self._frozen]
+                wanted += self._frozen
+        weights.fill(wanted)
 
     def load_moments(self, checkpoint: Weights, updates: int) -> None:
         self.updates = updates
@@ -83,8 +96,7 @@ class Optimizer:
         """Each weight once, at its full precision, and the moments."""
         if not self.updates:
             self._start_moments(0)
-        frozen = [blocks for parameter, blocks in self.engine.placements.items() if not parameter.requires_grad]
-        return [*self._master_blocks(), *self._moment_blocks(), *(block for blocks in frozen for block in blocks)]
+        return [*self._master_blocks(), *self._moment_blocks(), *self._frozen]
 
     def gradient_blocks(self) -> Iterator[ShardedTensor]:
         """The parts of the gradient that this rank would step with."""

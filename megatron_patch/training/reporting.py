@@ -12,14 +12,18 @@ from typing import Any
 from megatron_patch.config.schema import Config
 from megatron_patch.files import write_text
 
+METRICS = "metrics.jsonl"
 SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 class Reporter:
     def __init__(self, config: Config, run_id: str, resumed_step: int | None) -> None:
         folder = Path(config.run.dir)
-        self._path = folder / "metrics.jsonl"
-        self._forget_after(-1 if resumed_step is None else resumed_step)
+        self._path = folder / METRICS
+        # Later steps will be taken again.
+        kept = [] if resumed_step is None else [line for line in read_metrics(folder) if line["step"] <= resumed_step]
+        write_text(self._path, "".join(json.dumps(line) + "\n" for line in kept))
+        self.evaluated_steps = {line["step"] for line in kept if "eval_loss" in line}
         self._printed_at = float("-inf")
         self._line_is_open = False
         self._tensorboard = self._wandb = None
@@ -77,14 +81,14 @@ class Reporter:
         if self._wandb:
             self._wandb.log(numbers)
 
-    def _forget_after(self, step: int) -> None:
-        """Drops the lines of steps that will be taken again, and a last line that was cut short."""
-        kept = []
-        for line in self._path.read_bytes().split(b"\n")[:-1] if self._path.exists() else ():
-            with contextlib.suppress(ValueError):
-                if json.loads(line)["step"] <= step:
-                    kept.append(line.decode() + "\n")
-        write_text(self._path, "".join(kept))
+
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    """The whole lines of metrics.jsonl. A run that was killed may have left a part of one."""
+    path, lines = run_dir / METRICS, []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
 
 
 def _progress_line(metrics: dict[str, Any], total_steps: int) -> str:

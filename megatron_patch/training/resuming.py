@@ -4,16 +4,34 @@ import hashlib
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.huggingface import is_hub_id
-from megatron_patch.checkpoint.manifest import MANIFEST, DamagedCheckpointError, Manifest, saved_checkpoints
+from megatron_patch.checkpoint.manifest import (
+    MANIFEST,
+    DamagedCheckpointError,
+    Manifest,
+    checkpoint_path,
+    saved_checkpoints,
+)
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
+from megatron_patch.files import set_aside
 from megatron_patch.models.locate import locate
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank
 
+#: They decide what a row holds. The loader itself checks the keys that decide the samples' order.
+ROW_KEYS = (
+    "seq_length",
+    "packing",
+    "packing_buffer",
+    "max_pixels",
+    "video_max_pixels",
+    "video_max_frames",
+    "video_fps",
+)
 SAMPLED_BYTES = 1 << 20
 
 
@@ -23,13 +41,12 @@ class TrainingState:
 
     model_path: str  #: what the run started from
     model: str | None  #: its `model_identity`
-    frozen: list[str]
+    settings: dict[str, Any]  #: `fixed_settings`
     step: int = 0
     samples: int = 0  #: consumed, skipped ones included
     skipped: int = 0
     updates: int = 0  #: steps that changed the weights
     streams: dict[str, str] = field(default_factory=dict)  #: each stream's position
-    eval_loss: float | None = None  #: None unless it was evaluated at this step
 
 
 def newest_whole_checkpoint(run_dir: Path, everyone: dist.ProcessGroup) -> Path | None:
@@ -44,17 +61,16 @@ def newest_whole_checkpoint(run_dir: Path, everyone: dist.ProcessGroup) -> Path 
         if problem := next(filter(None, from_all_ranks(everyone, problem)), None):
             damaged[folder] = problem
         else:
-            on_first_rank(everyone, lambda: _set_aside(damaged))
+            on_first_rank(everyone, lambda: _retire(damaged))
             return folder
     if damaged:
         raise UserError(f"{next(iter(damaged.values()))} No earlier one is whole. Restore one, or use a new run.dir.")
     return None
 
 
-def _set_aside(damaged: dict[Path, str]) -> None:
+def _retire(damaged: dict[Path, str]) -> None:
     for folder, problem in damaged.items():
-        copies = len(list(folder.parent.glob(f"{folder.name}.damaged*")))
-        aside = folder.rename(folder.with_name(f"{folder.name}.damaged{copies or ''}"))
+        aside = set_aside(folder, "damaged")
         print(f"warning: {problem} It is now {aside.name}; using the one before it.", file=sys.stderr, flush=True)
 
 
@@ -75,17 +91,31 @@ def model_identity(path: str) -> str | None:
     return digest.hexdigest() if files else None
 
 
+def fixed_settings(config: Config) -> dict[str, Any]:
+    frozen = f"[{','.join(sorted(set(config.model.freeze)))}]"
+    return {"model.freeze": frozen} | {f"data.{key}": getattr(config.data, key) for key in ROW_KEYS}
+
+
 def check_can_resume(state: TrainingState, config: Config) -> None:
-    """The loader checks its own keys."""
-    path, run_dir = config.model.path, Path(config.run.dir)
-    named_again = path and path != state.model_path and not Path(path).resolve().is_relative_to(run_dir.resolve())
-    if path and named_again and model_identity(path) not in (None, state.model):
+    run_dir, now = Path(config.run.dir), fixed_settings(config)
+    if config.model.path and config.model.path != state.model_path:
+        _check_same_model(state, config.model.path, run_dir)
+    if changed := [f"{key}={'null' if was is None else was}" for key, was in state.settings.items() if now[key] != was]:
+        raise UserError(
+            f"This run can only resume as it started, with {' '.join(changed)}. "
+            f"Change that back, or start a new run.dir with model.path={run_dir}."
+        )
+
+
+def _check_same_model(state: TrainingState, path: str, run_dir: Path) -> None:
+    named = Path(path).resolve()
+    if named.parent == (run_dir / "checkpoints").resolve() and named != checkpoint_path(run_dir, state.step).resolve():
+        raise UserError(
+            f"model.path={path} is not this run's newest checkpoint, which is at step {state.step}. To roll back, "
+            "move the later checkpoints away and leave model.path as it was. To branch off, use a new run.dir."
+        )
+    if not named.is_relative_to(run_dir.resolve()) and model_identity(path) not in (None, state.model):
         raise UserError(
             f"{run_dir} holds a run that started from {state.model_path}, and model.path={path} is another model. "
             "Change it back to resume, or use a new run.dir."
-        )
-    if sorted(set(config.model.freeze)) != state.frozen:
-        raise UserError(
-            f"This run cannot resume with other frozen parts: model.freeze was [{','.join(state.frozen)}]. "
-            f"Change it back, or start a new run.dir with model.path={run_dir}."
         )

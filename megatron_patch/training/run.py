@@ -1,6 +1,6 @@
 """A run on one rank, from claiming its folder to the export."""
 
-import shutil
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,16 +15,24 @@ from megatron_patch.models.conversion import write_huggingface
 from megatron_patch.models.locate import Location, locate
 from megatron_patch.models.source import ModelSource, open_model
 from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
+from megatron_patch.runtime.signals import StopRequest
 from megatron_patch.tasks.base import Task
 from megatron_patch.training.loop import run_loop
 from megatron_patch.training.reporting import Reporter
-from megatron_patch.training.resuming import TrainingState, check_can_resume, model_identity, newest_whole_checkpoint
+from megatron_patch.training.resuming import (
+    TrainingState,
+    check_can_resume,
+    fixed_settings,
+    model_identity,
+    newest_whole_checkpoint,
+)
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.trainer import Trainer
 
 
 def run_training(config: Config, device: str, make_task: Callable[[ModelSource, Config], Task]) -> None:
     started_at, everyone, run_dir = time.monotonic(), patient_group(), Path(config.run.dir)
+    stop = StopRequest(signal.SIGTERM, signal.SIGUSR1)  # while it starts, Ctrl-C still ends it at once
     folder = RunFolder(run_dir) if everyone.rank() == 0 else None
     checkpoint = newest_whole_checkpoint(run_dir, everyone)
     if checkpoint:
@@ -33,7 +41,7 @@ def run_training(config: Config, device: str, make_task: Callable[[ModelSource, 
     else:
         source = open_start(config)
         path = str(config.model.path)
-        state = TrainingState(path, model_identity(path), sorted(set(config.model.freeze)))
+        state = TrainingState(path, model_identity(path), fixed_settings(config))
     layout = plan_layout(config, source.architecture, device, everyone.size())
     task = make_task(source, config)
     data = on_first_rank(everyone, lambda: folder.dataset(config, resuming=bool(checkpoint)) if folder else "")
@@ -41,10 +49,11 @@ def run_training(config: Config, device: str, make_task: Callable[[ModelSource, 
     trainer = Trainer(config, source, task, groups, data, state)
     reporter = None
     if folder:
-        folder.write_config(config)
+        folder.begin(config, state.step)
         reporter = Reporter(config, folder.run_id, state.step if checkpoint else None)
         reporter.say(f"{f'Resuming at step {state.step}' if checkpoint else f'Training {config.model.path}'}: {layout}")
-    stopped_by = run_loop(trainer, reporter, started_at)
+    stop.listen_for(signal.SIGINT)
+    stopped_by = run_loop(trainer, reporter, stop, started_at)
     trainer.close()
     if folder and reporter:
         reporter.close()
@@ -72,13 +81,10 @@ def _stored_state(location: Location, config: Config) -> TrainingState:
 
 
 def _finish(folder: RunFolder, step: int, stopped_by: str | None) -> None:
-    checkpoint, export = checkpoint_path(folder.path, step), folder.path / "hf"
+    checkpoint = checkpoint_path(folder.path, step)
     if stopped_by:
         print(f"Stopped by {stopped_by}, and saved {checkpoint}. The same command resumes.", flush=True)
         return
     if folder.exported_step != step:
-        if export.exists():  # of an earlier step of this run
-            shutil.rmtree(export.rename(export.with_name(".hf.partial-removal")))
-        write_huggingface(open_model(locate(str(checkpoint), weights=True)), export)
-        folder.note(exported_step=step)
-    print(f"Finished at step {step}. The Hugging Face checkpoint is in {export}", flush=True)
+        folder.export(step, lambda into: write_huggingface(open_model(locate(str(checkpoint), weights=True)), into))
+    print(f"Finished at step {step}. The Hugging Face checkpoint is in {folder.path / 'hf'}", flush=True)

@@ -6,16 +6,18 @@ import os
 import shutil
 import socket
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import yaml
 
+from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import is_annotation_file
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, write_json, write_text
+from megatron_patch.files import read_json, set_aside, write_json, write_text
 
 LOCK = ".lock"
 STAMP = "run.json"
@@ -40,6 +42,11 @@ class RunFolder:
         if not (path / STAMP).exists():
             write_json(path / STAMP, {"id": uuid.uuid4().hex})
         self._stamp = read_json(path / STAMP)
+        if (path / "hf").exists() and not saved_checkpoints(path):
+            raise UserError(
+                f"run.dir={path} holds a finished model in hf, and no checkpoint to resume. Choose another folder; "
+                f"to train that model further, also set model.path={path / 'hf'}."
+            )
         for leftover in [*path.glob(".*.partial-*"), *path.glob("checkpoints/.*.partial-*")]:
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -51,11 +58,21 @@ class RunFolder:
     def exported_step(self) -> int | None:
         return self._stamp.get("exported_step") if (self.path / "hf").exists() else None
 
-    def note(self, **facts: object) -> None:
+    def _note(self, **facts: object) -> None:
         self._stamp |= facts
         write_json(self.path / STAMP, self._stamp)
 
-    def write_config(self, config: Config) -> None:
+    def export(self, step: int, write: Callable[[Path], None]) -> None:
+        """An earlier export is set aside, not removed: its checkpoint may be gone, and users add files to it."""
+        write(fresh := self.path / ".hf.partial-export")
+        if (export := self.path / "hf").exists():
+            print(f"The earlier export is now {set_aside(export, 'previous')}")
+        fresh.rename(export)
+        self._note(exported_step=step)
+
+    def begin(self, config: Config, step: int) -> None:
+        if step < self._stamp.get("exported_step", 0):  # rolled back, so the same step may come out differently
+            self._note(exported_step=0)
         write_text(self.path / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
 
     def dataset(self, config: Config, resuming: bool) -> str:
@@ -74,10 +91,10 @@ class RunFolder:
                 "Change it back, or use a new run.dir."
             )
         if not (before and before["identity"] == identity and shards.exists()):
-            self.note(sharded=None)
+            self._note(sharded=None)
             shutil.rmtree(shards, ignore_errors=True)
             print(write_dataset([source], shards, val_fraction=config.data.val_fraction).summary(), flush=True)
-            self.note(sharded={"path": config.data.path, "identity": identity})
+            self._note(sharded={"path": config.data.path, "identity": identity})
         return str(shards)
 
     def _take_lock(self) -> None:

@@ -15,6 +15,7 @@ from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checkpoin
 from megatron_patch.config.schema import RunConfig
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank, patient_group
+from megatron_patch.training.reporting import read_metrics
 
 
 class Saver:
@@ -56,7 +57,7 @@ class Saver:
             files = {name: value for some in from_all_ranks(self._group, own) for name, value in some.items()}
             on_first_rank(self._group, lambda: self._commit(staging, final, replace(manifest, files=files)))
             self._descriptions = final / DESCRIPTIONS  # the model's folder, or an older checkpoint, may soon be gone
-            self._remove_old()
+            self.remove_old()
         except Exception as error:
             free = shutil.disk_usage(self._run_dir).free
             if dist.get_rank() == 0:
@@ -79,22 +80,17 @@ class Saver:
         os.fsync(parent)  # the new name must be on disk before an older checkpoint goes
         os.close(parent)
 
-    def _remove_old(self) -> None:
+    def remove_old(self) -> None:
         if self._group.rank() > 0:
             return
         saved = saved_checkpoints(self._run_dir)
-        losses = {step: loss for step, folder in saved.items() if (loss := _eval_loss(folder)) is not None}
-        best = min(losses, key=lambda step: losses[step], default=None)
+        losses = {
+            line["step"]: line["eval_loss"] for line in read_metrics(self._run_dir) if line.get("eval_loss") is not None
+        }
+        best = min(losses.keys() & saved.keys(), key=lambda step: losses[step], default=None)
         for step in list(saved)[: -self._config.keep]:
             if step != best:
                 shutil.rmtree(saved[step].rename(saved[step].with_name(f".{saved[step].name}.partial-removal")))
-
-
-def _eval_loss(folder: Path) -> float | None:
-    try:
-        return (Manifest.read(folder).training or {}).get("eval_loss")
-    except UserError:
-        return None
 
 
 def _cause(error: BaseException) -> str:

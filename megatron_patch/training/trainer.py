@@ -48,7 +48,7 @@ class Trainer:
         groups.everyone.barrier().wait()
         self.engine = Engine(task, groups)
         self.optimizer = Optimizer(self.engine, config.optimizer)
-        self.optimizer.load_weights(source.weights)
+        self.optimizer.load_weights(source.weights, exact_in_bf16=set(source.tensor_types.values()) == {"bfloat16"})
         if state.step:
             self.optimizer.load_moments(source.weights, state.updates)
         self.saver = Saver(config.run, source.location.files)
@@ -61,6 +61,10 @@ class Trainer:
     @property
     def total_steps(self) -> int:
         return total_steps(self.config.train, self.state.step, self.state.samples, self._samples_per_pass)
+
+    @property
+    def finished(self) -> bool:
+        return self.state.step >= self.total_steps
 
     def step(self) -> dict[str, Any]:
         """Trains on the next global batch, and returns its line of metrics."""
@@ -75,7 +79,6 @@ class Trainer:
             step=self.state.step + 1,
             samples=self.state.samples + totals.samples,
             skipped=self.state.skipped + sum(totals.skipped.values()),
-            eval_loss=None,
         )
         lr = learning_rate(self.config.optimizer, state.step, self.total_steps)
         norm = self.optimizer.step(lr) if totals.loss is not None else math.nan
@@ -111,7 +114,6 @@ class Trainer:
     def evaluate(self) -> dict[str, Any]:
         """A line of metrics, or nothing if there is no validation split."""
         results = evaluate(self.engine, self._validation)
-        self.state = replace(self.state, eval_loss=results.get("eval_loss"))
         return results and {"step": self.state.step, **results}
 
     def save(self) -> None:
@@ -124,6 +126,7 @@ class Trainer:
 
     def close(self) -> None:
         self.saver.wait()
+        self.saver.remove_old()  # the last evaluation may have found a new best
         if self._feeder:
             self._feeder.close()
 

@@ -49,12 +49,10 @@ class Verdict:
 
 def run_verification(config: Config, device: str, layers: int | None, tolerance: float | None) -> Verdict:
     everyone = patient_group()
-    # As few rows as hold every kind of sample and fill the layout. It is fp32 unless the user says otherwise.
+    # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = config.train.micro_batch_size * max(1, everyone.size() // config.parallel.replica_size)
     rows = round_up(len(MEDIA), rows_at_once)
-    config = replace(
-        config, train=replace(config.train, global_batch_size=rows, precision=config.train.precision or "fp32")
-    )
+    config = replace(config, train=replace(config.train, global_batch_size=rows))
     source = open_start(config, layers)
     layout = plan_layout(config, source.architecture, device, everyone.size())
     task = ChatTask(source, config)

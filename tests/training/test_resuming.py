@@ -10,6 +10,7 @@ import torch
 
 from megatron_patch import UserError
 from megatron_patch.checkpoint.manifest import Manifest, saved_checkpoints
+from megatron_patch.training.trainer import Trainer
 from tests.support import assert_same_tensors, edit_json, read_metrics, read_tensors, train, write_shards
 from toolkits.kill_and_resume import kill_and_resume
 
@@ -82,6 +83,30 @@ def test_bf16_resumes_bit_for_bit(model, chat_shards, tmp_path):
     run = rewound_copy(tmp_path / "whole", tmp_path, 3)
     train(model, chat_shards, run, settings, 2)
     assert_same_course(run, tmp_path / "whole", tolerance=0)
+    frozen = "visual.blocks.0.attn.qkv.weight"  # fp32 in the source, and never rounded
+    assert torch.equal(read_tensors(run / "hf")[frozen], read_tensors(model)[frozen])
+
+
+def test_a_rolled_back_run_exports_again_and_keeps_the_earlier_export(model, chat_shards, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.rmtree(saved_checkpoints(run)[6])
+    train(model, chat_shards, run, f"{RUN} optimizer.lr=0.1")
+    assert_same_tensors(read_tensors(run / "hf.previous"), read_tensors(unbroken / "hf"))
+    assert not torch.equal(*(read_tensors(folder / "hf")["model.norm.weight"] for folder in (run, unbroken)))
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match="holds a finished model"):
+        train(model, chat_shards, run, RUN)
+
+
+def test_a_failing_evaluation_loses_no_step_and_is_made_up_for(model, tmp_path, monkeypatch):
+    data, run = write_shards(tmp_path, val_fraction=0.2), tmp_path / "run"
+    settings = "train.steps=3 run.save_every=2 run.background_save=false"
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="ZeroDivisionError"):
+        patch.setattr(Trainer, "evaluate", lambda _: 1 / 0)
+        train(model, data, run, settings)
+    assert list(saved_checkpoints(run)) == [2]
+    train(model, data, run, settings)
+    assert [line["step"] for line in read_metrics(run, "eval_loss")] == [2, 3]
 
 
 def test_a_finished_run_stays_as_it_is(model, chat_shards, unbroken, tmp_path):
@@ -97,7 +122,9 @@ def test_changes_that_cannot_be_honoured_are_refused(model, noisy_models, chat_s
     for other_model, data, settings, reason in [
         (model, write_shards(tmp_path, seed=1), "", "dataset"),
         (model, chat_shards, "train.global_batch_size=8", "train.global_batch_size was 4"),
-        (model, chat_shards, "model.freeze=[tower]", "frozen parts"),
+        (model, chat_shards, "model.freeze=[tower]", r"model.freeze=\[\]"),
+        (model, chat_shards, "data.seq_length=256", "data.seq_length=128"),
+        (saved_checkpoints(run)[1], chat_shards, "", "To roll back"),
         (noisy_models("qwen2_5_vl"), chat_shards, "", "another model"),
     ]:
         with pytest.raises(UserError, match=reason):

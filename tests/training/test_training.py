@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import math
@@ -10,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron_patch import UserError, open_loader
 from megatron_patch.config.parse import parse_config
 from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.training import engine
 from tests.support import (
     assert_same_tensors,
     read_metrics,
@@ -34,7 +36,12 @@ def load(folder):
         ("parallel.overlap=true parallel.tensor=2 parallel.vision=data", 4),
     ],
 )
-def test_steps_equal_torch_adamw_on_the_transformers_model(noisy_models, chat_shards, tmp_path, settings, nproc):
+@pytest.mark.filterwarnings("error:.*already been dispatched")
+def test_steps_equal_torch_adamw_on_the_transformers_model(
+    noisy_models, chat_shards, tmp_path, monkeypatch, settings, nproc
+):
+    many_buckets = functools.partial(engine.DistributedDataParallelConfig, bucket_size=30_000)  # as in a real model
+    monkeypatch.setattr(engine, "DistributedDataParallelConfig", many_buckets)
     source = noisy_models("qwen2_5_vl", tie_word_embeddings=True)
     keys = "train.steps=4 train.global_batch_size=4 optimizer.warmup_steps=2 optimizer.weight_decay=0.5"
     metrics = train(source, chat_shards, tmp_path, f"{IN_ORDER} {keys} optimizer.eps=1e-5 {settings}", nproc)

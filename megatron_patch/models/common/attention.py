@@ -92,7 +92,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal
 
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
-    """One variable-length FlashAttention call."""
+    """One variable-length call, which torch gives to FlashAttention or cuDNN."""
     if (repeats := query.shape[1] // key.shape[1]) > 1:  # not every supported torch takes grouped heads here
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     offsets, longest = segments.offsets, segments.longest

@@ -20,6 +20,8 @@ class VisionLanguageModel(Decoder):
         if self.pre_process:
             self.tower = build_tower().to(groups.device)
             self.tower.mark_replicas()
+            # Megatron buckets parameters in the order of their modules, and overlaps best if that is their order of use.
+            self._modules = {name: self._modules[name] for name in ("embedding", "tower")} | self._modules
 
     def freeze(self, parts: Sequence[str]) -> None:
         if self.pre_process:
