@@ -14,7 +14,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -100,17 +99,18 @@ def time_ranks(config: Config, steps: int) -> dict[str, list[list[RankStep]]]:
     task = ChatTask(source, config)
     engine = Engine(task, groups)
     Optimizer(engine, config.optimizer).load_weights(source.weights)
-    results: dict[str, list[list[RankStep]]] = {}
-    for name, count in (("warm-up", 1), ("in order", steps), ("balanced", steps)):
+    loaders = {}
+    for name in ("in order", "balanced"):
         config.data.balance = name == "balanced"
-        with closing(task.loader(str(config.data.path), everyone.rank(), everyone.size())) as loader:
-            for _ in range(count):
-                step = loader.next_step()
-                micro_batches = [task.micro_batch(batch) for batch in step.batches]
-                start = time.thread_time()
-                engine.forward_backward(micro_batches)
-                results.setdefault(name, []).append(from_all_ranks(everyone, (step.cost, time.thread_time() - start)))
-    del results["warm-up"]
+        loaders[name] = task.loader(str(config.data.path), everyone.rank(), everyone.size())
+    engine.forward_backward([task.micro_batch(None)])  # a warm-up
+    results: dict[str, list[list[RankStep]]] = {name: [] for name in loaders}
+    for _, (name, loader) in itertools.product(range(steps), loaders.items()):
+        step = loader.next_step()
+        micro_batches = [task.micro_batch(batch) for batch in step.batches]
+        start = time.thread_time()
+        engine.forward_backward(micro_batches)
+        results[name].append(from_all_ranks(everyone, (step.cost, time.thread_time() - start)))
     return results
 
 

@@ -51,15 +51,16 @@ def patchify(
     """
     frames = frames + frames[-1:] * (-len(frames) % temporal_patch_size)
     rows, columns = (side // (patch_size * merge_size) for side in frames[0].shape[1:])
-    patches = out.view(len(frames) // temporal_patch_size, -1, 3, temporal_patch_size, patch_size**2).numpy()
+    line = f"V{patch_size}"  # one colour of one line of a patch, moved as a single item
+    patches = (
+        out.numpy().view(line).reshape(-1, rows, columns, merge_size, merge_size, 3, temporal_patch_size, patch_size)
+    )
     for number, frame in enumerate(frames):
         step, within = divmod(number, temporal_patch_size)
-        # Two copies with long inner loops take half the time of one with short ones. The first moves a whole line of
-        # a patch as one item, and the second separates the colours.
-        pixels = np.ascontiguousarray(frame.permute(1, 2, 0).numpy())
-        lines = pixels.reshape(-1).view(f"V{3 * patch_size}").reshape(rows, merge_size, patch_size, columns, merge_size)
-        gathered = lines.transpose(0, 3, 1, 4, 2).ravel().view(np.uint8)
-        patches[step, :, :, within] = gathered.reshape(-1, patch_size**2, 3).transpose(0, 2, 1)
+        # A row of tokens at a time stays in the cache, and two copies with long inner loops beat one with short ones.
+        for row, strip in enumerate(frame.permute(1, 2, 0).numpy().reshape(rows, -1, 3)):
+            lines = np.ascontiguousarray(strip.T).view(line).reshape(3, merge_size, patch_size, columns, merge_size)
+            patches[step, row, :, :, :, :, within] = lines.transpose(3, 1, 4, 0, 2)
 
 
 def image_tensor(data: bytes) -> torch.Tensor:

@@ -89,7 +89,7 @@ class RecordTokenizer:
             )
 
     def _placeholders(self, ids: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(np.isin(ids, list(self._inputs.placeholder_ids.values())))
+        return np.flatnonzero(np.logical_or.reduce([ids == each for each in self._inputs.placeholder_ids.values()]))
 
     def _expand(
         self, ids: list[int], labelled: list[bool], visuals: list[Visual]
