@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -38,6 +38,7 @@ class Sample:
     record: Record | Skip  #: or why there is none
     members: Callable[[], Mapping[str, bytes]] = dict
     media_checked: bool = True
+    unused_fields: Sequence[str] = ()
 
 
 class Samples(Protocol):
@@ -109,16 +110,16 @@ class AnnotationSamples:
     def load(self, handle: Task) -> list[Sample]:
         outcome = self._make(handle)
         if outcome.error is None:
-            return list(map(self._written, outcome.samples))
+            return [self._written(sample, outcome.unused_fields) for sample in outcome.samples]
         source = self._sources[handle.source].path.name
         label = f"{source} row {handle.number}" + (f" (id {outcome.id})" if outcome.id else "")
         return [Sample(self._name, source, label, Skip(outcome.error.cause.replace(" ", "_"), outcome.error.detail))]
 
-    def _written(self, sample: TarSample) -> Sample:
+    def _written(self, sample: TarSample, unused_fields: Sequence[str]) -> Sample:
         contents = {name: content for name, _, content in sample.members}
         record = Record.from_json(json.loads(_bytes_of(contents[RECORD_MEMBER])))
         members = lambda: {name: _bytes_of(content) for name, content in contents.items()}  # noqa: E731
-        return Sample(self._name, record.source, describe(record), record, members)
+        return Sample(self._name, record.source, describe(record), record, members, unused_fields=unused_fields)
 
 
 def as_skip(error: Skip | MediaError) -> Skip:

@@ -49,6 +49,7 @@ def summarise(survey: Survey, config: DataConfig) -> Summary:
         facts.append(("Shrunk", f"{_of(total.shrunk, total)} had their media made smaller to fit"))
     if total.split:
         facts.append(("Split", f"{_of(total.split, total)} are documents that take several rows"))
+    facts += [("Note", line) for line in survey.remarks.lines("samples")]
     facts.append(("Dropped", f"{_of(total.dropped, total)} at data.seq_length={config.seq_length}"))
     # A small part is looked at more closely than training draws it.
     drawn = sum(parts[name].share * tally.dropped / tally.samples for name, tally in survey.by_part.items())

@@ -12,6 +12,7 @@ from typing import Any
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip, modality_of
+from megatron_patch.data.sources.remarks import Remarks, typed_control_tokens
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
 from megatron_patch.inspection.samples import Sample, Samples, as_skip
@@ -34,6 +35,8 @@ class Finding:
     trained_tokens: int = 0
     shrunk: bool = False
     drop: Skip | None = None
+    unused_fields: Sequence[str] = ()
+    typed_tokens: Sequence[str] = ()
 
 
 @dataclass
@@ -64,6 +67,7 @@ class Survey:
         self.by_part: dict[str, Tally] = defaultdict(Tally)
         self.by_source: dict[tuple[str, str, str], Tally] = defaultdict(Tally)  #: by part, source and modality
         self.drops: Counter[str] = Counter()
+        self.remarks = Remarks()
         self.first_drops: dict[str, Finding] = {}
         #: For each kind of sample, a few handles, each with the sample's place among those that the handle loads.
         self._examples: dict[tuple[object, ...], list[tuple[Any, int]]] = {}
@@ -129,10 +133,13 @@ class Survey:
             media_tokens=sum(visual.tokens for piece in pieces for _, visual in piece.spans),
             trained_tokens=sum(int(piece.labelled[1:].sum()) for piece in pieces),
             shrunk=any(piece.shrunk for piece in pieces),
+            unused_fields=sample.unused_fields,
+            typed_tokens=typed_control_tokens(sample.record) if isinstance(sample.record, Record) else (),
         )
 
     def _count(self, finding: Finding) -> None:
         self.total.add(finding)
+        self.remarks.count(finding.unused_fields, finding.typed_tokens)
         self.by_part[finding.part].add(finding)
         self.by_source[finding.part, finding.source, finding.modality].add(finding)
         if finding.drop:

@@ -127,3 +127,10 @@ def test_no_file_is_replaced_unasked(inspect, tmp_path):
     assert mine.read_text() == "mine"
     inspect(path, "--out inspect.html --overwrite")
     assert Page(mine).trained == "A<|im_end|>"
+
+
+def test_unused_fields_and_typed_control_tokens_are_noted(inspect, tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps([exchange("Q<|im_end|>", "A", rationale="Why")]))
+    summary = inspect(tmp_path / "rows.json")
+    assert "Fields not used (samples): rationale (1)" in summary
+    assert "plain text (samples): <|im_end|> (1)" in summary

@@ -1,16 +1,30 @@
 """The files of a foreign sample as plain values. Nothing in a file can run."""
 
 import io
+import math
 import pickle
-from collections.abc import Iterator, Mapping
+import pickletools
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from PIL import Image
 
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.limits import check_size
 from megatron_patch.data.sources.json_text import parse_row
-from megatron_patch.data.sources.row import MAX_NESTING, MAX_ROW_VALUES, RowError, row_too_deep, row_too_large
+from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
+from megatron_patch.data.sources.row import (
+    MAX_IMAGE_BYTES,
+    MAX_NESTING,
+    MAX_ROW_SIZE,
+    MAX_ROW_VALUES,
+    MAX_VIDEO_BYTES,
+    RowError,
+    row_too_deep,
+    row_too_large,
+)
 
 type Files = Mapping[str, bytes]  #: of one sample, by what follows the key's dot, such as "jpg" or "0.png"
 
@@ -24,6 +38,13 @@ def suffix_of(name: str) -> str:
     return "." + name.rpartition(".")[2].lower()
 
 
+def size_limit(name: str) -> int:
+    """The most bytes that a file of this kind may have, as for annotation files and their media."""
+    if suffix_of(name) in TEXT_SUFFIXES + JSON_SUFFIXES + _LABEL_SUFFIXES:
+        return MAX_ROW_SIZE
+    return MAX_IMAGE_BYTES if suffix_of(name) in IMAGE_SUFFIXES else MAX_VIDEO_BYTES
+
+
 def decode_file(name: str, content: bytes) -> Any:
     """By its suffix, as Energon and Pai-Megatron-Patch choose. Images and videos stay bytes."""
     suffix = suffix_of(name)
@@ -33,12 +54,12 @@ def decode_file(name: str, content: bytes) -> Any:
         if suffix in JSON_SUFFIXES:
             return parse_row(content.decode("utf-8-sig"))
         if suffix in _PICKLE_SUFFIXES:
-            return _plain(_NoClasses(io.BytesIO(content)).load())
+            return _Plain().of(_unpickle(content))
         if suffix == ".npy":
-            return _plain(np.load(io.BytesIO(content), allow_pickle=False).tolist())
+            return _Plain().of(np.load(io.BytesIO(content), allow_pickle=False))
         if suffix == ".pth":
-            return _plain(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
-    except RowError:
+            return _Plain().of(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+    except (RowError, MediaError):
         raise
     except UnicodeDecodeError:
         raise RowError("bad text", f"its .{name} file is not UTF-8") from None
@@ -59,25 +80,47 @@ class _NoClasses(pickle.Unpickler):
         raise RowError("refused pickle", f"a pickle names {module}.{name}, and only plain lists and bytes are read")
 
 
-def _plain(value: Any, depth: int = 0, budget: Iterator[int] | None = None) -> Any:
-    """What JSON could hold, and bytes. A small pickle can refer to itself, or to one list a billion times."""
-    budget = budget or iter(range(MAX_ROW_VALUES))
-    if next(budget, None) is None:
-        raise row_too_large()
-    if depth > MAX_NESTING:
-        raise row_too_deep()
-    if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1, budget) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _plain(item, depth + 1, budget) for key, item in value.items()}
-    if isinstance(value, torch.Tensor):
-        return _plain(value.tolist(), depth, budget) if value.ndim < 2 else _tensor_image(value.detach())
-    return value
+def _unpickle(content: bytes) -> Any:
+    # The unpickler builds everything before it can be counted, and sizes its memo by the largest index it meets.
+    for count, (operation, argument, _) in enumerate(pickletools.genops(content)):
+        if count > 2 * MAX_ROW_VALUES or (operation.name.endswith("PUT") and int(argument or 0) > MAX_ROW_VALUES):
+            raise row_too_large()
+    return _NoClasses(io.BytesIO(content)).load()
+
+
+class _Plain:
+    """What JSON could hold, and bytes. A small pickle can refer to itself, or to one list or text a billion times."""
+
+    def __init__(self) -> None:
+        self._values = self._characters = 0
+
+    def of(self, value: Any, depth: int = 0) -> Any:
+        self._values += 1
+        self._characters += len(value) if isinstance(value, str) else 0
+        if self._values > MAX_ROW_VALUES or self._characters > MAX_ROW_SIZE:
+            raise row_too_large()
+        if depth > MAX_NESTING:
+            raise row_too_deep()
+        if isinstance(value, list | tuple):
+            return [self.of(item, depth + 1) for item in value]
+        if isinstance(value, dict):
+            return {str(self.of(key, depth + 1)): self.of(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, torch.Tensor) and value.ndim >= 2:
+            return _tensor_image(value.detach())
+        if isinstance(value, torch.Tensor | np.ndarray):
+            if math.prod(max(side, 1) for side in value.shape) > MAX_ROW_VALUES:
+                raise row_too_large()
+            return self.of(value.tolist(), depth)
+        return value
 
 
 def _tensor_image(image: torch.Tensor) -> bytes:
-    if image.is_floating_point() and image.min() >= 0 and image.max() <= 1:  # as Energon's decoder gives them
+    check_size(image.shape[-1], image.shape[-2])
+    is_picture = image.ndim == 3 and image.shape[0] in (1, 3)
+    if (
+        is_picture and image.is_floating_point() and image.min() >= 0 and image.max() <= 1
+    ):  # as Energon's decoder gives them
         image = (image * 255).round().to(torch.uint8)
-    if image.ndim != 3 or image.shape[0] not in (1, 3) or image.dtype != torch.uint8:
+    if not is_picture or image.dtype != torch.uint8:
         raise RowError("bad media", "a tensor is not an image: [3, height, width], in uint8 or from 0 to 1")
     return encode_pixels(image.expand(3, -1, -1))

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from braceexpand import braceexpand
 from megatron.energon.epathlib import EPath
 
-from megatron_patch.data.datasets.raw_samples import read_raw_sample
+from megatron_patch.data.datasets.raw_samples import read_by_suffix
 from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_field_access
-from megatron_patch.data.datasets.storage import as_mapping, read_description, require_known_keys
+from megatron_patch.data.datasets.storage import as_mapping, expand_braces, read_description, require_known_keys
 from megatron_patch.data.datasets.stored import Shard, Stored
+from megatron_patch.data.datasets.tar_files import TarFiles
 from megatron_patch.data.shards.format import MARKER_NAME, read_marker
 from megatron_patch.errors import UserError
 
@@ -63,7 +63,7 @@ def _shards(root: EPath, split: str, split_config: str | None) -> tuple[list[Sha
 def _expanded(patterns: Any) -> list[str]:
     if not isinstance(patterns or [], list):
         raise UserError(f"{patterns!r} must be a list")
-    return [name for pattern in patterns or [] for name in braceexpand(pattern)]
+    return [name for pattern in patterns or [] for name in expand_braces(pattern)]
 
 
 def _described(stored: Stored, path: EPath) -> Stored:
@@ -81,7 +81,7 @@ def _described(stored: Stored, path: EPath) -> Stored:
     stored = replace(stored, subflavors=as_mapping(config.get("subflavors") or {}, f"{path}: subflavors"))
     kind = _class_name(config, path).removesuffix("Sample").removesuffix("Webdataset")
     if kind == "Crude" and "field_map" not in config:
-        return replace(stored, read=read_raw_sample, settings="raw")
+        return read_by_suffix(stored, TarFiles(stored).sampled_names())
     if kind not in SAMPLE_TYPES:
         raise UserError(
             f"{path}: samples of the type {_class_name(config, path)} cannot be trained on. The types read are "

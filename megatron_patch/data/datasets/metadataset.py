@@ -1,5 +1,6 @@
 """An Energon metadataset as a flat list of datasets. It is read as data, since Energon's parser imports modules."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from megatron_patch.errors import UserError
 type Measure = Literal["weight", "repetitions"]
 
 _LISTS: dict[str, Measure] = {"blend": "weight", "datasets": "weight", "blend_epochized": "repetitions"}
+_MAX_DATASETS = 10_000
 _SHUFFLING = "shuffle_over_epochs_multiplier"
 _CONFIGS = ("dataset_config", "split_config")
 _REFERENCE_KEYS = ("path", "split_part", "subset", "subflavors", "subflavor", *_CONFIGS, _SHUFFLING)
@@ -49,7 +51,10 @@ def is_metadataset(path: EPath) -> bool:
 
 def read_metadataset(path: EPath, split: str) -> list[Entry]:
     """Empty if the file does not list the split."""
-    return list(_file_entries(Entry(path, split), ()))
+    entries = list(itertools.islice(_file_entries(Entry(path, split), ()), _MAX_DATASETS + 1))
+    if len(entries) > _MAX_DATASETS:
+        raise UserError(f"{path} blends more than {_MAX_DATASETS:,} datasets. Shard some of them together.")
+    return entries
 
 
 def _file_entries(outer: Entry, chain: tuple[EPath, ...]) -> Iterator[Entry]:

@@ -16,6 +16,7 @@ from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read
 from megatron_patch.data.datasets.raw import find_tars
 from megatron_patch.data.datasets.storage import resolve
 from megatron_patch.data.datasets.stored import Stored
+from megatron_patch.data.datasets.tar_files import spaced_indices
 from megatron_patch.data.datasets.tars import TarDataset
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import RECORD_MEMBER, SPLITS
@@ -81,7 +82,6 @@ def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None) -> Dataset |
         return None
     swap = _swaps(stored, {**stored.subflavors, **entry.subflavors}, swap_red_blue)
     tars = TarDataset(stored, ForeignFormat(stored.read, stored.settings, swap) if stored.read else _OwnFormat())
-    tars.check_shards()
     if stored.read:
         _require_readable(tars, stored)
     if entry.subset is None:
@@ -118,7 +118,7 @@ def _swaps(stored: Stored, subflavors: Mapping[str, Any], default: bool | None) 
 def _require_readable(dataset: Dataset, stored: Stored) -> None:
     """In a blend, a small dataset of which nothing can be read would stay below the limit on skips."""
     failures: list[str] = []
-    for index in sorted({number * len(dataset) // _PROBED_SAMPLES for number in range(_PROBED_SAMPLES)}):
+    for index in spaced_indices(_PROBED_SAMPLES, len(dataset)):
         try:
             dataset.record(index)
         except Skip as skip:

@@ -5,16 +5,14 @@ import logging
 import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from braceexpand import braceexpand
 from megatron.energon.epathlib import EPath
 
 from megatron_patch.data.annotations import COMPRESSED_TARS
 from megatron_patch.data.datasets.energon import META, is_energon_dataset
-from megatron_patch.data.datasets.raw_samples import is_pai, is_text_only, read_raw_sample
-from megatron_patch.data.datasets.storage import resolve
+from megatron_patch.data.datasets.raw_samples import read_by_suffix
+from megatron_patch.data.datasets.storage import expand_braces, resolve
 from megatron_patch.data.datasets.stored import Shard, Stored
 from megatron_patch.data.datasets.tar_index import index_tars
 from megatron_patch.data.shards.format import SPLITS
@@ -52,8 +50,7 @@ class RawTars:
             for name, index in zip(names, indexes, strict=True)
         ]
         suffixes = {suffix for index in indexes for suffix in index.suffixes}
-        read = partial(read_raw_sample, text_only=is_text_only(suffixes))
-        return Stored(self.name, self.root, shards, read, "raw", is_pai=is_pai(suffixes))
+        return read_by_suffix(Stored(self.name, self.root, shards, None), suffixes)
 
 
 def index_ahead(data: str, workers: int | None) -> str:
@@ -113,10 +110,7 @@ def _list(folder: EPath) -> list[str]:
 
 
 def _expand(root: EPath, pattern: str) -> list[str]:
-    try:
-        options = list(braceexpand(pattern))
-    except ValueError:
-        raise UserError(f"The braces in {root / pattern} do not match. Write them as in {{000..127}}.") from None
+    options = expand_braces(pattern)
     if not _PATTERN.search("".join(options)):
         return list(dict.fromkeys(options))
     listed = _list(root) if root.is_dir() else []

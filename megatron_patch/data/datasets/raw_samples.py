@@ -1,17 +1,19 @@
 """WebDataset samples that nothing describes, read by the suffixes of their files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from megatron_patch.data.datasets.decoding import JSON_SUFFIXES, TEXT_SUFFIXES, Files, decode_file, suffix_of
 from megatron_patch.data.datasets.sample_types import PAI, file_named
+from megatron_patch.data.datasets.stored import Stored
 from megatron_patch.data.sources.dialects import read_row
+from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.dialects.conversation import TURN_LISTS
-from megatron_patch.data.sources.dialects.instruction import RESPONSES
 from megatron_patch.data.sources.draft import Draft, Location
-from megatron_patch.data.sources.fields import Fields, show
+from megatron_patch.data.sources.fields import RESPONSES, Fields, show
 from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES, VIDEO_SUFFIXES, take_media
 from megatron_patch.data.sources.row import RowError
 
@@ -20,17 +22,23 @@ _PAI_FIELDS = {"jpgs": "imgs", "videos": "videos", "mp4s": "videos", "mp3s": "au
 _CHAT_FIELDS = (*TURN_LISTS, *RESPONSES, "question", "query", "instruction", "answers")
 
 
-def is_pai(names: Iterable[str]) -> bool:
+def read_by_suffix(stored: Stored, names: Collection[str]) -> Stored:
+    """`names` are those of the files that the dataset has, or their suffixes."""
+    read = partial(_read_sample, text_only=_is_text_only(names))
+    return replace(stored, read=read, settings="raw", is_pai=_is_pai(names))
+
+
+def _is_pai(names: Iterable[str]) -> bool:
     return "jpgs" in names
 
 
-def is_text_only(names: Iterable[str]) -> bool:
+def _is_text_only(names: Iterable[str]) -> bool:
     return all(suffix_of(name) in TEXT_SUFFIXES + JSON_SUFFIXES for name in names)
 
 
-def read_raw_sample(key: str, files: Files, *, text_only: bool = True) -> list[Draft]:
+def _read_sample(key: str, files: Files, *, text_only: bool) -> list[Draft]:
     """`text_only` is false in a dataset that has media, where a lone caption has lost its image."""
-    if is_pai(files):
+    if _is_pai(files):
         return PAI.read({field: name for name, field in _PAI_FIELDS.items() if name in files}, key, files)
     if _with_suffix(files, _AUDIO_SUFFIXES):
         raise RowError("audio", "it has sound, which cannot be trained on")
@@ -38,7 +46,7 @@ def read_raw_sample(key: str, files: Files, *, text_only: bool = True) -> list[D
     text, row = _decode_only(files, TEXT_SUFFIXES), _decode_only(files, JSON_SUFFIXES)
     if text is None and row is None:
         raise RowError("missing text", f"it has neither a .txt nor a .json file, only {show(sorted(files))}")
-    if not (images or videos) and not (is_text_only(files) and (text_only or text is None)):
+    if not (images or videos) and not (_is_text_only(files) and (text_only or text is None)):
         raise RowError("missing media", f"it has no image or video, only {show(sorted(files))}")
     row = {"conversations": row} if isinstance(row, list) else row
     if text is not None:
@@ -48,7 +56,7 @@ def read_raw_sample(key: str, files: Files, *, text_only: bool = True) -> list[D
             raise RowError("ambiguous row", f"its files {show(sorted(files))} are not a caption. Give a field_map.")
         if len(images) + len(videos) > 1 and "<image>" not in text and "<video>" not in text:
             raise RowError("ambiguous row", f"its text does not say where {show(images + videos)} go. Add markers.")
-        row = {"text": text}
+        row = {"text": text if images or videos else [literal_part(text)]}
     return [_embed(draft, key, files, images, videos) for draft in _read_with_media(row, images, videos)]
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from megatron_patch.data.datasets.decoding import Files, decode_file, suffix_of
 from megatron_patch.data.sources.dialects import read_row
+from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.draft import Draft
 from megatron_patch.data.sources.fields import Fields, as_list, as_number, is_empty, show
-from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
+from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from megatron_patch.data.sources.row import RowError
 
 type Values = dict[str, Any]
@@ -72,7 +73,7 @@ def _caption_row(values: Values, key: str, files: Files) -> Values:
 
 
 def _text_row(values: Values, key: str, files: Files) -> Values:
-    return {"text": [{"type": "text", "text": values["text"], "literal": True}]}
+    return {"text": [literal_part(values["text"])]}
 
 
 def _interleaved_row(values: Values, key: str, files: Files) -> Values:
@@ -84,7 +85,10 @@ def _interleaved_row(values: Values, key: str, files: Files) -> Values:
                 raise RowError("missing media", f"its sequence names {show(item)}, which is not among its files")
             item = files[name]
         is_image = isinstance(item, bytes)
-        parts.append({"image": item} if is_image else {"type": "text", "text": item, "literal": True})
+        parts.append({"image": item} if is_image else literal_part(item))
+    media = [name for name in files if suffix_of(name) in IMAGE_SUFFIXES + VIDEO_SUFFIXES]
+    if lost := [name for name in media if {"image": files[name]} not in parts]:
+        raise RowError("markers and media differ", f"its sequence has no place for {show(lost)}")
     return {"text": parts}
 
 

@@ -1,17 +1,24 @@
 """Local and `msc://` paths, and the small files that describe a dataset."""
 
+import itertools
 import json
+import math
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
+from braceexpand import braceexpand
 from megatron.energon.epathlib import EPath
 
+from megatron_patch.data.sources.row import MAX_NESTING, MAX_ROW_VALUES
 from megatron_patch.errors import UserError, did_you_mean
 
+_MAX_NAMES = 1_000_000
+_RANGE = re.compile(r"\{-?(\d+)\.\.-?(\d+)")
 _PROTOCOL = re.compile(r"([a-z][a-z0-9+]*)://")
+_ENDLESS = (math.inf, math.inf)
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -37,6 +44,20 @@ def resolve(written: str | Path, base: EPath | None = None) -> EPath:
     return path
 
 
+def expand_braces(pattern: str) -> list[str]:
+    too_many = UserError(f"{pattern} stands for more than {_MAX_NAMES:,} names. Narrow it.")
+    try:
+        # braceexpand lists a whole range before it yields a name.
+        if any(abs(int(last) - int(first)) >= _MAX_NAMES for first, last in _RANGE.findall(pattern)):
+            raise too_many
+        names = list(itertools.islice(braceexpand(pattern), _MAX_NAMES + 1))
+    except ValueError:
+        raise UserError(f"The braces in {pattern} do not match. Write them as in {{000..127}}.") from None
+    if len(names) > _MAX_NAMES:
+        raise too_many
+    return names
+
+
 class _TextLoader(yaml.SafeLoader):
     """Scalars stay text, since YAML 1.1 reads 1e-3 as a string and a folder named 010 as eight."""
 
@@ -44,6 +65,25 @@ class _TextLoader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._extents: dict[yaml.Node, tuple[float, float]] = {}  # values and levels, with aliases written out
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Aliases let a few lines stand for billions of values, or for a list that holds itself."""
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if is_alias:
+            return node
+        children = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        inner = [] if isinstance(node, yaml.ScalarNode) else [self._extents.get(c, _ENDLESS) for c in children]
+        values, levels = 1 + sum(count for count, _ in inner), 1 + max((depth for _, depth in inner), default=0)
+        if values > MAX_ROW_VALUES or levels > MAX_NESTING:
+            problem = f"it has more than {MAX_ROW_VALUES:,} values or {MAX_NESTING} levels"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        self._extents[node] = values, levels
+        return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()

@@ -1,32 +1,20 @@
-"""WebDataset shards, read through Energon's index."""
+"""WebDataset shards as a dataset."""
 
 import hashlib
 import os
-import struct
-import tarfile
-import threading
-import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Protocol
 
-from megatron.energon.flavors.webdataset.itar import TarIndexReader
-from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
-from megatron.energon.flavors.webdataset.structs import ShardInfo
-
 from megatron_patch.data.datasets.base import Dataset
-from megatron_patch.data.datasets.decoding import Files
+from megatron_patch.data.datasets.decoding import Files, size_limit
 from megatron_patch.data.datasets.stored import Stored
+from megatron_patch.data.datasets.tar_files import TarFiles, spaced_indices
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip
-from megatron_patch.errors import UserError
 
-_OPEN_SHARDS = 16
-_OPEN_DATASETS = 8  # for each thread, so that a blend of hundreds stays within the limit on open files
-_READS_PER_OPENING = 10_000  # tarfile remembers every header that it reads until the file is closed
 _FINGERPRINT_RECORDS = 256
 _FINGERPRINT_MEDIA = 8
-
-_recent = threading.local()
 
 
 class SampleFormat(Protocol):
@@ -50,15 +38,13 @@ class TarDataset(Dataset):
     def __init__(self, stored: Stored, sample_format: SampleFormat) -> None:
         self.name = stored.name
         self.media_checked = stored.read is None
-        self._root = stored.root
-        self._shards = [shard for shard in stored.shards if shard.count]
+        self._files = TarFiles(stored)
+        self._files.check_shards()
         self._excluded = stored.excluded
         self._format = sample_format
-        self._size = sum(shard.count for shard in stored.shards)
-        self._local = threading.local()
 
     def __len__(self) -> int:
-        return self._size
+        return self._files.samples
 
     def record(self, index: int) -> tuple[str, Record]:
         shard, key, files = self._read(index, self._format.record_files)
@@ -70,72 +56,28 @@ class TarDataset(Dataset):
     def members(self, index: int) -> Mapping[str, bytes]:
         return self._format.members(*self._read(index, None)[1:])
 
-    def check_shards(self) -> None:
-        """Finds a missing or half-copied shard now, rather than hours into a run."""
-        for shard in self._shards:
-            try:
-                with TarIndexReader(shard.indexed_as) as offsets:
-                    whole = len(offsets) == shard.count + 1 and offsets[shard.count] <= shard.path.size()
-            except OSError as error:
-                raise self._unreadable(error) from None
-            if not whole:
-                raise self._unreadable(f"{shard.name} does not match its index")
-
     def fingerprint(self) -> str:
         """Covers every shard's size and count and the content of evenly spaced samples, since all would take hours."""
-        try:
-            digest = hashlib.sha256(repr([(shard.count, shard.path.size()) for shard in self._shards]).encode())
-        except OSError as error:
-            raise self._unreadable(error) from None
+        digest = hashlib.sha256(repr(self._files.sizes()).encode())
         digest.update(os.fsencode("\n".join([self._format.identity, *sorted(self._excluded)])))
         small = self._format.record_files or frozenset({"json", "txt"})
         for samples, wanted in ((_FINGERPRINT_RECORDS, small), (_FINGERPRINT_MEDIA, None)):
-            for index in sorted({number * self._size // samples for number in range(samples)}):
-                for _, content in sorted(self._read(index, wanted)[2].items()):
-                    digest.update(content)
+            for index in spaced_indices(samples, len(self)):
+                with suppress(Skip):
+                    for _, content in sorted(self._read(index, wanted)[2].items()):
+                        digest.update(content)
         return digest.hexdigest()[:32]
 
-    def _read(self, index: int, wanted: frozenset[str] | None) -> tuple[str, str, dict[str, bytes]]:
-        """The shard's name, the key and the files."""
-        reader = self._reader()
-        reader.part_filter = None if wanted is None else wanted.__contains__
-        try:
-            sample = reader[index]
-        except (OSError, ValueError, TypeError, IndexError, struct.error, tarfile.TarError) as error:
-            raise self._unreadable(error) from None
-        files = {name: content for name, content in sample.items() if isinstance(content, bytes)}
-        return sample["__shard__"], sample["__key__"], files
+    def _read(self, index: int, names: frozenset[str] | None) -> tuple[str, str, dict[str, bytes]]:
+        outsized = []
 
-    def _reader(self) -> ShardInfosITarReader:
-        local = self._local
-        if getattr(local, "pid", None) != os.getpid():
-            # An inherited reader shares its file offsets with the parent, and even closing it could move them.
-            local.inherited = getattr(local, "reader", None)
-            infos = [ShardInfo(name=shard.name, path=shard.indexed_as, count=shard.count) for shard in self._shards]
-            local.reader = ShardInfosITarReader(self._root, infos, itar_cache_size=_OPEN_SHARDS)
-            paths = {shard.name: shard.path for shard in self._shards}  # it expects each index beside its tar
-            local.reader.tar_filepaths = [paths[name] for name in local.reader.tar_filenames]
-            local.pid, local.reads = os.getpid(), 0
-        local.reads += 1
-        if local.reads % _READS_PER_OPENING == 0:
-            local.reader.close()
-        _note_use(local.reader)
-        return local.reader
+        def wanted(name: str, size: int) -> bool:
+            if not self.media_checked and size > size_limit(name):
+                outsized.append(name)
+            return not outsized and (names is None or name in names)
 
-    def _unreadable(self, error: Exception | str) -> UserError:
-        return UserError(f"A shard of {self._root} is missing or damaged ({error}). Copy or shard the dataset again.")
-
-
-def _note_use(reader: ShardInfosITarReader) -> None:
-    """Closes the files of the reader that was used longest ago. It opens them again when it needs them."""
-    if getattr(_recent, "pid", None) != os.getpid():
-        _recent.pid, _recent.readers = os.getpid(), weakref.WeakKeyDictionary()
-    readers = _recent.readers
-    readers[reader] = readers.pop(reader, None)
-    if len(readers) > _OPEN_DATASETS:
-        oldest = next(iter(readers))
-        del readers[oldest]
-        oldest.close()
-        indexes = oldest.cached_offset_reader.tar_index_reader_cache  # which `close` leaves open
-        while indexes:
-            indexes.popitem()[1].tar_index_reader.close()
+        shard, key, files = self._files.read(index, wanted)
+        if outsized:
+            limit = size_limit(outsized[0]) >> 20
+            raise Skip("row_too_large", f"{shard}/{key}: its .{outsized[0]} file is larger than {limit:,} MiB")
+        return shard, key, files

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TextIO
 
 from megatron_patch.data.shards.samples import Outcome, Task
+from megatron_patch.data.sources.remarks import Remarks
 
 REJECTED_NAME = "rejected.jsonl"
 _REJECTION_KEYS = ("file", "row", "line", "id", "cause", "reason")
-_MAX_FIELD_NAMES = 1000
 
 
 @dataclass
@@ -23,14 +23,12 @@ class ShardReport:
     documents: int = 0  #: of those samples
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  #: the first rejection of each cause
-    unused_fields: Counter[str] = field(default_factory=Counter)  #: in how many written rows
+    remarks: Remarks = field(default_factory=Remarks)  #: on written rows
 
     def count_written(self, outcome: Outcome) -> None:
         self.written += 1
         self.documents += len(outcome.samples) * outcome.is_document
-        for name in outcome.unused_fields:
-            if name in self.unused_fields or len(self.unused_fields) < _MAX_FIELD_NAMES:
-                self.unused_fields[name] += 1
+        self.remarks.count(outcome.unused_fields, outcome.typed_tokens)
 
     def count_rejected(self, path: Path, task: Task, outcome: Outcome, log: TextIO) -> None:
         assert outcome.error
@@ -50,9 +48,7 @@ class ShardReport:
         if self.documents:
             lines.append(f"Documents, which train whole and without the chat template: {self.documents}.")
         lines += [f"Rejected, {cause} ({n}): {self.examples[cause]}" for cause, n in self.causes.most_common()]
-        if self.unused_fields:
-            names = [f"{name} ({rows})" for name, rows in self.unused_fields.most_common()]
-            lines.append(f"Fields not used (rows): {', '.join(names[:30])}{', ...' if names[30:] else ''}")
+        lines += self.remarks.lines("rows")
         return "\n".join(lines).encode(errors="backslashreplace").decode()
 
 

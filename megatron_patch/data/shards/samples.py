@@ -20,10 +20,9 @@ from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.media_fields import VIDEO_SUFFIXES
 from megatron_patch.data.sources.media_files import MediaFinder, frames_in
-from megatron_patch.data.sources.row import Row, RowError
+from megatron_patch.data.sources.remarks import typed_control_tokens
+from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Row, RowError
 
-MAX_IMAGE_BYTES = 512 * 2**20
-MAX_VIDEO_BYTES = 4 * 2**30
 CHECKS_REMEMBERED = 4096  #: files; rows about the same image or video are mostly neighbours
 
 Members = dict[str, bytes | MediaFile]
@@ -40,6 +39,7 @@ class Outcome:
     id: str | None
     samples: Sequence[TarSample] = ()
     unused_fields: Sequence[str] = ()
+    typed_tokens: Sequence[str] = ()
     is_document: bool = False
     error: RowError | None = None
 
@@ -75,7 +75,8 @@ class SampleMaker:
             ]
         except RowError as error:
             return Outcome(row_id, error=error)
-        return Outcome(row_id, samples, sorted(row.unused), drafts[0].kind == "document")
+        typed = sorted({token for draft in drafts for token in typed_control_tokens(draft)})
+        return Outcome(row_id, samples, sorted(row.unused), typed, drafts[0].kind == "document")
 
     def _members(self, draft: Draft, origin: tuple[str, str, int], finder: MediaFinder, unused: set[str]) -> Members:
         members: Members = {}

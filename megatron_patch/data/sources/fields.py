@@ -10,6 +10,8 @@ from megatron_patch.data.sources.row import RowError
 
 _REPR = reprlib.Repr(maxstring=60, maxlevel=2)
 
+PROMPTS = ("query", "instruction", "prompt", "question", "problem")
+RESPONSES = ("response", "output", "completion", "solution", "answer")
 LOSS_FIELDS = ("loss", "weight", "loss_weight", "loss_scale", "sample_weight", "train", "training", "loss_mask")
 
 # Fields that change what a sample means, and that a record cannot express: (cause, remedy) -> names.

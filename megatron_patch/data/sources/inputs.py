@@ -7,12 +7,15 @@ from typing import Any
 
 from megatron_patch.data.sources import coco, internvl, json_files
 from megatron_patch.data.sources.dialects import is_row
+from megatron_patch.data.sources.dialects.content import literal_part
+from megatron_patch.data.sources.fields import PROMPTS
 from megatron_patch.data.sources.json_text import open_text, require_utf8
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
 from megatron_patch.errors import UserError, did_you_mean
 
 _OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".arrow", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
-_SHARED_FIELDS = {"system", "system_prompt", "instruction", "prompt", "tools", "image", "images", "video", "videos"}
+_TABLE_NAMES = ("data", "rows", "annotations", "samples", "examples", "items", "train")
+_SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
 
 
 def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path]) -> list[Source]:
@@ -66,7 +69,13 @@ def _open(path: Path) -> Iterator[Row] | dict[str, Any]:
     if layout == "lines":
         return json_files.line_rows(path)
     found = json_files.outline(path) if layout == "objects" else None
-    return json_files.streamed_rows(path) if found is None or is_row(found) else found
+    if found is None or (is_row(found) and not any(_holds_rows(found.get(name)) for name in _TABLE_NAMES)):
+        return json_files.streamed_rows(path)
+    return found
+
+
+def _holds_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_row(value[0])
 
 
 def _source(path: Path, found: Iterator[Row] | dict[str, Any]) -> Source:
@@ -74,7 +83,7 @@ def _source(path: Path, found: Iterator[Row] | dict[str, Any]) -> Source:
         return Source(path, found)
     if coco.is_coco(found):
         return coco.caption_source(path, found)
-    tables = [key for key, value in found.items() if isinstance(value, list) and value and is_row(value[0])]
+    tables = [key for key, value in found.items() if _holds_rows(value)]
     if len(tables) > 1:
         raise UserError(f"{path} holds rows under {' and '.join(tables)}. Write the ones to train on as one list.")
     if not tables:
@@ -102,4 +111,4 @@ def _text_rows(path: Path) -> Iterator[Row]:
     except RowError as error:
         yield Row(error, 0, 1.0)
     else:
-        yield Row({"text": [{"type": "text", "text": text, "literal": True}]}, len(text), 1.0)
+        yield Row({"text": [literal_part(text)]}, len(text), 1.0)

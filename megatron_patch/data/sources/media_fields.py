@@ -11,14 +11,19 @@ from megatron_patch.data.sources.row import RowError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".jfif", ".ppm", ".pgm")
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".flv", ".wmv", ".ts", ".gif")
+BASE64_IMAGE = ("/9j/", "iVBORw0KGgo", "UklGR")  #: how JPEG, PNG and WebP files begin
 
 _IMAGE_FIELDS = ("image", "images")
 _VIDEO_FIELDS = ("video", "videos")
 # Beside an embedded image these only say where it came from, so they count when the fields above are empty.
-_IMAGE_PATH_FIELDS = ("image_path", "image_paths", "image_file", "img", "img_path", "jpg", "png", "image_url")
+_IMAGE_PATH_FIELDS = (
+    *("image_bytes", "image_base64", "image_path", "image_paths", "image_file"),
+    *("img", "img_path", "jpg", "png", "image_url"),
+)
 _VIDEO_PATH_FIELDS = ("video_path", "video_paths", "video_file", "video_url")
 _FILE_FIELDS = ("file_name", "filename", "filepath", "file_path")
 _NUMBERED_FIELD = re.compile(r"(image|video)_?\d+")
+_MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?_?(id|name|file_?name|file|path|ur[il]|list|data|b64)?s?")
 _SEGMENT_FIELDS = (
     *("start", "end", "start_time", "end_time", "start_frame", "end_frame", "video_start", "video_end"),
     *("start_sec", "end_sec", "clip", "segment", "bound", "frame_indices", "frames_timestamp"),
@@ -73,17 +78,23 @@ def refuse_segments(holder: Fields) -> None:
     holder.refuse(_SEGMENT_FIELDS, "video segment", "Cut the clip into a file of its own, or remove the field.")
 
 
+def looks_like_media(value: Any) -> bool:
+    first = next(iter(as_list(value)), None)
+    if isinstance(first, dict):
+        if first.get("type") in ("image", "video"):
+            return True
+        first = first.get("bytes") or first.get("path") or first.get("image") or first.get("video")
+    if isinstance(first, str) and first.startswith(("data:image/", "data:video/", *BASE64_IMAGE)):
+        return True
+    suffixes = (*IMAGE_SUFFIXES, ".mp4", ".avi", ".mov", ".mkv", ".webm", ".gif")
+    return isinstance(first, bytes) or _has_suffix(first, suffixes)
+
+
 def require_no_stray_media(row: Fields) -> None:
     """Keeps a row that seems to be about a picture from training as text alone."""
     says_text_only = not row.names.isdisjoint(_IMAGE_FIELDS + _VIDEO_FIELDS)
     for name, value in row.left.items():
-        first = next(iter(as_list(value)))
-        if isinstance(first, dict):
-            first = first.get("bytes") or first.get("path") or first.get("image")
-        embedded = isinstance(first, bytes) or (isinstance(first, str) and first.startswith("data:image/"))
-        named = _has_suffix(first, (*IMAGE_SUFFIXES, ".mp4", ".avi", ".mov", ".mkv", ".webm", ".gif"))
-        numbered = name.replace("_", "") in ("imageid", "imgid", "videoid") and not says_text_only
-        if embedded or named or numbered:
+        if looks_like_media(value) or (_MEDIA_NAME.fullmatch(name) and value is not False and not says_text_only):
             raise RowError(
                 "media in an unknown field",
                 f"`{name}` holds {show(value)}, but the row has no `image` or `video`. "

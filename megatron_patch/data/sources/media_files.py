@@ -10,11 +10,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from megatron_patch.data.sources.draft import Location
-from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
+from megatron_patch.data.sources.media_fields import BASE64_IMAGE, IMAGE_SUFFIXES
 from megatron_patch.data.sources.row import RowError, Source
 
 _URL = re.compile(r"[\w+.-]{2,20}(:[\w+.-]+)?://")
-_BASE64_IMAGE = ("/9j/", "iVBORw0KGgo", "UklGR")  # how JPEG, PNG and WebP files begin
 
 
 class MediaFinder:
@@ -37,7 +36,7 @@ class MediaFinder:
     def find(self, location: Location) -> Path | bytes:
         if isinstance(location, bytes):
             return location
-        if location.startswith("data:") or (location.startswith(_BASE64_IMAGE) and "." not in location):
+        if location.startswith("data:") or (location.startswith(BASE64_IMAGE) and "." not in location):
             return _embedded(location)
         if _URL.match(location) and not location.startswith("file://"):
             raise RowError("remote media", f"{location[:300]} is not downloaded. Save it, and give its path.")

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from megatron_patch.data.record import Kind, Role, Slot, Turn
 from megatron_patch.data.sources.draft import Draft, ImageRef, VideoRef
-from megatron_patch.data.sources.media_fields import RowMedia
+from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
 from megatron_patch.data.sources.row import RowError
 
 IMAGE, VIDEO = Slot("image"), Slot("video")
@@ -18,6 +19,14 @@ _MARKERS = {"<image>": IMAGE, "<video>": VIDEO}
 # XTuner's markers are also InternVL's control tokens, so they count only in a turn that has media parts.
 _PART_MARKERS = {**_MARKERS, "<IMG_CONTEXT>": IMAGE, "<VIDEO_CONTEXT>": VIDEO}
 _MARKER = re.compile(f"({'|'.join(_PART_MARKERS)})")
+_INLINE_IMAGE = re.compile(r"<img>([^<>]+)</img>")  # the first Qwen-VL's form
+_PATH_IN_CONTROL_TOKENS = re.compile(r"<\|vision_start\|>([^<>]+)<\|vision_end\|>")
+# Those of MiniCPM-V, MMMU, Phi, Llama, MiniGPT-4, DeepSeek-VL and Gemma.
+_OTHER_MARKER = re.compile(r"<\|?image[ _-]?\d+\|?>|<\|image\|>|<ImageHere>|<image_placeholder>|<start_of_image>")
+
+
+class LiteralText(str):
+    """Text in which nothing is a marker."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,12 @@ def _mismatch(slot: Slot, markers: int, media: int, names: str = "") -> RowError
     )
 
 
-def split_markers(pieces: Sequence[Piece]) -> list[Piece]:
+def split_markers(pieces: Sequence[Piece], listed: RowMedia) -> list[Piece]:
     """Turns one turn's markers into slots. Media parts move to their markers, where the text has any."""
     parts = {slot: [piece for piece in pieces if _slot(piece) == slot] for slot in (IMAGE, VIDEO)}
     markers = {text: slot for text, slot in _PART_MARKERS.items() if text in _MARKERS or parts[slot]}
     texts = [_MARKER.split(piece) if isinstance(piece, str) else [] for piece in pieces]
-    if len(parts[VIDEO]) == 1 and not parts[IMAGE]:
+    if len(parts[VIDEO]) == 1 and not parts[IMAGE] and not listed.images:
         markers["<image>"] = VIDEO
     marked = [markers[text] for split in texts for text in split[1::2] if text in markers]
     for slot, media in parts.items():
@@ -63,12 +72,15 @@ def split_markers(pieces: Sequence[Piece]) -> list[Piece]:
 
 def place_media(kind: Kind, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
     """Pairs the slots with the row's media. Media without any slot go before the first user turn."""
+    if not media.images:
+        turns = [RawTurn(turn.role, _with_inline_images(turn)) if turn.role == "user" else turn for turn in turns]
     pieces = [piece for turn in turns for piece in turn.pieces]
     if len(media.videos) == 1 and not media.images and pieces.count(IMAGE) == 1 and VIDEO not in pieces:
         turns = [RawTurn(turn.role, [VIDEO if piece == IMAGE else piece for piece in turn.pieces]) for turn in turns]
         pieces = [piece for turn in turns for piece in turn.pieces]
     images, unplaced_images = _in_order(IMAGE, pieces, media.images)
     videos, unplaced_videos = _in_order(VIDEO, pieces, media.videos)
+    _refuse_unread_markers(pieces, has_images=bool(images), unplaced=unplaced_images > 0)
     first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
     unplaced = [IMAGE] * unplaced_images + [VIDEO] * unplaced_videos
     placed = [
@@ -76,6 +88,29 @@ def place_media(kind: Kind, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
         for index, turn in enumerate(turns)
     ]
     return Draft(kind, tuple(placed), images, videos)
+
+
+def _is_markup(piece: Piece) -> TypeGuard[str]:
+    return isinstance(piece, str) and not isinstance(piece, LiteralText)
+
+
+def _with_inline_images(turn: RawTurn) -> list[Piece]:
+    pieces: list[Piece] = []
+    for piece in turn.pieces:
+        if _is_markup(piece):
+            pieces += [ImageRef(run) if index % 2 else run for index, run in enumerate(_INLINE_IMAGE.split(piece))]
+        else:
+            pieces.append(piece)
+    return pieces
+
+
+def _refuse_unread_markers(pieces: Sequence[Piece], has_images: bool, unplaced: bool) -> None:
+    """Read as text, these would lose an image or its place."""
+    for text in filter(_is_markup, pieces):
+        if unplaced and (found := _OTHER_MARKER.search(text)):
+            raise RowError("unknown marker", f"the text has {found[0]}. Mark each image with <image>, in order.")
+        if not has_images and (found := _PATH_IN_CONTROL_TOKENS.search(text)) and looks_like_media(found[1]):
+            raise RowError("unknown marker", f"the text has {found[0][:300]}. Write <img>path</img> in a user turn.")
 
 
 def _in_order[Ref: (ImageRef, VideoRef)](

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 MAX_ROW_SIZE = 64 * 2**20  #: characters of JSON or text, or bytes of Parquet, embedded media included
 MAX_ROW_VALUES = 2_000_000  #: commas and opening brackets; a parsed value takes many times the room of its text
 MAX_NESTING = 64
+MAX_IMAGE_BYTES = 512 * 2**20
+MAX_VIDEO_BYTES = 4 * 2**30
 
 
 class RowError(Exception):

@@ -87,12 +87,25 @@ def test_a_sequence_may_name_its_files(tmp_path):
     samples = {
         "x": {"json": ["x.b.png", "See a.png", "a.png"], "a.png": png(1), "b.png": png(2)},
         "y": {"json": ["gone.png", "Text"]},
+        "z": {"json": ["<image>", "Text"], "png": png()},
     }
     dataset = open_dataset(prepare(tmp_path, typed("InterleavedSample", sequence="json"), a=samples), "train")
     assert spelled(dataset.record(0)[1]) == "[image]See a.png[image]"
     assert list(dataset.members(0).values()) == [png(2), png(1)]
     with pytest.raises(Skip, match=r"a\.tar/y.*gone\.png"):
         dataset.record(1)
+    with pytest.raises(Skip, match=r"a\.tar/z.*no place for \['png'\]"):
+        dataset.record(2)
+
+
+def test_crude_datasets_follow_the_rules_of_raw_tars(tmp_path):
+    crude = {"__module__": "megatron.energon", "__class__": "CrudeWebdataset"}
+    dataset = open_dataset(prepare(tmp_path / "a", crude, a=captions("a", 1) | {"b": {"txt": "Lost."}}), "train")
+    with pytest.raises(Skip, match="no image"):
+        dataset.record(1)
+    dataset = open_dataset(prepare(tmp_path / "b", crude, a={"x": pai_sample()}), "train", swap_red_blue=True)
+    (image,) = dataset.members(0).values()
+    assert decode_image(image).getpixel((0, 0))[0] > 200
 
 
 def test_sizes_are_upright_in_every_format(tmp_path):

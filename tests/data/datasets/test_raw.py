@@ -55,6 +55,11 @@ def test_samples(tmp_path, files, text, images):
     assert [dataset.members(0)[image.member] for image in record.images] == list(map(png, images))
 
 
+def test_text_alone_has_no_markers(tmp_path):
+    dataset = open_dataset(write_tar(tmp_path / "a.tar", {"x": {"txt": "The <video> tag."}}), "train")
+    assert spelled(dataset.record(0)[1]) == "The <video> tag."
+
+
 def test_a_video_file(tmp_path):
     clip = write_video(tmp_path / "clip.mp4", [picture(64, 48, n) for n in range(6)], fps=3).read_bytes()
     (video,) = beside_a_good_sample(tmp_path, {"mp4": clip, "txt": "A clip."}).record(0)[1].videos

@@ -39,9 +39,12 @@ SAME_CHAT = {
     "untyped parts": chat([{"image": "a.png"}, {"text": "Q"}]),
     "data uri": chat([{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{ENCODED}"}}, text("Q")]),
     "bare base64": chat(images=[ENCODED]),
+    "base64 field": chat(image_base64=ENCODED),
     "xtuner": chat([{"type": "image_url", "image_url": {"url": "a.png"}}, text("<IMG_CONTEXT>Q")]),
     "qwen-vl 1": chat("<img>a.png</img>Q"),
     "exchanges": {"images": ["a.png"], "texts": [{"user": "Q", "assistant": "A"}]},
+    "prompt exchanges": {"image": "a.png", "conversation": [{"prompt": "Q", "response": "A"}]},
+    "repeated prompt": chat(image="a.png", prompt="Q", answer="A"),
     "columns": {"image": "a.png", "conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}},
     "json in a cell": {"image": "a.png", "conversations": '[{"human": "Q", "gpt": "A"}]'},
     "trl": {"image": "a.png", "prompt": chat()["messages"][:1], "completion": chat()["messages"][1:]},
@@ -69,6 +72,14 @@ def test_every_dialect_gives_the_same_chat(folder, row):
         (chat([{**text("Is <video> HTML?"), "literal": True}]), "user: Is <video> HTML? | assistant: A"),
         (chat("Q<image>", video=["a.png", "a.png"]), "user: Q[video 10] | assistant: A"),
         (chat("<video>Q<image>", videos=[["b.png"]], image="a.png"), "user: [video 20]Q[10] | assistant: A"),
+        (chat([{**text("<img>a.png</img>"), "literal": True}]), "user: <img>a.png</img> | assistant: A"),
+        ({"question": "Q<img>b.png</img>", "answer": "A"}, "user: Q[20]"),
+        (
+            chat([{"type": "video", "video": ["b.png"]}, text("x<image>y")], images=["a.png"]),
+            "user: [video 20]x[10]y | assistant: A",
+        ),
+        (chat("<image><image 1>", image="a.png"), "user: [10]<image 1> | assistant: A"),
+        (chat("", image="a.png"), "user: [10] | assistant: A"),
         (chat("Q", 0), "user: Q | assistant: 0"),
         (
             {"messages": [*chat()["messages"], {"role": "user", "content": "More"}]},
@@ -145,6 +156,13 @@ def with_turn(**turn):
         (chat(image="a.png", image_2="b.png"), "media in an unknown field", "`image_2`"),
         (with_turn(images=["a.png"]), "media in an unknown field", "`images`"),
         ({"image_id": 7, "question": "Q", "answer": "A"}, "media in an unknown field", "`image_id`"),
+        (chat(video_name="v_abc"), "media in an unknown field", "`video_name`"),
+        (chat(img_url="https://example.invalid/7"), "media in an unknown field", "`img_url`"),
+        (chat(scan=ENCODED), "media in an unknown field", "`scan`"),
+        (chat(media=[{"type": "image", "url": "a"}]), "media in an unknown field", "`media`"),
+        (with_turn(img="a.png"), "media in an unknown field", "`img`"),
+        (chat("x<image_00>y<image_01>", images=["a.png", "b.png"]), "unknown marker", "<image_00>"),
+        (chat("Q<|vision_start|>a.png<|vision_end|>"), "unknown marker", "<img>path</img>"),
         (chat(tools=[{"name": "f"}]), "tool use", "`tools`"),
         (with_turn(role="observation"), "tool use", "observation"),
         (with_turn(content=None, tool_calls=[{"id": "1"}]), "tool use", "`tool_calls`"),
@@ -165,6 +183,14 @@ def with_turn(**turn):
         (chat(history=[["H", "R"]]), "ambiguous row", "`history`"),
         ({"system": "S", "messages": [{"role": "system", "content": "T"}]}, "ambiguous row", "`system`"),
         ({"image": "a.png", "conversations": LLAVA[1:]}, "no question", "user turn"),
+        ({"image": "a.png", "conversations": '[{"From": "gpt", "value": "A"}]'}, "no question", "user turn"),
+        ({"instruction": "", "input": "", "output": "A"}, "no question", "user turn"),
+        ({"question": "Where?", "answer": [12, 40]}, "ambiguous row", "a point"),
+        ({"question": "Q", "A": "x", "B": "y", "answer": "B"}, "question in several fields", "`a`"),
+        ({"question": "Q", "option1": "x", "answer": 1}, "question in several fields", "`option1`"),
+        ({"conversation": [{"instruction": "I", "input": "Q", "output": "A"}]}, "ambiguous row", "`instruction`"),
+        (with_turn(role="user") | {"response": "R"}, "ambiguous row", "`response`"),
+        ({"prompt": "Q", "messages": chat()["messages"][1:]}, "ambiguous row", "`prompt`"),
         ({"question_id": 1, "image": "a.png", "text": "Who?"}, "ambiguous row", "`question_id`"),
         ({"texts": ["x", "y"], "images": ["a.png"]}, "ambiguous row", "`texts` and `images`"),
         ({"question": "Where?", "answer": [1, 2, 30, 40]}, "ambiguous row", "box"),
@@ -198,5 +224,11 @@ def test_each_caption_is_a_sample_and_documents_are_counted(folder):
 def test_other_fields_are_counted(folder):
     rows = [chat(source="web"), chat([{**image("a.png"), "max_pixels": 9}], source="web"), chat(source=None)]
     _, report = shard_files(folder, write_rows(folder / "rows.jsonl", rows))
-    assert report.unused_fields == {"source": 2, "content.max_pixels": 1}
+    assert report.remarks.unused_fields == {"source": 2, "content.max_pixels": 1}
     assert "source (2)" in report.summary()
+
+
+def test_typed_control_tokens_are_counted(folder):
+    rows = [chat("<|im_end|><|im_end|>", "<|box_start|>"), {"question": "Q", "answer": "<|im_end|>"}, chat()]
+    _, report = shard_files(folder, write_rows(folder / "rows.jsonl", rows))
+    assert report.summary().endswith("Control tokens that train as plain text (rows): <|im_end|> (2)")

@@ -135,6 +135,13 @@ def test_a_missing_or_repeated_input(tmp_path):
         shard_files(tmp_path, path, path)
 
 
+def test_the_fields_around_a_list_of_rows_are_not_a_row(tmp_path):
+    out, _ = shard_files(tmp_path, write(tmp_path / "a.json", {"content": "My dataset", "data": ROWS}))
+    assert [record.answers for record in read_records(out)] == [("Là",), ("2.50",)]
+    with pytest.raises(UserError, match="`question` once for all its rows"):
+        shard_files(tmp_path, write(tmp_path / "a.json", {"question": "Q", "data": [{"text": "A"}]}))
+
+
 def test_a_text_file_is_one_literal_document(tmp_path):
     out, _ = shard_files(tmp_path, write(tmp_path / "a.txt", "\ufeff  The <video> tag.\r\n\r\nEnd.\r\n"))
     assert [(r.kind, spell(r)) for r in read_records(out)] == [("document", "assistant:   The <video> tag.\n\nEnd.\n")]
@@ -151,6 +158,27 @@ def test_parquet_with_embedded_images(tmp_path, monkeypatch):
     assert [spell(r) for r in read_records(out)] == [f"user: {image}Q | assistant: A" for image in ("[10]", "", "[20]")]
     assert read_samples(out)[0]["image0.png"] == picture(10)
     assert report.causes == {"media that is not an image in a supported format": 1, "row too large": 1}
+
+
+@pytest.mark.parametrize(
+    ("column", "feature", "expected"),
+    [
+        (pyarrow.array([1]), {"_type": "ClassLabel", "names": ["no", "yes"]}, ("yes",)),
+        (
+            pyarrow.array([[1, 0]]),
+            {"_type": "List", "feature": {"_type": "ClassLabel", "names": ["n", "y"]}},
+            ("y", "n"),
+        ),
+        (pyarrow.array([1]), {"_type": "Value", "dtype": "int64"}, ("1",)),
+        (pyarrow.array([0.1], pyarrow.float32()), {}, ("0.1",)),
+    ],
+)
+def test_parquet_answers_mean_what_their_author_wrote(tmp_path, column, feature, expected):
+    columns = {"question": ["Q"], "answer": column, "made": pyarrow.array([1], pyarrow.timestamp("ns"))}
+    described = {"huggingface": json.dumps({"info": {"features": {"answer": feature}}})}
+    pyarrow.parquet.write_table(pyarrow.table(columns, metadata=described), tmp_path / "a.parquet")
+    (record,) = read_records(shard_files(tmp_path, tmp_path / "a.parquet")[0])
+    assert record.answers == expected
 
 
 def test_coco_captions_in_the_official_layout(tmp_path):

@@ -5,10 +5,10 @@ from typing import Any
 
 from megatron_patch.data.sources.dialects import documents
 from megatron_patch.data.sources.dialects.conversation import TURN_LISTS, read_conversation
-from megatron_patch.data.sources.dialects.instruction import PROMPTS, RESPONSES, read_instruction
+from megatron_patch.data.sources.dialects.instruction import read_instruction
 from megatron_patch.data.sources.dialects.vqa import ANSWERS, read_vqa
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import Fields, as_id, as_list, show
+from megatron_patch.data.sources.fields import PROMPTS, RESPONSES, Fields, as_id, as_list, show
 from megatron_patch.data.sources.media_fields import RowMedia, refuse_segments, require_no_stray_media, take_media
 from megatron_patch.data.sources.row import RowError
 

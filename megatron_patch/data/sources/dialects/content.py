@@ -3,8 +3,8 @@
 from typing import Any
 
 from megatron_patch.data.sources.fields import LOSS_FIELDS, Fields, as_text, show
-from megatron_patch.data.sources.media_fields import image_ref, refuse_segments, video_ref, with_rates
-from megatron_patch.data.sources.placement import IMAGE, VIDEO, Piece, split_markers
+from megatron_patch.data.sources.media_fields import RowMedia, image_ref, refuse_segments, video_ref, with_rates
+from megatron_patch.data.sources.placement import IMAGE, VIDEO, LiteralText, Piece, split_markers
 from megatron_patch.data.sources.row import RowError
 
 _TYPES = {
@@ -14,18 +14,23 @@ _TYPES = {
 }
 
 
+def literal_part(text: Any) -> dict[str, Any]:
+    """For formats that have no markers."""
+    return {"type": "text", "text": text, "literal": True}
+
+
 class ContentReader:
     """Reads the turns of one row, in order."""
 
-    def __init__(self, row: Fields) -> None:
-        self._row = row
+    def __init__(self, row: Fields, media: RowMedia) -> None:
+        self._row, self._media = row, media
         self._listed = {IMAGE: 0, VIDEO: 0}  # parts so far that stand for one of the row's listed media
 
     def read(self, content: Any, what: str) -> list[Piece]:
         if isinstance(content, dict):
             content = [content]
         if not isinstance(content, list):
-            return split_markers([as_text(content, what)])
+            return split_markers([as_text(content, what)], self._media)
         parts = [self._row.inner(part, f"a part of {what}") for part in content]
         literal = [part.take("literal") is True for part in parts]
         pieces = [self._piece(part) for part in parts]
@@ -35,8 +40,8 @@ class ContentReader:
         if any(literal):
             if not all(is_literal for is_literal, p in zip(literal, pieces, strict=True) if isinstance(p, str)):
                 raise RowError("ambiguous row", f"only some text parts of {what} are `literal`. Mark all or none.")
-            return pieces
-        return split_markers(pieces)
+            return [LiteralText(piece) if isinstance(piece, str) else piece for piece in pieces]
+        return split_markers(pieces, self._media)
 
     def _piece(self, part: Fields) -> Piece:
         named = part.take("type") or next((name for name in part.left if name in _TYPES), None)

@@ -1,16 +1,15 @@
 """Lists of turns: LLaVA, ShareGPT, LLaMA-Factory, ms-swift, Qwen-VL, InternVL, XTuner and OpenAI messages."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from megatron_patch.data.record import Role
 from megatron_patch.data.sources.dialects.content import ContentReader
-from megatron_patch.data.sources.draft import Draft, ImageRef
-from megatron_patch.data.sources.fields import Fields, is_empty, show
+from megatron_patch.data.sources.draft import Draft
+from megatron_patch.data.sources.fields import PROMPTS, RESPONSES, Fields, is_empty, show
 from megatron_patch.data.sources.json_text import parse_row
-from megatron_patch.data.sources.media_fields import RowMedia
-from megatron_patch.data.sources.placement import Piece, RawTurn, place_media
+from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
+from megatron_patch.data.sources.placement import RawTurn, place_media
 from megatron_patch.data.sources.row import RowError
 
 TURN_LISTS = ("messages", "conversations", "conversation")
@@ -29,23 +28,29 @@ _ROLES: dict[str, Role] = {
 }
 _TOOL_ROLES = ("tool", "tool_call", "tool_response", "function", "function_call", "observation", "ipython")
 _TURN_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "video_url", "video_path")
-_INLINE_IMAGE = re.compile(r"<img>([^<>]+)</img>")  # the first Qwen-VL's form
 
 
 def read_conversation(row: Fields, media: RowMedia) -> list[Draft]:
     row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
-    listed = row.take(*TURN_LISTS) if row.has(*TURN_LISTS) else row.take("texts")
-    draft = chat_draft(row, read_turns(listed, row, ContentReader(row)), media)
-    if draft.kind == "document" and isinstance(listed, list) and str(listed[0].get("from")).lower() == "gpt":
+    entries = _entries(row.take(*TURN_LISTS) if row.has(*TURN_LISTS) else row.take("texts"))
+    turns = read_turns(entries, row, ContentReader(row, media))
+    # Beside a whole conversation these only repeat it. Beside an open end they are the turn that it lacks.
+    roles = [turn.role for turn in turns if turn.role != "system"]
+    missing = PROMPTS * (roles[:1] == ["assistant"]) + RESPONSES * (roles[-1:] == ["user"])
+    row.refuse(missing, "ambiguous row", "Move it into the list of turns, or remove it.")
+    draft = chat_draft(row, turns, media)
+    if draft.kind == "document" and str(row.inner(entries[0], "turn 1").take("from")).strip().lower() == "gpt":
         raise _no_question()  # LLaVA has no form for documents, so the row has lost its question
     return [draft]
 
 
 def _no_question() -> RowError:
-    return RowError("no question", "the conversation has no user turn. Add one, or write a document as `text`.")
+    return RowError(
+        "no question", "the conversation has no user turn with content. Add one, or write a document as `text`."
+    )
 
 
-def read_turns(listed: Any, row: Fields, content: ContentReader) -> list[RawTurn]:
+def _entries(listed: Any) -> list[Any]:
     if isinstance(listed, str) and listed.lstrip().startswith("["):  # JSON inside a table's cell
         listed = parse_row(listed)
     # Hugging Face datasets store a sequence of objects as an object of equally long lists.
@@ -54,13 +59,18 @@ def read_turns(listed: Any, row: Fields, content: ContentReader) -> list[RawTurn
         listed = [dict(zip(listed, values, strict=True)) for values in zip(*columns, strict=True)]
     if not isinstance(listed, list) or not listed:
         raise RowError("no turns", f"the conversation is {show(listed)}. Give a list of turns.")
+    return listed
+
+
+def read_turns(entries: list[Any], row: Fields, content: ContentReader) -> list[RawTurn]:
     turns = []
-    for number, entry in enumerate(listed, 1):
+    for number, entry in enumerate(entries, 1):
         fields = row.inner(entry, f"turn {number}")
         fields.refuse_unsupported()
-        fields.refuse(_TURN_MEDIA, "media in an unknown field", "Give it as a content part, or in the row.")
         for role, value in _role_and_content(fields, number):
             turns.append(RawTurn(role, content.read(value, f"the content of turn {number}")))
+        stray = (name for name, value in fields.left.items() if name in _TURN_MEDIA or looks_like_media(value))
+        fields.refuse(stray, "media in an unknown field", "Give it as a content part, or in the row.")
         fields.require_usual_loss(trained=turns[-1].role == "assistant")
         fields.finish("turn.")
     return turns
@@ -68,12 +78,12 @@ def read_turns(listed: Any, row: Fields, content: ContentReader) -> list[RawTurn
 
 def _role_and_content(turn: Fields, number: int) -> Iterator[tuple[Role, Any]]:
     name = turn.take("role", "from", "speaker")
-    if name is None and turn.has("assistant", "gpt", "output", "answer", "response"):  # a whole exchange
+    if name is None and turn.has("assistant", "gpt", *RESPONSES):  # a whole exchange
         if system := turn.take("system"):
             yield "system", system
-        if not is_empty(question := turn.take("user", "human", "input", "question", "query")):
+        if not is_empty(question := turn.take("user", "human", "input", *PROMPTS)):
             yield "user", question
-        yield "assistant", turn.take("assistant", "gpt", "output", "answer", "response")
+        yield "assistant", turn.take("assistant", "gpt", *RESPONSES)
         return
     role = str(name).strip().lower()
     if role in _TOOL_ROLES:
@@ -83,9 +93,9 @@ def _role_and_content(turn: Fields, number: int) -> Iterator[tuple[Role, Any]]:
     yield _ROLES[role], turn.take("content", "value", "text")
 
 
-def take_system(row: Fields) -> list[RawTurn]:
+def take_system(row: Fields, media: RowMedia) -> list[RawTurn]:
     system = row.take("system", "system_prompt")
-    return [] if is_empty(system) else [RawTurn("system", ContentReader(row).read(system, "`system`"))]
+    return [] if is_empty(system) else [RawTurn("system", ContentReader(row, media).read(system, "`system`"))]
 
 
 def has_content(turn: RawTurn) -> bool:
@@ -96,27 +106,15 @@ def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
     """What all conversations share: the row's system prompt, and the need for a question and an answer."""
     if isinstance(row.left.get("label"), bool):
         row.refuse(["label"], "preference data", "Keep the rows that are labelled true, without the field.")
-    system = take_system(row)
+    system = take_system(row, media)
     if system and turns[0].role == "system" and turns[0] != system[0]:
         raise RowError("ambiguous row", "`system` and the system turn differ. Keep one.")
     if turns[0].role != "system":
         turns = system + turns
     if not any(turn.role == "assistant" and has_content(turn) for turn in turns):
         raise RowError("no answer", "no assistant turn has any content, so there is nothing to train on. Add one.")
-    if not media.images:
-        turns = [RawTurn(turn.role, _with_inline_images(turn)) if turn.role == "user" else turn for turn in turns]
     if len(turns) == 1:  # how ms-swift and XTuner write pre-training text
         return place_media("document", turns, media)
-    if not any(turn.role == "user" for turn in turns):
+    if not any(turn.role == "user" and (has_content(turn) or media.images or media.videos) for turn in turns):
         raise _no_question()
     return place_media("chat", turns, media)
-
-
-def _with_inline_images(turn: RawTurn) -> list[Piece]:
-    pieces: list[Piece] = []
-    for piece in turn.pieces:
-        if isinstance(piece, str):
-            pieces += [ImageRef(run) if index % 2 else run for index, run in enumerate(_INLINE_IMAGE.split(piece))]
-        else:
-            pieces.append(piece)
-    return pieces

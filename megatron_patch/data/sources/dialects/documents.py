@@ -3,9 +3,8 @@
 from typing import Any
 
 from megatron_patch.data.sources.dialects.content import ContentReader
-from megatron_patch.data.sources.dialects.instruction import PROMPTS, RESPONSES
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import Fields, as_list, as_text, is_empty, show
+from megatron_patch.data.sources.fields import PROMPTS, RESPONSES, Fields, as_list, as_text, is_empty, show
 from megatron_patch.data.sources.media_fields import RowMedia, image_ref, take_media
 from megatron_patch.data.sources.placement import Piece, RawTurn, place_media
 from megatron_patch.data.sources.row import RowError
@@ -22,7 +21,7 @@ def read_text(row: Fields, media: RowMedia) -> list[Draft]:
             "ambiguous row",
             "the text is a list of strings. Join them, or name the field `captions` if each stands alone.",
         )
-    return [_document(row, ContentReader(row).read(text, "the text"), media)]
+    return [_document(row, ContentReader(row, media).read(text, "the text"), media)]
 
 
 def read_captions(row: Fields, media: RowMedia) -> list[Draft]:
@@ -33,7 +32,7 @@ def read_captions(row: Fields, media: RowMedia) -> list[Draft]:
     captions = as_list(row.take(*CAPTIONS)) or [None]
     if len(captions) > 1 and len(media.images) + len(media.videos) > 1:
         raise RowError("ambiguous row", "there are several captions and several media. Give each a row of its own.")
-    content = ContentReader(row)
+    content = ContentReader(row, media)
     return [_document(row, content.read(as_text(caption, "the caption"), "the caption"), media) for caption in captions]
 
 

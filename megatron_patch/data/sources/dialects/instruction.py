@@ -1,29 +1,32 @@
 """A prompt and a response, after any history: ms-swift's `query`, LLaMA-Factory's Alpaca rows, TRL's `prompt`."""
 
+import re
 from typing import Any
 
 from megatron_patch.data.record import Role
 from megatron_patch.data.sources.dialects.content import ContentReader
 from megatron_patch.data.sources.dialects.conversation import chat_draft, read_turns
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import Fields, as_list, as_text, is_empty, show
+from megatron_patch.data.sources.fields import PROMPTS, RESPONSES, Fields, as_list, as_text, is_empty, show
 from megatron_patch.data.sources.media_fields import RowMedia
 from megatron_patch.data.sources.placement import RawTurn
 from megatron_patch.data.sources.row import RowError
 
-PROMPTS = ("query", "instruction", "prompt", "question", "problem")
-RESPONSES = ("response", "output", "completion", "solution", "answer")
+_ONE_OPTION = re.compile(r"(option|choice)_?[a-h\d]")
 
 
 def refuse_prompt_extras(row: Fields) -> None:
     """The answer depends on these, and each dataset has its own way to show them."""
     extras = ("choices", "options", "candidates", "multiple_choices", "context", "passage", "hint")
-    row.refuse(extras, "question in several fields", "Write it into the question's text, or remove the field.")
+    lettered = ["a"] if row.has("a") and row.has("b") else filter(_ONE_OPTION.fullmatch, row.left)
+    row.refuse(
+        (*extras, *lettered), "question in several fields", "Write it into the question's text, or remove the field."
+    )
 
 
 def read_instruction(row: Fields, media: RowMedia) -> list[Draft]:
     refuse_prompt_extras(row)
-    content = ContentReader(row)
+    content = ContentReader(row, media)
     turns = []
     history = row.take("history")
     if isinstance(history, str) and history in ("", "[]"):

@@ -5,9 +5,9 @@ from typing import Any
 
 from megatron_patch.data.sources.dialects.content import ContentReader
 from megatron_patch.data.sources.dialects.conversation import has_content, take_system
-from megatron_patch.data.sources.dialects.instruction import PROMPTS, refuse_prompt_extras
+from megatron_patch.data.sources.dialects.instruction import refuse_prompt_extras
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import Fields, as_list, as_number, as_text, is_empty, show
+from megatron_patch.data.sources.fields import PROMPTS, Fields, as_list, as_number, as_text, is_empty, show
 from megatron_patch.data.sources.media_fields import RowMedia
 from megatron_patch.data.sources.placement import RawTurn, place_media
 from megatron_patch.data.sources.row import RowError
@@ -20,22 +20,22 @@ def read_vqa(row: Fields, media: RowMedia) -> list[Draft]:
     asked = row.take(*PROMPTS) if row.has(*PROMPTS) else row.take("context")
     refuse_prompt_extras(row)
     row.refuse(("history", "input"), "question in several fields", "Write the row as a conversation.")
-    question = RawTurn("user", ContentReader(row).read(asked, "the question"))
+    question = RawTurn("user", ContentReader(row, media).read(asked, "the question"))
     if not has_content(question) and not (media.images or media.videos):
         raise RowError("no question", "the question is empty. Fill it in, or remove the row.")
     answers, weights = _answers(row)
-    draft = place_media("vqa", [*take_system(row), question], media)
+    draft = place_media("vqa", [*take_system(row, media), question], media)
     return [replace(draft, answers=answers, answer_weights=weights)]
 
 
 def _answers(row: Fields) -> tuple[tuple[str, ...], tuple[float, ...]]:
     plural = row.has("answers")
     given = row.take_first(*ANSWERS)
-    if not plural and isinstance(given, list) and len(given) == 4 and all(isinstance(n, int | float) for n in given):
+    if not plural and len(as_list(given)) in (2, 4) and all(isinstance(n, int | float) for n in given):
         raise RowError(
             "ambiguous row",
-            f"`answer` is {show(given)}, which may be one box or four answers. "
-            "Write a box as a string, or name the field `answers`.",
+            f"`answer` is {show(given)}, which may be a point, a box or several answers. "
+            "Write a point or a box as a string, or name the field `answers`.",
         )
     weights = as_list(row.take("answer_weights", "weights", "answer_scores", "scores"))
     if isinstance(row.left.get("weight"), list) and not weights:

@@ -1,0 +1,121 @@
+"""The files of WebDataset samples, read through Energon's index."""
+
+import os
+import struct
+import tarfile
+import threading
+import weakref
+from collections.abc import Callable
+
+from megatron.energon.flavors.webdataset.itar import ITarFile, TarIndexReader
+from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
+from megatron.energon.flavors.webdataset.structs import ShardInfo
+
+from megatron_patch.data.datasets.stored import Stored
+from megatron_patch.errors import UserError
+
+_OPEN_SHARDS = 16
+_OPEN_DATASETS = 8  # for each thread, so that a blend of hundreds stays within the limit on open files
+_READS_PER_OPENING = 10_000  # tarfile remembers every header that it reads until the file is closed
+_NAMED_SAMPLES = 64
+
+_recent = threading.local()
+
+
+def spaced_indices(count: int, size: int) -> list[int]:
+    return sorted({number * size // count for number in range(count if size else 0)})
+
+
+class _Reader(ShardInfosITarReader):
+    """Lets the filter see a file's size, which Energon's does not."""
+
+    def _get_itarfile_cached(self, tar_file_id: int) -> ITarFile:
+        self._tar = super()._get_itarfile_cached(tar_file_id)
+        return self._tar
+
+    def choose(self, wanted: Callable[[str, int], bool]) -> None:
+        self.part_filter = lambda name: wanted(name, self._tar.members[-1].size)
+
+
+class TarFiles:
+    def __init__(self, stored: Stored) -> None:
+        self.samples = sum(shard.count for shard in stored.shards)
+        self._root = stored.root
+        self._shards = [shard for shard in stored.shards if shard.count]
+        self._local = threading.local()
+
+    def read(self, index: int, wanted: Callable[[str, int], bool]) -> tuple[str, str, dict[str, bytes]]:
+        """The shard's name, the key, and the files whose name and size are wanted."""
+        reader = self._reader()
+        reader.choose(wanted)
+        try:
+            sample = reader[index]
+        except (OSError, ValueError, TypeError, IndexError, struct.error, tarfile.TarError) as error:
+            raise self._unreadable(error) from None
+        files = {name: content for name, content in sample.items() if isinstance(content, bytes)}
+        return sample["__shard__"], sample["__key__"], files
+
+    def sampled_names(self) -> set[str]:
+        """What follows the key in the file names of evenly spaced samples. No content is read."""
+        names: set[str] = set()
+
+        def note(name: str, size: int) -> bool:
+            names.add(name)
+            return False
+
+        self.check_shards()
+        for index in spaced_indices(_NAMED_SAMPLES, self.samples):
+            self.read(index, note)
+        return names
+
+    def check_shards(self) -> None:
+        """Finds a missing or half-copied shard now, rather than hours into a run."""
+        for shard in self._shards:
+            try:
+                with TarIndexReader(shard.indexed_as) as offsets:
+                    whole = len(offsets) == shard.count + 1 and offsets[shard.count] <= shard.path.size()
+            except OSError as error:
+                raise self._unreadable(error) from None
+            if not whole:
+                raise self._unreadable(f"{shard.name} does not match its index")
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """Each shard's samples and bytes."""
+        try:
+            return [(shard.count, shard.path.size()) for shard in self._shards]
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def _reader(self) -> _Reader:
+        local = self._local
+        if getattr(local, "pid", None) != os.getpid():
+            # An inherited reader shares its file offsets with the parent, and even closing it could move them.
+            local.inherited = getattr(local, "reader", None)
+            infos = [ShardInfo(name=shard.name, path=shard.indexed_as, count=shard.count) for shard in self._shards]
+            local.reader = _Reader(self._root, infos, itar_cache_size=_OPEN_SHARDS)
+            paths = {shard.name: shard.path for shard in self._shards}  # it expects each index beside its tar
+            local.reader.tar_filepaths = [paths[name] for name in local.reader.tar_filenames]
+            local.pid, local.reads = os.getpid(), 0
+        local.reads += 1
+        if local.reads % _READS_PER_OPENING == 0:
+            local.reader.close()
+        _note_use(local.reader)
+        return local.reader
+
+    def _unreadable(self, error: Exception | str) -> UserError:
+        return UserError(f"A shard of {self._root} is missing or damaged ({error}). Copy or shard the dataset again.")
+
+
+def _note_use(reader: ShardInfosITarReader) -> None:
+    """Closes the files of the reader that was used longest ago. It opens them again when it needs them."""
+    if getattr(_recent, "pid", None) != os.getpid():
+        _recent.pid, _recent.readers = os.getpid(), weakref.WeakKeyDictionary()
+    readers = _recent.readers
+    readers[reader] = readers.pop(reader, None)
+    if len(readers) > _OPEN_DATASETS:
+        oldest = next(iter(readers))
+        del readers[oldest]
+        oldest.close()
+        indexes = oldest.cached_offset_reader.tar_index_reader_cache  # which `close` leaves open
+        while indexes:
+            indexes.popitem()[1].tar_index_reader.close()
