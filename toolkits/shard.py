@@ -5,5 +5,4 @@ import sys
 from megatron_patch.cli.main import main
 
 if __name__ == "__main__":
-    sys.argv.insert(1, "shard")
-    main()
+    main(["shard", *sys.argv[1:]])

@@ -84,7 +84,7 @@ def _write(blocks: list[ShardedTensor], folder: Path, planner: Any, group: dist.
         common = state[ShardedObject("common_state", None, (1,), (0,)).unique_key] = io.BytesIO()
         torch.save([{}], common)
     # The writer keeps a file's tensors until it closes it, so a lone process writes a file per tensor.
-    writer = dcp.FileSystemWriter(folder, single_file_per_rank=group is not None, per_thread_copy_ahead=0)
+    writer = _Writer(folder, single_file_per_rank=group is not None, per_thread_copy_ahead=0)
     with _plain_errors():
         dcp.save(state, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     if first:
@@ -109,6 +109,15 @@ def _plain_errors() -> Iterator[None]:
     except CheckpointException as failures:
         error, _ = next(iter(failures.failures.values()))
         raise error from None
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch.save reports a failed write as a position mismatch, and the chain does not reach the other ranks.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 class _MetadataUnpickler(pickle.Unpickler):

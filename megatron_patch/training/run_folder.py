@@ -16,6 +16,7 @@ from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import is_annotation_file
 from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, set_aside, write_json, write_text
 
@@ -83,8 +84,8 @@ class RunFolder:
             return str(shards)
         if not is_annotation_file(config.data.path):
             return config.data.path
-        with source.open("rb") as file:
-            identity = [hashlib.file_digest(file, "sha256").hexdigest(), config.data.val_fraction]
+        files = dict.fromkeys([source, *(listed.path for listed in open_sources([source], ()))])  # a meta file has more
+        identity = [*map(_digest, files), config.data.val_fraction]
         if before and before["identity"] != identity and resuming:
             raise UserError(
                 f"This run cannot resume on other data: {source} or data.val_fraction changed since it was sharded. "
@@ -110,3 +111,8 @@ class RunFolder:
             print(f"warning: cannot lock {self.path} ({error.strerror}), so a second run there would go unnoticed.")
         os.ftruncate(self._lock, 0)
         os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

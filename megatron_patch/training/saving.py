@@ -65,7 +65,7 @@ class Saver:
             earlier = saved_checkpoints(self._run_dir)
             outlook = f"resumes from step {max(earlier)}" if earlier else "starts again"
             self._failure = UserError(
-                f"Could not save {final}: {_cause(error)} ({free / 1e6:,.0f} MB were free). "
+                f"Could not save {final}: {getattr(error, 'strerror', None) or error} ({free / 1e6:,.0f} MB were free). "
                 f"Make room or mend the storage; the same command then {outlook}."
             )
 
@@ -91,11 +91,3 @@ class Saver:
         for step in list(saved)[: -self._config.keep]:
             if step != best:
                 shutil.rmtree(saved[step].rename(saved[step].with_name(f".{saved[step].name}.partial-removal")))
-
-
-def _cause(error: BaseException) -> str:
-    """torch reports a failed write as a position mismatch, with the system's reason further down the chain."""
-    link: BaseException | None = error
-    while link and not isinstance(link, OSError):
-        link = link.__context__
-    return str(getattr(link, "strerror", None) or link or error)

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import inspect
 import sys
 
 from megatron_patch.errors import UserError
@@ -16,9 +15,9 @@ def main() -> None:
     name, argv = parser.parse_args(sys.argv[1:2]).name, sys.argv[2:]
     # Imported only now, since a benchmark may have to set its thread counts before torch loads.
     run = importlib.import_module(f"toolkits.benchmarks.{name}").main
-    sys.argv = [f"{parser.prog} {name}", *argv]  # for the usage line, and for a script that reads its own options
+    sys.argv = [f"{parser.prog} {name}", *argv]  # for the usage line
     try:
-        run(argv) if inspect.signature(run).parameters else run()
+        run(argv)
     except UserError as error:
         sys.exit(str(error))
 

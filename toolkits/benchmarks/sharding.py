@@ -50,11 +50,11 @@ def measure(folder: Path, rows: int) -> tuple[float, float, float]:
     return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9
 
 
-def main() -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--scratch", type=Path, help="a folder with 4 kB free for each row")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     costs, peaks = [], []
     with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
         for index in range(IMAGES):
@@ -66,7 +66,3 @@ def main() -> None:
             print(f"{rows:>9,} rows: {wall:.0f} s wall, {cpu:.0f} s CPU, {1e3 * costs[-1]:.2f} ms a row, {peak:.2f} GB")
     if costs[-1] > 1.5 * costs[0] or max(peaks) >= 1:
         sys.exit("Time grew faster than the rows, or a process took 1 GB.")
-
-
-if __name__ == "__main__":
-    main()

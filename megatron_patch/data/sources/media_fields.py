@@ -36,6 +36,9 @@ class RowMedia:
     videos: tuple[VideoRef, ...]
 
 
+SLOWEST_RATE = 0.0001  #: frames a second; time positions grow with its inverse
+
+
 def take_media(row: Fields) -> RowMedia:
     numbered = filter(_NUMBERED_FIELD.fullmatch, row.left)
     row.refuse(numbered, "media in an unknown field", "List the row's media in `images` or `videos`.")
@@ -69,8 +72,10 @@ def with_rates(videos: tuple[VideoRef, ...], holder: Fields) -> tuple[VideoRef, 
     if not rates:
         return videos
     numbers = [as_number(rate, "the frame rate") for rate in rates]
-    if len(numbers) not in (1, len(videos)) or 0 in numbers:
-        raise RowError("bad number", f"the frame rate is {show(rates)}. Give one above zero, or one for each video.")
+    if len(numbers) not in (1, len(videos)) or min(numbers) < SLOWEST_RATE:
+        raise RowError(
+            "bad number", f"the frame rate is {show(rates)}. Give one of {SLOWEST_RATE} or more, or one for each video."
+        )
     return tuple(replace(video, fps=numbers[index % len(numbers)]) for index, video in enumerate(videos))
 
 

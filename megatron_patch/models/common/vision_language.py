@@ -20,8 +20,9 @@ class VisionLanguageModel(Decoder):
         if self.pre_process:
             self.tower = build_tower().to(groups.device)
             self.tower.mark_replicas()
-            # Megatron buckets parameters in the order of their modules, and overlaps best if that is their order of use.
-            self._modules = {name: self._modules[name] for name in ("embedding", "tower")} | self._modules
+            # Megatron buckets parameters in their modules' order, and overlaps best if that is their order of use.
+            for name in [name for name in self._modules if name not in ("embedding", "tower")]:
+                self._modules[name] = self._modules.pop(name)
 
     def freeze(self, parts: Sequence[str]) -> None:
         if self.pre_process:
