@@ -64,8 +64,9 @@ class Saver:
                 shutil.rmtree(staging, ignore_errors=True)
             earlier = saved_checkpoints(self._run_dir)
             outlook = f"resumes from step {max(earlier)}" if earlier else "starts again"
+            cause = getattr(error, "strerror", None) or error
             self._failure = UserError(
-                f"Could not save {final}: {getattr(error, 'strerror', None) or error} ({free / 1e6:,.0f} MB were free). "
+                f"Could not save {final}: {cause} ({free / 1e6:,.0f} MB were free). "
                 f"Make room or mend the storage; the same command then {outlook}."
             )
 
