@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -126,6 +127,8 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
                 os.kill(process.pid, number)
 
     with TemporaryDirectory(prefix="megatron-patch-") as scratch, contextlib.ExitStack() as cleanup:
+        gc.freeze()  # or each forked rank's collector would touch, and so copy, everything that was imported
+        cleanup.callback(gc.unfreeze)
         for rank in range(launch.ranks):
             receiver, sender = context.Pipe(duplex=False)
             arguments = (launch, job, rank, Path(scratch, "store"), sender, os.getpid())
