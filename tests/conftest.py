@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 
 # Ranks and loader workers are forked from this process, and a child hangs once its parent has used a thread pool.
@@ -13,6 +14,15 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+#: Imported once in this process, or every forked rank would import them again.
+LAZY_IMPORTS = (
+    "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+    "megatron.core.models.mimo.model.base",
+    "megatron_patch.models.qwen2_5_vl.inputs",
+    "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
+    "transformers.models.qwen2_vl.modeling_qwen2_vl",
+)
+
 
 @pytest.fixture(scope="session")
 def fixtures():
@@ -25,10 +35,8 @@ def fixtures():
 @pytest.fixture(scope="session")
 def noisy_models(tmp_path_factory):
     """A function from a family and config keys to a shared, read-only checkpoint."""
-    # Imported here, or every forked rank would import them again.
-    import transformers.models.qwen2_5_vl.modeling_qwen2_5_vl
-    import transformers.models.qwen2_vl.modeling_qwen2_vl  # noqa: F401
-
+    for module in LAZY_IMPORTS:
+        importlib.import_module(module)
     from tests.support import noisy_model
 
     return functools.cache(lambda *args, **keys: noisy_model(tmp_path_factory.mktemp("model"), *args, **keys))

@@ -50,8 +50,20 @@ def _accumulate_embedding_gradient(ids: torch.Tensor, upstream: torch.Tensor, to
     total.index_add_(0, ids.flatten(), upstream.flatten(0, -2).float())
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """In place on a single rank there is nothing to do, but gloo would copy the whole model twice."""
+
+    def run(output: torch.Tensor, source: torch.Tensor, group: Any, **options: Any) -> Any:
+        if group.size() > 1 or output.data_ptr() != source.data_ptr():
+            return collective(output, source, group=group, **options)
+        return None
+
+    return run
+
+
 def install() -> None:
     """Call it once Megatron's modules are imported: later ones keep the real `torch`."""
+    from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.fusions import fused_embedding_wgrad
     from megatron.core.tensor_parallel import layers, random
 
@@ -80,6 +92,8 @@ def install() -> None:
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_accumulate_linear_gradient)
     fused_embedding_wgrad.can_accumulate_embedding_wgrad = lambda *_: True
     fused_embedding_wgrad.accumulate_embedding_wgrad = _accumulate_embedding_gradient
+    param_and_grad_buffer.dist_reduce_scatter_func = _unless_alone(torch.distributed.reduce_scatter_tensor)
+    param_and_grad_buffer.dist_all_gather_func = _unless_alone(torch.distributed.all_gather_into_tensor)
     _patch_tensor_methods()
     torch._dynamo.config.disable = True  # Megatron's fused functions would need a C++ compiler
 

@@ -43,6 +43,7 @@ def main(argv: list[str]) -> None:
     import megatron_patch.models.conversion  # noqa: F401
     from megatron_patch.api import convert
 
+    transformers.logging.disable_progress_bar()
     print(describe_machine())
     with TemporaryDirectory(dir=options.scratch) as scratch:
         source, megatron, back = (

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.demo.tiny import write_tiny_model
@@ -57,6 +58,7 @@ LONG_ROWS = [(224, 224, 16, 2048)]
 
 
 def write_model(folder: Path, size: str, precision: str) -> Path:
+    transformers.logging.disable_progress_bar()
     dtype = "bfloat16" if precision == "bf16" else "float32"
     return write_tiny_model(folder, "qwen2_5_vl", torch_dtype=dtype, **SIZES[size])
 
