@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--scratch", type=Path, help="a folder with room for four copies of the model")
     options = parser.parse_args(argv)
     silence_expected_warnings()
-    import transformers.models.qwen2_vl.modeling_qwen2_vl  # noqa: F401
+    import transformers.models.qwen2_vl.modeling_qwen2_vl
 
     import megatron_patch.models.conversion  # noqa: F401
     from megatron_patch.api import convert
