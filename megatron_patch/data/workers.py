@@ -27,8 +27,8 @@ import torch
 
 from megatron_patch.data.arena import Arena, Block
 from megatron_patch.errors import UserError
+from megatron_patch.runtime.signals import STOP_SIGNALS
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 _KEPT_BYTES = 2**28
 
@@ -90,7 +90,7 @@ class _Process:
         self.socket, theirs = socket.socketpair()
         self._arena = Arena()
         parent = os.getpid()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until the child has set them to be ignored
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has set them to be ignored
         try:
             self.pid = os.fork()
             if self.pid == 0:
@@ -136,7 +136,7 @@ def _stop(owner: int, processes: list[_Process], threads: ThreadPoolExecutor) ->
 
 def _serve(target: object, connection: socket.socket, arena: Arena, parent: int) -> NoReturn:
     try:
-        for number in _STOP_SIGNALS:
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         torch.set_num_threads(1)
         _keep_freed_memory()
