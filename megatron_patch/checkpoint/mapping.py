@@ -28,6 +28,7 @@ class Rule:
     shape: Shape  #: of the whole Megatron tensor, which is the same in every layout
     sources: dict[str, Shape]
     rows: tuple[Rows, ...]
+    transposed: bool = False  #: the files hold each source as [inputs, outputs], the other way round from `sources`
 
     def overlaps(self, offset: Shape, block: torch.Tensor) -> Iterator[tuple[str, Region, torch.Tensor]]:
         """For `block`, which lies at `offset` in the Megatron tensor: (name, region there, view of the block)."""

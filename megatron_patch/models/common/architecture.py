@@ -66,6 +66,7 @@ class TowerShape(StackShape):
     out_hidden: int
     window: int | None = None  #: its side in tokens; None where every layer sees the whole frame
     full_attention_layers: tuple[int, ...] = ()
+    shardable: bool = True  #: False for a tower that is whole on every tensor-parallel rank
 
     @property
     def padded_ffn(self) -> int:
@@ -95,9 +96,15 @@ class Architecture:
     decoder: DecoderShape
     tower: TowerShape
 
-    def training_flops(self, lengths: list[int], labelled: int, frames: list[tuple[int, int]], frozen: bool) -> float:
-        """Useful work only: no padding and no recomputation. A backward pass costs two forward passes."""
+    def training_flops(
+        self, lengths: list[int], labelled: int, frames: list[tuple[int, int]], frozen: bool, adapted: bool = False
+    ) -> float:
+        """Useful work only: no padding and no recomputation. A `frozen` tower has no backward pass.
+
+        A backward pass costs two forward passes, or one when the model is `adapted`: its matrices need no gradient.
+        """
+        passes = 2 if adapted else 3
         decoder = self.decoder.forward_flops(sum(lengths), sum(length**2 for length in lengths) / 2)
         head = 2 * labelled * self.decoder.hidden * self.decoder.vocab
         tower = sum(self.tower.frame_flops(*frame) for frame in frames)
-        return 3 * (decoder + head) + (1 if frozen else 3) * tower
+        return passes * (decoder + head) + (1 if frozen else passes) * tower

@@ -94,7 +94,8 @@ class Decoder(LanguageModule):
         """Cross-entropy at the labelled positions. No other token meets the head."""
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp_group)
-        weight = self.shared_embedding_or_output_weight() if self.shape.tied else self.output_layer.weight
+        # Not `shared_embedding_or_output_weight`, which names the rows of new tokens when only they train.
+        weight = (self.embedding.word_embeddings if self.shape.tied and self.pre_process else self.output_layer).weight
         return self.output_layer(hidden.squeeze(1).index_select(0, share.labelled), weight, share.labels)
 
 

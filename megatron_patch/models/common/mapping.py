@@ -1,7 +1,9 @@
 """The mapping rules that every transformer stack shares."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import torch
 
 from megatron_patch.checkpoint.mapping import Rule, gated, qkv, rename
 from megatron_patch.models.common.architecture import StackShape
@@ -16,6 +18,11 @@ class Mapping:
     rules: list[Rule]
     embedding: str  #: the tensor that a tied head shares
     usual_name: Callable[[str], str]  #: a tensor's name in any released layout -> the one that the rules use
+    live_name: Callable[[str], str] = str  #: a name in the rules -> the one in a loaded model, which adapters use
+    head: str = HEAD  #: the head's name, as `usual_name` gives it
+    #: Megatron key prefix -> the part that users freeze or give a rate by, beyond those that every model has.
+    parts: dict[str, str] = field(default_factory=dict)
+    frozen: tuple[str, ...] = ()  #: parts that train only when `model.unfreeze` names them
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,12 @@ def linear_rules(key: str, name: str, size: tuple[int, int], bias: bool, padded_
 def norm_rules(key: str, name: str, shape: StackShape) -> Iterator[Rule]:
     for suffix in ("weight", "bias") if shape.norm == "LayerNorm" else ("weight",):
         yield rename(f"{key}.{suffix}", f"{name}.{suffix}", (shape.hidden,))
+
+
+def module_rules(key: str, name: str, module: torch.nn.Module) -> Iterator[Rule]:
+    """For a plain torch module, which is whole on every rank. It may be on the meta device."""
+    for suffix, parameter in module.named_parameters():
+        yield rename(f"{key}.{suffix}", f"{name}.{suffix}", tuple(parameter.shape))
 
 
 def _weight_and_bias(inputs: int, bias: bool) -> list[tuple[str, tuple[int, ...]]]:

@@ -14,8 +14,10 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
             f"parallel.tensor={parallel.tensor} does not divide the decoder's {decoder.heads} attention heads, "
             f"{decoder.kv_heads} key-value heads and MLP width {decoder.ffn}. Use one of: {', '.join(choices)}."
         )
-    tower_divides = tower.heads % parallel.tensor == 0
-    if parallel.vision == "tensor" and not tower_divides:
+    tower_divides = tower.shardable and tower.heads % parallel.tensor == 0
+    if parallel.vision == "tensor" and parallel.tensor > 1 and not tower.shardable:
+        raise UserError("This model's vision tower cannot be sharded over ranks. Set parallel.vision=data.")
+    if parallel.vision == "tensor" and parallel.tensor > 1 and not tower_divides:
         raise UserError(
             f"parallel.tensor={parallel.tensor} does not divide the vision tower's {tower.heads} heads. "
             "Set parallel.vision=data."

@@ -1,6 +1,6 @@
 """A decoder whose visual tokens take their embeddings from a tower."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -23,11 +23,6 @@ class VisionLanguageModel(Decoder):
             # Megatron buckets parameters in their modules' order, and overlaps best if that is their order of use.
             for name in [name for name in self._modules if name not in ("embedding", "tower")]:
                 self._modules[name] = self._modules.pop(name)
-
-    def freeze(self, parts: Sequence[str]) -> None:
-        if self.pre_process:
-            for name, parameter in self.tower.named_parameters():
-                parameter.requires_grad_(("projector" if name.startswith("projector.") else "tower") not in parts)
 
     def forward(self, share: RankShare, media: list[Frames]) -> Tensor:
         """Hidden states for the next stage or, on the last, each labelled token's loss."""

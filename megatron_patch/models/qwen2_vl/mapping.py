@@ -5,6 +5,7 @@ from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.mapping import LayerNames, Mapping, linear_rules, norm_rules, stack_rules
 from megatron_patch.models.decoders import qwen2
 
+PREFIXES = {"model.visual.": "visual.", "model.language_model.": "model."}  #: in memory -> as released
 TOWER_LAYER = LayerNames(
     input_norm="norm1",
     qkv=("attn.qkv",),
@@ -26,12 +27,19 @@ def build_mapping(architecture: Architecture, tower_layer: LayerNames = TOWER_LA
         *linear_rules("tower.projector.mlp.linear_fc2", "visual.merger.mlp.2", (tower.out_hidden, merged), bias=True),
         *qwen2.rules(architecture.decoder),
     ]
-    return Mapping(rules, qwen2.EMBEDDING, _released_name)
+    return Mapping(rules, qwen2.EMBEDDING, _released_name, _live_name)
 
 
 def _released_name(name: str) -> str:
     """transformers holds the tower and the decoder side by side under `model`, and can save them that way."""
-    for in_memory, released in (("model.visual.", "visual."), ("model.language_model.", "model.")):
+    for in_memory, released in PREFIXES.items():
         if name.startswith(in_memory):
             return released + name.removeprefix(in_memory)
+    return name
+
+
+def _live_name(name: str) -> str:
+    for in_memory, released in PREFIXES.items():
+        if name.startswith(released):
+            return in_memory + name.removeprefix(released)
     return name

@@ -87,9 +87,7 @@ class ChatTask:
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         build = self.source.location.family.module("model").build_model
-        model = build(self.source.architecture, groups, chunk, self.inputs.pixel_mean, self.inputs.pixel_std)
-        model.freeze(self.config.model.freeze)
-        return model
+        return build(self.source.architecture, groups, chunk, self.inputs.pixel_mean, self.inputs.pixel_std)
 
     def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
         description: Description = micro_batch.description
