@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from megatron_patch.data.cursor import Cursor, Place
-from megatron_patch.data.rows import RowJobs
+from megatron_patch.data.rows import RowJobs, count_in_pieces
 from megatron_patch.data.skips import SkipLimit, SkipLog
 from megatron_patch.data.workers import Workers, run_ahead
 from megatron_patch.errors import UserError
@@ -29,6 +29,7 @@ class BatchLoader[BatchT]:
         if batch_size < 1:
             raise UserError(f"The batch size must be at least 1, not {batch_size}.")
         self.skipped: Counter[str] = Counter()  #: by "reason/modality", in the latest iteration so far
+        self.counts: Counter[str] = Counter()  #: the sum of the pieces' own `counts`, likewise
         self._jobs = jobs
         self._batch_size = batch_size
         self._workers = workers
@@ -39,7 +40,7 @@ class BatchLoader[BatchT]:
         self._skip_log = SkipLog()
 
     def __iter__(self) -> Iterator[BatchT]:
-        self.skipped = Counter()
+        self.skipped, self.counts = Counter(), Counter()
         limit = None if self._max_skipped is None else SkipLimit(self._max_skipped, len(self._jobs.dataset))
         with closing(Workers(self._jobs, self._workers)) as workers:
             cursor = Cursor(self._jobs, workers, stride=self._ranks, end=self._end, max_skipped=self._max_skipped)
@@ -50,6 +51,7 @@ class BatchLoader[BatchT]:
                     built = wait()
                     skips = [skip for row in rows for skip in row.skips]
                     self.skipped += self._skip_log.count(skips + [skip for _, skip in built.outcomes if skip])
+                    self.counts += count_in_pieces(rows)
                     if limit:
                         for position, skip in built.outcomes:
                             limit.see(position, skip)

@@ -10,7 +10,7 @@ import itertools
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from megatron_patch.data.balance import Dealer, Exchange
 from megatron_patch.data.cursor import Cursor, Packing, Place
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.opening import require_dataset
-from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs
+from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs, count_in_pieces
 from megatron_patch.data.skips import SkipLimit, SkipLog
 from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
 from megatron_patch.errors import UserError
@@ -40,6 +40,7 @@ class Step[BatchT]:
     skipped: dict[str, int]  #: by "reason/modality"
     shrunk: int = 0  #: samples whose media were made smaller to fit a row
     cost: float = 0.0  #: estimated for this rank's rows; 0 if the loader was given no estimate
+    counts: dict[str, int] = field(default_factory=dict)  #: the sum of the pieces' own `counts`
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class StepLoader[BatchT]:
             skipped=dict(self._skip_log.count(skips)),
             shrunk=sum(piece.shrunk for row in started.rows for _, piece in row.pieces),
             cost=sum(row.cost for row in started.rows),
+            counts=dict(count_in_pieces(started.rows)),
         )
 
     def state_dict(self) -> dict[int, bytes]:

@@ -1,6 +1,7 @@
 """The loader's two kinds of job: measure samples without their pixels, and turn chosen rows into a batch."""
 
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,7 +13,10 @@ from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
 
 
 class Piece(Protocol):
-    """A tokenised sample, or one part of a long document, still without pixels."""
+    """A tokenised sample, or one part of a long document, still without pixels.
+
+    It may also have `counts`, a mapping from names to the number of things that were cut or left out of it.
+    """
 
     @property
     def length(self) -> int: ...
@@ -62,6 +66,10 @@ class Row:
     samples: int = 0  #: how many of the dataset's samples are finished with this row, skipped ones included
     skips: list[Skipped] = field(default_factory=list)
     cost: float = 0.0  #: the estimated work of training on it
+
+
+def count_in_pieces(rows: Sequence[Row]) -> Counter[str]:
+    return sum((Counter(getattr(piece, "counts", ())) for row in rows for _, piece in row.pieces), Counter[str]())
 
 
 @dataclass(frozen=True)

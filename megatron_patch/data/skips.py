@@ -16,6 +16,8 @@ _REMEDIES = {
     "too_long": "Raise data.seq_length, or lower data.max_pixels or data.video_max_frames",
     "no_labels": "Give each conversation an assistant turn",
     "bad_media": "Replace or remove those files",
+    "wrong_kind": "Give data for this task: `shard --as regions` writes regions, and plain `shard` conversations",
+    "no_regions": "Give those images larger regions, or narrow the jitter",
 }
 
 
