@@ -1,0 +1,53 @@
+"""What the demos share: a folder, real commands, and the report."""
+
+import itertools
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from megatron_patch.errors import UserError
+from megatron_patch.files import require_free, write_json
+from megatron_patch.runtime.device import gpu_count
+
+RANKS = 2
+
+
+class Demo:
+    def __init__(self, out: Path | None) -> None:
+        self._started = time.monotonic()
+        self._commands: list[str] = []
+        self.out = out or _unused_folder()
+        require_free(self.out)
+        self.device = "cuda" if gpu_count() >= RANKS else "cpu"
+        transformers.logging.disable_progress_bar()
+
+    def run(self, *arguments: str | Path) -> None:
+        """A command, as a user would type it."""
+        words = list(map(str, arguments))
+        self._commands.append(shlex.join(["megatron-patch", *words]))
+        print(f"\n$ {self._commands[-1]}", flush=True)
+        if subprocess.run([sys.executable, "-m", "megatron_patch", *words], check=False).returncode:
+            raise UserError(f"The demo stopped, because `megatron-patch {words[0]}` failed.")
+
+    def train(self, *settings: str) -> None:
+        """Into the folder `run`."""
+        place = (f"run.dir={self.out / 'run'}", f"runtime.device={self.device}")
+        self.run("train", "--nproc", str(RANKS), *settings, *place)
+
+    def report(self, accuracy: float, control_accuracy: float, control: str, **more: Any) -> None:
+        """`control` starts the sentence that gives its accuracy."""
+        scores, path = {"accuracy": accuracy, "control_accuracy": control_accuracy}, self.out / "report.json"
+        seconds = round(time.monotonic() - self._started)
+        write_json(path, scores | more | {"commands": self._commands, "seconds": seconds})
+        print(f"\nAccuracy {accuracy:.2f}. {control}, {control_accuracy:.2f}. See {path}")
+        print("The commands were:", *self._commands, sep="\n  ")
+
+
+def _unused_folder() -> Path:
+    folders = (Path("runs", f"demo-{number}" if number > 1 else "demo") for number in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())

@@ -1,0 +1,1 @@
+"""Region captioning: a text for each box of an image."""

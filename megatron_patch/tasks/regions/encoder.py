@@ -1,0 +1,125 @@
+"""From a record to a batch: which regions, which phrases and which view, and then the pixels."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from megatron_patch.config.regions import RegionsConfig
+from megatron_patch.data.arena import result_bytes
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.pixels import image_tensor
+from megatron_patch.data.record import Corners, Record, Region
+from megatron_patch.data.skips import Skip
+from megatron_patch.tasks.regions.view import View, clip_box, jittered_view, plain_view
+
+#: A crop that holds none of the boxes is drawn again, or data with one box to an image would lose many of its samples.
+JITTER_DRAWS = 8
+
+
+@dataclass(frozen=True)
+class ShownRegion:
+    id: str
+    box: Corners  #: in the pixels of SAM's input
+    phrase: str
+    ids: tuple[int, ...]  #: the phrase's tokens, and the end token
+    clipped: bool
+    cut: bool  #: whether `ids` hold only the start of the phrase
+
+
+@dataclass(frozen=True)
+class RegionSample:
+    member: str
+    view: View
+    task: str
+    regions: tuple[ShownRegion, ...]
+    counts: dict[str, int]
+    pixels: torch.Tensor | None = None  #: uint8 [3, *view.size], once they are added
+    shrunk: bool = False
+
+    @property
+    def length(self) -> int:
+        return sum(len(region.ids) for region in self.regions)
+
+
+@dataclass(frozen=True)
+class RegionBatch:
+    images: torch.Tensor  #: uint8 [samples, 3, side, side]
+    samples: list[RegionSample]  #: without their pixels
+
+
+class RegionEncoder:
+    """A `RowEncoder` with one image to a row. Unless `training`: all regions in order, first phrases, no jitter."""
+
+    def __init__(self, tokenizer: Any, side: int, config: RegionsConfig, *, training: bool) -> None:
+        self.tokenizer, self.side, self.config, self.training = tokenizer, side, config, training
+
+    def tokenize(self, key: str, record: Record, rng: random.Random) -> list[RegionSample]:
+        require_regions(record)
+        config, image, regions = self.config, record.images[0], list(record.regions)
+        source, jitter = (image.height, image.width), self.training and config.jitter
+        if self.training:
+            rng.shuffle(regions)
+        for _ in range(JITTER_DRAWS if jitter else 1):
+            scales = (config.min_scale, config.max_scale)
+            view = jittered_view(source, self.side, scales, rng) if jitter else plain_view(source, self.side)
+            if seen := [(region, box) for region in regions if (box := clip_box(view.box(region.box), view.size))]:
+                break
+        else:
+            raise Skip("no_regions", "none of its boxes lies in the part of the image that the model would see")
+        chosen = seen[: config.per_image] if self.training else seen
+        shown = tuple(self._show(region, box, view, rng) for region, box in chosen)
+        counts = Counter(
+            regions=len(shown),
+            boxes_clipped=sum(region.clipped for region in shown),
+            boxes_dropped=len(regions) - len(seen),
+            captions_cut=sum(region.cut for region in shown),
+        )
+        return [RegionSample(image.member, view, config.task or record.task or "caption", shown, dict(+counts))]
+
+    def add_pixels(self, piece: RegionSample, members: Mapping[str, bytes]) -> RegionSample:
+        return replace(piece, pixels=piece.view.pixels(read_image(members, piece.member, piece.view.source)))
+
+    def select_samples_to_pack(self, samples: list[RegionSample]) -> list[list[RegionSample]]:
+        return [[sample] for sample in samples]
+
+    def pack_selected_samples(self, samples: list[RegionSample]) -> list[RegionSample]:
+        return samples
+
+    def batch(self, samples: list[list[RegionSample]]) -> RegionBatch:
+        flat = [sample for row in samples for sample in row]
+        images = result_bytes(len(flat), 3, self.side, self.side).zero_()
+        for square, sample in zip(images, flat, strict=True):
+            assert sample.pixels is not None
+            square[:, : sample.view.size[0], : sample.view.size[1]] = sample.pixels
+        return RegionBatch(images, [replace(sample, pixels=None) for sample in flat])
+
+    def _show(self, region: Region, box: Corners, view: View, rng: random.Random) -> ShownRegion:
+        phrase = rng.choice(region.phrases) if self.training else region.phrases[0]
+        ids, end, most = self._token_ids(phrase), self.tokenizer.eos_token_id, self.config.max_tokens
+        clipped = not all(math.isclose(a, b, abs_tol=1e-6) for a, b in zip(box, view.box(region.box), strict=True))
+        return ShownRegion(region.id, box, phrase, (*ids[:most], end), clipped, len(ids) > most)
+
+    def _token_ids(self, phrase: str) -> list[int]:
+        """With the start token, if the tokenizer adds one. A phrase that spells a special token stays text."""
+        ids = self.tokenizer(phrase, split_special_tokens=True, verbose=False)["input_ids"]
+        return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids
+
+
+def require_regions(record: Record) -> None:
+    if record.kind != "regions":
+        raise Skip("wrong_kind", f"it is a {record.kind} sample, and region captioning needs boxes with phrases")
+
+
+def read_image(members: Mapping[str, bytes], name: str, size: tuple[int, int]) -> torch.Tensor:
+    """Upright uint8 [3, *size]."""
+    if name not in members:
+        raise MediaError("is missing from its shard", name)
+    image = image_tensor(members[name])
+    if image.shape[1:] != size:
+        raise MediaError("has another size than its record says", name)
+    return image
