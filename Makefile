@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Many servers still pin transformers 4. The tests load exports with it too, from a folder of its own.
 TRANSFORMERS4 := .venv/transformers4
 
-.PHONY: install demo test test-gpu gpu lint
+.PHONY: install demo test test-slow test-gpu gpu lint
 
 install: .venv/installed
 
@@ -13,6 +13,9 @@ demo: .venv/installed
 
 test: .venv/installed $(TRANSFORMERS4)/installed
 	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest $(ARGS)
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -1,20 +1,21 @@
 """Train vision-language models on Megatron-Core, with an Energon data pipeline."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from megatron_patch.errors import UserError
 
 if TYPE_CHECKING:
     from megatron_patch.api import open_loader
+    from megatron_patch.inference.captioning.captioner import load_captioner
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "__version__", "open_loader"]
+__all__ = ["UserError", "__version__", "load_captioner", "open_loader"]
+_HOMES = {"load_captioner": "inference.captioning.captioner", "open_loader": "api"}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `--help` never imports torch.
-    if name == "open_loader":
-        from megatron_patch.api import open_loader
-
-        return open_loader
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

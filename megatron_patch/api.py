@@ -84,10 +84,12 @@ def train(config: Config, nproc: int | None = None) -> None:
 
     launch = _plan_launch(config, nproc)
     _check_training(config, launch.ranks)
-    from megatron_patch.tasks.chat.task import ChatTask
+    from megatron_patch.tasks.registry import make_task
     from megatron_patch.training.run import run_training
 
-    run_ranks(launch, functools.partial(run_training, config, launch.device, ChatTask))
+    importlib.import_module("megatron_patch.tasks.chat.task")  # once, rather than in each forked rank
+
+    run_ranks(launch, functools.partial(run_training, config, launch.device, make_task))
 
 
 def dry_run(config: Config, nproc: int | None = None) -> str:
@@ -95,10 +97,10 @@ def dry_run(config: Config, nproc: int | None = None) -> str:
     device = select_device("auto") if config.runtime.device == "auto" else config.runtime.device
     ranks = nproc or config.parallel.replica_size
     _check_training(config, ranks)
-    from megatron_patch.tasks.chat.task import ChatTask
+    from megatron_patch.tasks.registry import make_task
     from megatron_patch.training.forecast import forecast
 
-    return forecast(config, device, ranks, ChatTask)
+    return forecast(config, device, ranks, make_task)
 
 
 def verify(
@@ -113,23 +115,36 @@ def verify(
     return run_ranks(launch, functools.partial(run_verification, config, launch.device, layers, tolerance))
 
 
-def convert(source: str, destination: Path, dtype: str | None = None) -> str:
-    """Returns the name of the format that it wrote."""
+def convert(
+    source: str,
+    destination: Path,
+    dtype: str | None = None,
+    *,
+    adapter: bool = False,
+    format: str | None = None,
+    base: str | None = None,
+) -> str:
+    """Returns the name of the format that it wrote. Only a plain Hugging Face model becomes a Megatron checkpoint."""
     require_free(destination)
-    from megatron_patch.models.locate import locate
+    if adapter and format:
+        raise UserError("--adapter writes PEFT's format, so --format does not apply. Keep one.")
+    from megatron_patch.models.conversion import in_format, write_huggingface, write_megatron
+    from megatron_patch.models.start import open_path
+    from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
 
-    location = locate(source, weights=True)
-    if dtype and not location.manifest:
+    model = open_path(source, base)
+    if adapter:
+        write_adapter(model, destination, dtype)
+        if note := serving_note(model):
+            print(note)
+        return "PEFT adapter"
+    if model.location.manifest or model.adapter or format:
+        write_huggingface(in_format(model, format) if format else model, destination, dtype)
+        return "Hugging Face"
+    if dtype:
         raise UserError("--dtype applies to an export. A Megatron checkpoint keeps each tensor's type.")
-    from megatron_patch.models.conversion import write_huggingface, write_megatron
-    from megatron_patch.models.source import open_model
-
-    if location.manifest is None:
-        write_megatron(open_model(location), destination)
-        return "Megatron"
-    location.manifest.check(location.folder)
-    write_huggingface(open_model(location), destination, dtype)
-    return "Hugging Face"
+    write_megatron(model, destination)
+    return "Megatron"
 
 
 def _plan_launch(config: Config, nproc: int | None) -> "Launch":

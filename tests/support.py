@@ -1,5 +1,6 @@
 """Tiny checkpoints and data, and ways to run jobs on real ranks forked from the test process."""
 
+import functools
 import json
 import os
 import random
@@ -17,6 +18,14 @@ from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.demo.tiny import tiny_sizes, write_random_weights, write_tiny_model
+from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.start import open_start
+from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
+from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.tasks.registry import make_task
+from megatron_patch.training.engine import Engine
+from megatron_patch.training.feeding import prepare, share
+from megatron_patch.training.optimizer import Optimizer
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ["qwen2_vl", "qwen2_5_vl"]
@@ -104,6 +113,50 @@ def run_settings(model, data, run_dir, settings=""):
 def train(model, data, run_dir, settings="", nproc=None):
     api.train(parse_config(run_settings(model, data, run_dir, settings)), nproc)
     return read_metrics(run_dir)
+
+
+def gradients(settings, nproc=1, batches=None):
+    """The loss of one global batch on real ranks, and each trained tensor's gradient under its name in the rules.
+
+    `batches` are the micro-batches, or a function from the task to them; each data-parallel rank takes a consecutive
+    share. By default they are the first step of `data.path`. A new adapter is noisy, and does not drop out.
+    """
+    config = parse_config(["runtime.device=cpu", "data.workers=0", *settings])
+    loss, arrays = run_ranks(Launch("cpu", nproc, False), functools.partial(_gradients_on_rank, config, batches))
+    return loss, {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _gradients_on_rank(config, batches):
+    everyone, source = patient_group(), open_start(config, probing=True)
+    task = make_task(source, config)
+    groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
+    rank, replicas = groups.megatron.dp.rank(), groups.layout.data
+    if not groups.reads_data:
+        own = []
+    elif batches is None:
+        own = task.loader(config.data.path, rank, replicas).next_step().batches
+    else:
+        batches = batches(task) if callable(batches) else batches
+        own = batches[rank * len(batches) // replicas : (rank + 1) * len(batches) // replicas]
+    engine = Engine(task, groups)
+    optimizer = Optimizer(engine, config.optimizer)
+    optimizer.load_weights(source.weights)
+    micro_batches = share(prepare(task, own, groups.device), groups)
+    for _ in range(2 if groups.layout.overlap else 1):  # Megatron only overlaps from the second step on
+        loss = engine.forward_backward(micro_batches).item()
+    labels = sum(each.labelled for each in micro_batches) if groups.reads_data else 0
+    blocks = [(block.key, block.global_offset, block.data.clone()) for block in optimizer.gradient_blocks()]
+    losses, labels, blocks = zip(*from_all_ranks(everyone, (loss, labels, blocks)), strict=True)
+    rules = {rule.key: rule for rule in [*source.mapping.rules, *(rule for rule, _ in engine.tuning.added.values())]}
+    fused = {key: torch.full(rules[key].shape, torch.nan) for key in engine.tuning.trained}
+    for key, offset, values in (block for some in blocks for block in some):
+        view = fused[key][tuple(slice(at, at + size) for at, size in zip(offset, values.shape, strict=True))]
+        if not view.isnan().all():
+            assert (view - values).nan_to_num().abs().max() <= 1e-6 * values.abs().max(), f"copies of {key} differ"
+        view.copy_(values)
+    assert not any(tensor.isnan().any() for tensor in fused.values()), "a trained tensor has no gradient on any rank"
+    named = {name: part.numpy() for key, tensor in fused.items() for name, part in rules[key].split(tensor).items()}
+    return sum(losses) / sum(labels), named
 
 
 def read_metrics(run_dir, having="loss"):

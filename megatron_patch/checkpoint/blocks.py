@@ -1,10 +1,12 @@
 """Where a rank's parameters, or any flat part of them, lie in the whole model's tensors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+from megatron_patch.checkpoint.mapping import Shape, as_rows
 
 Placements = dict[torch.nn.Parameter, list[ShardedTensor]]
 
@@ -17,10 +19,18 @@ def placements(modules: Iterable[torch.nn.Module], dp_cp_group: object) -> Place
         for entry in module.sharded_state_dict(metadata=metadata).values():  # type: ignore[operator]
             if isinstance(entry, ShardedTensor | ShardedTensorFactory):
                 blocks = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
-                found[entry.data] = [replace(b, data=b.data.detach(), allow_shape_mismatch=False) for b in blocks]
+                found[entry.data] = [_as_rows(block) for block in blocks]
         missed = [name for name, parameter in module.named_parameters() if parameter not in found]
         assert not missed, f"parameters outside the sharded state dict: {missed}"
     return found
+
+
+def _as_rows(block: ShardedTensor) -> ShardedTensor:
+    """Only modules that are whole on every rank have parameters of more than two dimensions."""
+    data = block.data.detach()
+    if data.ndim <= 2:
+        return replace(block, data=data, allow_shape_mismatch=False)
+    return ShardedTensor.from_rank_offsets(block.key, data.view(as_rows(data.shape)), replica_id=block.replica_id)
 
 
 def cut(blocks: list[ShardedTensor], start: int, flat: torch.Tensor, prefix: str = "") -> Iterator[ShardedTensor]:
@@ -54,3 +64,22 @@ def cut(blocks: list[ShardedTensor], start: int, flat: torch.Tensor, prefix: str
 
 def whole(key: str, tensor: torch.Tensor) -> ShardedTensor:
     return ShardedTensor.from_rank_offsets(key, tensor)
+
+
+def block_at(key: str, data: torch.Tensor, shape: Shape, offset: Shape) -> ShardedTensor:
+    """`data` as the part at `offset` of a tensor of `shape`."""
+    return ShardedTensor(key, data, data.dtype, tuple(data.shape), shape, offset, axis_fragmentations=None)
+
+
+def read_whole(
+    fill: Callable[[list[ShardedTensor]], None], key: str, shape: Shape, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    fill([whole(key, tensor)])
+    return tensor
+
+
+def fill_from(block: ShardedTensor, tensor: torch.Tensor) -> None:
+    """Copies the block's part of the whole `tensor`."""
+    region = (slice(at, at + size) for at, size in zip(block.global_offset, block.local_shape, strict=True))
+    block.data.copy_(tensor[tuple(region)])

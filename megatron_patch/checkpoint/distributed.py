@@ -58,6 +58,9 @@ class TensorReader:
     def __init__(self, folder: Path) -> None:
         self._reader = _Reader(folder)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._reader.metadata.state_dict_metadata
+
     def fill(self, blocks: Iterable[ShardedTensor]) -> None:
         # In rounds, because a request can name a block only once, and a tied weight is wanted twice.
         rounds: dict[int, list[ShardedTensor]] = defaultdict(list)

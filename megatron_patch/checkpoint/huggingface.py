@@ -17,10 +17,13 @@ from megatron_patch.files import read_json, write_json
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 SHARD_BYTES = 1 << 30  # an export holds one file's tensors in memory
 FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 # Weights in any format, and what a Trainer leaves beside them.
-_NOT_COPIED = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|index\.json)|trainer_state\.json|\..*")
+_NOT_COPIED = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|index\.json)|(trainer_state|adapter_config)\.json|\..*"
+)
 
 Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set
 
@@ -40,7 +43,8 @@ def fetch(path: str, *, weights: bool) -> Path:
         raise UserError(f"The model folder {path} does not exist.")
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "*.txt", "*.jinja", "*.model", "LICENSE*", *(["*.safetensors"] if weights else [])]
+    # A checkpoint's code is only ever copied, for an export in a format that needs it.
+    patterns = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "LICENSE*", *(["*.safetensors"] if weights else [])]
     try:
         return Path(snapshot_download(path, allow_patterns=patterns))
     except Exception as error:  # the hub's client has no common base class for HTTP, network and cache errors
@@ -48,6 +52,11 @@ def fetch(path: str, *, weights: bool) -> Path:
         raise UserError(
             f"The model {path} is not a folder, and the Hugging Face Hub did not give it: {reason}"
         ) from None
+
+
+def is_adapter(folder: Path) -> bool:
+    """Some trainers leave a config.json beside an adapter, but no model's weights."""
+    return (folder / ADAPTER_CONFIG).exists() and not any((folder / name).exists() for name in (SINGLE_FILE, INDEX))
 
 
 def merge_patches(earlier: Patches, later: Patches) -> Patches:
@@ -79,9 +88,11 @@ class StoredTensor:
 class SafetensorsFolder:
     """A checkpoint's tensors. Opening it reads only the headers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, file_name: str | None = None) -> None:
+        """`file_name` is for a file with another name than a model's weights have."""
+        self.path = folder
         self.tensors: dict[str, StoredTensor] = {}
-        for file in _weight_files(folder):
+        for file in [folder / file_name] if file_name else _weight_files(folder):
             try:
                 with safe_open(file, "pt") as opened:
                     for name in opened.keys():  # noqa: SIM118
@@ -115,6 +126,12 @@ def _weight_files(folder: Path) -> list[Path]:
     raise UserError(f"{folder} holds no weights ({SINGLE_FILE}). To start without any, set model.init=random.")
 
 
+def write_tensor_file(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    # safetensors makes files that only their owner can read; a server may run as someone else.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 def write_safetensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
     """Writes tensors as they come, in files of about SHARD_BYTES."""
     names_by_file: list[list[str]] = []
@@ -122,7 +139,7 @@ def write_safetensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path)
     total_bytes = 0
 
     def flush() -> None:
-        save_file(pending, folder / f"{len(names_by_file)}.partial", metadata={"format": "pt"})
+        write_tensor_file(pending, folder / f"{len(names_by_file)}.partial")
         names_by_file.append(list(pending))
         pending.clear()
 
@@ -135,8 +152,7 @@ def write_safetensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path)
     count = len(names_by_file)
     files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [SINGLE_FILE]
     for number, file in enumerate(files):
-        # safetensors makes files that only their owner can read; a server may run as someone else.
-        (folder / f"{number}.partial").rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+        (folder / f"{number}.partial").rename(folder / file)
     if count > 1:
         weight_map = {name: file for file, names in zip(files, names_by_file, strict=True) for name in names}
         write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})

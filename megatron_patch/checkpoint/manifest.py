@@ -11,7 +11,7 @@ from megatron_patch.checkpoint.huggingface import Patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 DESCRIPTIONS = "huggingface"  #: the folder with the source's config, tokenizer and processor files, unchanged
 
@@ -27,10 +27,14 @@ class Manifest:
     patches: Patches  #: what an export changes in the source's files
     files: dict[str, int] = field(default_factory=dict)  #: relative path -> CRC-32
     training: dict[str, Any] | None = None  #: None after `convert`
+    tuning: dict[str, Any] | None = None  #: the adapter and the new tokens' ids, if there are any
 
     def write(self, folder: Path) -> None:
-        content = asdict(self)
-        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "checksum": _own_checksum(content), **content})
+        content, version = asdict(self), FORMAT_VERSION
+        if self.tuning is None:  # all that format 2 added, so earlier releases can read this one
+            del content["tuning"]
+            version = 1
+        write_json(folder / MANIFEST, {"format_version": version, "checksum": _own_checksum(content), **content})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

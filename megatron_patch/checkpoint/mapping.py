@@ -44,6 +44,16 @@ class Rule:
             elif (width := min(block.shape[1], as_rows(self.sources[rows.name])[1] - offset[1])) > 0:
                 yield rows.name, (*region, slice(offset[1], offset[1] + width)), view[:, :width]
 
+    def split(self, fused: torch.Tensor) -> dict[str, torch.Tensor]:
+        """The whole Megatron tensor as its sources, in the shapes that the files give them."""
+        if len(self.rows) == 1 and self.shape == as_rows(self.sources[self.rows[0].name]):
+            tensors = {self.rows[0].name: fused}  # spares the embedding a copy
+        else:
+            tensors = {name: fused.new_empty(as_rows(shape)) for name, shape in self.sources.items()}
+            for name, region, view in self.overlaps((0,) * fused.ndim, fused):
+                tensors[name][region] = view
+        return {n: t.T.contiguous() if self.transposed else t.view(self.sources[n]) for n, t in tensors.items()}
+
 
 def as_rows(shape: Shape) -> Shape:
     return shape if len(shape) == 1 else (shape[0], math.prod(shape[1:]))

@@ -1,5 +1,6 @@
 """`megatron-patch demo`."""
 
+import importlib
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,8 @@ import typer
 
 class DemoTask(StrEnum):
     chat = "chat"
+    regions = "regions"
+    search = "search"
 
 
 def demo(
@@ -18,6 +21,4 @@ def demo(
     ] = None,
 ) -> None:
     """Run the whole job offline: draw data, shard it, train a tiny model on two ranks, and test the export."""
-    from megatron_patch.demo.chat import run_demo
-
-    run_demo(out)
+    importlib.import_module(f"megatron_patch.demo.{task.value}").run_demo(out)

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 import typer
 
+from megatron_patch.cli.caption import caption
 from megatron_patch.cli.convert import convert
 from megatron_patch.cli.demo import demo
+from megatron_patch.cli.generate import generate
 from megatron_patch.cli.index import index
 from megatron_patch.cli.inspect import inspect
 from megatron_patch.cli.options import keys_and_defaults
+from megatron_patch.cli.search import search
 from megatron_patch.cli.shard import shard
 from megatron_patch.cli.train import train
 from megatron_patch.cli.verify import verify
@@ -34,6 +37,9 @@ app.command()(inspect)
 app.command(epilog=keys_and_defaults())(train)
 app.command()(convert)
 app.command()(verify)
+app.command()(generate)
+app.command()(caption)
+app.command()(search)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

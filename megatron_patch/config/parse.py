@@ -1,5 +1,6 @@
 """A YAML recipe and `key=value` arguments to a validated Config."""
 
+import csv
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -16,6 +17,9 @@ KEY_TYPES = {
     for section in fields(Config)
     for name, hint in get_type_hints(section.type, include_extras=True).items()
 }
+#: Keys that hold a mapping, whose entries are set as section.name.entry.
+TABLES = [key for key, hint in KEY_TYPES.items() if get_origin(hint) is dict]
+PATH_KEYS = (".path", ".dir", "model.vision", "model.language", "model.projector", ".encoder")
 NULLS = ("null", "none", "~", "")
 # Each measures the run's length, so one given on the command line replaces the other in the recipe.
 RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
@@ -33,8 +37,11 @@ def parse_config(arguments: Sequence[str]) -> Config:
             values.pop(RIVALS[key], None)
     config = Config()
     for key, value in (values | overrides).items():
-        section, name = key.split(".")
-        setattr(getattr(config, section), name, value)
+        section, name, *entry = key.split(".", 2)
+        if not entry:
+            setattr(getattr(config, section), name, value)
+        elif value is not None:
+            getattr(getattr(config, section), name)[entry[0]] = value
     config.validate()
     return config
 
@@ -76,24 +83,35 @@ def _leaves(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tupl
     for name, node in mapping.value:
         key = f"{prefix}{name.value}"
         if isinstance(node, yaml.MappingNode):
-            if prefix:
+            if prefix and key.lower() not in TABLES:
                 raise UserError(f"{path}, line {name.start_mark.line + 1}: {key} takes a value, not further keys.")
             yield from _leaves(node, f"{key}.", path)
-        elif node.value != "" or not any(known.startswith(f"{key.lower()}.") for known in KEY_TYPES):
+        elif node.value != "" or not any(
+            k.startswith(f"{key.lower()}.") for k in [*KEY_TYPES, *(f"{t}." for t in TABLES)]
+        ):
             yield key, node  # all but a section whose keys are commented out
 
 
 def _known_key(written: str, where: str) -> str:
     key = written.strip().lower()
-    if key in KEY_TYPES:
+    if key in TABLES:
+        raise UserError(f"{where}{key} is set one entry at a time, such as {key}.tower=2e-6.")
+    if key in KEY_TYPES or key.startswith(tuple(f"{table}." for table in TABLES)):
         return key
     same_name = [known for known in KEY_TYPES if known.split(".")[1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, KEY_TYPES)
     raise UserError(f"{where}Unknown key {written}.{hint or ' `megatron-patch train --help` lists the keys.'}")
 
 
+def _items(text: str) -> list[str]:
+    """Only the outer brackets belong to the list. Double quotes keep a comma within an item."""
+    inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    items = next(csv.reader([inner.replace("\n", " ")], skipinitialspace=True), [])
+    return [item.strip().strip("'") for item in items if item.strip()]
+
+
 def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
-    hint = KEY_TYPES[key]
+    hint = KEY_TYPES.get(key) or get_args(KEY_TYPES[".".join(key.split(".")[:2])])[1] | None
     options = [hint, *get_args(hint)]
     takes_list = any(get_origin(option) is list for option in options)
     value: Any = written
@@ -101,12 +119,12 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
         if type(None) in options and written.strip().lower() in NULLS:
             return None
         if takes_list:
-            value = [item.strip(" '\"") for item in written.strip().strip("[]").split(",") if item.strip()]
+            value = _items(written.strip())
     elif not takes_list:
         raise UserError(f"{where}{key} takes one value, not a list.")
     if any(get_origin(option) is Literal for option in options):
         value = [str(item).lower() for item in value] if isinstance(value, list) else value.lower()
-    elif key.endswith((".path", ".dir")) and isinstance(value, str) and value.startswith("~/"):
+    elif key.endswith(PATH_KEYS) and isinstance(value, str) and value.startswith("~/"):
         value = str(Path(value).expanduser())
     try:
         return TypeAdapter(hint).validate_python(value)

@@ -6,16 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.locator import LocatorConfig
+from megatron_patch.config.regions import RegionsConfig
+from megatron_patch.config.types import Amount, Count, Fraction, Positive, Whole
 from megatron_patch.errors import UserError
 
-Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["bf16", "fp32"]
 Recompute = Literal["none", "selective", "full"]
-Part = Literal["tower", "projector"]
+Part = str  #: such as tower, projector, decoder, embeddings or head, or a module's name in transformers
 
 
 @dataclass
@@ -23,6 +21,38 @@ class ModelConfig:
     path: str | None = None
     init: Literal["pretrained", "random"] = "pretrained"
     freeze: list[Part] = field(default_factory=list)
+    unfreeze: list[Part] = field(default_factory=list)  #: trained in full, whatever else is set
+    unfreeze_tower_blocks: Whole = 0  #: of the tower, only this many last blocks train
+    new_tokens: list[str] = field(default_factory=list)
+    drop_path: Fraction | None = None
+    # In place of `path`, the parts of a new model.
+    vision: str | None = None
+    language: str | None = None
+    projector: str | None = None
+    image_size: Count | None = None
+
+    def validate(self) -> None:
+        if self.path and (self.vision or self.language):
+            raise UserError(
+                "model.path is a whole model, and model.vision and model.language are parts. Keep one kind."
+            )
+        if not (self.vision and self.language) and (self.vision or self.language or self.projector or self.image_size):
+            raise UserError("A model from parts needs both model.vision and model.language, and no model.path.")
+        if self.vision and self.init == "random":
+            raise UserError("model.init=random applies to model.path. Parts bring their weights.")
+        if both := {part.lower() for part in self.freeze} & {part.lower() for part in self.unfreeze}:
+            raise UserError(f"{both.pop()} is in both model.freeze and model.unfreeze. Keep one.")
+
+
+@dataclass
+class LoraConfig:
+    """What is left unset comes from the stored adapter, if there is one."""
+
+    rank: Whole | None = None  #: 0 trains without an adapter, after merging any stored one
+    alpha: Positive | None = None  #: twice the rank by default
+    dropout: Fraction | None = None
+    targets: list[str] = field(default_factory=list)  #: by default every linear layer of the decoder
+    path: str | None = None  #: a PEFT adapter to start from
 
 
 @dataclass
@@ -34,6 +64,7 @@ class TrainConfig:
     precision: Precision | None = None  #: bf16 on a GPU, fp32 on a CPU
     recompute: Recompute = "none"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    task: Literal["chat", "regions", "search"] | None = None  #: by default the model's own
 
 
 @dataclass
@@ -48,6 +79,8 @@ class OptimizerConfig:
     eps: Positive = 1e-8
     clip_grad: Amount = 1.0  #: 0 turns clipping off
     max_bad_steps: Count = 5  #: non-finite steps in a row that end the run
+    rates: dict[Part, Amount] = field(default_factory=dict)  #: in place of `lr`, for some parts
+    tower_decay: Annotated[float, Field(gt=0, le=1)] = 1.0  #: each tower block's rate over that of the next
 
 
 @dataclass
@@ -87,6 +120,7 @@ class RunConfig:
     eval_first: bool = False
     tensorboard: bool = True
     wandb_project: str | None = None
+    export: Literal["last", "best"] | None = None  #: the best where the task has its own measure of that
 
 
 @dataclass
@@ -98,10 +132,20 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    regions: RegionsConfig = field(default_factory=RegionsConfig)
+    locator: LocatorConfig = field(default_factory=LocatorConfig)
 
     def validate(self) -> None:
         """The checks between keys that need neither the model nor the data."""
-        self.data.validate()
+        for section in (self.model, self.data, self.regions, self.locator):
+            section.validate()
+        if self.optimizer.rates and not self.optimizer.lr:
+            raise UserError(
+                "optimizer.rates follow the schedule of optimizer.lr, which is 0. Raise it, or freeze parts."
+            )
+        if self.lora.path and self.model.vision:
+            raise UserError("lora.path needs the adapter's base as model.path, not a model from parts.")
         if self.train.steps is not None and self.train.epochs is not None:
             raise UserError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
         if self.optimizer.min_lr > self.optimizer.lr:

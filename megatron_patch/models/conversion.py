@@ -8,57 +8,77 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.blocks import whole
+from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.distributed import write_lazily
 from megatron_patch.checkpoint.huggingface import copy_descriptions, write_safetensors
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
-from megatron_patch.checkpoint.mapping import Rule, as_rows
+from megatron_patch.checkpoint.mapping import Rule
+from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, staged_folder
-from megatron_patch.models.common.mapping import HEAD
+from megatron_patch.models.registry import LOCATOR
 from megatron_patch.models.source import ModelSource
+from megatron_patch.models.tuning.lora import merged
 
 
 def write_megatron(source: ModelSource, destination: Path) -> None:
     rules = {rule.key: rule for rule in source.mapping.rules}
-    stored = _stored_names(source)
+    stored, fill = _stored_names(source), source.weights.fill
     outlines = {
         key: torch.empty(rule.shape, dtype=_exact_type(source, rule, stored), device="meta")
         for key, rule in rules.items()
     }
     with staged_folder(destination) as folder:
-        write_lazily(outlines, lambda key: _read_whole(source, rules[key], outlines[key].dtype), folder)
+        write_lazily(outlines, lambda key: read_whole(fill, key, rules[key].shape, outlines[key].dtype), folder)
         copy_descriptions(source.location.files, folder / DESCRIPTIONS, {})
         Manifest(source.tensor_types, source.patches, checksums(folder, folder.rglob("*"))).write(folder)
 
 
 def write_huggingface(source: ModelSource, destination: Path, dtype: str | None = None) -> None:
-    """Keeps the source's tensor names and, unless `dtype` is given, each tensor's type."""
+    """Merges any adapter. Keeps the source's tensor names and, unless `dtype` is given, each tensor's type."""
     patches = dict(source.patches)
     if dtype:
         patches["config.json"] = patches.get("config.json", {}) | _type_keys(source, dtype)
     with staged_folder(destination) as folder:
-        write_safetensors(_huggingface_tensors(source, dtype), folder)
+        write_safetensors(_tensors(merged(source), dtype, _rules(source, locator=False)), folder)
+        write_locator(source, folder, dtype)
         copy_descriptions(source.location.files, folder, patches)
 
 
-def _huggingface_tensors(source: ModelSource, dtype: str | None) -> Iterator[tuple[str, torch.Tensor]]:
+def write_locator(source: ModelSource, folder: Path, dtype: str | None) -> None:
+    """In a folder of their own, where transformers and servers do not meet them."""
+    if rules := _rules(source, locator=True):
+        (folder / LOCATOR).mkdir()
+        write_safetensors(_tensors(source, dtype, rules), folder / LOCATOR)
+
+
+def huggingface_tensors(
+    source: ModelSource, dtype: str | None = None, rules: list[Rule] | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor, or those of `rules`, under its stored name and with any adapter merged."""
+    return _tensors(merged(source), dtype, source.mapping.rules if rules is None else rules)
+
+
+def in_format(source: ModelSource, name: str) -> ModelSource:
+    """With any adapter merged, as "transformers" or the family's "original" code names and describes it."""
+    if source.location.family.has("formats"):
+        return source.location.family.module("formats").reformat(merged(source), name)
+    if name != "transformers":
+        raise UserError(f"--format {name} does not apply: this family has only transformers' format.")
+    return merged(source)
+
+
+def _rules(source: ModelSource, locator: bool) -> list[Rule]:
+    return [rule for rule in source.mapping.rules if rule.rows[0].name.startswith(f"{LOCATOR}.") == locator]
+
+
+def _tensors(source: ModelSource, dtype: str | None, rules: list[Rule]) -> Iterator[tuple[str, torch.Tensor]]:
     stored = _stored_names(source)
-    for rule in source.mapping.rules:
+    for rule in rules:
         exact = getattr(torch, dtype) if dtype else _exact_type(source, rule, stored)
-        tensors = _split(rule, _read_whole(source, rule, exact))
-        for name, shape in rule.sources.items():
+        for name, tensor in rule.split(read_whole(source.weights.fill, rule.key, rule.shape, exact)).items():
             for copy, stored_name in enumerate(stored[name]):
                 wanted = getattr(torch, dtype or source.tensor_types[stored_name])
-                yield stored_name, tensors[name].view(shape).to(wanted, copy=copy > 0)
-
-
-def _split(rule: Rule, fused: torch.Tensor) -> dict[str, torch.Tensor]:
-    if len(rule.rows) == 1 and rule.shape == as_rows(rule.sources[rule.rows[0].name]):  # spares the embedding a copy
-        return {rule.rows[0].name: fused}
-    tensors = {name: fused.new_empty(as_rows(shape)) for name, shape in rule.sources.items()}
-    for name, region, view in rule.overlaps((0,) * fused.ndim, fused):
-        tensors[name][region] = view
-    return tensors
+                yield stored_name, tensor.to(wanted, copy=copy > 0)
 
 
 def _stored_names(source: ModelSource) -> dict[str, list[str]]:
@@ -66,7 +86,8 @@ def _stored_names(source: ModelSource) -> dict[str, list[str]]:
     names = defaultdict(list)
     for name in source.tensor_types:
         usual = source.mapping.usual_name(name)
-        names[source.mapping.embedding if usual == HEAD and source.architecture.decoder.tied else usual].append(name)
+        is_tied_head = usual == source.mapping.head and source.architecture.decoder.tied
+        names[source.mapping.embedding if is_tied_head else usual].append(name)
     return names
 
 
@@ -74,12 +95,6 @@ def _exact_type(source: ModelSource, rule: Rule, stored: dict[str, list[str]]) -
     """A type that holds all of the rule's tensors without loss."""
     types = [getattr(torch, source.tensor_types[name]) for usual in rule.sources for name in stored[usual]]
     return functools.reduce(torch.promote_types, types)
-
-
-def _read_whole(source: ModelSource, rule: Rule, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(rule.shape, dtype=dtype)
-    source.weights.fill([whole(rule.key, tensor)])
-    return tensor
 
 
 def _type_keys(source: ModelSource, dtype: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, is_megatron_checkpoint, saved_checkpoints
 from megatron_patch.files import read_json
-from megatron_patch.models.registry import Family, family_of
+from megatron_patch.models.registry import LOCATOR_FILE, Family, family_of
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Location:
     def files(self) -> Path:
         """The folder with config.json, the tokenizer and the processor's settings."""
         return self.folder / DESCRIPTIONS if self.manifest else self.folder
+
+    @property
+    def task(self) -> str:
+        return "search" if (self.files / LOCATOR_FILE).exists() else self.family.task
 
 
 def locate(path: str, *, weights: bool) -> Location:
@@ -35,4 +39,4 @@ def locate(path: str, *, weights: bool) -> Location:
 
 def context_length(location: Location) -> int:
     config = read_json(location.files / "config.json")
-    return (config.get("text_config") or config).get("max_position_embeddings", 32768)
+    return (config.get("text_config") or config.get("llm_config") or config).get("max_position_embeddings", 32768)

@@ -1,81 +1,133 @@
 """A model as its checkpoint describes it, checked against the tensors present but with none loaded."""
 
+import copy
+import importlib
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
+from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.distributed import TensorReader
 from megatron_patch.checkpoint.huggingface import Patches, SafetensorsFolder
+from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.common.architecture import Architecture
-from megatron_patch.models.common.mapping import HEAD, Mapping
+from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.locate import Location
+from megatron_patch.models.registry import LOCATOR
+from megatron_patch.models.tuning.adapter import Adapter, linear_modules
+from megatron_patch.models.tuning.rows import WithRows, row_rules, tables
 from megatron_patch.models.weights import RandomWeights, StoredWeights, Weights, check_tensors, stores_own_head
+
+LANGUAGE_SECTIONS = ("text_config", "llm_config")  #: where a config.json nests its language model's keys
 
 
 @dataclass(frozen=True)
 class ModelSource:
     location: Location
-    config: Any  #: transformers'
+    config: Any  #: transformers', or the family's own
     architecture: Architecture
     mapping: Mapping
-    weights: Weights
+    weights: Weights  #: also of the adapter's factors and the new tokens' rows
     tensor_types: dict[str, str]  #: by the names that an export uses
     patches: Patches  #: what an export changes in the files
+    adapter: Adapter | None = None
+    new_tokens: tuple[int, ...] = ()  #: ids whose rows train even when their tables are frozen
+
+    def stored_tuning(self, trained: set[str]) -> dict[str, Any] | None:
+        """For the manifest of a run that trains these keys."""
+        if self.adapter is None:
+            return {"adapter": None, "new_tokens": self.new_tokens} if self.new_tokens else None
+        changed = tuple(rule.key for rule in self.mapping.rules if rule.key in trained.union(self.adapter.trained))
+        return {"adapter": asdict(replace(self.adapter, trained=changed)), "new_tokens": self.new_tokens}
 
 
 def open_model(location: Location, *, random_seed: int | None = None, layers: int | None = None) -> ModelSource:
     """With `random_seed`, stored weights are ignored. `layers` keeps only the first ones of each stack."""
-    config = _read_config(location.files)
-    manifest, patches = location.manifest, {}
-    weights: Weights
+    config = read_config(location)
     if random_seed is not None:
-        mapping = _describe(location, config)[1]
+        architecture, mapping = describe(location, config)
         dtype = str(config.dtype or "float32").removeprefix("torch.")
-        tensor_types = {name: dtype for rule in mapping.rules for name in rule.sources}
-        weights = RandomWeights(mapping, random_seed)
-    elif manifest:
-        patches = manifest.patches
-        config.tie_word_embeddings = patches.get("config.json", {}).get(
-            "tie_word_embeddings", config.tie_word_embeddings
-        )
-        tensor_types, weights = manifest.tensor_types, TensorReader(location.folder)
+        types = {name: dtype for rule in mapping.rules for name in rule.sources}
+        source = ModelSource(location, config, architecture, mapping, RandomWeights(mapping, random_seed), types, {})
+    elif location.manifest:
+        source = _open_megatron(location, config, location.manifest)
     else:
-        stored = SafetensorsFolder(location.folder)
-        if config.tie_word_embeddings and stores_own_head(stored, _describe(location, config)[1]):
-            print(
-                f"note: {location.folder} says tie_word_embeddings=true, but its {HEAD} differs from the embedding. "
-                "Like transformers, megatron-patch keeps them apart; the export will say false.",
-                file=sys.stderr,
-            )
-            config.tie_word_embeddings, patches = False, {"config.json": _untied(location.files)}
-        mapping = _describe(location, config)[1]
-        check_tensors(stored, mapping, config.tie_word_embeddings, location.folder)
-        tensor_types = {name: tensor.dtype for name, tensor in stored.tensors.items()}
-        weights = StoredWeights(mapping, stored)
-    if layers is not None:
-        location.family.module("config").keep_first_layers(config, layers)
-    return ModelSource(location, config, *_describe(location, config), weights, tensor_types, patches)
+        source = _open_huggingface(location, config)
+    return source if layers is None else first_layers(source, layers)
 
 
-def _read_config(files: Path) -> Any:
+def _open_megatron(location: Location, config: Any, manifest: Manifest) -> ModelSource:
+    if manifest.patches.get("config.json", {}).get("tie_word_embeddings") is False:
+        config.tie_word_embeddings = False
+    architecture, mapping = describe(location, config)
+    reader = TensorReader(location.folder)
+    source = ModelSource(location, config, architecture, mapping, reader, manifest.tensor_types, manifest.patches)
+    if manifest.tuning is None:
+        return source
+    adapter, ids = manifest.tuning["adapter"], tuple(manifest.tuning["new_tokens"])
+    rows = {
+        table.key: dict(zip(ids, read_whole(reader.fill, rule.key, rule.shape), strict=True))
+        for rule, table in row_rules(mapping, ids)
+        if rule.key in reader  # trained apart from their frozen table
+    }
+    weights = WithRows(
+        reader, {table.key: table.shape for table in tables(mapping)}, ids, lambda key: rows.get(key, {})
+    )
+    return replace(source, weights=weights, adapter=adapter and Adapter.from_json(adapter), new_tokens=ids)
+
+
+def _open_huggingface(location: Location, config: Any) -> ModelSource:
+    stored, patches = SafetensorsFolder(location.folder), {}
+    if location.task == "search":
+        stored.tensors |= SafetensorsFolder(location.folder / LOCATOR).tensors
+    architecture, mapping = describe(location, config)
+    if config.tie_word_embeddings and stores_own_head(stored, mapping):
+        print(
+            f"note: {location.folder} says tie_word_embeddings=true, but its {mapping.head} differs from the "
+            "embedding. Like transformers, megatron-patch keeps them apart; the export will say false.",
+            file=sys.stderr,
+        )
+        config.tie_word_embeddings, patches = False, {"config.json": untied(location.files)}
+        architecture, mapping = describe(location, config)
+    check_tensors(stored, mapping, config.tie_word_embeddings, location.folder)
+    types = {name: tensor.dtype for name, tensor in stored.tensors.items()}
+    return ModelSource(location, config, architecture, mapping, StoredWeights(mapping, stored), types, patches)
+
+
+def first_layers(source: ModelSource, layers: int) -> ModelSource:
+    config, adapter = copy.deepcopy(source.config), source.adapter
+    source.location.family.module("config").keep_first_layers(config, layers)
+    architecture, mapping = describe(source.location, config)
+    if adapter:
+        kept = linear_modules(mapping)
+        adapter = replace(adapter, modules=tuple(module for module in adapter.modules if module in kept))
+    return replace(source, config=config, architecture=architecture, mapping=mapping, adapter=adapter)
+
+
+def read_config(location: Location) -> Any:
+    if read := getattr(location.family.module("config"), "read_config", None):
+        return read(location.files)
     try:
-        return AutoConfig.from_pretrained(files, trust_remote_code=False)
+        return AutoConfig.from_pretrained(location.files, trust_remote_code=False)
     except Exception as error:  # its validators raise many types
-        raise UserError(f"transformers cannot read {files / 'config.json'}: {error}") from None
+        raise UserError(f"transformers cannot read {location.files / 'config.json'}: {error}") from None
 
 
-def _describe(location: Location, config: Any) -> tuple[Architecture, Mapping]:
+def describe(location: Location, config: Any) -> tuple[Architecture, Mapping]:
     architecture = location.family.module("config").read_architecture(config)
-    return architecture, location.family.module("mapping").build_mapping(architecture)
+    mapping = location.family.module("mapping").build_mapping(architecture)
+    if location.task == "search":
+        extend = importlib.import_module(f"megatron_patch.models.{LOCATOR}.mapping").extend
+        mapping = extend(mapping, architecture, location.files)
+    return architecture, mapping
 
 
-def _untied(files: Path) -> dict[str, Any]:
-    keys: dict[str, Any] = {"tie_word_embeddings": False}
-    if text := read_json(files / "config.json").get("text_config"):
-        return keys | {"text_config": text | keys}
-    return keys
+def untied(files: Path) -> dict[str, Any]:
+    """The keys of config.json that give the head its own weight."""
+    config, keys = read_json(files / "config.json"), {"tie_word_embeddings": False}
+    return keys | {section: config[section] | keys for section in LANGUAGE_SECTIONS if config.get(section)}

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from megatron_patch.checkpoint.huggingface import FLOAT_TYPES, SafetensorsFolder
+from megatron_patch.checkpoint.huggingface import FLOAT_TYPES, StoredTensor
 from megatron_patch.checkpoint.mapping import Region, Shape, as_rows
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.mapping import HEAD, Mapping
+from megatron_patch.models.common.mapping import Mapping
 
 if TYPE_CHECKING:
     from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -21,6 +21,12 @@ INITIAL_STD = 0.02
 
 class Weights(Protocol):
     def fill(self, blocks: Iterable["ShardedTensor"]) -> None: ...
+
+
+class TensorFolder(Protocol):
+    tensors: dict[str, StoredTensor]
+
+    def read(self, name: str, region: Region = ...) -> torch.Tensor: ...
 
 
 class MappedWeights(ABC):
@@ -44,15 +50,32 @@ class MappedWeights(ABC):
 
 
 class StoredWeights(MappedWeights):
-    def __init__(self, mapping: Mapping, folder: SafetensorsFolder) -> None:
+    def __init__(self, mapping: Mapping, folder: TensorFolder) -> None:
         super().__init__(mapping)
         self.folder = folder
+        self._transposed = {name for rule in mapping.rules if rule.transposed for name in rule.sources}
         self.names = {mapping.usual_name(name): name for name in folder.tensors}
-        if mapping.embedding not in self.names and HEAD in self.names:  # a tied pair, saved under its other name
-            self.names[mapping.embedding] = self.names[HEAD]
+        if (
+            mapping.embedding not in self.names and mapping.head in self.names
+        ):  # a tied pair, saved under its other name
+            self.names[mapping.embedding] = self.names[mapping.head]
 
     def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor:
+        if name in self._transposed:
+            return self.folder.read(self.names[name], region[::-1]).T
         return self.folder.read(self.names[name], region)
+
+
+class Routed:
+    """The tensors that `own` has rules for, and all others from `rest`."""
+
+    def __init__(self, own: MappedWeights, rest: Weights) -> None:
+        self._own, self._rest = own, rest
+
+    def fill(self, blocks: Iterable["ShardedTensor"]) -> None:
+        blocks = list(blocks)
+        self._own.fill(block for block in blocks if block.key in self._own.rules)
+        self._rest.fill(block for block in blocks if block.key not in self._own.rules)
 
 
 class RandomWeights(MappedWeights):
@@ -69,12 +92,12 @@ class RandomWeights(MappedWeights):
         return torch.normal(0.0, INITIAL_STD, as_rows(shape), generator=generator)[region]
 
 
-def stores_own_head(folder: SafetensorsFolder, mapping: Mapping) -> bool:
+def stores_own_head(folder: TensorFolder, mapping: Mapping) -> bool:
     """Whether the files hold both a head and an embedding, with different values."""
     names = {mapping.usual_name(name): name for name in folder.tensors}
-    if HEAD not in names or mapping.embedding not in names:
+    if mapping.head not in names or mapping.embedding not in names:
         return False
-    head, embedding = names[HEAD], names[mapping.embedding]
+    head, embedding = names[mapping.head], names[mapping.embedding]
     shape = folder.tensors[head].shape
     if shape != folder.tensors[embedding].shape:
         return True
@@ -82,22 +105,26 @@ def stores_own_head(folder: SafetensorsFolder, mapping: Mapping) -> bool:
     return not all(torch.equal(folder.read(head, piece), folder.read(embedding, piece)) for piece in pieces)
 
 
-def check_names(names: Iterable[str], mapping: Mapping, tied: bool, where: Path) -> dict[str, Shape]:
+def check_names(names: Iterable[str], mapping: Mapping, tied: bool, where: Path | str) -> dict[str, Shape]:
     """Every stored tensor has a rule, and every rule its tensors. Returns the shape expected under each stored name."""
-    expected = {name: shape for rule in mapping.rules for name, shape in rule.sources.items()}
+    expected = {
+        name: shape[::-1] if rule.transposed else shape
+        for rule in mapping.rules
+        for name, shape in rule.sources.items()
+    }
     stored: dict[str, str] = {}
     for name in names:
         if (twin := stored.setdefault(mapping.usual_name(name), name)) != name:
             raise UserError(f"{where} holds one tensor under two names, {twin} and {name}. Remove one.")
     missing = expected.keys() - stored.keys()
     if tied:
-        expected[HEAD] = expected[mapping.embedding]
-        missing -= {mapping.embedding} if HEAD in stored else set()
+        expected[mapping.head] = expected[mapping.embedding]
+        missing -= {mapping.embedding} if mapping.head in stored else set()
     if unknown := sorted(stored[name] for name in stored.keys() - expected.keys()):
         raise UserError(f"{where} holds tensors that its config.json has no place for: {_some(unknown)}.")
-    if missing == {HEAD}:
+    if missing == {mapping.head}:
         raise UserError(
-            f"{where} contradicts itself: config.json says tie_word_embeddings=false, but there is no {HEAD}. "
+            f"{where} contradicts itself: config.json says tie_word_embeddings=false, but there is no {mapping.head}. "
             "If the head was tied to the embedding, set tie_word_embeddings to true."
         )
     if missing:
@@ -105,7 +132,7 @@ def check_names(names: Iterable[str], mapping: Mapping, tied: bool, where: Path)
     return {name: expected[usual] for usual, name in stored.items()}
 
 
-def check_tensors(folder: SafetensorsFolder, mapping: Mapping, tied: bool, where: Path) -> None:
+def check_tensors(folder: TensorFolder, mapping: Mapping, tied: bool, where: Path | str) -> None:
     for name, shape in check_names(folder.tensors, mapping, tied, where).items():
         stored = folder.tensors[name]
         if stored.shape != shape:

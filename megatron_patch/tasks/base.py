@@ -1,13 +1,15 @@
 """What the training loop asks of a task."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import StepLoader
+from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
 
 
@@ -19,9 +21,24 @@ class MicroBatch:
     tokens: int
     labelled: int  #: the loss's denominator
     flops: float
+    counts: dict[str, int] = field(default_factory=dict)  #: the denominator of each of the task's `terms`
+
+
+@dataclass(frozen=True)
+class Losses:
+    """For a loss with further terms. They and the measures are the same on every tensor-parallel rank."""
+
+    tokens: torch.Tensor  #: each label's
+    terms: dict[str, torch.Tensor]  #: weighted sums, each to be divided by its count over the global batch
+    measures: dict[str, tuple[float, float]] = field(default_factory=dict)  #: numerator and denominator
 
 
 class Task(Protocol):
+    source: ModelSource
+    config: Config
+    terms: tuple[str, ...] = ()  #: the names in `Losses.terms` and `MicroBatch.counts`
+    best_by: str | None = None  #: the measure whose highest value marks the best checkpoint; else the lowest loss
+
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Any]: ...
 
     def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[Any]]:
@@ -33,7 +50,7 @@ class Task(Protocol):
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         """One stage, with its values still to be loaded. `chunk` counts this rank's virtual stages."""
 
-    def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
+    def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor | Losses:
         """The stage's output: on the last stage, the loss of each label that this rank holds."""
 
     def export_patches(self) -> Patches: ...

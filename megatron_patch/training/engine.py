@@ -1,17 +1,21 @@
 """This rank's model stages under Megatron's data parallelism and pipeline schedules."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_patch.checkpoint.blocks import placements
 from megatron_patch.models.common.architecture import round_up
+from megatron_patch.models.tuning.apply import apply_tuning
+from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.runtime.groups import Groups
-from megatron_patch.tasks.base import MicroBatch, Task
+from megatron_patch.tasks.base import Losses, MicroBatch, Task
 
 
 class Engine:
@@ -19,6 +23,11 @@ class Engine:
         self.task, self.groups = task, groups
         layout = groups.layout
         self.stages: list[Any] = [task.build_model(groups, chunk) for chunk in range(layout.virtual_pipeline)]
+        self.tuning = plan_tuning(task.source, task.config)
+        for stage in self.stages:
+            apply_tuning(stage, task.source, self.tuning, groups)
+        #: This rank's part of each term and measure in the last run of micro-batches: [numerator, denominator].
+        self.ratios: dict[str, list[Any]] = {}
         self.wrapped = [self._wrap(stage, later=chunk > 0) for chunk, stage in enumerate(self.stages)]
         self.placements = placements(self.stages, groups.megatron.dp_cp)  # after wrapping, which moves the values
         config = self.stages[0].config  # the one that the schedules read
@@ -28,14 +37,15 @@ class Engine:
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
 
     def forward_backward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
-        """Leaves the gradient of the mean loss over the global batch. Returns this rank's part of the summed loss."""
+        """Leaves the gradient of the mean loss over the global batch. Returns this rank's part of that loss,
+        times the global batch's labels."""
         for stage in self.wrapped:
             stage.zero_grad_buffer()
-        return self._run(micro_batches, forward_only=False)
+        return self._run(micro_batches, self._term_weights(micro_batches), forward_only=False)
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
-        """This rank's part of the summed loss. Call it inside `evaluating`."""
-        return self._run(micro_batches, forward_only=True)
+        """This rank's part of the labels' summed loss, without further terms. Call it inside `evaluating`."""
+        return self._run(micro_batches, dict.fromkeys(self.task.terms, 0.0), forward_only=True)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -70,17 +80,36 @@ class Engine:
         # and the exchange of shapes deadlocks with the others' backward passes.
         return max(round_up(count, layout.pipeline), layout.pipeline * (1 if forward_only else 2))
 
-    def _run(self, micro_batches: list[MicroBatch], forward_only: bool) -> torch.Tensor:
+    def _term_weights(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
+        """Megatron divides every gradient by the number of labels. These turn that into each term's own count."""
+        if not (terms := self.task.terms):
+            return {}
+        own = [[each.labelled, *(each.counts.get(name, 0) for name in terms)] for each in micro_batches]
+        totals = torch.tensor(own, dtype=torch.int64, device=self.groups.device).view(-1, 1 + len(terms)).sum(dim=0)
+        dist.all_reduce(totals, group=self.groups.megatron.dp)
+        labels, *counts = totals.tolist()
+        return {name: labels / max(count, 1) for name, count in zip(terms, counts, strict=True)}
+
+    def _run(self, micro_batches: list[MicroBatch], weights: dict[str, float], forward_only: bool) -> torch.Tensor:
         blanks = self._runnable_count(len(micro_batches), forward_only) - len(micro_batches)
         micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
 
-        def summed(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        self.ratios = defaultdict(lambda: [0.0, 0.0])
+
+        def summed(micro_batch: MicroBatch, output: torch.Tensor | Losses) -> tuple[torch.Tensor, ...]:
+            losses = output.tokens if isinstance(output, Losses) else output
             total = losses.sum()
+            if isinstance(output, Losses):
+                total = total + sum(weights[name] * term for name, term in output.terms.items())
+                self._note_ratios(output, micro_batch)
             # Megatron adds up the counts over the global batch, and divides the gradients by the result.
             return total, torch.full((), len(losses), dtype=torch.int, device=total.device), total.detach().double()
 
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[torch.Tensor, Callable]:
-            return self.task.forward(model, next(queue), self.groups), summed
+            micro_batch = next(queue)
+            output = self.task.forward(model, micro_batch, self.groups)
+            # The schedules look into the output as a tensor, so the rest of it goes round them.
+            return output.tokens if isinstance(output, Losses) else output, lambda _: summed(micro_batch, output)
 
         sums = get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -93,3 +122,9 @@ class Engine:
         )
         nothing = torch.zeros((), dtype=torch.float64, device=self.groups.device)
         return sum(sums, nothing) if self.groups.megatron.tp.rank() == 0 else nothing
+
+    def _note_ratios(self, losses: Losses, micro_batch: MicroBatch) -> None:
+        if self.groups.megatron.tp.rank() == 0:
+            terms = {f"loss_{name}": (t.detach(), micro_batch.counts.get(name, 0)) for name, t in losses.terms.items()}
+            for name, pair in (terms | losses.measures).items():
+                self.ratios[name] = [so_far + more for so_far, more in zip(self.ratios[name], pair, strict=True)]

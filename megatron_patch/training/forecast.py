@@ -13,9 +13,11 @@ from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.head import KEPT_BYTES
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
+from megatron_patch.models.start import open_start
+from megatron_patch.models.tuning.plan import Tuning, describe_tuning, plan_tuning
+from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import MicroBatch, Task
-from megatron_patch.training.run import open_start
 
 SAMPLED_ROWS = 64
 GIB = 2**30
@@ -26,6 +28,7 @@ def forecast(config: Config, device: str, ranks: int, make_task: Callable[[Model
         config = replace(config, model=replace(config.model, init="random"))
     source = open_start(config)
     layout = plan_layout(config, source.architecture, device, ranks)
+    tuning = plan_tuning(source, config)
     task = make_task(source, config)
     with as_dataset(str(config.data.path), config.data.val_fraction) as data:
         task.loader(data, 0, layout.data).close()  # for its checks of the sizes
@@ -48,49 +51,53 @@ def forecast(config: Config, device: str, ranks: int, make_task: Callable[[Model
         f"{steps * config.train.global_batch_size} rows, which skipped {skipped} samples",
         f"Steps    {per_epoch:,.1f} per epoch, {total:,} in all",
         "",
+        describe_tuning(source, tuning),
+        "",
         f"Each rank's estimated memory in GiB, for the largest micro-batch seen ({largest.tokens:,} tokens):",
         f"{'ranks':>12} {'parameters':>14} {'weights':>8} {'gradients':>10} {'optimizer':>10} {'activations':>12} "
         f"{'total':>7}",
     ]
-    lines += [_rank_line(config, source, layout, rank, largest) for rank in range(layout.pipeline)]
+    lines += [_rank_line(config, source, tuning, layout, rank, largest) for rank in range(layout.pipeline)]
     return "\n".join(lines)
 
 
-def rank_parameters(source: ModelSource, layout: Layout, pipeline_rank: int) -> dict[str, int]:
+def rank_parameters(
+    source: ModelSource, layout: Layout, pipeline_rank: int, tuning: Tuning | None = None
+) -> dict[str, int]:
     """The entries of each Megatron tensor that one rank of a pipeline stage holds."""
     ends = [sum(layout.stage_layers[: stage + 1]) for stage in range(len(layout.stage_layers))]
     held = {}
     for rule in source.mapping.rules:
         if layer := re.match(r"decoder\.layers\.(\d+)\.", rule.key):
             stages = {next(stage for stage, end in enumerate(ends) if int(layer[1]) < end)}
-        elif rule.key.startswith("embedding."):
+        elif rule.key == EMBEDDING_KEY:
             stages = {0, len(ends) - 1} if source.architecture.decoder.tied else {0}
         else:
-            stages = {0 if rule.key.startswith("tower.") else len(ends) - 1}
+            stages = {0 if rule.key.startswith(("tower.", "embedding.")) else len(ends) - 1}
         if pipeline_rank in {stage % layout.pipeline for stage in stages}:
             held[rule.key] = math.prod(rule.shape) // (layout.tensor if _is_sharded(rule, layout) else 1)
-    return held
+    added = tuning.added.values() if tuning else ()
+    return held | {rule.key: math.prod(rule.shape) for rule, host in added if host.key in held}
 
 
 def _is_sharded(rule: Rule, layout: Layout) -> bool:
     if rule.key.startswith("tower.") and layout.replicated_tower:
         return False
-    return not re.search(r"norm\.|patch_embedding|(linear_proj|linear_fc2)\.bias", rule.key)
+    return bool(re.search(r"linear_(qkv|fc1)\.|linear_(proj|fc2)\.weight|word_embeddings|^output_layer", rule.key))
 
 
-def _rank_line(config: Config, source: ModelSource, layout: Layout, rank: int, largest: MicroBatch) -> str:
-    def part(key: str) -> str:
-        return "projector" if key.startswith("tower.projector.") else key.split(".")[0]
-
-    held = rank_parameters(source, layout, rank)
-    trained = sum(count for key, count in held.items() if part(key) not in config.model.freeze)
+def _rank_line(
+    config: Config, source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch
+) -> str:
+    held = rank_parameters(source, layout, rank, tuning)
+    trained = sum(count for key, count in held.items() if key in tuning.rates)
     width = 2 if layout.precision == "bf16" else 4
     states = 3 if layout.precision == "bf16" else 2  # two moments, and in bf16 a master copy
     sizes = [
         width * sum(held.values()),
         4 * trained,
         4 * states * trained / (layout.data * layout.context),
-        _activation_bytes(config, source, layout, rank, largest, width),
+        _activation_bytes(config, source, tuning, layout, rank, largest, width),
     ]
     size = layout.ranks // layout.pipeline
     ranks = f"{rank * size}-{(rank + 1) * size - 1}" if size > 1 else str(rank)
@@ -101,12 +108,12 @@ def _rank_line(config: Config, source: ModelSource, layout: Layout, rank: int, l
 
 
 def _activation_bytes(
-    config: Config, source: ModelSource, layout: Layout, rank: int, largest: MicroBatch, width: int
+    config: Config, source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch, width: int
 ) -> float:
     decoder, tower = source.architecture.decoder, source.architecture.tower
     layers = sum(layout.stage_layers[rank :: layout.pipeline])
     values = largest.tokens * _saved_per_token(decoder, layers, layout, layout.tensor)
-    if rank == 0 and "tower" not in config.model.freeze:
+    if rank == 0 and any(part_of(tuning.host(key), source.mapping) == "tower" for key in tuning.rates):
         patches = sum(len(tensor) for tensor in largest.pixels.values())
         if layout.replicated_tower:
             values += patches / layout.tensor * _saved_per_token(tower, tower.layers, layout, 1)

@@ -1,9 +1,12 @@
 """What one step did, added up over the ranks."""
 
+import itertools
 import math
 import resource
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -33,6 +36,7 @@ class StepTotals:
     shrunk: int
     flops: float
     skipped: dict[str, int]
+    counts: dict[str, int]  #: of what the task clipped or left out within its samples
 
     @property
     def loss(self) -> float | None:
@@ -42,12 +46,26 @@ class StepTotals:
 def add_up(loss: torch.Tensor, step: Step[MicroBatch], groups: Groups) -> StepTotals:
     """Only reading ranks have a `step` with anything in it."""
     counts = [sum(getattr(each, name) for each in step.batches) for name in ("labelled", "tokens", "flops")]
-    own = loss.new_tensor([*counts, step.samples, step.shrunk, len(step.skipped)])
+    own = loss.new_tensor([*counts, step.samples, step.shrunk, len(step.skipped) + len(step.counts)])
     totals = torch.cat([loss[None], own])
     dist.all_reduce(totals)
-    summed_loss, labelled, tokens, flops, samples, shrunk, any_skipped = totals.tolist()
-    skipped = sum(from_all_ranks(groups.everyone, Counter(step.skipped)), Counter()) if any_skipped else {}
-    return StepTotals(summed_loss, int(labelled), int(tokens), int(samples), int(shrunk), flops, dict(skipped))
+    summed_loss, labelled, tokens, flops, samples, shrunk, any_named = totals.tolist()
+    skipped, counted = (add_counts(named, groups) if any_named else {} for named in (step.skipped, step.counts))
+    return StepTotals(summed_loss, int(labelled), int(tokens), int(samples), int(shrunk), flops, skipped, counted)
+
+
+def add_counts(own: Mapping[str, int], groups: Groups) -> dict[str, int]:
+    return dict(sum(from_all_ranks(groups.everyone, Counter(own)), Counter()))
+
+
+def add_ratios(own: Iterable[Mapping[str, Sequence[Any]]], groups: Groups) -> dict[str, float | None]:
+    """Each name's numerators over its denominators, from every rank's `Engine.ratios`."""
+    pairs = [(name, float(pair[0]), float(pair[1])) for ratios in own for name, pair in ratios.items()]
+    above, below = defaultdict[str, float](float), defaultdict[str, float](float)
+    for name, numerator, denominator in itertools.chain(*from_all_ranks(groups.everyone, pairs)):
+        above[name] += numerator
+        below[name] += denominator
+    return {n: above[n] / below[n] if below[n] and math.isfinite(above[n]) else None for n in sorted(above)}
 
 
 def highest(values: list[float], groups: Groups) -> list[float]:

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
-from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.optimizer import get_megatron_optimizer, get_standard_config_overrides
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 
 from megatron_patch.checkpoint.blocks import cut
 from megatron_patch.config.schema import OptimizerConfig
@@ -37,13 +38,23 @@ class Optimizer:
             use_distributed_optimizer=True,
             overlap_param_gather=engine.groups.layout.overlap,
         )
-        (self._sharded,) = get_megatron_optimizer(settings, engine.wrapped).chained_optimizers
+        overrides = get_standard_config_overrides(settings) | self._rate_overrides()
+        (self._sharded,) = get_megatron_optimizer(settings, engine.wrapped, overrides).chained_optimizers
         self._adam = self._sharded.optimizer
         for group in self._adam.param_groups:
             # Megatron marks norms and biases, but leaves it to its scheduler to exempt them.
             group["weight_decay"] = config.weight_decay * group["wd_mult"]
             if isinstance(self._adam, torch.optim.AdamW):  # Apex's and Transformer Engine's are fused already
                 group["fused"] = True
+
+    def _rate_overrides(self) -> dict[ParamKey, dict[str, float]]:
+        """Megatron makes a group for each, which holds the rate as a multiple of `optimizer.lr`."""
+        rates, placements = self.engine.tuning.rates, self.engine.placements
+
+        def having(rate: float) -> ParamKey:
+            return ParamKey(predicate=ParamPredicate(str(rate), lambda each: rates[placements[each][0].key] == rate))
+
+        return {having(rate): {"lr_mult": rate / self.config.lr} for rate in set(rates.values()) - {self.config.lr}}
 
     def gradient_norm(self) -> float:
         self._sharded.prepare_grads()
@@ -65,7 +76,7 @@ class Optimizer:
             if not self.updates:
                 self._start_moments(0)
             for group in self._adam.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group["lr_mult"]
             self._sharded.step_with_ready_grads()
             self.updates += 1
         self._sharded.zero_grad()

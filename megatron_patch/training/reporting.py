@@ -54,7 +54,12 @@ class Reporter:
     def evaluation(self, metrics: dict[str, Any]) -> None:
         self._record(metrics)
         loss = _number(metrics["eval_loss"], ".4f")
-        self.say(f"step {metrics['step']}: validation loss {loss} on {metrics['eval_samples']} samples")
+        measures = "".join(
+            f", {name.removeprefix('eval_').replace('_', ' ')} {value:.3f}"
+            for name, value in metrics.items()
+            if isinstance(value, float) and not name.startswith("eval_loss")
+        )
+        self.say(f"step {metrics['step']}: validation loss {loss}{measures} on {metrics['eval_samples']} samples")
 
     def say(self, message: str) -> None:
         print(f"\n{message}" if self._line_is_open else message, flush=True)

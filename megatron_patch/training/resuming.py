@@ -2,7 +2,8 @@
 
 import hashlib
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,10 @@ ROW_KEYS = (
     "video_max_frames",
     "video_fps",
 )
+#: The checkpoint holds what these made, so they may be left out when a run resumes.
+START_KEYS = ("model.new_tokens", "model.vision", "model.language", "model.projector", "model.image_size", "lora.path")
+MODEL_KEYS = ("model.freeze", "model.unfreeze", "model.unfreeze_tower_blocks", *START_KEYS)
+TASK_SECTIONS = {"regions": "regions", "search": "locator"}
 SAMPLED_BYTES = 1 << 20
 
 
@@ -91,16 +96,31 @@ def model_identity(path: str) -> str | None:
     return digest.hexdigest() if files else None
 
 
-def fixed_settings(config: Config) -> dict[str, Any]:
-    frozen = f"[{','.join(sorted(set(config.model.freeze)))}]"
-    return {"model.freeze": frozen} | {f"data.{key}": getattr(config.data, key) for key in ROW_KEYS}
+def fixed_settings(config: Config, task: str = "chat") -> dict[str, Any]:
+    keys = [*MODEL_KEYS, *(f"data.{key}" for key in ROW_KEYS)]
+    if section := TASK_SECTIONS.get(task):
+        keys += [f"{section}.{each.name}" for each in fields(getattr(config, section))]
+    return {key: _setting(config, key) for key in keys}
+
+
+def _setting(config: Config, key: str) -> Any:
+    """As JSON stores it, and as a user would type it."""
+    value = attrgetter(key)(config)
+    if key in ("model.freeze", "model.unfreeze"):
+        value = sorted({part.lower() for part in value})
+    return f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else value
 
 
 def check_can_resume(state: TrainingState, config: Config) -> None:
-    run_dir, now = Path(config.run.dir), fixed_settings(config)
+    run_dir = Path(config.run.dir)
     if config.model.path and config.model.path != state.model_path:
         _check_same_model(state, config.model.path, run_dir)
-    if changed := [f"{key}={'null' if was is None else was}" for key, was in state.settings.items() if now[key] != was]:
+    changed = [
+        f"{key}={'null' if was is None else was}"
+        for key, was in state.settings.items()
+        if _setting(config, key) != was and (attrgetter(key)(config) or key not in START_KEYS)
+    ]
+    if changed:
         raise UserError(
             f"This run can only resume as it started, with {' '.join(changed)}. "
             f"Change that back, or start a new run.dir with model.path={run_dir}."

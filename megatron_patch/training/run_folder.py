@@ -6,7 +6,7 @@ import os
 import shutil
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from megatron_patch.files import read_json, set_aside, write_json, write_text
 
 LOCK = ".lock"
 STAMP = "run.json"
-OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "shards", "tensorboard")
+OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "adapter", "shards", "tensorboard")
 
 
 class RunFolder:
@@ -55,20 +55,20 @@ class RunFolder:
     def run_id(self) -> str:
         return self._stamp["id"]
 
-    @property
-    def exported_step(self) -> int | None:
-        return self._stamp.get("exported_step") if (self.path / "hf").exists() else None
+    def exported_step(self, names: Iterable[str]) -> int | None:
+        return self._stamp.get("exported_step") if all((self.path / name).exists() for name in names) else None
 
     def _note(self, **facts: object) -> None:
         self._stamp |= facts
         write_json(self.path / STAMP, self._stamp)
 
-    def export(self, step: int, write: Callable[[Path], None]) -> None:
+    def export(self, step: int, writers: Mapping[str, Callable[[Path], None]]) -> None:
         """An earlier export is set aside, not removed: its checkpoint may be gone, and users add files to it."""
-        write(fresh := self.path / ".hf.partial-export")
-        if (export := self.path / "hf").exists():
-            print(f"The earlier export is now {set_aside(export, 'previous')}")
-        fresh.rename(export)
+        for name, write in writers.items():
+            write(fresh := self.path / f".{name}.partial-export")
+            if (export := self.path / name).exists():
+                print(f"The earlier export is now {set_aside(export, 'previous')}")
+            fresh.rename(export)
         self._note(exported_step=step)
 
     def begin(self, config: Config, step: int) -> None:

@@ -18,14 +18,25 @@ from megatron_patch.runtime.groups import from_all_ranks, on_first_rank, patient
 from megatron_patch.training.reporting import read_metrics
 
 
+def best_step(run_dir: Path, measure: str | None) -> int | None:
+    """Of the saved steps that were evaluated: the one with the highest `measure`, and then the lowest loss."""
+    saved = saved_checkpoints(run_dir)
+    ranks = {
+        line["step"]: (-(line.get(f"eval_{measure}") or 0.0), line["eval_loss"])
+        for line in read_metrics(run_dir)
+        if line.get("eval_loss") is not None and line["step"] in saved
+    }
+    return min(ranks, key=lambda step: ranks[step], default=None)
+
+
 class Saver:
-    def __init__(self, config: RunConfig, descriptions: Path) -> None:
+    def __init__(self, config: RunConfig, descriptions: Path, best_by: str | None = None) -> None:
         """`descriptions` is the folder with the model's config, tokenizer and processor files."""
         self._config, self._run_dir = config, Path(config.dir)
         self._group = patient_group()  # for the saving thread alone
         self._thread: threading.Thread | None = None
         self._failure: UserError | None = None
-        self._descriptions = descriptions
+        self._descriptions, self._best_by = descriptions, best_by
 
     def save(self, step: int, blocks: list[ShardedTensor], manifest: Manifest) -> None:
         """Called on every rank. In the background, it returns once the tensors are copied to host memory."""
@@ -85,10 +96,7 @@ class Saver:
         if self._group.rank() > 0:
             return
         saved = saved_checkpoints(self._run_dir)
-        losses = {
-            line["step"]: line["eval_loss"] for line in read_metrics(self._run_dir) if line.get("eval_loss") is not None
-        }
-        best = min(losses.keys() & saved.keys(), key=lambda step: losses[step], default=None)
+        best = best_step(self._run_dir, self._best_by)
         for step in list(saved)[: -self._config.keep]:
             if step != best:
                 shutil.rmtree(saved[step].rename(saved[step].with_name(f".{saved[step].name}.partial-removal")))

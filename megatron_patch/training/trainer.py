@@ -48,10 +48,14 @@ class Trainer:
         groups.everyone.barrier().wait()
         self.engine = Engine(task, groups)
         self.optimizer = Optimizer(self.engine, config.optimizer)
-        self.optimizer.load_weights(source.weights, exact_in_bf16=set(source.tensor_types.values()) == {"bfloat16"})
+        # An adapter's own tensors are fp32, and may be frozen too.
+        idle_factors = self.engine.tuning.added.keys() - self.engine.tuning.trained
+        self.optimizer.load_weights(
+            source.weights, set(source.tensor_types.values()) == {"bfloat16"} and not idle_factors
+        )
         if state.step:
             self.optimizer.load_moments(source.weights, state.updates)
-        self.saver = Saver(config.run, source.location.files)
+        self.saver = Saver(config.run, source.location.files, task.best_by)
         self._peak_flops = measuring.rank_peak_flops(
             groups.layout.device, groups.layout.precision, config.runtime.peak_tflops
         )
@@ -102,6 +106,8 @@ class Trainer:
             "skipped_total": state.skipped,
             "skipped_reasons": totals.skipped,
             "shrunk": totals.shrunk,
+            **totals.counts,
+            **(measuring.add_ratios([self.engine.ratios], groups) if self.task.terms else {}),
             "imbalance": cost * groups.layout.data / totals.flops if totals.flops else 1.0,
             "step_seconds": seconds,
             "data_seconds": waited,
@@ -121,7 +127,8 @@ class Trainer:
         streams = {str(n): at.decode() for some in from_all_ranks(self.groups.everyone, own) for n, at in some.items()}
         state = replace(self.state, streams=streams, updates=self.optimizer.updates)
         patches = merge_patches(self.source.patches, self.task.export_patches())
-        manifest = Manifest(self.source.tensor_types, patches, training=asdict(state))
+        tuning = self.source.stored_tuning(self.engine.tuning.trained)
+        manifest = Manifest(self.source.tensor_types, patches, training=asdict(state), tuning=tuning)
         self.saver.save(state.step, self.optimizer.blocks_to_save(), manifest)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,12 +39,18 @@ class Errors:
         return max(self.loss, self.logits, self.gradient_norm, *self.gradients.values())
 
 
-def compare(task: ChatTask, groups: Groups, batches: list[Batch], as_reference: list[Batch] | None = None) -> Errors:
+def compare(
+    task: ChatTask,
+    groups: Groups,
+    batches: list[Batch],
+    as_reference: list[Batch] | None = None,
+    peer: Callable[..., Reference] = compute_reference,
+) -> Errors:
     """`batches` are a whole global batch, on every rank. `as_reference` holds the same samples in other rows."""
     source, everyone = task.source, groups.everyone
     reference = Reference(0.0, torch.empty(0), {})
     if everyone.rank() == 0:
-        reference = compute_reference(source, as_reference or batches, DTYPES[groups.layout.precision], groups.device)
+        reference = peer(source, as_reference or batches, DTYPES[groups.layout.precision], groups.device)
     everyone.barrier().wait()
 
     engine = Engine(task, groups)
@@ -59,7 +66,7 @@ def compare(task: ChatTask, groups: Groups, batches: list[Batch], as_reference: 
     loss = sum(from_all_ranks(everyone, engine.forward_backward(micro_batches).item())) / sum(labels)
 
     ours: dict[str, Pieces] = defaultdict(list)
-    rules = {rule.key: rule for rule in source.mapping.rules}
+    rules = {rule.key: rule for rule in source.mapping.rules} | {k: r for k, (r, _) in engine.tuning.added.items()}
     for block in optimizer.gradient_blocks():
         for name, region, view in rules[block.key].overlaps(block.global_offset, block.data):
             ours[name].append((region, view))
@@ -83,12 +90,12 @@ def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
         starts, rows = iter(first_labels), []
         stage.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].label_order + next(starts, 0)))
 
-        def keep(head: LossHead, arguments: tuple[torch.Tensor, ...]) -> None:
-            hidden, weight, _ = arguments
+        def keep(head: LossHead, arguments: tuple[torch.Tensor, ...], _: torch.Tensor) -> None:
+            hidden, weight = arguments[:2]
             columns = slice(head.first_token, head.first_token + head.real_rows)
             pieces.append(((rows[-1], columns), (hidden.detach() @ weight.detach()[: head.real_rows].T).cpu()))
 
-        stage.output_layer.register_forward_pre_hook(keep)
+        stage.output_layer.register_forward_hook(keep)
     return pieces
 
 

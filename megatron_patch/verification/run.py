@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import as_dataset
+from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.loading import open_loader
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.training.run import open_start
 from megatron_patch.verification.compare import Errors, compare
 from megatron_patch.verification.probe import MEDIA, probe_samples
 
@@ -52,8 +53,13 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = config.train.micro_batch_size * max(1, everyone.size() // config.parallel.replica_size)
     rows = round_up(len(MEDIA), rows_at_once)
-    config = replace(config, train=replace(config.train, global_batch_size=rows))
-    source = open_start(config, layers)
+    train = replace(config.train, global_batch_size=rows)
+    config = replace(config, train=train, model=replace(config.model, drop_path=None))
+    source = open_start(config, layers, probing=True)
+    if source.location.task != "chat":
+        raise UserError(
+            f"transformers has no model for the {source.location.task} task to compare with. Give a chat model."
+        )
     layout = plan_layout(config, source.architecture, device, everyone.size())
     task = ChatTask(source, config)
     batches = on_first_rank(everyone, lambda: _global_batch(task))

@@ -1,5 +1,6 @@
 """The output layer fused with cross-entropy, so that a long sequence never holds all its logits."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,18 +22,34 @@ class LossHead(ColumnParallelLinear):
         super().__init__(hidden, padded_vocab, bias=False, **options)
         self.first_token = self.tp_group.rank() * self.output_size_per_partition
         self.real_rows = min(max(vocab - self.first_token, 0), self.output_size_per_partition)  # the rest is padding
+        self.vocab = vocab
+        self.smoothing = 0.0  #: the share of each label that is spread over the real vocabulary
+        #: For tokens whose rows train while the weight is frozen: what gives the rows, and {row here: its number}.
+        self.learnt: tuple[Callable[[], Tensor], dict[int, int]] | None = None
+
+    def learn_rows(self, ids: Sequence[int], rows: Callable[[], Tensor]) -> None:
+        here = {token - self.first_token: number for number, token in enumerate(ids)}
+        self.learnt = rows, {row: number for row, number in here.items() if 0 <= row < self.real_rows}
 
     def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         """[labels, hidden], whole on every tensor-parallel rank -> each label's loss"""
         hidden = copy_to_tensor_model_parallel_region(hidden, self.tp_group)
-        return _CrossEntropy.apply(hidden, weight, labels - self.first_token, self.real_rows, self.tp_group)
+        rows = None
+        if self.learnt:
+            rows = copy_to_tensor_model_parallel_region(self.learnt[0](), self.tp_group)
+            weight.data[list(self.learnt[1])] = rows.detach()[list(self.learnt[1].values())]
+        return _CrossEntropy.apply(hidden, weight, rows, labels - self.first_token, self)
 
 
 class _CrossEntropy(torch.autograd.Function):
     """Works through the vocabulary rather than the tokens, so each row of the weight's gradient is written once."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, group: Any) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, learnt: Tensor | None, labels: Tensor, head: LossHead
+    ) -> Tensor:
+        """`learnt` only takes the gradient of its rows, which the weight already holds."""
+        ctx.head, ctx.learnt, rows, group = head, learnt, head.real_rows, head.tp_group
         width = max(MIN_CHUNK_COLUMNS, CHUNK_LOGITS.get(hidden.device.type, 0) // max(len(hidden), 1))
         ctx.chunks = [slice(start, min(start + width, rows)) for start in range(0, rows, width)]
         ctx.kept, ctx.weight, room = {}, weight, KEPT_BYTES if any(ctx.needs_input_grad) else 0
@@ -41,7 +58,9 @@ class _CrossEntropy(torch.autograd.Function):
         for chunk in ctx.chunks:
             logits = (hidden @ weight[chunk].T).float()
             columns, here = _columns(labels, chunk)
-            picked += torch.where(here, logits.gather(1, columns)[:, 0], 0)
+            picked += torch.where(here, logits.gather(1, columns)[:, 0], 0) * (1 - head.smoothing)
+            if head.smoothing:
+                picked += logits.sum(dim=1) * (head.smoothing / head.vocab)
             highest = logits.amax(dim=1)
             exponentials = logits.sub_(highest[:, None]).exp_()
             normaliser = torch.logaddexp(normaliser, highest + exponentials.sum(dim=1).log())
@@ -56,7 +75,8 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, labels, normaliser), weight = ctx.saved_tensors, ctx.weight
+        (hidden, labels, normaliser), weight, head = ctx.saved_tensors, ctx.weight, ctx.head
+        learnt_gradient = None if ctx.learnt is None else torch.zeros_like(ctx.learnt)
         # `upstream` scales each token's row. Applying it to the narrow matrices saves a pass over the logits.
         scaled = (hidden * upstream[:, None]).to(hidden.dtype)
         hidden_gradient = torch.zeros_like(hidden, dtype=torch.float32)
@@ -67,15 +87,20 @@ class _CrossEntropy(torch.autograd.Function):
             else:
                 softmax = (hidden @ weight[chunk].T).float().sub_(normaliser[:, None]).exp_()
             columns, here = _columns(labels, chunk)
-            gradient = softmax.scatter_add_(1, columns, -here.float()[:, None]).to(hidden.dtype)
+            if head.smoothing:
+                softmax -= head.smoothing / head.vocab
+            gradient = softmax.scatter_add_(1, columns, here.float()[:, None] * (head.smoothing - 1)).to(hidden.dtype)
             _add_product(hidden_gradient, gradient, weight[chunk])
             if weight.requires_grad:
                 _add_product(weight.main_grad[chunk], gradient.T, scaled)
+            elif learnt_gradient is not None and (rows := [r for r in head.learnt[1] if chunk.start <= r < chunk.stop]):
+                numbers, in_chunk = [head.learnt[1][row] for row in rows], [row - chunk.start for row in rows]
+                learnt_gradient[numbers] = gradient[:, in_chunk].T @ scaled
         # Megatron's protocol for a gradient that went straight into its buffer. The zero, which has no storage, lets
         # its hooks fire.
         weight.grad_added_to_main_grad = True
         zero = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
-        return (hidden_gradient * upstream[:, None]).to(hidden.dtype), zero, None, None, None
+        return (hidden_gradient * upstream[:, None]).to(hidden.dtype), zero, learnt_gradient, None, None
 
 
 def _columns(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:

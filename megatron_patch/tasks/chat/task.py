@@ -1,5 +1,6 @@
 """The chat task, as the training loop sees it."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +15,9 @@ from megatron_patch.errors import UserError
 from megatron_patch.models.common.sequence import TokenRun, rank_share
 from megatron_patch.models.common.tower import Frames
 from megatron_patch.models.source import ModelSource
+from megatron_patch.models.tuning.plan import flop_estimate
 from megatron_patch.runtime.groups import Groups
-from megatron_patch.tasks.base import MicroBatch
+from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
 from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.loading import training_loader, validation_batches
@@ -27,11 +29,17 @@ class Description:
     grids: dict[str, list[tuple[int, int]]]  #: each frame's, under the name of its pixels
 
 
-class ChatTask:
+class ChatTask(Task):
     def __init__(self, source: ModelSource, config: Config) -> None:
         self.source, self.config = source, config
         self.inputs: ChatInputs = source.location.family.inputs(source.location.files, config.data)
         self._check_inputs_fit_model()
+        self.estimate = flop_estimate(source, config)
+        self._build = source.location.family.module("model").build_model
+        if (rate := config.model.drop_path) is not None:
+            if "drop_path" not in inspect.signature(self._build).parameters:
+                raise UserError("This family's tower has no drop path. Remove model.drop_path.")
+            self._build = partial(self._build, drop_path=rate)
 
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Batch]:
         train = self.config.train
@@ -44,7 +52,7 @@ class ChatTask:
             dp_rank=dp_rank,
             dp_size=dp_size,
             seed=train.seed,
-            estimate=partial(self.source.architecture.training_flops, frozen="tower" in self.config.model.freeze),
+            estimate=self.estimate,
             exchange=between_loaders(dp_rank, dp_size, self.config.runtime.timeout_minutes),
         )
 
@@ -75,21 +83,19 @@ class ChatTask:
         features = sum(height * width for height, width in frames) // self.source.architecture.tower.merge**2
         assert features == len(visual), f"{len(visual)} placeholders for {features} features in {batch.__key__}"
         labelled = int((run.targets != IGNORED).sum())
-        frozen = "tower" in self.config.model.freeze
         return MicroBatch(
             Description(run, grids),
             {name: media[name][0] for name in grids},
             samples=len(lengths),
             tokens=sum(lengths),
             labelled=labelled,
-            flops=self.source.architecture.training_flops(lengths, labelled, frames, frozen),
+            flops=self.estimate(lengths, labelled, frames),
         )
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
-        build = self.source.location.family.module("model").build_model
-        return build(self.source.architecture, groups, chunk, self.inputs.pixel_mean, self.inputs.pixel_std)
+        return self._build(self.source.architecture, groups, chunk, self.inputs.pixel_mean, self.inputs.pixel_std)
 
-    def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
+    def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor | Losses:
         description: Description = micro_batch.description
         media = [Frames(patches, description.grids[name]) for name, patches in micro_batch.pixels.items()]
         return model(rank_share(description.run, groups), media)

@@ -1,0 +1,101 @@
+"""Models that exist in no one folder: made of other models' tensors, fresh ones, and files written for them."""
+
+import multiprocessing.util
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from megatron_patch.checkpoint.huggingface import Patches, SafetensorsFolder, StoredTensor, copy_descriptions
+from megatron_patch.checkpoint.mapping import Region, as_rows
+from megatron_patch.errors import UserError
+from megatron_patch.models.locate import Location
+from megatron_patch.models.registry import family_of
+from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, read_config, untied
+from megatron_patch.models.weights import Routed, StoredWeights, check_tensors
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A tensor of another checkpoint, read only when it is needed."""
+
+    folder: SafetensorsFolder
+    name: str
+
+
+class Supplied:
+    """Reads like a folder of tensors."""
+
+    def __init__(self, supplied: dict[str, torch.Tensor | Borrowed]) -> None:
+        self._supplied = supplied
+        self.tensors = {
+            name: each.folder.tensors[each.name]
+            if isinstance(each, Borrowed)
+            else StoredTensor(Path(), tuple(each.shape), str(each.dtype).removeprefix("torch."))
+            for name, each in supplied.items()
+        }
+
+    def read(self, name: str, region: Region = (slice(None),)) -> torch.Tensor:
+        each = self._supplied[name]
+        if isinstance(each, Borrowed):
+            return each.folder.read(each.name, region)
+        return each.detach().reshape(as_rows(tuple(each.shape)))[region]
+
+
+def scratch_folder() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="megatron-patch-"))
+    # Unlike atexit, this also runs in a rank that multiprocessing started, and never in that rank's children.
+    multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
+    return folder
+
+
+def patched_files(files: Path, patches: Patches) -> Path:
+    copy_descriptions(files, folder := scratch_folder(), patches)
+    return folder
+
+
+def redescribed(source: ModelSource, files: Path) -> ModelSource:
+    """The same weights under other files."""
+    patches, keys = source.patches, source.patches.get("config.json", {})
+    if "tie_word_embeddings" in keys:  # done now, since the patch holds whole sections of the earlier config.json
+        files = patched_files(files, {"config.json": untied(files)})
+        rest = {key: value for key, value in keys.items() if key not in ("tie_word_embeddings", *LANGUAGE_SECTIONS)}
+        patches = patches | {"config.json": rest}
+    location = Location(files, family_of(files), None)
+    config = read_config(location)
+    architecture, mapping = describe(location, config)
+    return replace(
+        source, location=location, config=config, architecture=architecture, mapping=mapping, patches=patches
+    )
+
+
+def assembled(
+    files: Path,
+    tensors: dict[str, torch.Tensor | Borrowed],
+    base: ModelSource | None = None,
+    where: Path | str = "the assembled model",
+) -> ModelSource:
+    """The model that `files` describe, with `tensors` by their stored names. `base` has any that they leave out."""
+    supplied = Supplied(tensors)
+    types = {name: tensor.dtype for name, tensor in supplied.tensors.items()}
+    if base is None:
+        location = Location(files, family_of(files), None)
+        config = read_config(location)
+        architecture, mapping = describe(location, config)
+        check_tensors(supplied, mapping, config.tie_word_embeddings, where)
+        return ModelSource(location, config, architecture, mapping, StoredWeights(mapping, supplied), types, {})
+    source = redescribed(base, files)
+    mapping, given = source.mapping, {source.mapping.usual_name(name) for name in tensors}
+    kept = {name: dtype for name, dtype in base.tensor_types.items() if mapping.usual_name(name) not in given}
+    own = replace(mapping, rules=[rule for rule in mapping.rules if given & rule.sources.keys()])
+    check_tensors(supplied, own, False, where)
+    inherited = {rule.key: rule.shape for rule in base.mapping.rules}
+    for rule in mapping.rules:
+        if not given & rule.sources.keys() and inherited.get(rule.key) != rule.shape:
+            raise UserError(f"{where} lacks {next(iter(rule.sources))}, or has it in another size.")
+    # A tensor that replaces one of the base's keeps that one's name and type in an export.
+    known = {mapping.usual_name(name): (name, dtype) for name, dtype in base.tensor_types.items()}
+    types = kept | dict(known.get(mapping.usual_name(name), (name, dtype)) for name, dtype in types.items())
+    return replace(source, weights=Routed(StoredWeights(own, supplied), base.weights), tensor_types=types)

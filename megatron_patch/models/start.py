@@ -1,0 +1,93 @@
+"""From what a user names to a model: the one that a run starts from, or a trained one to use."""
+
+import importlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron_patch.checkpoint.huggingface import fetch, is_adapter
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
+from megatron_patch.models.assembly import patched_files, redescribed
+from megatron_patch.models.locate import locate
+from megatron_patch.models.registry import LOCATOR, family_for_parts
+from megatron_patch.models.source import ModelSource, first_layers, open_model
+from megatron_patch.models.tuning.lora import add_adapter, check_adapter_keys, merged, search_defaults
+from megatron_patch.models.tuning.peft_import import adapter_base, with_adapter
+from megatron_patch.models.tuning.tokens import add_tokens
+
+
+def open_start(config: Config, layers: int | None = None, probing: bool = False) -> ModelSource:
+    """`layers` keeps only the first ones of each stack. When `probing`, a new adapter is noisy and none drops out."""
+    source, base = _open_named(config)
+    if not config.model.vision and (source.adapter is None or config.lora.rank == 0):
+        source = replace(merged(source), new_tokens=())  # an earlier run's are now like any others
+    if config.train.task == "search" and source.location.task == "chat":
+        source = importlib.import_module(f"megatron_patch.models.{LOCATOR}.assembly").attach(source, config)
+    if source.location.task == "search" and source.adapter is None:
+        config = replace(config, lora=search_defaults(config.lora, source.mapping))
+    source = add_tokens(source, config.model.new_tokens)
+    if layers is not None:
+        source = first_layers(source, layers)
+    if source.adapter is None and config.lora.rank:
+        source = add_adapter(source, config, base, noisy=probing)
+    check_keys_fit(source, config)
+    return replace(source, adapter=replace(source.adapter, dropout=0.0)) if probing and source.adapter else source
+
+
+def check_keys_fit(source: ModelSource, config: Config) -> None:
+    """What a model stores need not be said again, but must not be contradicted."""
+    lora, task = config.lora, source.location.task
+    if config.train.task not in (None, task):
+        raise UserError(f"train.task={config.train.task}, but this model is one for the {task} task. Remove the key.")
+    if source.adapter:
+        check_adapter_keys(source, config)
+    elif lora.rank:
+        raise UserError("This run started without LoRA. Remove the lora keys, or use a new run.dir.")
+    elif lora.rank is None and (lora.alpha or lora.dropout or lora.targets):
+        raise UserError("The lora keys have no effect without lora.rank. Set it, to 16 for example.")
+
+
+def open_trained(path: str, base: str | None = None) -> ModelSource:
+    """An export, hub id, checkpoint, run folder or PEFT adapter, with the processor settings of its training."""
+    source = open_path(path, base)
+    return redescribed(source, patched_files(source.location.files, source.patches)) if source.patches else source
+
+
+def open_path(path: str, base: str | None = None, random_seed: int | None = None) -> ModelSource:
+    """`base` replaces the base model that an adapter names."""
+    if is_adapter(folder := fetch(path, weights=False)):
+        base = base or adapter_base(folder)
+        try:
+            source = replace(merged(open_path(base, None, random_seed)), new_tokens=())
+        except UserError as error:
+            raise UserError(
+                f"{error} It is the base of the adapter {path}; --base or model.path names another."
+            ) from None
+        return with_adapter(source, _lasting(base), fetch(path, weights=True))
+    if base is not None:
+        raise UserError(f"{path} has no adapter_config.json. Give the folder of a PEFT adapter, or no base.")
+    location = locate(path, weights=random_seed is None)
+    if location.manifest:
+        share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        location.manifest.check(location.folder, *share)
+    return open_model(location, random_seed=random_seed)
+
+
+def _open_named(config: Config) -> tuple[ModelSource, str | None]:
+    """The model, and what a new adapter would name as its base."""
+    model = config.model
+    if model.vision:
+        return family_for_parts(fetch(model.vision, weights=False)).module("assembly").assemble(config), None
+    path = config.lora.path or model.path
+    if path is None:
+        raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
+    seed = config.train.seed if model.init == "random" else None
+    source = open_path(path, model.path if config.lora.path else None, seed)
+    return source, _lasting(path) if source.location.task != "regions" else None
+
+
+def _lasting(path: str) -> str:
+    """Means the same from another working directory."""
+    return str(Path(path).resolve()) if Path(path).exists() else path

@@ -1,0 +1,125 @@
+"""The modules that tuning adds to a stage. Their parameters are small, and whole on every tensor-parallel rank."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel as tp
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from torch import Tensor
+
+from megatron_patch.checkpoint.mapping import Rule
+from megatron_patch.models.tuning.adapter import Adapter, factor_key
+from megatron_patch.runtime.groups import Groups
+
+
+class Addition(torch.nn.Module):
+    """Its parameters are its own, not a child's: overlapped gathering waits for those when the module is called."""
+
+    def __init__(self, groups: Groups) -> None:
+        super().__init__()
+        self.groups = groups
+        self.by_key: dict[str, Any] = {}
+
+    def add(self, key: str, shape: tuple[int, ...], like: Tensor) -> Any:
+        parameter = self.by_key[key] = torch.nn.Parameter(like.new_empty(shape))
+        self.register_parameter(f"tensor{len(self.by_key)}", parameter)
+        return parameter
+
+    def sharded_state_dict(self, prefix: str = "", **_: Any) -> dict[str, ShardedTensor]:
+        megatron = self.groups.megatron
+        return {
+            prefix + key: ShardedTensor.from_rank_offsets(
+                key, tensor, replica_id=(int(hasattr(tensor, "shared")), megatron.tp.rank(), megatron.dp_cp.rank())
+            )
+            for key, tensor in self.by_key.items()
+        }
+
+
+class Additions(torch.nn.ModuleList):
+    def sharded_state_dict(self, prefix: str = "", **_: Any) -> dict[str, ShardedTensor]:
+        added: list[Any] = list(self)
+        return {name: entry for each in added for name, entry in each.sharded_state_dict(prefix).items()}
+
+
+class LoraBranch(Addition):
+    """The adapters of all the modules that one Megatron linear layer fuses. Ranks exchange only rank-wide values."""
+
+    def __init__(self, linear: Any, blocks: list[ShardedTensor], rule: Rule, adapter: Adapter, groups: Groups) -> None:
+        """`blocks` are this rank's of the layer's weight."""
+        super().__init__(groups)
+        weight = linear.weight
+        self.scale, self.dropout = adapter.scale, adapter.dropout
+        self.splits_outputs, self.splits_inputs = (weight.shape[axis] < rule.shape[axis] for axis in (0, 1))
+        self.sequence = (self.splits_outputs or self.splits_inputs) and linear.config.sequence_parallel
+        self.columns = slice(blocks[0].global_offset[1], blocks[0].global_offset[1] + weight.shape[1])
+        # Set where the layer is whole, but each rank gives it other tokens.
+        self.own_tokens = self.sequence or getattr(weight, "sum_gradients_across_tp_domain", False)
+        self.own_tokens |= getattr(weight, "sequence_parallel", False)
+        self.a: list[Tensor] = []
+        self.b: list[Tensor] = []
+        starts, stacked = {}, 0
+        for name, (outputs, inputs) in rule.sources.items():
+            if (module := name.removesuffix(".weight")) in adapter.modules:
+                a = self.add(factor_key(module, "A"), (adapter.rank, inputs), weight)
+                b = self.add(factor_key(module, "B"), (outputs, adapter.rank), weight)
+                a.sum_gradients_across_tp_domain = self.own_tokens or self.splits_inputs
+                b.sum_gradients_across_tp_domain = self.own_tokens or self.splits_outputs
+                self.a.append(a)
+                self.b.append(b)
+                starts[name], stacked = stacked, stacked + outputs
+        self.padding = rule.shape[1] - inputs
+        # For each row of the weight, its row among the stacked Bs, or the row of zeros after them.
+        rows = torch.full((len(weight),), stacked)
+        for block, part in zip(blocks, rows.split([len(block.data) for block in blocks]), strict=True):
+            for name, (source,), view in rule.overlaps(block.global_offset, part):
+                if name in starts:
+                    view.copy_(torch.arange(source.start, source.stop) + starts[name])
+        self.rows = rows.to(weight.device)
+        linear.register_forward_hook(self._add_to_output)
+
+    def _add_to_output(self, _: Any, arguments: tuple[Tensor, ...], result: Any) -> Any:
+        if isinstance(result, tuple):  # Megatron's layers return their bias beside it
+            return self(arguments[0], result[0]), *result[1:]
+        return self(arguments[0], result)
+
+    def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        group = self.groups.megatron.tp
+        narrow = F.linear(self._dropped(inputs), F.pad(torch.cat(self.a), (0, self.padding))[:, self.columns])
+        if self.splits_outputs and self.sequence:
+            narrow = tp.gather_from_sequence_parallel_region(narrow, group=group)
+        elif self.splits_outputs:
+            narrow = tp.copy_to_tensor_model_parallel_region(narrow, group)
+        elif self.splits_inputs and self.sequence:
+            narrow = tp.reduce_scatter_to_sequence_parallel_region(narrow, group)
+        elif self.splits_inputs:
+            narrow = tp.reduce_from_tensor_model_parallel_region(narrow, group)
+        b = F.pad(torch.block_diag(*self.b), (0, 0, 0, 1)).index_select(0, self.rows)
+        return torch.addmm(outputs.flatten(0, -2), narrow.flatten(0, -2), b.T, alpha=self.scale).view(outputs.shape)
+
+    def _dropped(self, inputs: Tensor) -> Tensor:
+        if not (self.training and self.dropout):
+            return inputs
+        # Ranks that hold the same input must drop the same entries of it, and the others must not.
+        with tp.get_cuda_rng_tracker().fork() if self.own_tokens or self.splits_inputs else contextlib.nullcontext():
+            return F.dropout(inputs, self.dropout)
+
+
+class NewRows(Addition):
+    """Stands in for some rows of a frozen table."""
+
+    def __init__(self, key: str, ids: Sequence[int], table: Tensor, groups: Groups) -> None:
+        super().__init__(groups)
+        self.add(key, (len(ids), table.shape[1]), table)
+        self.ids = ids
+        places = torch.full((max(ids) + 2,), -1).index_put((torch.tensor(ids),), torch.arange(len(ids)))
+        self.places = places.to(table.device)  # its last entry stands for all higher ids
+
+    def forward(self) -> Tensor:
+        return next(self.parameters())
+
+    def replace_lookups(self, _: Any, arguments: tuple[Tensor, ...], embeddings: Tensor) -> Tensor:
+        places = self.places[arguments[0].clamp(max=len(self.places) - 1)]
+        return torch.where(places[..., None] >= 0, F.embedding(places.clamp(min=0), self()), embeddings)

@@ -1,0 +1,149 @@
+"""Giving a model an adapter from the `lora.*` keys, and merging one."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.mapping import Region, Shape
+from megatron_patch.config.schema import Config, LoraConfig
+from megatron_patch.errors import UserError, did_you_mean
+from megatron_patch.models.common.mapping import Mapping
+from megatron_patch.models.source import ModelSource
+from megatron_patch.models.tuning.adapter import Adapter, factor_key, linear_modules
+from megatron_patch.models.tuning.plan import frozen_by_user, trained_in_full
+from megatron_patch.models.tuning.selection import is_within, part_of
+from megatron_patch.models.weights import INITIAL_STD, MappedWeights, Routed
+
+ALL_LINEAR = "all-linear"  # PEFT's word
+
+
+def add_adapter(source: ModelSource, config: Config, base: str | None, noisy: bool = False) -> ModelSource:
+    """B starts at zero, so that the model is unchanged, unless it is `noisy`: then A has a gradient to check."""
+    keys = config.lora
+    assert keys.rank
+    modules = _target_modules(source, config)
+    alpha = 2 * keys.rank if keys.alpha is None else keys.alpha
+    adapter = Adapter(keys.rank, alpha, keys.dropout or 0.0, modules, base)
+    factors = replace(source.mapping, rules=[rule for rule, _ in adapter.rules(source.mapping)])
+    return replace(source, adapter=adapter, weights=Routed(_Fresh(factors, config.train.seed, noisy), source.weights))
+
+
+def check_adapter_keys(source: ModelSource, config: Config) -> None:
+    """The keys need not be given again for a stored adapter, but must not contradict it."""
+    keys, adapter = config.lora, source.adapter
+    assert adapter is not None
+    differing = [
+        f"lora.{name}={getattr(adapter, name):g}"
+        for name in ("rank", "alpha", "dropout")
+        if getattr(keys, name) not in (None, getattr(adapter, name))
+    ]
+    if keys.targets and set(_target_modules(source, config)) != set(adapter.modules):
+        differing.append(f"adapters on {', '.join(_endings(adapter.modules))}")
+    if differing:
+        raise UserError(
+            f"The stored adapter has {' and '.join(differing)}. Leave the lora keys out to go on with it. "
+            "For another adapter, start a new run from the merged export."
+        )
+
+
+def search_defaults(keys: LoraConfig, mapping: Mapping) -> LoraConfig:
+    """V*'s adapter, on the decoder's queries and values, or on the matrix that holds them."""
+    fused = [name for name, rule in linear_modules(mapping).items() if re.match(r"decoder\..*linear_qkv", rule.key)]
+    return replace(
+        keys,
+        rank=8 if keys.rank is None else keys.rank,
+        dropout=0.05 if keys.dropout is None else keys.dropout,
+        targets=keys.targets or [name for name in fused if not name.endswith("k_proj")],
+    )
+
+
+def _target_modules(source: ModelSource, config: Config) -> tuple[str, ...]:
+    mapping = source.mapping
+    hosts = linear_modules(mapping)
+    parts = {module: part_of(rule.key, mapping) for module, rule in hosts.items()}
+    # A part that its model always leaves frozen, such as blocks that never run, takes no adapter either.
+    idle = set(mapping.frozen) - {"decoder", "tower", "projector"}
+    excluded = frozen_by_user(mapping, config.model) | trained_in_full(source, config.model, adapted=True)
+    chosen: set[str] = set()
+    for word in config.lora.targets or ["decoder"]:
+        named = {module for module, part in parts.items() if word.lower() in (part, ALL_LINEAR)} or {
+            module for module in hosts if is_within(module, word, mapping)
+        }
+        if not named:
+            by_part = {part: _endings(m for m in hosts if parts[m] == part) for part in dict.fromkeys(parts.values())}
+            listed = "; ".join(f"{part} ({', '.join(names)})" for part, names in by_part.items())
+            hint = did_you_mean(word, [name.split(".")[-1] for name in _endings(hosts)])
+            raise UserError(
+                f"lora.targets names {word}, which matches no linear layer of this model.{hint} "
+                f"The choices are {ALL_LINEAR}, or a part or its modules: {listed}."
+            )
+        if not (
+            free := {module for module in named if hosts[module].key not in excluded and parts[module] not in idle}
+        ):
+            raise UserError(
+                f"lora.targets names {word}, but model.freeze or model.unfreeze covers all of it. Remove one of them."
+            )
+        chosen |= free
+    return tuple(module for module in hosts if module in chosen)
+
+
+def _endings(modules: Iterable[str]) -> list[str]:
+    """Their names within a layer, once each."""
+    return list(dict.fromkeys(re.sub(r"^.*?\.\d+\.(?=.)", "", module) for module in modules))
+
+
+class _Fresh(MappedWeights):
+    """Drawn as PEFT draws them, but from each tensor's name, so that every layout starts alike."""
+
+    def __init__(self, mapping: Mapping, seed: int, noisy: bool) -> None:
+        super().__init__(mapping)
+        self._seed, self._noisy = seed, noisy
+
+    def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), self._seed))
+        bound = 1 / math.sqrt(shape[1]) if name.endswith("lora_A.weight") else INITIAL_STD * self._noisy
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)[region]
+
+
+def merged(source: ModelSource) -> ModelSource:
+    return replace(source, adapter=None, weights=_Merged(source)) if source.adapter else source
+
+
+def read_factors(source: ModelSource, module: str, shape: Shape) -> tuple[torch.Tensor, torch.Tensor]:
+    """A and B of the module whose weight is [outputs, inputs]."""
+    assert source.adapter is not None
+    rank = source.adapter.rank
+    return (
+        read_whole(source.weights.fill, factor_key(module, "A"), (rank, shape[1])),
+        read_whole(source.weights.fill, factor_key(module, "B"), (shape[0], rank)),
+    )
+
+
+class _Merged:
+    """W + scale * B A, summed in fp32. Rows without an adapter are left as they are."""
+
+    def __init__(self, source: ModelSource) -> None:
+        assert source.adapter is not None
+        self._source, self._scale = source, source.adapter.scale
+        self._names = {f"{module}.weight" for module in source.adapter.modules}
+        self._rules = {rule.key: rule for rule in source.mapping.rules if self._names & rule.sources.keys()}
+
+    def fill(self, blocks: Iterable[ShardedTensor]) -> None:
+        blocks = list(blocks)
+        self._source.weights.fill(blocks)
+        for block in (block for block in blocks if block.key in self._rules):
+            rule = self._rules[block.key]
+            factors = {
+                name: read_factors(self._source, name.removesuffix(".weight"), rule.sources[name])
+                for name in self._names & rule.sources.keys()
+            }
+            for name, (rows, columns), view in rule.overlaps(block.global_offset, block.data):
+                if name in factors:
+                    a, b = factors[name]
+                    view.copy_(view.float() + (self._scale * (b[rows] @ a[:, columns])).to(view.device))

@@ -1,0 +1,122 @@
+"""Which tensors train, and at what rate. It follows from the keys and the mapping, with no model built."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from megatron_patch.checkpoint.mapping import Rule
+from megatron_patch.config.schema import Config, ModelConfig
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.mapping import Mapping
+from megatron_patch.models.source import ModelSource
+from megatron_patch.models.tuning.rows import row_rules
+from megatron_patch.models.tuning.selection import EMBEDDING_KEY, PARTS, part_of, select, select_all, tower_block
+
+
+@dataclass(frozen=True)
+class Tuning:
+    added: dict[str, tuple[Rule, Rule]]  #: LoRA factors and new tokens' rows, each with the rule of its host
+    rates: dict[str, float]  #: for each Megatron key that trains, its peak learning rate
+
+    @property
+    def trained(self) -> set[str]:
+        return set(self.rates)
+
+    def host(self, key: str) -> str:
+        return self.added[key][1].key if key in self.added else key
+
+
+def plan_tuning(source: ModelSource, config: Config) -> Tuning:
+    mapping, adapter = source.mapping, source.adapter
+    whole = trained_in_full(source, config.model, adapted=adapter is not None)
+    factors = list(adapter.rules(mapping)) if adapter else []
+    if clash := next((host for _, host in factors if host.key in whole), None):
+        raise UserError(
+            f"{next(iter(clash.sources))} has an adapter, so it cannot also train in full. "
+            "Change model.unfreeze, or set lora.rank=0 to merge the adapter first."
+        )
+    rows = [(rule, table) for rule, table in row_rules(mapping, source.new_tokens) if table.key not in whole]
+    frozen = frozen_by_user(mapping, config.model)
+    hosts = {key: key for key in whole} | {rule.key: table.key for rule, table in rows}
+    hosts |= {rule.key: host.key for rule, host in factors if host.key not in frozen}
+    if not hosts:
+        raise UserError("Nothing is left to train. Take a part out of model.freeze, or name one in model.unfreeze.")
+    rates = _rates(source, config, set(hosts.values()))
+    return Tuning(
+        {rule.key: (rule, host) for rule, host in factors + rows}, {key: rates[host] for key, host in hosts.items()}
+    )
+
+
+def trained_in_full(source: ModelSource, keys: ModelConfig, adapted: bool) -> set[str]:
+    """The model's own tensors that train: its defaults, less `freeze`, and then whatever is unfrozen."""
+    mapping = source.mapping
+    parts = {rule.key: part_of(rule.key, mapping) for rule in mapping.rules}
+    resting = {*mapping.frozen, *(PARTS.values() if adapted else ())}
+    trained = {key for key, part in parts.items() if part not in resting}
+    trained |= set(source.adapter.trained if source.adapter else ())
+    trained -= frozen_by_user(mapping, keys)
+    if count := keys.unfreeze_tower_blocks:
+        blocks = {key: tower_block(key) for key, part in parts.items() if part == "tower"}
+        numbers = sorted({block for block in blocks.values() if block is not None})
+        if count > len(numbers):
+            raise UserError(f"model.unfreeze_tower_blocks={count}, but the tower has {len(numbers)} blocks to train.")
+        trained = trained - blocks.keys() | {key for key, block in blocks.items() if block in numbers[-count:]}
+    return trained | select_all(keys.unfreeze, mapping, "model.unfreeze")
+
+
+def frozen_by_user(mapping: Mapping, keys: ModelConfig) -> set[str]:
+    return select_all(keys.freeze, mapping, "model.freeze")
+
+
+def _rates(source: ModelSource, config: Config, trained: set[str]) -> dict[str, float]:
+    mapping, optimizer = source.mapping, config.optimizer
+    rates = dict.fromkeys(trained, optimizer.lr)
+    named_by: dict[str, tuple[str, set[str]]] = {}
+    selections = {word: select(word, mapping, "optimizer.rates") for word in optimizer.rates}
+    for word, keys in sorted(selections.items(), key=lambda item: -len(item[1])):  # the narrower one wins
+        if not keys & trained:
+            raise UserError(f"optimizer.rates.{word} is set, but nothing of {word} trains. Remove it, or unfreeze it.")
+        for key in keys & trained:
+            if key in named_by and not keys < named_by[key][1] and rates[key] != optimizer.rates[word]:
+                raise UserError(
+                    f"optimizer.rates gives {key} two rates, as {named_by[key][0]} and as {word}. Keep one."
+                )
+            rates[key], named_by[key] = optimizer.rates[word], (word, keys)
+    for key in trained:
+        if part_of(key, mapping) == "tower":
+            block = tower_block(key)  # None for the embedding, which comes before block 0
+            rates[key] *= optimizer.tower_decay ** (source.architecture.tower.layers - (-1 if block is None else block))
+    return rates
+
+
+def flop_estimate(source: ModelSource, config: Config) -> Callable[[list[int], int, list[tuple[int, int]]], float]:
+    """`Architecture.training_flops` for what this run trains."""
+    tuning = plan_tuning(source, config)
+    learning = {part_of(tuning.host(key), source.mapping) for key in tuning.rates}
+    in_full = {part_of(key, source.mapping) for key in tuning.rates if key not in tuning.added}
+    return partial(source.architecture.training_flops, frozen="tower" not in learning, adapted="decoder" not in in_full)
+
+
+def describe_tuning(source: ModelSource, tuning: Tuning) -> str:
+    """A table of parts, their parameters and their rates."""
+    lines: dict[str, list[Rule]] = defaultdict(list)
+    for rule in source.mapping.rules:
+        tied = rule.key == EMBEDDING_KEY and source.architecture.decoder.tied
+        lines["embeddings, head" if tied else part_of(rule.key, source.mapping)].append(rule)
+    for rule, host in tuning.added.values():
+        lines[f"{part_of(host.key, source.mapping)} LoRA" if rule.key.startswith("lora.") else "new tokens"].append(
+            rule
+        )
+    table = [f"{'part':<18} {'parameters':>15} {'trained':>15}  rate"]
+    for part, rules in lines.items():
+        trained = [rule for rule in rules if rule.key in tuning.rates]
+        rates = sorted({tuning.rates[rule.key] for rule in trained})
+        rate = " to ".join(f"{rate:.3g}" for rate in dict.fromkeys(rates[:1] + rates[-1:])) or "frozen"
+        table.append(f"{part:<18} {_count(rules):>15,} {_count(trained):>15,}  {rate}")
+    return "\n".join(table)
+
+
+def _count(rules: list[Rule]) -> int:
+    return sum(math.prod(shape) for rule in rules for shape in rule.sources.values())

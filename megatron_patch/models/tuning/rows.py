@@ -1,0 +1,63 @@
+"""The rows of new tokens in the embedding and the head. They are tensors of their own while the table is frozen."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+from megatron_patch.checkpoint.blocks import block_at, fill_from
+from megatron_patch.checkpoint.mapping import Rule, Shape, rename
+from megatron_patch.models.common.mapping import Mapping
+from megatron_patch.models.tuning.selection import EMBEDDING_KEY
+from megatron_patch.models.weights import Weights
+
+ROWS = "new_rows."  #: before the table's key
+
+
+def tables(mapping: Mapping) -> list[Rule]:
+    return [rule for rule in mapping.rules if rule.key == EMBEDDING_KEY or mapping.head in rule.sources]
+
+
+def row_rules(mapping: Mapping, ids: Sequence[int]) -> Iterator[tuple[Rule, Rule]]:
+    """(the rule of the rows, that of their table). The rows' name is the one that PEFT gives them."""
+    for table in tables(mapping) if ids else ():
+        name = next(iter(table.sources)).removesuffix("weight") + "token_adapter.trainable_tokens_delta"
+        yield rename(ROWS + table.key, name, (len(ids), table.shape[1])), table
+
+
+class WithRows:
+    """`base`, with its tables grown as needed and some of their rows replaced."""
+
+    def __init__(
+        self,
+        base: Weights,
+        shapes: dict[str, Shape],
+        ids: Sequence[int],
+        rows: Callable[[str], dict[int, torch.Tensor]],
+    ) -> None:
+        """`shapes` are the tables' in `base`, `ids` all the new tokens, and `rows` gives a table's replacements."""
+        self._base, self._shapes, self._ids, self._rows = base, shapes, ids, rows
+
+    def fill(self, blocks: Iterable[ShardedTensor]) -> None:
+        others = []
+        for block in blocks:
+            if block.key in self._shapes:
+                self._fill_table(block.key, [(block.global_offset, block.data)])
+            elif block.key.startswith(ROWS):
+                rows = torch.empty(block.global_shape)
+                pieces = [((token, 0), row) for token, row in zip(self._ids, rows.split(1), strict=True)]
+                self._fill_table(block.key.removeprefix(ROWS), pieces)
+                fill_from(block, rows)
+            else:
+                others.append(block)
+        self._base.fill(others)
+
+    def _fill_table(self, key: str, pieces: list[tuple[Shape, torch.Tensor]]) -> None:
+        shape = self._shapes[key]
+        for (first, _), data in pieces:
+            data[max(shape[0] - first, 0) :] = 0
+        self._base.fill([block_at(key, data[: shape[0] - at[0]], shape, at) for at, data in pieces if at[0] < shape[0]])
+        for token, row in self._rows(key).items():
+            for (first, column), data in pieces:
+                if first <= token < first + len(data):
+                    data[token - first] = row[column : column + data.shape[1]]
