@@ -1,9 +1,22 @@
 """The `data.*` keys."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from megatron_patch.errors import UserError
+
+#: Only families that cut images into tiles have these.
+TILE_KEYS = (
+    "max_tiles",
+    "min_tiles",
+    "thumbnail",
+    "pad_to_square",
+    "normalize",
+    "augment",
+    "conversation_style",
+    "video_min_frames",
+)
 
 
 @dataclass
@@ -24,6 +37,16 @@ class DataConfig:
     balance: bool = True  #: deals each step's rows to the ranks and micro-batches by their estimated cost
     swap_red_blue: bool | None = None  #: for Pai-Megatron-Patch's shards; None reads them as stored, with a warning
     streams: int | None = None  #: fixed for a run's life; None gives one per row of the global batch
+    resampling: bool = False  #: draws the datasets of a meta file by the square roots of their sizes
+    # For InternVL. None takes the checkpoint's setting.
+    max_tiles: int | None = None  #: not counting the thumbnail; None also shrinks the setting to fit a row
+    min_tiles: int | None = None
+    thumbnail: bool | None = None  #: adds the whole image after its tiles
+    pad_to_square: bool | None = None  #: for pictures that are not tiled
+    normalize: str | None = None  #: imagenet, clip or siglip
+    augment: bool | None = None  #: with a JPEG round trip; None is off
+    conversation_style: str | None = None
+    video_min_frames: int | None = None
 
     def validate(self) -> None:
         lowest = {
@@ -34,6 +57,9 @@ class DataConfig:
             "video_max_pixels": 1,
             "video_max_frames": 1,
             "streams": 1,
+            "max_tiles": 1,
+            "min_tiles": 1,
+            "video_min_frames": 1,
         }
         for key, minimum in lowest.items():
             value = getattr(self, key)
@@ -47,3 +73,9 @@ class DataConfig:
             raise UserError(f"data.max_skipped is a share from 0 to 1, not {self.max_skipped}.")
         if self.decode not in ("exact", "fast"):
             raise UserError(f"data.decode={self.decode} is not available. Use exact or fast.")
+
+    def refuse(self, keys: Iterable[str], reason: str) -> None:
+        """Stops at the first of these keys that is set."""
+        for key in keys:
+            if getattr(self, key) is not None:
+                raise UserError(f"data.{key} cannot be used: {reason}.")

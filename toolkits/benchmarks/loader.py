@@ -106,7 +106,7 @@ class Contest:
             return lambda: [simplejpeg.decode_jpeg(data, buffer=pixels) for data in files]
         info = check_video(files[0])
         entry = VideoEntry(("clip",), True, info.width, info.height, info.frames, info.fps)
-        (visual,), _ = self._inputs["exact"].plan_media([entry], room=self._configs["exact"].seq_length)
+        (visual,) = next(self._inputs["exact"].media_plans([entry]))
         return lambda: [deque(decode_frames(data, visual.frame_indices, info.frames), 0) for data in files]
 
 

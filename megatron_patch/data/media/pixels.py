@@ -27,19 +27,28 @@ def load_frames(visual: Visual, members: Mapping[str, Member], fast: bool = Fals
     """
     frames = []
     for name in visual.members:
-        if name not in members:
-            raise MediaError("is missing from its shard", name)
-        member = members[name]
-        scalable = fast and isinstance(member, bytes) and visual.frame_indices is None
-        if scalable and (small := _scaled_jpeg(bytes(member), visual)) is not None:
+        member = members.get(name)
+        scalable = fast and visual.frame_indices is None
+        if scalable and isinstance(member, bytes) and (small := _scaled_jpeg(member, visual)) is not None:
             frames.append(small)
-            continue
-        for frame in _decode(member, visual):
-            # A video's frames may change size; they all take the size planned from its first.
-            if visual.modality == "image" and frame.shape[1:] != visual.source_size:
-                raise MediaError("has another size than its record says", name)
-            frames.append(resize(frame, list(visual.size), InterpolationMode.BICUBIC, antialias=True))
+        else:
+            frames += (resized(frame, visual.size) for frame in source_frames(name, visual, members))
     return frames
+
+
+def source_frames(name: str, visual: Visual, members: Mapping[str, Member]) -> Iterator[torch.Tensor]:
+    """What the visual takes from one of its members, upright and at full size."""
+    if name not in members:
+        raise MediaError("is missing from its shard", name)
+    for frame in _decode(members[name], visual):
+        # A video's frames may change size; they all take the size planned from its first.
+        if visual.modality == "image" and frame.shape[1:] != visual.source_size:
+            raise MediaError("has another size than its record says", name)
+        yield frame
+
+
+def resized(frame: torch.Tensor, size: tuple[int, int]) -> torch.Tensor:
+    return resize(frame, list(size), InterpolationMode.BICUBIC, antialias=True)
 
 
 def patchify(
@@ -70,6 +79,14 @@ def image_tensor(data: bytes) -> torch.Tensor:
         return _channels_first(np.array(upright_rgb(image)) if pixels is None else pixels)
 
 
+def to_pillow(frame: torch.Tensor) -> Image.Image:
+    return Image.fromarray(frame.permute(1, 2, 0).numpy())
+
+
+def from_pillow(image: Image.Image) -> torch.Tensor:
+    return _channels_first(np.array(image))
+
+
 def _scaled_jpeg(data: bytes, visual: Visual) -> torch.Tensor | None:
     """The finished frame, or None where the decoder cannot help."""
     reduction = choose_reduction(visual.source_size, visual.size)
@@ -91,7 +108,7 @@ def _scaled_jpeg(data: bytes, visual: Visual) -> torch.Tensor | None:
     frame = interpolate(batch, scale_factor=scales, mode="bicubic", antialias=True)[0]
     if turn is None:
         return frame
-    return _channels_first(np.array(Image.fromarray(frame.permute(1, 2, 0).numpy()).transpose(turn)))
+    return from_pillow(to_pillow(frame).transpose(turn))
 
 
 def _decode(member: Member, visual: Visual) -> Iterator[torch.Tensor]:

@@ -17,14 +17,22 @@ class Visual:
     tokens: int
     seconds_per_grid: float = 0.0  #: between two steps of a video's time axis, at the rate actually sampled
     source_frames: int | None = None  #: in a video file, as the record gives them
+    timestamps: tuple[float, ...] = ()  #: of a video's chosen frames, in seconds
+    tiles: tuple[int, int] | None = None  #: the columns and rows that `size` is cut into. A thumbnail may follow them
+    padded: bool = False  #: whether it is centred on a square before it is resized
+    jpeg_qualities: tuple[int, ...] = ()  #: of the round trip that augments each tile or frame
 
+    def canvas(self) -> tuple[int, int, int, int]:
+        """The height and width that are resized, and the source's top and left in them."""
+        height, width = self.source_size
+        side = max(height, width)
+        return (side, side, (side - height) // 2, (side - width) // 2) if self.padded else (height, width, 0, 0)
 
-@dataclass(frozen=True)
-class PatchFormat:
-    """What turns uint8 patches into the inputs of the transformers model."""
+    def to_unit(self, x: float, y: float) -> tuple[float, float]:
+        """A place in the upright source, as shares of the width and height that the model sees."""
+        height, width, top, left = self.canvas()
+        return (x + left) / width, (y + top) / height
 
-    patch_size: int
-    temporal_patch_size: int
-    mean: tuple[float, float, float]  #: in 0-255 units
-    std: tuple[float, float, float]
-    timed: bool  #: whether the model takes `second_per_grid_ts`
+    def from_unit(self, x: float, y: float) -> tuple[float, float]:
+        height, width, top, left = self.canvas()
+        return x * width - left, y * height - top

@@ -45,15 +45,12 @@ class Budgets:
         return Visual("image", (image.member,), None, source, size, *self._grid_and_tokens(1, size))
 
     def _plan_video(self, video: VideoEntry) -> Visual:
-        indices = self._sample_frames(video)
-        max_pixels = self.frame_max_pixels
-        if self.max_video_tokens is not None:
-            total_pixels = int(self.max_video_tokens * self.token_side * self.token_side * ROW_SHARE)
-            share = total_pixels * self.temporal_patch_size // len(indices)
-            max_pixels = max(min(max_pixels, share), int(self.frame_min_pixels * 1.05))
+        shown = video.shown
+        indices = tuple(shown[index] for index in self._sample_frames(video))
         source = (video.height, video.width)
-        size = smart_resize(*source, self.token_side, self.frame_min_pixels, max_pixels)
-        sampled_fps = len(indices) / video.frames * (video.fps or self.fps)
+        size = self._frame_size(source, len(indices))
+        fps = video.fps or self.fps
+        sampled_fps = len(indices) / len(shown) * fps
         return Visual(
             "video",
             video.members if video.container else tuple(video.members[index] for index in indices),
@@ -63,16 +60,30 @@ class Budgets:
             *self._grid_and_tokens(math.ceil(len(indices) / self.temporal_patch_size), size),
             seconds_per_grid=self.temporal_patch_size / sampled_fps,
             source_frames=video.frames if video.container else None,
+            timestamps=tuple(index / fps for index in indices),
         )
 
+    def _frame_size(self, source: tuple[int, int], frames: int) -> tuple[int, int]:
+        max_pixels = self.frame_max_pixels
+        if self.max_video_tokens is not None:
+            total_pixels = int(self.max_video_tokens * self.token_side * self.token_side * ROW_SHARE)
+            share = total_pixels * self.temporal_patch_size // frames
+            max_pixels = max(min(max_pixels, share), int(self.frame_min_pixels * 1.05))
+        return smart_resize(*source, self.token_side, self.frame_min_pixels, max_pixels)
+
     def _sample_frames(self, video: VideoEntry) -> tuple[int, ...]:
-        total, group = video.frames, self.temporal_patch_size
+        """Places among the frames that are shown."""
+        total, group = len(video.shown), self.temporal_patch_size
         most = self.max_frames if video.container else self.max_listed_frames
         # Whoever made a list of frames has sampled them already.
         if total < group or (not video.container and total <= most):
             return tuple(range(total))
         wanted = max(total / (video.fps or self.fps) * self.fps, self.min_frames) if video.container else total
-        count = max(group, math.floor(min(wanted, most, total) / group) * group)
+        return self._spread(min(wanted, most, total), total)
+
+    def _spread(self, wanted: float, total: int) -> tuple[int, ...]:
+        group = self.temporal_patch_size
+        count = max(group, math.floor(wanted / group) * group)
         # In float32, as transformers rounds them. Its range sometimes holds one index too many.
         return tuple(torch.arange(0, total, total / count, dtype=torch.float32).int().tolist()[:count])
 

@@ -1,39 +1,45 @@
 """What the chat task needs from Qwen2-VL: tokenizer and template, media to patches, and positions."""
 
-from collections.abc import Mapping, Sequence
+import logging
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoTokenizer, ProcessorMixin
+from transformers import AutoConfig, AutoTokenizer
 
-from megatron_patch.config.data import DataConfig
+from megatron_patch.config.data import TILE_KEYS, DataConfig
+from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member, load_frames, patchify
-from megatron_patch.data.media.visual import Modality, PatchFormat, Visual
-from megatron_patch.data.record import ImageEntry, VideoEntry
+from megatron_patch.data.media.visual import Modality, Visual
+from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
+from megatron_patch.models.common.processor import read_template, reading_files
+from megatron_patch.models.grounding.forms import BoxTokens, Grounding
+from megatron_patch.models.qwen2_vl.budgets import Budgets
 from megatron_patch.models.qwen2_vl.positions import mrope_positions
 from megatron_patch.models.qwen2_vl.processor_files import ProcessorFiles
 
+logger = logging.getLogger(__name__)
+
 
 class Qwen2VLInputs:
+    grounding: Grounding = BoxTokens(scale=1000)
+    start_ids: tuple[int, ...] = ()
+    _files_class = ProcessorFiles
+
     def __init__(self, folder: Path, data: DataConfig) -> None:
         data.validate()
+        data.refuse(TILE_KEYS, "it is for InternVL. Remove it; data.max_pixels sizes this model's images")
         folder = Path(folder)
-        if not (folder / "config.json").is_file():
-            raise UserError(f"{folder} has no config.json. Point model.path at a whole checkpoint.")
-        try:
+        with reading_files(folder):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._files = ProcessorFiles(folder, config.vision_config)
-            template = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or self.tokenizer.chat_template
-        except (OSError, ValueError, KeyError) as error:
-            raise UserError(
-                f"The config, tokenizer or processor files of {folder} are missing or damaged. "
-                f"Copy them from the original checkpoint. transformers says: {error}"
-            ) from None
-        self.chat_template: str | None = template.get("default") if isinstance(template, dict) else template
+            self._files = self._files_class(folder, config.vision_config)
+            self.chat_template = read_template(folder, self.tokenizer)
 
         added = self.tokenizer.get_added_vocab()
         for name, key in _CONFIG_KEYS.items():
@@ -43,8 +49,7 @@ class Qwen2VLInputs:
                     f"id {added.get(name)}. Copy the tokenizer files that belong to this model."
                 )
         self.placeholder_ids: dict[Modality, int] = {"image": config.image_token_id, "video": config.video_token_id}
-        self.media_start_ids: tuple[int, ...] = (added["<|vision_start|>"],)
-        self.media_end_ids: tuple[int, ...] = (added["<|vision_end|>"],)
+        self.media_marks: dict[str, Modality] = {"<|image_pad|>": "image", "<|video_pad|>": "video"}
         self.end_of_document_id: int = added.get("<|endoftext|>", self.tokenizer.eos_token_id)
         self.control_ids = frozenset(added[name] for name in _CONTROL_TOKENS if name in added)
 
@@ -60,15 +65,26 @@ class Qwen2VLInputs:
             timed=self._tokens_per_second is not None,
         )
 
-    def plan_media(self, entries: Sequence[ImageEntry | VideoEntry], room: int) -> tuple[list[Visual], bool]:
-        budgets = self.budgets
-        visuals = planned = [budgets.plan(entry) for entry in entries]
-        while sum(visual.tokens for visual in visuals) > room:
-            smaller = self._shrinking.smaller(budgets, visuals)
-            if smaller is None:
-                break
-            budgets, visuals = smaller, [smaller.plan(entry) for entry in entries]
-        return visuals, visuals != planned
+    def arrange(self, turn: Turn) -> Turn:
+        return turn
+
+    def media_plans(
+        self,
+        entries: Sequence[ImageEntry | VideoEntry],
+        settings: Settings | None = None,
+        rng: random.Random | None = None,
+    ) -> Iterator[list[Visual]]:
+        if entries and settings and (settings.max_tiles or settings.augment):
+            _warn_of_unused_settings()
+        budgets: Budgets | None = self.budgets
+        while budgets is not None:
+            visuals = [budgets.plan(entry) for entry in entries]
+            yield visuals
+            budgets = self._shrinking.smaller(budgets, visuals)
+
+    def lay_out(self, visual: Visual, in_document: bool = False) -> str:
+        placeholder = f"<|{visual.modality}_pad|>"
+        return f"<|vision_start|>{placeholder}<|vision_end|>" if in_document else placeholder
 
     def frames(self, visual: Visual, members: Mapping[str, Member]) -> list[torch.Tensor]:
         return load_frames(visual, members, self._fast)
@@ -77,8 +93,8 @@ class Qwen2VLInputs:
         frames_per_patch = self.budgets.temporal_patch_size if visual.modality == "video" else 1
         patchify(frames, self.budgets.patch_size, self.budgets.merge_size, frames_per_patch, out)
 
-    def positions(self, length: int, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
-        return mrope_positions(length, spans, self.budgets.merge_size, self._tokens_per_second)
+    def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
+        return mrope_positions(len(ids), spans, self.budgets.merge_size, self._tokens_per_second)
 
     def export_patches(self) -> dict[str, dict[str, Any]]:
         return self._files.patches(self.budgets)
@@ -86,6 +102,11 @@ class Qwen2VLInputs:
     def _time_scale(self, vision_config: Any) -> float | None:
         """Positions per second of video. Qwen2-VL counts frames instead."""
         return None
+
+
+@cache
+def _warn_of_unused_settings() -> None:
+    logger.warning("A dataset sets max_dynamic_patch or data_augment. They are for InternVL, and have no effect here.")
 
 
 _CONFIG_KEYS = {

@@ -1,6 +1,5 @@
 """A checkpoint's image and video processor settings: read for training, and patched for the export."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,28 +9,23 @@ from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.errors import UserError
+from megatron_patch.models.common.processor import pixel_statistics, place_patches, read_stored
 from megatron_patch.models.qwen2_vl.budgets import ROW_SHARE, Budgets, Shrinking
 
-IMAGE_FILE = "preprocessor_config.json"
-VIDEO_FILE = "video_preprocessor_config.json"
-NESTED_FILE = "processor_config.json"
-
 _DEFAULT_FPS = 2.0
-_FRAME_TOKENS = 128  # by default, a long video loses frames rather than go below this many tokens per time step
+FRAME_TOKENS = 128  # by default, a long video loses frames rather than go below this many tokens per time step
 _FLOOR_TOKENS = 64
-
-type Triple = tuple[float, float, float]
 
 
 class ProcessorFiles:
+    video_class: Any = Qwen2VLVideoProcessor
+
     def __init__(self, folder: Path, vision_config: Any) -> None:
         self._image = Qwen2VLImageProcessor.from_pretrained(folder)
-        self._video = Qwen2VLVideoProcessor.from_pretrained(folder)
-        # Kept now, because the folder may be gone by the time of the export.
-        files = (folder / name for name in (IMAGE_FILE, VIDEO_FILE, NESTED_FILE))
-        self._stored = {file.name: json.loads(file.read_bytes()) for file in files if file.is_file()}
-        self.mean, self.std = _statistics(self._image)
-        if _statistics(self._video) != (self.mean, self.std):
+        self._video = self.video_class.from_pretrained(folder)
+        self._stored = read_stored(folder)
+        self.mean, self.std = pixel_statistics(self._image)
+        if pixel_statistics(self._video) != (self.mean, self.std):
             raise UserError(
                 f"{folder} normalises videos and images differently, which is not supported. "
                 "Give both processors the same image_mean and image_std."
@@ -69,7 +63,7 @@ class ProcessorFiles:
         )
         frame_tokens = frame_max // token_pixels
         if data.video_max_pixels is None:
-            frame_tokens = min(frame_tokens, max(_FRAME_TOKENS, video.size["shortest_edge"] // token_pixels))
+            frame_tokens = min(frame_tokens, max(FRAME_TOKENS, video.size["shortest_edge"] // token_pixels))
         frames_in_row = max(video.min_frames, group, row_tokens // max(frame_tokens, 1) * group)
         own_cap = video.max_video_tokens if getattr(video, "cap_pixels_per_frame", None) else data.seq_length
         budgets = Budgets(
@@ -97,28 +91,22 @@ class ProcessorFiles:
     def patches(self, budgets: Budgets) -> dict[str, dict[str, Any]]:
         """File name -> top-level keys to set, so that the files' processors have these budgets."""
         image = _pixel_keys(self._image, budgets.image_min_pixels, budgets.image_max_pixels)
-        video = _pixel_keys(self._video, budgets.frame_min_pixels, budgets.frame_max_pixels)
+        pixels, max_video_tokens = self._video_settings(budgets)
+        video = _pixel_keys(self._video, *pixels)
         # `do_sample_frames` stays as it is: turned on, the processor refuses frames that come without metadata.
         wanted: dict[str, Any] = {"fps": budgets.fps, "max_frames": budgets.max_frames}
-        if budgets.max_video_tokens is not None:
-            wanted |= {"cap_pixels_per_frame": True, "max_video_tokens": budgets.max_video_tokens}
+        if max_video_tokens is not None:
+            wanted |= {"cap_pixels_per_frame": True, "max_video_tokens": max_video_tokens}
         elif getattr(self._video, "cap_pixels_per_frame", None):
             wanted["cap_pixels_per_frame"] = False
         video |= {key: value for key, value in wanted.items() if getattr(self._video, key, None) != value}
 
-        nested = self._stored.get(NESTED_FILE, {})
-        changes = {"image_processor": image, "video_processor": video}
-        patches = {NESTED_FILE: {key: nested[key] | keys for key, keys in changes.items() if keys and key in nested}}
-        if IMAGE_FILE in self._stored:
-            patches[IMAGE_FILE] = image
-        if VIDEO_FILE in self._stored:
-            patches[VIDEO_FILE] = video
-        elif "video_processor" not in nested and (image or video):
-            # Videos took their settings from the image file, and now need a whole file of their own.
-            inherited = {k: v for k, v in self._stored[IMAGE_FILE].items() if k not in ("image_processor_type", "size")}
-            pixels = _pixel_range(budgets.frame_min_pixels, budgets.frame_max_pixels)
-            patches[VIDEO_FILE] = inherited | {"video_processor_type": "Qwen2VLVideoProcessor"} | pixels | video
-        return {name: keys for name, keys in patches.items() if keys}
+        whole = {"video_processor_type": self.video_class.__name__} | _pixel_range(*pixels)
+        return place_patches(self._stored, image, video, whole)
+
+    def _video_settings(self, budgets: Budgets) -> tuple[tuple[int, int], int | None]:
+        """The video processor's pixel range, and its `max_video_tokens` if that is to apply."""
+        return (budgets.frame_min_pixels, budgets.frame_max_pixels), budgets.max_video_tokens
 
 
 def _pixel_keys(processor: Any, least: int, most: int) -> dict[str, Any]:
@@ -129,16 +117,3 @@ def _pixel_keys(processor: Any, least: int, most: int) -> dict[str, Any]:
 def _pixel_range(least: int, most: int) -> dict[str, Any]:
     # Both spellings, since releases and servers differ in which one they read.
     return {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}
-
-
-def _statistics(processor: Any) -> tuple[Triple, Triple]:
-    """Mean and deviation in 0-255 units, with the processor's rescaling folded in."""
-    scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
-
-    def per_channel(value: Any) -> Triple:
-        red, green, blue = [value] * 3 if isinstance(value, int | float) else value
-        return red * scale, green * scale, blue * scale
-
-    if not processor.do_normalize:
-        return per_channel(0.0), per_channel(1.0)
-    return per_channel(processor.image_mean), per_channel(processor.image_std)

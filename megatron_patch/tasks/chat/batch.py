@@ -6,7 +6,7 @@ import torch
 from megatron.energon import Batch as EnergonBatch
 from megatron.energon.edataclass import edataclass
 
-from megatron_patch.data.media.visual import PatchFormat
+from megatron_patch.data.media.patch_format import PatchFormat
 
 IGNORED = -100
 
@@ -32,33 +32,14 @@ class Batch(EnergonBatch):
         """The keyword arguments of the transformers model."""
         labels = torch.full_like(self.target, IGNORED)
         labels[:, 1:] = self.target[:, :-1]
-        arguments: dict[str, Any] = {
-            "input_ids": self.text,
-            "labels": labels,
-            "mm_token_type_ids": self.image_input_mask.long() + 2 * self.video_input_mask.long(),
-            **self._attention_arguments(),
-        }
-        if len(self.imgs):
-            arguments["pixel_values"] = self._normalised(self.imgs)
-            arguments["image_grid_thw"] = self.image_thw_grids
-        if len(self.videos):
-            arguments["pixel_values_videos"] = self._normalised(self.videos)
-            arguments["video_grid_thw"] = self.video_thw_grids
-            if self.patch_format.timed:
-                arguments["second_per_grid_ts"] = self.second_per_grid_ts
-        return arguments
+        media = self.patch_format.media_arguments(self)
+        return {"input_ids": self.text, "labels": labels, **media, **self._attention_arguments()}
 
     def _attention_arguments(self) -> dict[str, Any]:
         width, device = self.text.shape[1], self.text.device
         if all(len(lengths) == 1 for lengths in self.sample_lengths):
             return {"attention_mask": (torch.arange(width) < torch.tensor(self.sample_lengths)).long().to(device)}
-        # transformers keeps packed samples apart only with a first row of restarting positions, no mask and no cache.
+        # transformers keeps packed samples apart only with restarting positions, no mask and no cache.
         restarting = [torch.cat([torch.arange(n) for n in (*row, width - sum(row))]) for row in self.sample_lengths]
-        position_ids = torch.cat([torch.stack(restarting)[None].to(device), self.position_ids])
+        position_ids = self.patch_format.packed_positions(torch.stack(restarting).to(device), self.position_ids)
         return {"position_ids": position_ids, "use_cache": False}
-
-    def _normalised(self, patches: torch.Tensor) -> torch.Tensor:
-        form = self.patch_format
-        mean, std = (torch.tensor(values, device=patches.device).view(3, 1, 1) for values in (form.mean, form.std))
-        levels = patches.view(len(patches), 3, -1, form.patch_size**2)
-        return ((levels - mean) / std).expand(-1, -1, form.temporal_patch_size, -1).flatten(1)

@@ -24,18 +24,27 @@ from megatron_patch.tasks.chat.tokenization import RecordTokenizer
 
 
 class ChatTaskEncoder(TaskEncoder):
-    def __init__(self, inputs: ChatInputs, seq_length: int) -> None:
+    def __init__(self, inputs: ChatInputs, seq_length: int, augment: bool = True) -> None:
+        """Without `augment`, no picture is degraded and no frame is chosen at random."""
         super().__init__()
         self.skipped: Counter[str] = Counter()  #: by this process, under Energon's loaders, which count none
         self._inputs = inputs
         self._seq_length = seq_length
-        self._records = RecordTokenizer(inputs, seq_length)
+        self._records = RecordTokenizer(inputs, seq_length, augment)
         self._skip_log = SkipLog()
         pad_id = inputs.tokenizer.pad_token_id
         self._pad_id = inputs.end_of_document_id if pad_id in (None, *inputs.placeholder_ids.values()) else pad_id
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
         return self._records.tokenize(key, record, rng)
+
+    def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
+        return self._records.prompt(key, record, reserve)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer. The first is the one that training puts there."""
+        return self._records.stop_ids()
 
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
         target = np.full(piece.length, IGNORED)
@@ -44,7 +53,7 @@ class ChatTaskEncoder(TaskEncoder):
             piece,
             text=piece.ids,
             target=target,
-            positions=self._inputs.positions(piece.length, piece.spans),
+            positions=self._inputs.positions(piece.ids, piece.spans),
             visuals=[(visual, self._inputs.frames(visual, members)) for _, visual in piece.spans],
             sample_lengths=[piece.length],
         )
@@ -102,6 +111,10 @@ class ChatTaskEncoder(TaskEncoder):
         visuals = [visual for sample in samples for visual in sample.visuals]
         images = [(visual, frames) for visual, frames in visuals if visual.modality == "image"]
         videos = [(visual, frames) for visual, frames in visuals if visual.modality == "video"]
+        # Some families have one placeholder for both modalities.
+        placeholders = np.logical_or.reduce([text == each for each in self._inputs.placeholder_ids.values()])
+        in_video = np.zeros(shape, dtype=bool)
+        in_video[placeholders] = np.repeat([v.modality == "video" for v, _ in visuals], [v.tokens for v, _ in visuals])
         form = self._inputs.patch_format
         return Batch(
             __key__=[sample.__key__ for sample in samples],
@@ -111,8 +124,8 @@ class ChatTaskEncoder(TaskEncoder):
             image_thw_grids=torch.tensor([visual.grid for visual, _ in images], dtype=torch.int64).view(-1, 3),
             video_thw_grids=torch.tensor([visual.grid for visual, _ in videos], dtype=torch.int64).view(-1, 3),
             second_per_grid_ts=torch.tensor([visual.seconds_per_grid for visual, _ in videos], dtype=torch.float32),
-            image_input_mask=torch.from_numpy(text == self._inputs.placeholder_ids["image"]),
-            video_input_mask=torch.from_numpy(text == self._inputs.placeholder_ids["video"]),
+            image_input_mask=torch.from_numpy(placeholders & ~in_video),
+            video_input_mask=torch.from_numpy(in_video),
             text=torch.from_numpy(text),
             target=torch.from_numpy(target),
             position_ids=torch.from_numpy(positions),

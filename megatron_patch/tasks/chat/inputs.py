@@ -1,30 +1,48 @@
 """What the chat task needs from a model family."""
 
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member
-from megatron_patch.data.media.visual import Modality, PatchFormat, Visual
-from megatron_patch.data.record import ImageEntry, VideoEntry
+from megatron_patch.data.media.visual import Modality, Visual
+from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
+from megatron_patch.models.grounding.forms import Grounding
 
 
 class ChatInputs(Protocol):
     tokenizer: Any  #: of transformers
     chat_template: str | None
-    placeholder_ids: dict[Modality, int]  #: the template writes one, which is repeated for each of the visual's tokens
-    media_start_ids: tuple[int, ...]  #: what surrounds the placeholders where there is no template
-    media_end_ids: tuple[int, ...]
+    media_marks: dict[str, Modality]  #: what the template writes for a medium, and `lay_out` replaces
+    placeholder_ids: dict[Modality, int]  #: the tokens whose embeddings the tower's features replace
+    start_ids: tuple[int, ...]  #: begin every sample, unless the template has written them
     end_of_document_id: int
     control_ids: frozenset[int]  #: tokens that users' text must never produce
     pixel_mean: tuple[float, float, float]  #: normalised = (uint8 - mean) / std
     pixel_std: tuple[float, float, float]
     patch_format: PatchFormat
+    grounding: Grounding
 
-    def plan_media(self, entries: Sequence[ImageEntry | VideoEntry], room: int) -> tuple[list[Visual], bool]:
-        """Sizes that total at most `room` tokens where the budgets allow it, and whether that took shrinking."""
+    def arrange(self, turn: Turn) -> Turn:
+        """Any change that the family's own trainer makes to a turn's text before the template."""
+
+    def media_plans(
+        self,
+        entries: Sequence[ImageEntry | VideoEntry],
+        settings: Settings | None = None,
+        rng: random.Random | None = None,
+    ) -> Iterator[list[Visual]]:
+        """The media at their budgets, and then ever smaller for as long as a budget may give way.
+
+        Without `rng`, nothing is augmented or drawn.
+        """
+
+    def lay_out(self, visual: Visual, in_document: bool = False) -> str:
+        """The text that stands for a visual. Its placeholders are later repeated, equally, to `visual.tokens`."""
 
     def frames(self, visual: Visual, members: Mapping[str, Member]) -> list[torch.Tensor]:
         """Decoded and resized: uint8 [3, height, width] each. Raises MediaError."""
@@ -32,7 +50,7 @@ class ChatInputs(Protocol):
     def write_patches(self, visual: Visual, frames: list[torch.Tensor], out: torch.Tensor) -> None:
         """Fills the visual's part of a batch: uint8 [patches, values]."""
 
-    def positions(self, length: int, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
+    def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         """int64 [3, length]. A span is the index of a visual's first token, and the visual."""
 
     def export_patches(self) -> dict[str, dict[str, Any]]:

@@ -24,8 +24,10 @@ def open_loader(
 ) -> BatchLoader[Batch]:
     """Never packs."""
     config.validate()
-    dataset = require_dataset(data, split, config.swap_red_blue)
-    jobs = RowJobs(dataset, ChatTaskEncoder(inputs, config.seq_length), seed=0, shuffle=config.shuffle)
+    dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
+    jobs = RowJobs(
+        dataset, ChatTaskEncoder(inputs, config.seq_length, augment=split == "train"), seed=0, shuffle=config.shuffle
+    )
     return BatchLoader(
         jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped
     )
@@ -43,11 +45,12 @@ def training_loader(
     seed: int,
     estimate: Estimate | None = None,
     exchange: Exchange | None = None,
+    encoder: ChatTaskEncoder | None = None,
 ) -> StepLoader[Batch]:
     config.validate()
     return StepLoader(
-        require_dataset(data, "train", config.swap_red_blue),
-        ChatTaskEncoder(inputs, config.seq_length),
+        require_dataset(data, "train", config.swap_red_blue, resampling=config.resampling),
+        encoder or ChatTaskEncoder(inputs, config.seq_length),
         config,
         global_batch_size=global_batch_size,
         micro_batch_size=micro_batch_size,
@@ -65,7 +68,14 @@ def sample_cost(estimate: Estimate, sample: TokenizedSample) -> float:
 
 
 def validation_batches(
-    data: str | Path, inputs: ChatInputs, config: DataConfig, *, micro_batch_size: int, dp_rank: int, dp_size: int
+    data: str | Path,
+    inputs: ChatInputs,
+    config: DataConfig,
+    *,
+    micro_batch_size: int,
+    dp_rank: int,
+    dp_size: int,
+    encoder: ChatTaskEncoder | None = None,
 ) -> dict[str, BatchLoader[Batch]]:
     """Per dataset, this rank's share of the validation samples, which may be none. Each can be iterated again.
 
@@ -75,7 +85,7 @@ def validation_batches(
     dataset = open_dataset(data, "val", config.swap_red_blue)
     if dataset is None:
         return {}
-    encoder = ChatTaskEncoder(inputs, config.seq_length)
+    encoder = encoder or ChatTaskEncoder(inputs, config.seq_length, augment=False)
     return {
         name: BatchLoader(
             RowJobs(part, encoder, seed=0, shuffle=False),

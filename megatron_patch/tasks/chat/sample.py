@@ -1,6 +1,7 @@
 """A sample on its way to a batch: as stored, tokenised, and with pixels."""
 
 from collections.abc import Mapping
+from dataclasses import field
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ class TokenizedSample(Sample):
     spans: list[tuple[int, Visual]]  #: each visual, after the index of its first placeholder
     shrunk: bool
     members: Mapping[str, Member]
+    counts: dict[str, int] = field(default_factory=dict)  #: of what was left out of it, by kind
 
     @property
     def length(self) -> int:

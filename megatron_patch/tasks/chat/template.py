@@ -7,20 +7,19 @@ as the template's, and the place of every answer is known without counting heade
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import groupby
+from os.path import commonprefix
 
 from jinja2 import TemplateError
 
-from megatron_patch.data.record import Slot, Turn
+from megatron_patch.data.record import Turn
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.marks import MARK, MarkedTurn, mark_turns
 from megatron_patch.tasks.chat.tokens import Segment
 
-#: Each turn's role and the kinds of its parts: "text", "image" or "video".
-type Shape = tuple[tuple[str, tuple[str, ...]], ...]
-
-_MARK = "\ue000{}\ue001"  # private-use characters
-_ONE_EXCHANGE: Shape = (("user", ("text",)), ("assistant", ("text",)))
+_ONE_EXCHANGE = mark_turns([Turn("user", ("",)), Turn("assistant", ("",))], thinks=False)[0]
 
 
 @dataclass(frozen=True)
@@ -31,79 +30,118 @@ class _Gap:
     labelled: bool
 
 
+@dataclass(frozen=True)
+class _Layout:
+    items: list[Segment | _Gap | None]  #: None is the place of the next medium
+    stripped: int  #: turns whose reasoning the template left out
+
+
 class ChatTemplate:
     def __init__(self, inputs: ChatInputs, control_tokens: Mapping[str, int]) -> None:
         self._inputs = inputs
         self._control_tokens = control_tokens
-        self._modalities = {token_id: modality for modality, token_id in inputs.placeholder_ids.items()}
-        longest_first = sorted(control_tokens, key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join([_MARK.format('[0-9]+'), *map(re.escape, longest_first)])})")
+        self._thinks = "</think>" in (inputs.chat_template or "")
+        longest_first = sorted([*inputs.media_marks, *control_tokens], key=len, reverse=True)
+        self._splitter = re.compile(f"({'|'.join([MARK.format('[0-9]+'), *map(re.escape, longest_first)])})")
         self._layout = lru_cache(maxsize=1024)(self._lay_out)
 
-    def segments(self, turns: Sequence[Turn]) -> list[Segment]:
-        """Labelled: each assistant turn's text and its end token. Each medium is one placeholder."""
-        texts: list[str] = []
-        shape = []
-        for turn in turns:
-            parts = list(turn.parts)
-            if not parts or (turn.role == "assistant" and isinstance(parts[-1], Slot)):
-                parts.append("")  # the mark from which the turn's end token is found
-            texts += [part for part in parts if isinstance(part, str)]
-            shape.append((turn.role, tuple("text" if isinstance(part, str) else part.modality for part in parts)))
-        layout = self._layout(tuple(shape))
-        self._layout(_ONE_EXCHANGE)  # only a last answer shows that its end token is not the next turn's start
-        return [Segment(texts[item.number], item.labelled) if isinstance(item, _Gap) else item for item in layout]
+    def segments(
+        self, turns: Sequence[Turn], media: Sequence[list[Segment]], prompt: bool = False
+    ) -> tuple[list[Segment], int]:
+        """The conversation, and in how many turns the template left reasoning out.
 
-    def _lay_out(self, shape: Shape) -> list[Segment | _Gap]:
-        gaps: dict[str, _Gap] = {}
-        answer_ends = set()
-        messages = []
-        for role, kinds in shape:
-            content = []
-            for kind in kinds:
-                if kind == "text":
-                    mark = _MARK.format(len(gaps))
-                    gaps[mark] = _Gap(len(gaps), labelled=role == "assistant")
-                content.append({"type": kind, "text": mark} if kind == "text" else {"type": kind})
-            if role == "assistant":
-                answer_ends.add(mark)
-            messages.append({"role": role, "content": content})
-
-        layout: list[Segment | _Gap] = []
-        closing = False  # between an answer's last text and its end token
-        for item in filter(None, self._splitter.split(self._render(messages))):
-            if item in gaps:
-                if closing:
-                    break
-                layout.append(gaps[item])
-                closing = item in answer_ends
+        Labelled: what the model would have to write after the generation prompt, up to and with the end token.
+        """
+        marked, texts = mark_turns(turns, self._thinks)
+        layout = self._layout(marked, prompt)
+        self._layout(_ONE_EXCHANGE, False)  # only a last answer shows that its end token is not the next turn's start
+        waiting = iter(media)
+        segments: list[Segment] = []
+        for item in layout.items:
+            if item is None:
+                segments += next(waiting)
             else:
-                layout.append(Segment(self._control_tokens.get(item, item), labelled=closing))
-                closing = closing and item not in self._control_tokens
-        if closing:
-            raise UserError("the chat template ends an assistant turn without a special token to stop at")
-        if [item for item in layout if isinstance(item, _Gap)] != list(gaps.values()):
-            raise UserError("the chat template drops, repeats or reorders some of its text")
-        self._check_media(shape, layout)
-        return layout
+                segments.append(Segment(texts[item.number], item.labelled) if isinstance(item, _Gap) else item)
+        return segments, layout.stripped
 
-    def _render(self, messages: list[dict]) -> str:
+    def end_of_turn_id(self) -> int:
+        items = self._layout(_ONE_EXCHANGE, False).items
+        return int([item.content for item in items if isinstance(item, Segment) and item.labelled][-1])
+
+    def _lay_out(self, turns: tuple[MarkedTurn, ...], prompt: bool) -> _Layout:
+        rendered = self._render(turns, prompt)
+        kept = [int(number) for number in re.findall(MARK.format("([0-9]+)"), rendered)]
+        thoughts = {number for turn in turns for number in turn.thoughts}
+        if kept != [number for turn in turns for number in turn.marks if number not in thoughts or number in kept]:
+            raise UserError("the chat template drops, repeats or reorders some of its text")
+        self._check_media(turns, rendered)
+
+        items: list[Segment | _Gap | None] = []
+        done = 0
+        for turn in (turn for turn in turns if turn.role == "assistant"):
+            start, end = self._answer_range(rendered, done, [number for number in turn.marks if number in kept])
+            items += self._items(rendered[done:start], False) + self._items(rendered[start:end], True)
+            done = end
+        items += self._items(rendered[done:], False)
+        return _Layout(items, stripped=sum(not set(turn.thoughts) <= set(kept) for turn in turns))
+
+    def _answer_range(self, rendered: str, after: int, marks: list[int]) -> tuple[int, int]:
+        start = rendered.index(MARK.format(marks[0]))
+        header = self._generation_prompt.partition("<think>")[0] if self._thinks else ""
+        if header and (place := rendered.rfind(header, after, start)) >= 0:
+            start = place + len(commonprefix([rendered[place:start], self._generation_prompt]))
+        last = MARK.format(marks[-1])
+        end_token = self._splitter.search(rendered, rendered.index(last) + len(last))
+        if end_token is None or end_token[0] not in self._control_tokens:
+            raise UserError("the chat template ends an assistant turn without a special token to stop at")
+        return start, end_token.end()
+
+    def _items(self, rendered: str, labelled: bool) -> list[Segment | _Gap | None]:
+        pieces = list(filter(None, self._splitter.split(rendered)))
+        items: list[Segment | _Gap | None] = []
+        for piece in pieces:
+            if piece in self._inputs.media_marks:
+                items.append(None)
+            elif found := re.fullmatch(MARK.format("([0-9]+)"), piece):
+                items.append(_Gap(int(found[1]), labelled))
+            else:
+                items.append(Segment(self._control_tokens.get(piece, piece), labelled))
+        return _without_labels_around_media(items)
+
+    @cached_property
+    def _generation_prompt(self) -> str:
+        with_prompt, without = (self._render(_ONE_EXCHANGE[:1], prompt) for prompt in (True, False))
+        return with_prompt.removeprefix(commonprefix([with_prompt, without]))
+
+    def _render(self, turns: Sequence[MarkedTurn], prompt: bool) -> str:
         if not self._inputs.chat_template:
             raise UserError("the checkpoint has no chat template")
         try:
             return self._inputs.tokenizer.apply_chat_template(
-                messages, chat_template=self._inputs.chat_template, tokenize=False
+                [turn.message() for turn in turns],
+                chat_template=self._inputs.chat_template,
+                tokenize=False,
+                add_generation_prompt=prompt,
             )
         except (TemplateError, TypeError) as error:
             raise UserError(f"the chat template refuses it ({error})") from None
 
-    def _check_media(self, shape: Shape, layout: list[Segment | _Gap]) -> None:
-        given = [kind for _, kinds in shape for kind in kinds if kind != "text"]
-        tokens = [item.content for item in layout if isinstance(item, Segment) and isinstance(item.content, int)]
-        written = [self._modalities[token] for token in tokens if token in self._modalities]
+    def _check_media(self, turns: Sequence[MarkedTurn], rendered: str) -> None:
+        given = [kind for turn in turns for kind, _ in turn.parts if kind != "text"]
+        marks = self._inputs.media_marks
+        written = [marks[piece] for piece in self._splitter.findall(rendered) if piece in marks]
         if written != given:
-            roles = sorted({role for role, kinds in shape if set(kinds) != {"text"}})
+            roles = sorted({turn.role for turn in turns if any(kind != "text" for kind, _ in turn.parts)})
             raise UserError(
                 f"the chat template drops or reorders its media: it writes {len(written)} placeholders for the "
                 f"{len(given)} in its {' and '.join(roles)} turns"
             )
+
+
+def _without_labels_around_media(items: list[Segment | _Gap | None]) -> list[Segment | _Gap | None]:
+    """What the template writes between two texts for a medium in an answer is not trained."""
+    result: list[Segment | _Gap | None] = []
+    for _, group in groupby(items, lambda item: isinstance(item, _Gap)):
+        run = list(group)
+        result += [Segment(item.content) if None in run and isinstance(item, Segment) else item for item in run]
+    return result

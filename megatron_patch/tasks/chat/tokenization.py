@@ -2,116 +2,113 @@
 
 import math
 import random
-from bisect import bisect_left
-
-import numpy as np
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 from megatron_patch.data.media.visual import Visual
-from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntry
+from megatron_patch.data.record import Box, ImageEntry, Point, Record, Slot, Turn, VideoEntry
 from megatron_patch.data.skips import Skip, describe
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.documents import split_document
+from megatron_patch.tasks.chat.documents import DocumentTokenizer
 from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.placeholders import Block, Placeholders, too_long
 from megatron_patch.tasks.chat.sample import TokenizedSample
 from megatron_patch.tasks.chat.template import ChatTemplate
 from megatron_patch.tasks.chat.tokens import Segment, TextTokenizer
 
 
 class RecordTokenizer:
-    def __init__(self, inputs: ChatInputs, seq_length: int) -> None:
+    def __init__(self, inputs: ChatInputs, seq_length: int, augment: bool = True) -> None:
         self._inputs = inputs
         self._seq_length = seq_length
+        self._augment = augment
         self._text = TextTokenizer(inputs)
         self._template = ChatTemplate(inputs, self._text.control_tokens)
+        self._placeholders = Placeholders(inputs, self._text.control_tokens)
+        self._documents = DocumentTokenizer(inputs, self._text, self._placeholders)
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
         """One sample, or several for a long document. Raises Skip, MediaError, or UserError if the template fails."""
         entries = _media_in_order(record)
+        drawn = record.kind == "vqa" or (record.kind == "document" and record.answers)
+        turns = (*record.turns, _draw_answer(record, rng)) if drawn else record.turns
+        plans = partial(self._inputs.media_plans, settings=record.settings, rng=rng if self._augment else None)
         if record.kind == "document":
-            turns = (*record.turns, _draw_answer(record, rng)) if record.answers else record.turns
-            return self._document(key, turns, entries)
-        turns = (*record.turns, _draw_answer(record, rng)) if record.kind == "vqa" else record.turns
+            return self._documents.rows(key, turns, entries, plans, self._seq_length)
         if not any(turn.role == "assistant" for turn in turns):
             raise Skip("no_labels", "it has no assistant turn")
+        return [self._conversation(key, replace(record, turns=turns), plans(entries), self._seq_length, prompt=False)]
+
+    def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
+        """What a model is given to write the record's last answer, or to go on with its document. Nothing is drawn.
+
+        It leaves `reserve` tokens of a row free.
+        """
+        entries = _media_in_order(record)
+        room = self._seq_length - reserve
+        plans = partial(self._inputs.media_plans, settings=record.settings)
+        if record.kind == "document":
+            piece = self._documents.opening(key, record.turns, entries, plans, room)
+        else:
+            turns = record.turns[:-1] if record.turns and record.turns[-1].role == "assistant" else record.turns
+            if not turns:
+                raise Skip("bad_record", "it has no question")
+            given = entries[: sum(isinstance(part, Slot) for turn in turns for part in turn.parts)]
+            piece = self._conversation(key, replace(record, turns=turns), plans(given), room, prompt=True)
+        piece.labelled[:] = False
+        return piece
+
+    def stop_ids(self) -> tuple[int, ...]:
+        inputs = self._inputs
+        ids = [self._template.end_of_turn_id()] if inputs.chat_template else []
+        ids += [inputs.end_of_document_id, inputs.tokenizer.eos_token_id]
+        return tuple(each for each in dict.fromkeys(ids) if each is not None)
+
+    def _conversation(
+        self, key: str, record: Record, plans: Iterable[list[Visual]], room: int, prompt: bool
+    ) -> TokenizedSample:
+        """With the first plan that fits. The text is written anew for each, since boxes and timestamps follow it."""
+        encoded = None
+        for step, visuals in enumerate(plans):
+            if step == 0:
+                wanted = visuals
+            blocks = [self._placeholders.block(visual) for visual in visuals]
+            segments, stripped = self._segments(record, blocks, prompt)
+            if segments != encoded:
+                encoded, (ids, labelled) = segments, self._text.encode(segments)
+            text_tokens = len(ids) - sum(block.runs for block in blocks)
+            media_tokens = sum(visual.tokens for visual in visuals)
+            if text_tokens + media_tokens <= room:
+                piece = self._placeholders.sample(key, ids, labelled, blocks)
+                piece.shrunk = visuals != wanted
+                piece.counts = {"stripped_reasoning": stripped} if stripped else {}
+                return piece
+        raise too_long(text_tokens + self._seq_length - room, media_tokens, self._seq_length)
+
+    def _segments(self, record: Record, blocks: list[Block], prompt: bool) -> tuple[list[Segment], int]:
+        images = [block.visual for block in blocks if block.visual.modality == "image"]
+        _check_shapes(record, len(images))
+        write = self._inputs.grounding.write
+        turns = [self._inputs.arrange(replace(turn, parts=write(turn.parts, images))) for turn in record.turns]
         try:
-            segments = self._template.segments(turns)
+            return self._template.segments(turns, [block.segments for block in blocks], prompt)
         except UserError as error:
             raise UserError(
-                f"Cannot train on {describe(record)}: {error}. Change the sample, or the checkpoint's template."
+                f"Cannot {'answer' if prompt else 'train on'} {describe(record)}: {error}. "
+                "Change the sample, or the checkpoint's template."
             ) from None
-        ids, labelled = self._text.encode(segments)
-        visuals, shrunk = self._inputs.plan_media(entries, room=self._seq_length - len(ids) + len(entries))
-        self._check_fits(len(ids) - len(entries), sum(visual.tokens for visual in visuals))
-        return [_sample(key, *self._expand(ids, labelled, visuals), shrunk)]
-
-    def _document(
-        self, key: str, turns: tuple[Turn, ...], entries: list[ImageEntry | VideoEntry]
-    ) -> list[TokenizedSample]:
-        inputs = self._inputs
-        segments: list[Segment] = []
-        for part in (part for turn in turns for part in turn.parts):
-            if isinstance(part, Slot):
-                block = (*inputs.media_start_ids, inputs.placeholder_ids[part.modality], *inputs.media_end_ids)
-                segments += map(Segment, block)
-            else:
-                segments.append(Segment(part, labelled=True))
-        short_ids, short_labelled = self._text.encode([*segments, Segment(inputs.end_of_document_id, labelled=True)])
-        if len(short_ids) < 2:
-            raise Skip("no_labels", "it is empty")
-
-        # Each medium leaves room for the text after it, up to half a row, so that a caption stays with its image.
-        before, after = len(inputs.media_start_ids), len(inputs.media_end_ids)
-        places = self._placeholders(np.array(short_ids)).tolist()
-        visuals, shrunk = [], False
-        for entry, place, following in zip(entries, places, [*places[1:], len(short_ids) + before], strict=False):
-            text = max(2, min(following - before - place - 1 - after, self._seq_length // 2))
-            (visual,), smaller = inputs.plan_media([entry], room=self._seq_length - before - after - text)
-            self._check_fits(before + after + 2, visual.tokens)
-            visuals.append(visual)
-            shrunk |= smaller
-
-        ids, labelled, spans = self._expand(short_ids, short_labelled, visuals)
-        blocks = [(first - before, first + visual.tokens + after) for first, visual in spans]
-        firsts = [first for first, _ in spans]
-        pieces = []
-        for start, end in split_document(len(ids), blocks, self._seq_length):
-            inside = spans[bisect_left(firsts, start) : bisect_left(firsts, end)]
-            moved = [(first - start, visual) for first, visual in inside]
-            pieces.append(_sample(key, ids[start:end], labelled[start:end], moved, shrunk and start == 0))
-        return pieces
-
-    def _check_fits(self, text_tokens: int, media_tokens: int) -> None:
-        if text_tokens + media_tokens > self._seq_length:
-            raise Skip(
-                "too_long",
-                f"it needs {text_tokens} tokens for text and {media_tokens} for media, "
-                f"and data.seq_length is {self._seq_length}",
-            )
-
-    def _placeholders(self, ids: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(np.logical_or.reduce([ids == each for each in self._inputs.placeholder_ids.values()]))
-
-    def _expand(
-        self, ids: list[int], labelled: list[bool], visuals: list[Visual]
-    ) -> tuple[np.ndarray, np.ndarray, list[tuple[int, Visual]]]:
-        """Repeats each placeholder once for every token of its visual."""
-        short = np.array(ids, dtype=np.int32)
-        places = self._placeholders(short)
-        repeats = np.ones(len(short), dtype=np.int64)
-        repeats[places] = [visual.tokens for visual in visuals]
-        starts = (np.cumsum(repeats) - repeats)[places].tolist()
-        return short.repeat(repeats), np.array(labelled).repeat(repeats), list(zip(starts, visuals, strict=True))
 
 
-def _sample(
-    key: str, ids: np.ndarray, labelled: np.ndarray, spans: list[tuple[int, Visual]], shrunk: bool
-) -> TokenizedSample:
-    return TokenizedSample(
-        __key__=key, __restore_key__=(), ids=ids, labelled=labelled, spans=spans, shrunk=shrunk, members={}
-    )
+def _check_shapes(record: Record, images: int) -> None:
+    shapes = (part for turn in record.turns for part in turn.parts if isinstance(part, Box | Point))
+    if not all(0 <= shape.image < images for shape in shapes):
+        raise Skip("bad_record", "a box or point lies on an image that it does not have")
 
 
 def _media_in_order(record: Record) -> list[ImageEntry | VideoEntry]:
+    if record.kind == "regions":
+        raise Skip("wrong_kind", "it holds regions, and no conversation")
     slots = [part.modality for turn in record.turns for part in turn.parts if isinstance(part, Slot)]
     if (slots.count("image"), slots.count("video")) != (len(record.images), len(record.videos)):
         raise Skip(
@@ -121,6 +118,9 @@ def _media_in_order(record: Record) -> list[ImageEntry | VideoEntry]:
         )
     if any(video.frames < 1 or (not video.container and video.frames != len(video.members)) for video in record.videos):
         raise Skip("bad_record", "a video's frame count is wrong")
+    if not all(video.shown for video in record.videos):
+        raise Skip("bad_record", "a video's clip starts after its end")
+    _check_shapes(record, len(record.images))
     images, videos = iter(record.images), iter(record.videos)
     return [next(images) if modality == "image" else next(videos) for modality in slots]
 

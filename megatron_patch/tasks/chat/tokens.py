@@ -35,11 +35,18 @@ class TextTokenizer:
         for token in settings["added_tokens"]:
             token["special"] = token["id"] in self._control_ids
         settings.update(post_processor=None, truncation=None, padding=None)
-        self._plain = Tokenizer.from_str(json.dumps(settings))
-        self._plain.encode_special_tokens = True
+        text = json.dumps(settings)
+        # SentencePiece-like tokenizers may add a space to a sequence's first text, and not to one after a token.
+        later = text.replace('"prepend_scheme": "first"', '"prepend_scheme": "never"')
+        self._first = _spelling_out(text)
+        self._later = self._first if later == text else _spelling_out(later)
+        added = tokenizer.added_tokens_decoder
+        self._eat_before = {token_id for token_id in self._control_ids if added[token_id].lstrip}
+        self._eat_after = {token_id for token_id in self._control_ids if added[token_id].rstrip}
+        self._start_ids = list(inputs.start_ids)
 
-    def encode(self, segments: Sequence[Segment]) -> tuple[list[int], list[bool]]:
-        """Ids, and whether each is labelled.
+    def encode(self, segments: Sequence[Segment], first: bool = True) -> tuple[list[int], list[bool]]:
+        """Ids, and whether each is labelled. `first` says that they begin a sample.
 
         Neighbouring texts are tokenised as one, as they are at inference. A token across two is labelled if one is.
         """
@@ -54,21 +61,29 @@ class TextTokenizer:
                 text += segment.content
                 continue
             if text:
-                text_ids, text_labelled = self._encode_text(text, spans)
+                start = len(text) - len(text.lstrip()) if ids and ids[-1] in self._eat_after else 0
+                end = len(text.rstrip()) if segment and segment.content in self._eat_before else len(text)
+                tokenizer = self._first if first and not ids else self._later
+                moved = [(left - start, right - start) for left, right in spans]
+                text_ids, text_labelled = self._encode_text(tokenizer, text[start:end], moved)
                 ids += text_ids
                 labelled += text_labelled
                 text, spans = "", []
             if segment is not None:
                 ids.append(int(segment.content))
                 labelled.append(segment.labelled)
+        if first and ids[: len(self._start_ids)] != self._start_ids:
+            return self._start_ids + ids, [False] * len(self._start_ids) + labelled
         return ids, labelled
 
-    def _encode_text(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[bool]]:
+    def _encode_text(
+        self, tokenizer: Tokenizer, text: str, spans: list[tuple[int, int]]
+    ) -> tuple[list[int], list[bool]]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise Skip("bad_text", "its text holds half of a surrogate pair") from None
-        encoding = self._plain.encode(text, add_special_tokens=False)
+        encoding = tokenizer.encode(text, add_special_tokens=False)
         ids = encoding.ids
         if not self._control_ids.isdisjoint(ids):
             raise Skip("bad_text", "the tokenizer can only write its text with a control token")
@@ -77,3 +92,9 @@ class TextTokenizer:
         # A token can only be labelled by the first span that ends after its start.
         firsts, lasts = [*(first for first, _ in spans), len(text)], [last for _, last in spans]
         return ids, [firsts[bisect_right(lasts, start)] < end for start, end in encoding.offsets]
+
+
+def _spelling_out(settings: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(settings)
+    tokenizer.encode_special_tokens = True
+    return tokenizer

@@ -34,24 +34,31 @@ def tokens(visuals):
     return sum(visual.tokens for visual in visuals)
 
 
+def fit(inputs, entries, room):
+    """The first plan within `room` tokens or else the last, and whether that took shrinking."""
+    plans = list(inputs.media_plans(entries))
+    chosen = next((plan for plan in plans if tokens(plan) <= room), plans[-1])
+    return chosen, chosen != plans[0]
+
+
 def test_media_that_fit_are_left_alone_and_the_largest_shrink_first():
     inputs, entries = tiny_inputs(), [PHOTO, ImageEntry("icon", 112, 112), PHOTO]
-    whole, shrunk = inputs.plan_media(entries, room=4000)
+    whole, shrunk = fit(inputs, entries, room=4000)
     assert not shrunk
-    fitted, shrunk = inputs.plan_media(entries, room=300)
+    fitted, shrunk = fit(inputs, entries, room=300)
     assert shrunk and 240 < tokens(fitted) <= 300 and fitted[1] == whole[1]
 
 
 def test_neither_chosen_budgets_nor_the_floor_give_way():
     fixed = tiny_inputs(max_pixels=200_000, video_max_pixels=100_000, video_max_frames=8)
-    assert fixed.plan_media([PHOTO, FILM], room=10) == fixed.plan_media([PHOTO, FILM], room=10**6)
-    assert 50 < tokens(tiny_inputs().plan_media([PHOTO], room=10)[0]) <= 64
+    assert fit(fixed, [PHOTO, FILM], room=10) == fit(fixed, [PHOTO, FILM], room=10**6)
+    assert 50 < tokens(fit(tiny_inputs(), [PHOTO], room=10)[0]) <= 64
 
 
 @pytest.mark.parametrize("keys", [{}, {"max_pixels": 1_000_000}, {"video_max_pixels": 100_000}])
 @pytest.mark.parametrize("room", [4000, 1000, 300])
 def test_a_long_video_fits_and_keeps_its_true_time(keys, room):
-    (video,), _ = tiny_inputs(**keys).plan_media([FILM], room)
+    (video,), _ = fit(tiny_inputs(**keys), [FILM], room)
     assert 0.7 * room < video.tokens <= room
     assert math.isclose(video.grid[0] * video.seconds_per_grid, 120)
     assert len(video.frame_indices) == 2 * video.grid[0] >= room // 100
@@ -59,9 +66,9 @@ def test_a_long_video_fits_and_keeps_its_true_time(keys, room):
 
 def test_a_list_keeps_its_frames_while_they_fit():
     inputs, frames = tiny_inputs(seq_length=256), VideoEntry(tuple("abcdefghijklmnopqrst"), False, 56, 56, 20, None)
-    (video,), shrunk = inputs.plan_media([frames], room=200)
+    (video,), shrunk = fit(inputs, [frames], room=200)
     assert (video.members, video.seconds_per_grid, shrunk) == (frames.members, 1.0, False)
-    (video,), shrunk = inputs.plan_media([frames], room=20)
+    (video,), shrunk = fit(inputs, [frames], room=20)
     assert ("".join(video.members), video.seconds_per_grid, shrunk) == ("acegikmoqs", 2.0, True)
 
 
@@ -80,7 +87,7 @@ def test_the_exported_processor_sizes_media_as_training_did(folder, layout, keys
         processor.save_pretrained(folder)
     inputs = Qwen2VLInputs(folder, DataConfig(**keys))
     assert inputs.chat_template == processor.chat_template
-    (image, video), _ = inputs.plan_media([PHOTO, VideoEntry(("video",), True, 400, 300, 20, 2.5)], room=10**6)
+    (image, video), _ = fit(inputs, [PHOTO, VideoEntry(("video",), True, 400, 300, 20, 2.5)], room=10**6)
 
     patch(folder, inputs.export_patches())
     exported = AutoProcessor.from_pretrained(folder)(

@@ -1,0 +1,71 @@
+"""The files in which a checkpoint keeps its chat template and the settings of its image and video processors."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import ProcessorMixin
+
+from megatron_patch.errors import UserError
+
+IMAGE_FILE = "preprocessor_config.json"
+VIDEO_FILE = "video_preprocessor_config.json"
+NESTED_FILE = "processor_config.json"
+
+type Triple = tuple[float, float, float]
+type Keys = dict[str, Any]
+
+
+@contextmanager
+def reading_files(folder: Path) -> Iterator[None]:
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{folder} has no config.json. Point model.path at a whole checkpoint.")
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(
+            f"The config, tokenizer or processor files of {folder} are missing or damaged. "
+            f"Copy them from the original checkpoint. transformers says: {error}"
+        ) from None
+
+
+def read_template(folder: Path, tokenizer: Any) -> str | None:
+    template = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or tokenizer.chat_template
+    return template.get("default") if isinstance(template, dict) else template
+
+
+def read_stored(folder: Path) -> dict[str, Keys]:
+    """Read at the start, because the folder may be gone by the time of the export."""
+    files = (folder / name for name in (IMAGE_FILE, VIDEO_FILE, NESTED_FILE))
+    return {file.name: json.loads(file.read_bytes()) for file in files if file.is_file()}
+
+
+def place_patches(stored: dict[str, Keys], image: Keys, video: Keys, new_video_file: Keys) -> dict[str, Keys]:
+    """File name -> top-level keys to set, so that the two processors change by these keys wherever they are stored."""
+    nested = stored.get(NESTED_FILE, {})
+    changes = {"image_processor": image, "video_processor": video}
+    patches = {NESTED_FILE: {key: nested[key] | keys for key, keys in changes.items() if keys and key in nested}}
+    if IMAGE_FILE in stored:
+        patches[IMAGE_FILE] = image
+    if VIDEO_FILE in stored:
+        patches[VIDEO_FILE] = video
+    elif "video_processor" not in nested and (image or video):
+        # Videos took their settings from the image file, and now need a whole file of their own.
+        inherited = {k: v for k, v in stored.get(IMAGE_FILE, {}).items() if k not in ("image_processor_type", "size")}
+        patches[VIDEO_FILE] = inherited | new_video_file | video
+    return {name: keys for name, keys in patches.items() if keys}
+
+
+def pixel_statistics(processor: Any) -> tuple[Triple, Triple]:
+    """Mean and deviation in 0-255 units, with the processor's rescaling folded in."""
+    scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
+
+    def per_channel(value: Any) -> Triple:
+        red, green, blue = [value] * 3 if isinstance(value, int | float) else value
+        return red * scale, green * scale, blue * scale
+
+    if not processor.do_normalize:
+        return per_channel(0.0), per_channel(1.0)
+    return per_channel(processor.image_mean), per_channel(processor.image_std)

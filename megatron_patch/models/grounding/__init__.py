@@ -1,0 +1,1 @@
+"""Boxes and points as the text that each family was trained on, and back."""
