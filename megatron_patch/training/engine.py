@@ -12,7 +12,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_patch.checkpoint.blocks import placements
 from megatron_patch.models.common.architecture import round_up
-from megatron_patch.models.tuning.apply import apply_tuning
+from megatron_patch.models.tuning.apply import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
@@ -41,7 +41,9 @@ class Engine:
         times the global batch's labels."""
         for stage in self.wrapped:
             stage.zero_grad_buffer()
-        return self._run(micro_batches, self._term_weights(micro_batches), forward_only=False)
+        loss = self._run(micro_batches, self._term_weights(micro_batches), forward_only=False)
+        sum_tied_rows(self.stages, self.groups)
+        return loss
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """This rank's part of the labels' summed loss, without further terms. Call it inside `evaluating`."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from megatron_patch.checkpoint.blocks import placements
@@ -39,6 +40,14 @@ def apply_tuning(stage: Any, source: ModelSource, tuning: Tuning, groups: Groups
                 block.register_forward_pre_hook(_require_input_gradient, with_kwargs=True)
 
 
+def sum_tied_rows(stages: list[Any], groups: Groups) -> None:
+    """Adds up the gradients of the first and the last stage's copies, as Megatron does for a whole tied table."""
+    for stage in stages:
+        for parameter in stage.additions.parameters() if hasattr(stage, "additions") else ():
+            if hasattr(parameter, "shared_embedding"):
+                dist.all_reduce(parameter.main_grad, group=groups.megatron.embd)
+
+
 def _new_rows(stage: Any, table: Any, rows: NewRows) -> NewRows:
     tied, in_head = stage.shape.tied, table is getattr(stage, "output_layer", None)
     if not in_head:
@@ -46,12 +55,11 @@ def _new_rows(stage: Any, table: Any, rows: NewRows) -> NewRows:
     if in_head or (tied and stage.post_process):
         stage.output_layer.learn_rows(rows.ids, rows)
     if tied and not (stage.pre_process and stage.post_process):
-        # Megatron sums the gradients of whatever the first and the last stage name here, and counts the first's.
+        # Megatron then splits both stages' copies alike over the data ranks, and counts only the first in the norm.
         parameter: Any = next(rows.parameters())
         parameter.shared_embedding = True
         if in_head:
             parameter.shared = True
-        stage.shared_embedding_or_output_weight = lambda: parameter
     return rows
 
 

@@ -1,0 +1,149 @@
+"""What a LoRA run leaves behind, as PEFT and transformers read it."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import megatron_patch
+from megatron_patch import api
+from megatron_patch.errors import UserError
+from tests.models.tuning.peers import load, logits, relative_error, write_peft_adapter
+from tests.support import assert_same_tensors, edit_json, read_tensors, train
+
+LORA = "lora.rank=4 lora.alpha=10 lora.targets=[q_proj,v_proj,attn.qkv]"
+SCHEDULE = "optimizer.lr=1e-2 optimizer.schedule=constant train.global_batch_size=2 run.save_every=2"
+# The tokenizer has one spare row, so the second token makes the tables grow.
+KEYS = f"{LORA} model.new_tokens=[Row,ab] model.unfreeze=[projector]"
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["untied", "tied"])
+def run(request, noisy_models, chat_shards, tmp_path_factory):
+    base, folder = noisy_models("qwen2_5_vl", tie_word_embeddings=request.param), tmp_path_factory.mktemp("run")
+    train(base, chat_shards, folder, f"{KEYS} {SCHEDULE} train.steps=4")
+    return base, folder
+
+
+def first_batch(shards, model):
+    return next(iter(megatron_patch.open_loader(shards, model, batch_size=3, shuffle=False)))
+
+
+def test_merged_logits_equal_base_plus_adapter_and_differ_from_the_base(run, chat_shards):
+    base, folder = run
+    batch, model = first_batch(chat_shards, folder / "hf"), load(base)
+    model.resize_token_embeddings(len(transformers.AutoTokenizer.from_pretrained(folder / "adapter")))
+    before = logits(model, batch)
+    merged = logits(load(folder / "hf"), batch)
+    assert relative_error(merged, logits(peft.PeftModel.from_pretrained(model, folder / "adapter"), batch)) < 1e-5
+    assert relative_error(merged[..., :-2], before[..., :-2]) > 1e-2
+    settings = json.loads((folder / "adapter/adapter_config.json").read_text())
+    assert (settings["r"], settings["lora_alpha"], settings["target_modules"]) == (4, 10, ["q_proj", "qkv", "v_proj"])
+
+
+def test_only_what_was_targeted_changes(run):
+    base, folder = run
+    before, after = read_tensors(base), read_tensors(folder / "hf")
+    assert before.keys() == after.keys()
+    for name, value in before.items():
+        if name in ("model.embed_tokens.weight", "lm_head.weight"):
+            assert len(after[name]) == len(value) + 1 and torch.equal(after[name][:-2], value[:-1])
+            assert (after[name][-2:] - value[:-1].mean(dim=0)).abs().amax(dim=1).min() > 5e-3
+        else:
+            changes = name.endswith(("q_proj.weight", "v_proj.weight", "qkv.weight")) or "merger" in name
+            assert torch.equal(after[name], value) != changes, name
+
+
+def test_frozen_weights_have_no_optimizer_state(run):
+    from megatron_patch.checkpoint.distributed import TensorReader
+
+    reader, moment = TensorReader(run[1] / "checkpoints/step_0000004"), "optimizer.state.exp_avg."
+    assert f"{moment}lora.model.layers.0.self_attn.q_proj.A" in reader
+    for key in ("embedding.word_embeddings.weight", "decoder.layers.0.self_attention.linear_qkv.weight"):
+        assert key in reader and moment + key not in reader
+
+
+def test_a_run_resumes_exactly_with_no_lora_keys_and_in_another_layout(run, chat_shards, tmp_path):
+    base, folder = run
+    tied = "lm_head.weight" not in read_tensors(base)
+    for name in ("run.json", "metrics.jsonl"):
+        shutil.copy(folder / name, tmp_path)
+    shutil.copytree(folder / "checkpoints/step_0000002", tmp_path / "checkpoints/step_0000002")
+    again = f"model.unfreeze=[projector] {SCHEDULE} train.steps=4"
+    train(base, chat_shards, tmp_path, f"{again} parallel.tensor=2 parallel.pipeline=2" if tied else again)
+    for export in ("adapter", "hf"):
+        resumed, unbroken = read_tensors(tmp_path / export), read_tensors(folder / export)
+        if tied:  # sums are taken in another order, and Adam magnifies that in gradients near zero
+            torch.testing.assert_close(resumed, unbroken, rtol=0, atol=2e-5)
+        else:
+            assert_same_tensors(resumed, unbroken)
+    if not tied:
+        with pytest.raises(UserError, match=r"stored adapter has lora\.alpha=10"):
+            train(base, chat_shards, tmp_path, f"{again} lora.alpha=8")
+
+
+def test_convert_makes_either_export_and_reads_the_adapter_back(run, tmp_path, capsys):
+    _, folder = run
+    api.convert(str(folder), tmp_path / "half", "bfloat16", adapter=True)
+    assert "LoRA on the tower and trained weights of the projector and new tokens" in capsys.readouterr().out
+    halved = {name: value.bfloat16() for name, value in read_tensors(folder / "adapter").items()}
+    assert_same_tensors(read_tensors(tmp_path / "half"), halved)
+    api.convert(str(folder / "adapter"), tmp_path / "merged")
+    assert_same_tensors(read_tensors(tmp_path / "merged"), read_tensors(folder / "hf"))
+    assert (tmp_path / "merged/config.json").read_text() == (folder / "hf/config.json").read_text()
+    api.convert(str(folder / "adapter"), tmp_path / "again", adapter=True)
+    assert_same_tensors(read_tensors(tmp_path / "again"), read_tensors(folder / "adapter"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
+@pytest.mark.parametrize(
+    ("tied", "settings"),
+    [
+        (False, {"use_rslora": True, "modules_to_save": ["merger", "lm_head"]}),
+        (False, {"modules_to_save": ["k_proj"]}),
+        (True, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    ],
+)
+def test_pefts_adapters_merge_and_are_written_back(noisy_models, chat_shards, tmp_path, tied, settings):
+    base = noisy_models("qwen2_5_vl", tie_word_embeddings=tied)
+    theirs = write_peft_adapter(base, tmp_path / "adapter", target_modules=["o_proj", "up_proj"], **settings)
+    batch = first_batch(chat_shards, base)
+    api.convert(str(tmp_path / "adapter"), tmp_path / "merged")
+    api.convert(str(tmp_path / "adapter"), tmp_path / "again", adapter=True)
+    for ours in (load(tmp_path / "merged"), peft.PeftModel.from_pretrained(load(base), tmp_path / "again")):
+        assert relative_error(logits(ours, batch), logits(theirs, batch)) < 1e-5
+
+
+def test_training_starts_from_pefts_adapter(noisy_models, chat_shards, tmp_path):
+    base = noisy_models("qwen2_5_vl")
+    theirs = write_peft_adapter(base, tmp_path / "theirs", target_modules=["q_proj"])
+    edit_json(tmp_path / "theirs/adapter_config.json", base_model_name_or_path="/on/another/machine")
+    keys = "data.shuffle=false data.packing=false train.global_batch_size=3 train.steps=1"
+    (line,) = train(base, chat_shards, tmp_path / "run", f"lora.path={tmp_path / 'theirs'} {keys}")
+    assert line["loss"] == pytest.approx(
+        theirs(**first_batch(chat_shards, base).to_transformers()).loss.item(), rel=1e-5
+    )
+    before, after = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("theirs", "run/adapter"))
+    assert before.keys() == after.keys()
+    assert all(0 < (after[name] - value).abs().max() < 1.1e-3 for name, value in before.items())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"use_dora": True}, "use_dora=True"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
+        ({"r": 8}, "has shape"),
+        ({"r": "four"}, "must be a number"),
+        ({"base_model_name_or_path": "/no/such/folder"}, "base of the adapter"),
+    ],
+)
+def test_an_adapter_that_cannot_be_honoured_is_refused(noisy_models, tmp_path, change, message):
+    write_peft_adapter(noisy_models("qwen2_5_vl"), tmp_path / "adapter", target_modules=["q_proj"])
+    edit_json(tmp_path / "adapter/adapter_config.json", **change)
+    with pytest.raises(UserError, match=message):
+        api.convert(str(tmp_path / "adapter"), tmp_path / "merged")
