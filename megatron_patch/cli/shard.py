@@ -3,14 +3,14 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 
 def shard(
     inputs: Annotated[
-        list[Path], typer.Argument(metavar="INPUT...", help="Annotation files: JSON, JSON Lines, Parquet or text.")
+        list[Path], typer.Argument(metavar="INPUT...", help="Annotation files, such as JSON Lines or Parquet.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the dataset.")],
     val_fraction: Annotated[float, typer.Option(metavar="F", help="The share of rows held out for validation.")] = 0.0,
@@ -21,6 +21,15 @@ def shard(
     max_rejected: Annotated[float, typer.Option(metavar="F", help="Fail if a larger share is rejected.")] = 0.05,
     workers: Annotated[
         int | None, typer.Option(metavar="N", help="Processes that decode media; by default one for each core.")
+    ] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Put every row in train, val or test, whatever its file says.")
+    ] = None,
+    kind: Annotated[
+        Literal["regions"] | None, typer.Option("--as", help="Write captions as regions that cover their image.")
+    ] = None,
+    task: Annotated[
+        Literal["caption", "recognition"] | None, typer.Option(help="The task of all regions, whatever their source.")
     ] = None,
 ) -> None:
     """Turn annotation files and their media into an Energon dataset."""
@@ -37,6 +46,9 @@ def shard(
             media_roots=media_root or (),
             max_rejected=max_rejected,
             workers=workers,
+            split=split,
+            as_regions=kind == "regions",
+            region_task=task,
         )
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -21,15 +21,18 @@ def is_annotation_file(data: str) -> bool:
 
 
 @contextmanager
-def as_dataset(data: str, val_fraction: float = 0.0) -> Iterator[str]:
-    """`data` itself or, for an annotation file, shards of it that last as long as the block."""
+def as_dataset(data: str, val_fraction: float = 0.0, split: str | None = None) -> Iterator[str]:
+    """`data` itself or, for an annotation file, shards of it that last as long as the block.
+
+    With a `split`, all its rows go there, whatever splits it names itself.
+    """
     if not is_annotation_file(data):
         yield data
         return
     shards = Path(mkdtemp(prefix="megatron-patch-"), Path(data).stem)
     try:
-        report = write_dataset([Path(data)], shards, val_fraction=val_fraction)
-        if report.rejected or report.remarks.lines("rows"):
+        report = write_dataset([Path(data)], shards, val_fraction=val_fraction, split=split)
+        if report.rejected or report.changes.total() or report.remarks.lines("rows"):
             logger.warning("%s: %s", data, report.summary())
         yield str(shards)
     finally:

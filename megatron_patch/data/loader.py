@@ -11,14 +11,12 @@ import json
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.balance import Dealer, Exchange
 from megatron_patch.data.cursor import Cursor, Packing, Place
 from megatron_patch.data.datasets.base import Dataset
-from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs, count_in_pieces
 from megatron_patch.data.skips import SkipLimit, SkipLog
 from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
@@ -48,16 +46,6 @@ class _StartedStep[BatchT]:
     rows: list[Row]
     batches: list[Callable[[], Built[BatchT]]]
     places: dict[int, Place]  #: of each cursor, after this step
-
-
-def plan_streams(
-    data: str | Path, config: DataConfig, *, global_batch_size: int, micro_batch_size: int, dp_size: int
-) -> int:
-    """Checks the dataset and the sizes without starting anything, and returns the number of streams."""
-    config.validate()
-    streams = _count_streams(config, global_batch_size, micro_batch_size, dp_size)
-    require_dataset(data, "train", config.swap_red_blue).fingerprint()  # which reads some samples
-    return streams
 
 
 def _count_streams(config: DataConfig, global_batch_size: int, micro_batch_size: int, dp_size: int) -> int:

@@ -130,6 +130,7 @@ class Record:
     regions: tuple[Region, ...] = ()
     task: RegionTask | None = None  #: this and `phrasing` are set for the kind "regions"
     phrasing: Phrasing | None = None
+    absent: tuple[str, ...] = ()  #: names of things that are known not to be in the image
 
     @property
     def format_version(self) -> int:
@@ -157,6 +158,7 @@ class Record:
             regions=tuple(map(_region, stored.get("regions", ()))),
             task=stored.get("task"),
             phrasing=stored.get("phrasing"),
+            absent=tuple(stored.get("absent", ())),
         )
 
 

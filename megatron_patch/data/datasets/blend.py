@@ -17,21 +17,23 @@ _BLOCK = 64
 
 
 class Subset(Dataset):
-    def __init__(self, dataset: Dataset, indices: range) -> None:
+    """Some of a dataset's samples, `repeats` times over."""
+
+    def __init__(self, dataset: Dataset, indices: range, repeats: int = 1) -> None:
         self.name, self.media_checked = dataset.name, dataset.media_checked
-        self._dataset, self._indices = dataset, indices
+        self._dataset, self._indices, self._repeats = dataset, indices, repeats
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._indices) * self._repeats
 
     def record(self, index: int) -> tuple[str, Record]:
-        return self._dataset.record(self._indices[index])
+        return self._dataset.record(self._indices[index % len(self._indices)])
 
     def members(self, index: int) -> Mapping[str, bytes]:
-        return self._dataset.members(self._indices[index])
+        return self._dataset.members(self._indices[index % len(self._indices)])
 
     def fingerprint(self) -> str:
-        return _digest(self._dataset.fingerprint(), self._indices)
+        return _digest(self._dataset.fingerprint(), self._indices, *[self._repeats] * (self._repeats > 1))
 
 
 class Blend(Dataset):
@@ -39,6 +41,7 @@ class Blend(Dataset):
 
     def __init__(self, name: str, parts: Mapping[str, Dataset], amounts: Sequence[Fraction | int]) -> None:
         self.name = name
+        self.media_checked = all(part.media_checked for part in parts.values())
         self._by_name = dict(parts)
         self._parts = list(parts.values())
         self._starts = [0, *itertools.accumulate(map(len, self._parts))]

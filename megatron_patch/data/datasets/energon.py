@@ -12,7 +12,7 @@ from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_fiel
 from megatron_patch.data.datasets.storage import as_mapping, expand_braces, read_description, require_known_keys
 from megatron_patch.data.datasets.stored import Shard, Stored
 from megatron_patch.data.datasets.tar_files import TarFiles
-from megatron_patch.data.shards.format import MARKER_NAME, read_marker
+from megatron_patch.data.shards.format import MARKER_NAME, listed_parts, read_marker
 from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -31,12 +31,17 @@ def is_energon_dataset(root: EPath) -> bool:
 
 def energon_split(root: EPath, split: str, dataset_config: str | None, split_config: str | None) -> Stored:
     """The two configs name other files in the metadata folder, as in a metadataset."""
-    is_ours = read_marker(root) is not None
+    marker = read_marker(root)
     shards, excluded = _shards(root, split, split_config)
     stored = Stored(root.name, root, shards, None, excluded=excluded)
-    if is_ours and dataset_config:
+    if marker is None:
+        return _described(stored, root / META / (dataset_config or "dataset.yaml"))
+    if dataset_config:
         raise UserError(f"`dataset_config` cannot be honoured for {root}, whose shards describe themselves. Remove it.")
-    return stored if is_ours else _described(stored, root / META / (dataset_config or "dataset.yaml"))
+    try:
+        return replace(stored, parts=listed_parts(marker, split, sum(shard.count for shard in shards)))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"The metadata of {root} is damaged or was edited: {error}. {_AGAIN}") from None
 
 
 def _shards(root: EPath, split: str, split_config: str | None) -> tuple[list[Shard], frozenset[str]]:

@@ -1,5 +1,6 @@
 """Samples that other programs wrote: each becomes a record as it is read, with its sizes measured on the spot."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,9 @@ from megatron_patch.data.media.pixels import image_tensor
 from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntry
 from megatron_patch.data.skips import Skip
+from megatron_patch.data.sources.coordinates import Rotation
 from megatron_patch.data.sources.draft import Draft, Location
+from megatron_patch.data.sources.finishing import finish_record
 from megatron_patch.data.sources.row import RowError
 
 #: From a sample's key and files to its drafts, with every medium embedded. Raises RowError.
@@ -49,16 +52,17 @@ class ForeignFormat:
     def _record(self, draft: Draft, origin: tuple[str, str, int]) -> Record:
         members: dict[str, bytes] = {}
         image_names, video_names = _name_media(draft, members)
-        images = tuple(ImageEntry(name, *_upright_size(members[name])) for name in image_names)
+        images = [_measured(name, members[name]) for name in image_names]
         videos = []
         for video, names in zip(draft.videos, video_names, strict=True):
             if isinstance(video.location, tuple):
                 check_frame_count(len(names))
-                videos.append(VideoEntry(names, False, *_upright_size(members[names[0]]), len(names), video.fps))
+                first, _ = _measured(names[0], members[names[0]])
+                videos.append(VideoEntry(names, False, first.width, first.height, len(names), video.fps))
             else:
                 info = check_video(members[names[0]])
                 videos.append(VideoEntry(names, True, info.width, info.height, info.frames, info.fps))
-        return Record(*origin, draft.kind, draft.turns, images, tuple(videos), draft.answers, draft.answer_weights)
+        return finish_record(draft, origin, images, videos, Counter())
 
 
 def _as_one(drafts: Sequence[Draft]) -> Draft:
@@ -87,11 +91,13 @@ def _name_media(draft: Draft, members: dict[str, bytes]) -> tuple[list[str], lis
     return [add(image.location) for image in draft.images], [tuple(map(add, video)) for video in frames]
 
 
-def _upright_size(data: bytes) -> tuple[int, int]:
+def _measured(name: str, data: bytes) -> tuple[ImageEntry, Rotation]:
     with open_image(data) as image:
         if image.format == "TIFF":
             image.load()  # which turns it
-        return image.size if upright_turn(image) in _KEEPS_SIDES else (image.height, image.width)
+        rotation = upright_turn(image)
+        width, height = image.size if rotation in _KEEPS_SIDES else (image.height, image.width)
+        return ImageEntry(name, width, height), rotation
 
 
 class _Swapped(Mapping[str, bytes]):

@@ -1,9 +1,11 @@
 """From `data.path` to a dataset."""
 
+import itertools
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from megatron_patch.data.datasets.stored import Stored
 from megatron_patch.data.datasets.tar_files import spaced_indices
 from megatron_patch.data.datasets.tars import TarDataset
 from megatron_patch.data.record import Record
-from megatron_patch.data.shards.format import RECORD_MEMBER, SPLITS
+from megatron_patch.data.shards.format import RECORD_MEMBER, SPLITS, Part
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
@@ -30,15 +32,21 @@ _PROBED_SAMPLES = 32
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-def require_dataset(data: str | Path, split: str, swap_red_blue: bool | None = None) -> Dataset:
-    dataset = open_dataset(data, split, swap_red_blue)
+def require_dataset(
+    data: str | Path, split: str, swap_red_blue: bool | None = None, *, resampling: bool = False
+) -> Dataset:
+    dataset = open_dataset(data, split, swap_red_blue, resampling=resampling)
     if dataset is None:
-        remedy = "Shard it with --val-fraction." if split == "val" else "Shard annotations that hold some."
+        remedy = "Shard it with --val-fraction."
+        if split != "val":
+            remedy = f"Shard annotations that hold some; `shard --split {split}` overrides a dataset's official splits."
         raise UserError(f"The {split} split of {data} is empty: it has no samples. {remedy}")
     return dataset
 
 
-def open_dataset(data: str | Path, split: str, swap_red_blue: bool | None = None) -> Dataset | None:
+def open_dataset(
+    data: str | Path, split: str, swap_red_blue: bool | None = None, *, resampling: bool = False
+) -> Dataset | None:
     """None if the split is empty. `swap_red_blue` is for those of Pai-Megatron-Patch's shards that do not say."""
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
@@ -46,17 +54,22 @@ def open_dataset(data: str | Path, split: str, swap_red_blue: bool | None = None
     entries = read_metadataset(path, split) if is_metadataset(path) else [Entry(path, split)]
     parts: dict[str, Dataset] = {}
     has_pai = False
+    resampling = resampling and split == "train"
     for entry in entries:
         try:
             stored = _find(entry)
-            dataset = _open(stored, entry, swap_red_blue)
+            if resampling and (entry.measure or not stored.parts):
+                raise UserError(
+                    f"data.resampling is for a meta file or its shards, which {data} is not. "
+                    "Remove the key; a metadataset takes a `weight` for each dataset."
+                )
+            dataset = _open(stored, entry, swap_red_blue, resampling)
         except UserError as error:
             raise UserError(f"{entry.where}: {error}" if entry.where else str(error)) from None
         if dataset is None:
             return None
         has_pai |= stored.is_pai
-        names = (dataset.name, *(f"{dataset.name} ({number})" for number in range(2, len(entries) + 1)))
-        parts[next(name for name in names if name not in parts)] = dataset
+        parts[_free_name(dataset.name, parts)] = dataset
     if swap_red_blue and split == "train" and not has_pai:
         raise UserError(f"data.{SWAP} is for Pai-Megatron-Patch's shards, and {data} has none. Remove the key.")
     if not entries or entries[0].measure is None:
@@ -64,6 +77,11 @@ def open_dataset(data: str | Path, split: str, swap_red_blue: bool | None = None
     if entries[0].measure == "weight":
         return WeightedBlend(path.name, parts, [entry.amount for entry in entries])
     return RepeatedBlend(path.name, parts, list(map(_samples_per_pass, entries, parts.values())))
+
+
+def _free_name(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name} ({number})" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
 def _find(entry: Entry) -> Stored:
@@ -75,7 +93,7 @@ def _find(entry: Entry) -> Stored:
     return tars.stored(entry.split)
 
 
-def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None) -> Dataset | None:
+def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: bool) -> Dataset | None:
     if not any(shard.count for shard in stored.shards):
         if entry.where:
             raise UserError(f"{entry.path} has no samples in its {entry.split} split. Set `split_part`, or remove it.")
@@ -85,7 +103,9 @@ def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None) -> Dataset |
     if stored.read:
         _require_readable(tars, stored)
     if entry.subset is None:
-        return tars
+        return _in_parts(tars, stored.parts, resampling) if stored.parts else tars
+    if any(part.repeats > 1 for part in stored.parts):
+        raise UserError(f"A `subset` cannot be taken of {entry.path}, whose meta file repeats datasets. Remove one.")
     try:
         indices = range(*entry.subset.compute_subset(len(tars)))
     except AssertionError:
@@ -93,6 +113,18 @@ def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None) -> Dataset |
     if not indices:
         raise UserError(f"The `subset` is empty or ends beyond the {len(tars):,} samples of {entry.path}. Change it.")
     return Subset(tars, indices)
+
+
+def _in_parts(whole: Dataset, listed: Sequence[Part], resampling: bool) -> Dataset:
+    parts: dict[str, Dataset] = {}
+    start = 0
+    for part in listed:
+        parts[_free_name(str(part.name), parts)] = Subset(whole, range(start, start + part.samples), part.repeats)
+        start += part.samples
+    sizes = list(map(len, parts.values()))
+    if resampling:
+        return WeightedBlend(whole.name, parts, [Fraction(math.sqrt(size)) for size in sizes])
+    return RepeatedBlend(whole.name, parts, sizes)
 
 
 def _swaps(stored: Stored, subflavors: Mapping[str, Any], default: bool | None) -> bool:

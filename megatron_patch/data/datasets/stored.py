@@ -1,12 +1,13 @@
 """One split of a dataset as it lies in storage, before any sample is read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from megatron.energon.epathlib import EPath
 
 from megatron_patch.data.datasets.foreign import ReadSample
+from megatron_patch.data.shards.format import Part
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class Stored:
     is_pai: bool = False
     excluded: frozenset[str] = frozenset()  #: samples, as "shard/key"
     subflavors: Mapping[str, Any] = field(default_factory=dict)
+    parts: Sequence[Part] = ()

@@ -42,6 +42,7 @@ class TarDataset(Dataset):
         self._files.check_shards()
         self._excluded = stored.excluded
         self._format = sample_format
+        self._fingerprint: str | None = None
 
     def __len__(self) -> int:
         return self._files.samples
@@ -57,6 +58,10 @@ class TarDataset(Dataset):
         return self._format.members(*self._read(index, None)[1:])
 
     def fingerprint(self) -> str:
+        self._fingerprint = self._fingerprint or self._digest()  # each part of a meta file's shards asks for it
+        return self._fingerprint
+
+    def _digest(self) -> str:
         """Covers every shard's size and count and the content of evenly spaced samples, since all would take hours."""
         digest = hashlib.sha256(repr(self._files.sizes()).encode())
         digest.update(os.fsencode("\n".join([self._format.identity, *sorted(self._excluded)])))

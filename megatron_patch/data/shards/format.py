@@ -1,15 +1,26 @@
 """What marks a folder as shards of ours, and which version of the format they have."""
 
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from megatron_patch.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  #: the newest; a dataset gets the oldest that can hold it
 MARKER_NAME = "megatron_patch.json"
 RECORD_MEMBER = "json"  #: a sample is KEY.json, and KEY.<member> for each member that the record names
 SPLITS = ("train", "val", "test")
+
+
+@dataclass
+class Part:
+    """One of the datasets that lie one after another in a split: from a meta file, or an official test set."""
+
+    name: str
+    samples: int = 0  #: each is stored once
+    repeats: int = 1  #: how often a pass trains on each
 
 
 def read_marker(root: Path) -> dict[str, Any] | None:
@@ -31,6 +42,22 @@ def read_marker(root: Path) -> dict[str, Any] | None:
     return marker
 
 
-def write_marker(root: Path, train: int, val: int) -> None:
-    marker = {"format_version": FORMAT_VERSION, "samples": {"train": train, "val": val}}
+def listed_parts(marker: Mapping[str, Any], split: str, samples: int) -> list[Part]:
+    """Empty if the split is one dataset. Raises ValueError unless they account for its samples."""
+    parts = [Part(**entry) for entry in marker.get("parts", {}).get(split, ())]
+    numbers = [number for part in parts for number in (part.samples, part.repeats)]
+    if parts and (any(type(n) is not int or n < 1 for n in numbers) or sum(p.samples for p in parts) != samples):
+        raise ValueError(f"the parts in {MARKER_NAME} do not add up to the {samples} samples of the split")
+    return parts
+
+
+def write_marker(root: Path, version: int, samples: Mapping[str, int], parts: Mapping[str, Sequence[Part]]) -> None:
+    """`version` is what the records need."""
+    repeated = any(part.repeats > 1 for listed in parts.values() for part in listed)
+    marker: dict[str, Any] = {
+        "format_version": max(version, 2 if repeated else 1),
+        "samples": {split: count for split, count in samples.items() if count or split != "test"},
+    }
+    if parts:
+        marker["parts"] = {split: list(map(asdict, listed)) for split, listed in parts.items()}
     (root / MARKER_NAME).write_text(json.dumps(marker, indent=2) + "\n")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
+from megatron_patch.data.shards.format import Part
 from megatron_patch.data.shards.samples import Outcome, Task
 from megatron_patch.data.sources.remarks import Remarks
 
@@ -20,7 +21,11 @@ class ShardReport:
     rejected: int = 0
     train: int = 0  #: samples; a row with several captions gives one for each
     val: int = 0
+    test: int = 0
     documents: int = 0  #: of those samples
+    regions: int = 0  #: in those samples
+    parts: dict[str, list[Part]] = field(default_factory=dict)  #: of the splits that keep datasets apart
+    changes: Counter[str] = field(default_factory=Counter)  #: what was clipped, turned or left out, with no rejection
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  #: the first rejection of each cause
     remarks: Remarks = field(default_factory=Remarks)  #: on written rows
@@ -28,6 +33,8 @@ class ShardReport:
     def count_written(self, outcome: Outcome) -> None:
         self.written += 1
         self.documents += len(outcome.samples) * outcome.is_document
+        self.regions += outcome.regions
+        self.changes.update(outcome.changes)
         self.remarks.count(outcome.unused_fields, outcome.typed_tokens)
 
     def count_rejected(self, path: Path, task: Task, outcome: Outcome, log: TextIO) -> None:
@@ -44,7 +51,14 @@ class ShardReport:
         return f"Rows: {self.read} read, {self.written} written, {self.rejected} rejected."
 
     def summary(self) -> str:
-        lines = [self.row_counts(), f"Samples: {self.train} train, {self.val} val."]
+        test = f", {self.test} test" if self.test else ""
+        lines = [self.row_counts(), f"Samples: {self.train} train, {self.val} val{test}."]
+        for split, parts in self.parts.items():
+            sizes = (f"{part.name} {part.samples}" + f" x {part.repeats}" * (part.repeats > 1) for part in parts)
+            lines.append(f"Datasets in {split}: {', '.join(sizes)}.")
+        if self.regions:
+            lines.append(f"Regions: {self.regions}.")
+        lines += [f"{what[0].upper()}{what[1:]}: {count}." for what, count in sorted(self.changes.items()) if count]
         if self.documents:
             lines.append(f"Documents, which train whole and without the chat template: {self.documents}.")
         lines += [f"Rejected, {cause} ({n}): {self.examples[cause]}" for cause, n in self.causes.most_common()]

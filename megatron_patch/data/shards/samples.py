@@ -2,21 +2,25 @@
 
 import functools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.image import check_image, open_image
+from megatron_patch.data.media.image import check_image, open_image, upright_turn
 from megatron_patch.data.media.limits import MAX_FRAMES
 from megatron_patch.data.media.video import check_video
-from megatron_patch.data.record import ImageEntry, Record, VideoEntry
+from megatron_patch.data.record import ImageEntry, Record, RegionTask, Settings, VideoEntry
 from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
+from megatron_patch.data.sources.coordinates import Rotation
 from megatron_patch.data.sources.dialects import read_row, take_id
 from megatron_patch.data.sources.draft import Draft, Location, VideoRef
 from megatron_patch.data.sources.fields import Fields
+from megatron_patch.data.sources.finishing import Origin, finish_record
+from megatron_patch.data.sources.internvl import follow_row_rules
 from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.media_fields import VIDEO_SUFFIXES
 from megatron_patch.data.sources.media_files import MediaFinder, frames_in
@@ -42,6 +46,10 @@ class Outcome:
     typed_tokens: Sequence[str] = ()
     is_document: bool = False
     error: RowError | None = None
+    changes: Mapping[str, int] = field(default_factory=dict)  #: counts of what was clipped, turned or left out
+    regions: int = 0
+    split: str | None = None  #: if the row names one
+    format_version: int = 1
 
 
 class _Checked(NamedTuple):
@@ -50,36 +58,59 @@ class _Checked(NamedTuple):
     height: int
     frames: int = 1
     fps: float | None = None
+    rotation: Rotation = None
 
 
 class SampleMaker:
-    def __init__(self, sources: Sequence[tuple[Path, MediaFinder]]) -> None:
-        self._sources = sources
+    def __init__(
+        self,
+        sources: Sequence[tuple[Path, MediaFinder]],
+        as_regions: bool = False,
+        region_task: RegionTask | None = None,
+    ) -> None:
+        self._sources, self._as_regions, self._region_task = sources, as_regions, region_task
         self._check_file = functools.lru_cache(CHECKS_REMEMBERED)(_check)
 
     def __call__(self, task: Task) -> Outcome:
         path, finder = self._sources[task.source]
         content, row_id = task.row.content, task.row.id
+        changes: Counter[str] = Counter()
         try:
             if isinstance(content, RowError):
                 raise content
             row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
             row_id = take_id(row)
             origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
-            drafts = read_row(row)
-            samples = [
-                tar_sample(
-                    f"{task.source:03d}-{task.number:09d}-{index}", self._members(draft, origin, finder, row.unused)
-                )
-                for index, draft in enumerate(drafts)
-            ]
+            if task.row.settings:
+                follow_row_rules(row, changes)
+            drafts = read_row(row, self._as_regions)
+            records, samples = [], []
+            for index, draft in enumerate(drafts):
+                members: Members = {}
+                record = self._record(draft, origin, finder, members, changes)
+                if any(kept.container and video.fps for kept, video in zip(record.videos, draft.videos, strict=True)):
+                    row.unused.add("fps")
+                region_task = record.task and (self._region_task or record.task)
+                records.append(replace(record, settings=task.row.settings or Settings(), task=region_task))
+                key = f"{task.source:03d}-{task.number:09d}-{index}"
+                samples.append(tar_sample(key, {RECORD_MEMBER: _stored(records[-1]), **members}))
         except RowError as error:
             return Outcome(row_id, error=error)
-        typed = sorted({token for draft in drafts for token in typed_control_tokens(draft)})
-        return Outcome(row_id, samples, sorted(row.unused), typed, drafts[0].kind == "document")
+        return Outcome(
+            row_id,
+            samples,
+            unused_fields=sorted(row.unused),
+            typed_tokens=sorted({token for draft in drafts for token in typed_control_tokens(draft)}),
+            is_document=drafts[0].kind == "document",
+            changes=+changes,
+            regions=len(records[0].regions),
+            split=drafts[0].split,
+            format_version=max(record.format_version for record in records),
+        )
 
-    def _members(self, draft: Draft, origin: tuple[str, str, int], finder: MediaFinder, unused: set[str]) -> Members:
-        members: Members = {}
+    def _record(
+        self, draft: Draft, origin: Origin, finder: MediaFinder, members: Members, changes: Counter[str]
+    ) -> Record:
         try:
             images = [
                 self._image(f"image{index}", finder.find(image.location), members)
@@ -88,21 +119,11 @@ class SampleMaker:
             videos = [self._video(f"video{index}", video, finder, members) for index, video in enumerate(draft.videos)]
         except OSError as error:
             raise RowError("unreadable media", f"{error.filename}: {error.strerror}. Check the file.") from None
-        if any(entry.container and video.fps for entry, video in zip(videos, draft.videos, strict=True)):
-            unused.add("fps")
-        record = Record(
-            *origin, draft.kind, draft.turns, tuple(images), tuple(videos), draft.answers, draft.answer_weights
-        )
-        try:
-            stored = json.dumps(record.to_json(), ensure_ascii=False, separators=(",", ":")).encode()
-        except UnicodeEncodeError as error:
-            half = ascii(error.object[error.start])
-            raise RowError("not UTF-8", f"the text holds {half}, which is half a character. Remove it.") from None
-        return {RECORD_MEMBER: stored, **members}
+        return finish_record(draft, origin, images, videos, changes)
 
-    def _image(self, stem: str, found: Path | bytes, members: Members) -> ImageEntry:
+    def _image(self, stem: str, found: Path | bytes, members: Members) -> tuple[ImageEntry, Rotation]:
         member, checked = self._add(stem, found, members, video=False)
-        return ImageEntry(member, checked.width, checked.height)
+        return ImageEntry(member, checked.width, checked.height), checked.rotation
 
     def _video(self, stem: str, video: VideoRef, finder: MediaFinder, members: Members) -> VideoEntry:
         frames: Sequence[Location | Path]
@@ -120,7 +141,7 @@ class SampleMaker:
         entries: list[ImageEntry] = []
         for index, frame in enumerate(frames):
             found = frame if isinstance(frame, Path) else finder.find(frame)
-            entries.append(entry := self._image(f"{stem}_frame{index}", found, members))
+            entries.append(entry := self._image(f"{stem}_frame{index}", found, members)[0])
             if (entry.width, entry.height) != (entries[0].width, entries[0].height):
                 raise RowError(
                     "unusable media",
@@ -139,6 +160,14 @@ class SampleMaker:
             raise RowError(f"media that {error.reason}", f"{name} {error}. Replace it, or remove the row.") from None
         members[stem + checked.suffix] = content
         return stem + checked.suffix, checked
+
+
+def _stored(record: Record) -> bytes:
+    try:
+        return json.dumps(record.to_json(), ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise RowError("not UTF-8", f"the text holds {half}, which is half a character. Remove it.") from None
 
 
 def _name(frame: Location | Path) -> str:
@@ -164,4 +193,5 @@ def _check(content: bytes | MediaFile, video: bool) -> _Checked:
     width, height = check_image(data)
     with open_image(data) as image:
         suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{image.format}".lower()
-    return _Checked(suffix, width, height)
+        untagged = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it again to look
+        return _Checked(suffix, width, height, rotation=None if untagged else upright_turn(image))

@@ -5,14 +5,16 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import get_args
 
+from megatron_patch.data.record import RegionTask
 from megatron_patch.data.shards.energon_index import EnergonIndex
-from megatron_patch.data.shards.format import write_marker
+from megatron_patch.data.shards.format import SPLITS, write_marker
 from megatron_patch.data.shards.pool import WorkerDied, available_cores, run_in_order
 from megatron_patch.data.shards.progress import show_progress
 from megatron_patch.data.shards.report import REJECTED_NAME, ShardReport, is_failed_run
 from megatron_patch.data.shards.samples import SampleMaker, Task
-from megatron_patch.data.shards.split import assign_splits
+from megatron_patch.data.shards.split import Splitter
 from megatron_patch.data.shards.tars import SplitWriter
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.media_files import MediaFinder
@@ -32,27 +34,41 @@ def write_dataset(
     max_rejected: float = 0.05,
     workers: int | None = None,
     progress: bool = True,
+    split: str | None = None,
+    as_regions: bool = False,
+    region_task: RegionTask | None = None,
 ) -> ShardReport:
     """Shards the inputs' rows in order. `workers` defaults to one for each core; 0 works in this process.
 
+    `split` and `region_task` replace what the inputs say. `as_regions` writes captions as regions of the whole image.
     If more than the share `max_rejected` of the rows is rejected, this fails, and `out` holds only their list.
     """
     workers = available_cores() if workers is None else workers
     _check_options(val_fraction, media_roots, max_rejected, workers)
+    for option, value, choices in (("--split", split, SPLITS), ("--task", region_task, get_args(RegionTask))):
+        if value is not None and value not in choices:
+            raise UserError(f"{option} {value} is not available. Choose from {', '.join(choices)}.")
+    if val_fraction and split not in (None, "train"):
+        raise UserError(f"--val-fraction holds out training rows, and --split {split} leaves none. Remove one.")
     try:
         retry = is_failed_run(out)
         if not retry:
             require_free(out)
         if out.is_mount():
             raise UserError(f"{out} is a mount point, which cannot be replaced at once. Name a folder inside it.")
-        sources = open_sources(inputs, media_roots)
+        sources = open_sources(inputs, media_roots, as_regions)
+        finders = [(source.path, MediaFinder(source, media_roots, len(sources) > 1)) for source in sources]
         if retry:
             (out / REJECTED_NAME).unlink()
         with staged_folder(out) as staging:
-            run = _Run(sources, media_roots, staging)
+            run = _Run(
+                sources, SampleMaker(finders, as_regions, region_task), Splitter(sources, val_fraction, split), staging
+            )
             with closing(run):
-                run.write_rows(val_fraction, workers, progress)
+                run.write_rows(workers, progress)
                 report = run.report
+                if region_task and report.written and not report.regions:
+                    raise UserError("--task is for regions, and the inputs have none. For captions, add --as regions.")
                 usable = report.written > 0 and report.rejected / report.read <= max_rejected
                 if usable:
                     run.finish()
@@ -70,15 +86,14 @@ def write_dataset(
 
 
 class _Run:
-    def __init__(self, sources: Sequence[Source], media_roots: Sequence[Path], root: Path) -> None:
-        self._sources, self._root = sources, root
-        self._make = SampleMaker([(s.path, MediaFinder(s, media_roots, len(sources) > 1)) for s in sources])
+    def __init__(self, sources: Sequence[Source], make: SampleMaker, splitter: Splitter, root: Path) -> None:
+        self._sources, self._make, self._splitter, self._root = sources, make, splitter, root
+        self._format_version = 1
         self._index = EnergonIndex(root)
-        self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in ("train", "val")}
+        self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in SPLITS}
         self.report = ShardReport()
 
-    def write_rows(self, val_fraction: float, workers: int, progress: bool) -> None:
-        splits = assign_splits(val_fraction)
+    def write_rows(self, workers: int, progress: bool) -> None:
         sizes = [source.path.stat().st_size + 1 for source in self._sources]
         starts = [0, *itertools.accumulate(sizes)]
         with (
@@ -91,10 +106,11 @@ class _Run:
                     if outcome.error:
                         self.report.count_rejected(self._sources[task.source].path, task, outcome, log)
                     else:
-                        writer = self._writers[next(splits)]
+                        writer = self._writers[self._splitter.place(task, outcome)]
                         for sample in outcome.samples:
                             writer.add(sample)
                         self.report.count_written(outcome)
+                        self._format_version = max(self._format_version, outcome.format_version)
                     update((starts[task.source] + task.row.progress * sizes[task.source]) / starts[-1])
             except WorkerDied as death:
                 task = death.batch[0]
@@ -106,9 +122,11 @@ class _Run:
     def finish(self) -> None:
         for writer in self._writers.values():
             writer.finish_shard()
-        self.report.train, self.report.val = self._writers["train"].samples, self._writers["val"].samples
+        samples = {split: writer.samples for split, writer in self._writers.items()}
+        self.report.train, self.report.val, self.report.test = (samples[split] for split in SPLITS)
+        self.report.parts = self._splitter.parts()
         self._index.finish({split: writer.shards for split, writer in self._writers.items()})
-        write_marker(self._root, self.report.train, self.report.val)
+        write_marker(self._root, self._format_version, samples, self.report.parts)
 
     def close(self) -> None:
         with ExitStack() as stack:  # on a full disk, closing one may fail too
@@ -122,8 +140,10 @@ class _Run:
             for number, row in enumerate(source.rows, 1):
                 self.report.read += 1
                 yield Task(index, number, row)
+            self.report.changes.update(source.left_out)
             if number == 0:
-                raise UserError(f"{source.path} is empty: it holds no rows. Give a file with at least one.")
+                why = "".join(f" ({what}: {count})" for what, count in source.left_out.items())
+                raise UserError(f"{source.path} is empty: it holds no rows{why}. Give a file with at least one.")
 
 
 def _check_options(val_fraction: float, media_roots: Sequence[Path], max_rejected: float, workers: int) -> None:

@@ -84,7 +84,7 @@ def caption_source(path: Path, found: Outline) -> Source:
             f"{', '.join(first)}. Give a captions file, such as captions_train2017.json."
         )
     subset = re.search(r"(train|val|test)\d{4}", path.name)
-    return Source(path, _caption_rows(path), subfolder=subset[0] if subset else None)
+    return Source(path, _caption_rows(path), subfolders=(subset[0],) if subset else ())
 
 
 def _caption_rows(path: Path) -> Iterator[Row]:
@@ -112,7 +112,9 @@ def vqa_sources(halves: dict[Path, Outline]) -> dict[Path, Source]:
         questions, answers = (path, other) if is_questions(halves[path]) else (other, path)
         subset = halves[path].get("data_subtype") or other_outline.get("data_subtype")
         subfolder = subset if isinstance(subset, str) else None
-        sources[path] = Source(questions, _vqa_rows(questions, answers, subfolder), subfolder=subfolder)
+        sources[path] = Source(
+            questions, _vqa_rows(questions, answers, subfolder), subfolders=(subfolder,) if subfolder else ()
+        )
     return sources
 
 

@@ -1,8 +1,8 @@
-"""A record whose media are named but not yet found or decoded."""
+"""A record whose media are named but not yet found or decoded, and whose coordinates are still as the row has them."""
 
 from dataclasses import dataclass
 
-from megatron_patch.data.record import Kind, Turn
+from megatron_patch.data.record import Kind, Phrasing, Region, RegionTask, Turn
 
 Location = str | bytes  #: a path or URI as the row gives it, or embedded bytes
 
@@ -16,6 +16,7 @@ class ImageRef:
 class VideoRef:
     location: Location | tuple[Location, ...]  #: a file, a folder of frames, or the frames
     fps: float | None = None  #: of frames; a file knows its own
+    clip: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,10 @@ class Draft:
     videos: tuple[VideoRef, ...] = ()
     answers: tuple[str, ...] = ()
     answer_weights: tuple[float, ...] = ()
+    regions: tuple[Region, ...] = ()
+    task: RegionTask | None = None
+    phrasing: Phrasing | None = None
+    absent: tuple[str, ...] = ()
+    split: str | None = None
+    normalised: bool = False  #: whether boxes and points run from 0 to 1
+    stated_size: tuple[int, int] | None = None  #: the width and height that the row gives for its only image

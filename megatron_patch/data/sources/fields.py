@@ -13,6 +13,7 @@ _REPR = reprlib.Repr(maxstring=60, maxlevel=2)
 PROMPTS = ("query", "instruction", "prompt", "question", "problem")
 RESPONSES = ("response", "output", "completion", "solution", "answer")
 LOSS_FIELDS = ("loss", "weight", "loss_weight", "loss_scale", "sample_weight", "train", "training", "loss_mask")
+REASONING = ("reasoning_content", "thinking")
 
 # Fields that change what a sample means, and that a record cannot express: (cause, remedy) -> names.
 _UNSUPPORTED = {
@@ -21,8 +22,6 @@ _UNSUPPORTED = {
         "chosen rejected rejected_response rejected_messages rejected_images kto_tag"
     ),
     ("audio", "Remove the field to train without the sound."): "audio audios audio_path audio_url speech",
-    ("grounding objects", "Write the boxes into the text, in the model's own form."): "objects",
-    ("separate reasoning", "Write it into the answer's text."): "reasoning_content thinking",
 }
 _UNSUPPORTED_BY_NAME = {name: reason for reason, names in _UNSUPPORTED.items() for name in names.split()}
 
@@ -109,9 +108,11 @@ class Fields:
                 raise RowError(cause, f"`{name}` cannot be honoured. {remedy}")
 
     def refuse_unsupported(self) -> None:
-        for name, value in self.left.items():
-            # Some exports write an absent list as JSON inside a string.
-            if name in _UNSUPPORTED_BY_NAME and value not in ("[]", "{}", "null"):
+        for name, value in list(self.left.items()):
+            if value in ("[]", "{}", "null"):  # some exports write an absent list as JSON inside a string
+                if name in ("objects", *REASONING):
+                    del self.left[name]
+            elif name in _UNSUPPORTED_BY_NAME:
                 self.refuse([name], *_UNSUPPORTED_BY_NAME[name])
 
     def require_usual_loss(self, trained: bool) -> None:
@@ -127,4 +128,6 @@ class Fields:
     def finish(self, prefix: str = "") -> None:
         """Notes the fields that nothing took, for the report."""
         self.refuse_unsupported()
+        self.refuse(["objects"], "grounding objects", "Give it in the row of a conversation, with one answer.")
+        self.refuse(REASONING, "separate reasoning", "Give it with an assistant's turn, or beside one response.")
         self.unused.update(prefix + name for name in self.left)

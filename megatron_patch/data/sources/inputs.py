@@ -1,7 +1,6 @@
 """Recognises what kind of file each input is."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ _TABLE_NAMES = ("data", "rows", "annotations", "samples", "examples", "items", "
 _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
 
 
-def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path]) -> list[Source]:
+def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bool = False) -> list[Source]:
     """The inputs in order, with a VQAv2 pair joined into one and a meta file replaced by the files that it lists."""
     _require_distinct_files(inputs)
     opened = {path: _open(path) for path in inputs}
@@ -30,8 +29,7 @@ def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path]) -> list[So
         if path in halves:
             sources += [pairs[path]] if path in pairs else []
         elif isinstance(found, dict) and internvl.is_meta(found):
-            for listed, root in internvl.listed_files(path, found, media_roots):
-                sources.append(replace(_source(listed, _open(listed)), media_root=root))
+            sources += internvl.listed_sources(path, found, media_roots, lambda file: _source(file, _open(file)))
         else:
             sources.append(_source(path, found))
     return sources
@@ -69,6 +67,8 @@ def _open(path: Path) -> Iterator[Row] | dict[str, Any]:
     if layout == "lines":
         return json_files.line_rows(path)
     found = json_files.outline(path) if layout == "objects" else None
+    if found is not None and internvl.is_meta(found):  # whose datasets may be named like a row's fields
+        return found
     if found is None or (is_row(found) and not any(_holds_rows(found.get(name)) for name in _TABLE_NAMES)):
         return json_files.streamed_rows(path)
     return found

@@ -80,7 +80,7 @@ def with_rates(videos: tuple[VideoRef, ...], holder: Fields) -> tuple[VideoRef, 
 
 
 def refuse_segments(holder: Fields) -> None:
-    holder.refuse(_SEGMENT_FIELDS, "video segment", "Cut the clip into a file of its own, or remove the field.")
+    holder.refuse(_SEGMENT_FIELDS, "video segment", "Give the row one video, and `clip: [start, end]` in seconds.")
 
 
 def looks_like_media(value: Any) -> bool:
@@ -112,7 +112,17 @@ def _video_refs(values: list[Any], row: Fields) -> tuple[VideoRef, ...]:
         return ()
     if all(_has_suffix(value, IMAGE_SUFFIXES) for value in values):  # the frames of one video
         values = [values]
-    return with_rates(tuple(video_ref(value, row) for value in values), row)
+    videos = tuple(video_ref(value, row) for value in values)
+    if len(videos) == 1 and row.has("clip"):
+        videos = (replace(videos[0], clip=_clip(row.take("clip"))),)
+    return with_rates(videos, row)
+
+
+def _clip(value: Any) -> tuple[float, float]:
+    times = [as_number(time, "a time in `clip`") for time in value] if isinstance(value, list) else []
+    if len(times) != 2 or times[0] >= times[1]:
+        raise RowError("bad clip", f"`clip` is {show(value)}. Give a start and a later end, in seconds.")
+    return times[0], times[1]
 
 
 def _filled(value: Any) -> list[Any]:

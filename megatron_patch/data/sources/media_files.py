@@ -2,6 +2,7 @@
 
 import base64
 import filecmp
+import itertools
 import os
 import re
 import unicodedata
@@ -27,8 +28,10 @@ class MediaFinder:
             groups = [[own], given] if own.resolve() in given else [[*given, own]]
         if source.media_root:
             groups.insert(0, [source.media_root])
-        if source.subfolder:
-            groups.append([folder / source.subfolder for folder in (*given, own, own.parent)])
+        usual = ([folder / name for folder in (*given, own, own.parent)] for name in source.subfolders)
+        groups += [list(filter(os.path.isdir, group)) for group in usual]
+        self._searched = ", ".join(dict.fromkeys(str(folder) for group in groups for folder in group))
+        self._optional_prefix = re.compile(f"^(?:{source.optional_prefix})")
         self._groups = groups
         self._own = own
         self._last_resort = [] if roots else [Path.cwd()]
@@ -40,16 +43,18 @@ class MediaFinder:
             return _embedded(location)
         if _URL.match(location) and not location.startswith("file://"):
             raise RowError("remote media", f"{location[:300]} is not downloaded. Save it, and give its path.")
-        for name in _spellings(location):
+        shorter = self._optional_prefix.sub("", location)
+        for name in itertools.chain(_spellings(location), [shorter] * (shorter != location)):
             for folders in self._folders(name):
                 # Unlike Path.exists, this does not raise for a name that is too long or in a closed folder.
                 found = [folder / name for folder in folders if os.path.exists(folder / name)]  # noqa: PTH110
                 if found:
                     return _only(found, location)
-        searched = ", ".join(dict.fromkeys(str(folder) for group in self._groups for folder in group))
         if location.startswith(("/", "file://")):
             raise RowError("missing media", f"{location[:300]} does not exist. Correct the path.")
-        raise RowError("missing media", f"{location[:300]} is not in {searched}. Give its folder with --media-root.")
+        raise RowError(
+            "missing media", f"{location[:300]} is not in {self._searched}. Give its folder with --media-root."
+        )
 
     def _folders(self, name: str) -> Iterator[list[Path]]:
         yield from self._groups

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from megatron_patch.data.record import Kind, Role, Slot, Turn
+from megatron_patch.data.record import Box, Kind, Part, Point, Reference, Role, Slot, Turn
 from megatron_patch.data.sources.draft import Draft, ImageRef, VideoRef
 from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
 from megatron_patch.data.sources.row import RowError
@@ -13,7 +13,7 @@ from megatron_patch.data.sources.row import RowError
 IMAGE, VIDEO = Slot("image"), Slot("video")
 
 #: A Slot stands for the next of the row's listed media; a reference brings its own.
-Piece = str | Slot | ImageRef | VideoRef
+Piece = Part | ImageRef | VideoRef
 
 _MARKERS = {"<image>": IMAGE, "<video>": VIDEO}
 # XTuner's markers are also InternVL's control tokens, so they count only in a turn that has media parts.
@@ -33,10 +33,11 @@ class LiteralText(str):
 class RawTurn:
     role: Role
     pieces: Sequence[Piece]
+    reasoning: str | None = None
 
 
 def _slot(piece: Piece) -> Slot | None:
-    if isinstance(piece, str):
+    if isinstance(piece, str | Reference | Box | Point):
         return None
     return piece if isinstance(piece, Slot) else IMAGE if isinstance(piece, ImageRef) else VIDEO
 
@@ -73,10 +74,10 @@ def split_markers(pieces: Sequence[Piece], listed: RowMedia) -> list[Piece]:
 def place_media(kind: Kind, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
     """Pairs the slots with the row's media. Media without any slot go before the first user turn."""
     if not media.images:
-        turns = [RawTurn(turn.role, _with_inline_images(turn)) if turn.role == "user" else turn for turn in turns]
+        turns = [replace(turn, pieces=_with_inline_images(turn)) if turn.role == "user" else turn for turn in turns]
     pieces = [piece for turn in turns for piece in turn.pieces]
     if len(media.videos) == 1 and not media.images and pieces.count(IMAGE) == 1 and VIDEO not in pieces:
-        turns = [RawTurn(turn.role, [VIDEO if piece == IMAGE else piece for piece in turn.pieces]) for turn in turns]
+        turns = [replace(turn, pieces=[VIDEO if each == IMAGE else each for each in turn.pieces]) for turn in turns]
         pieces = [piece for turn in turns for piece in turn.pieces]
     images, unplaced_images = _in_order(IMAGE, pieces, media.images)
     videos, unplaced_videos = _in_order(VIDEO, pieces, media.videos)
@@ -84,20 +85,20 @@ def place_media(kind: Kind, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
     first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
     unplaced = [IMAGE] * unplaced_images + [VIDEO] * unplaced_videos
     placed = [
-        Turn(turn.role, _joined([*unplaced, *turn.pieces] if index == first else turn.pieces))
+        Turn(turn.role, _joined([*unplaced, *turn.pieces] if index == first else turn.pieces), turn.reasoning)
         for index, turn in enumerate(turns)
     ]
     return Draft(kind, tuple(placed), images, videos)
 
 
-def _is_markup(piece: Piece) -> TypeGuard[str]:
+def is_markup(piece: Piece) -> TypeGuard[str]:
     return isinstance(piece, str) and not isinstance(piece, LiteralText)
 
 
 def _with_inline_images(turn: RawTurn) -> list[Piece]:
     pieces: list[Piece] = []
     for piece in turn.pieces:
-        if _is_markup(piece):
+        if is_markup(piece):
             pieces += [ImageRef(run) if index % 2 else run for index, run in enumerate(_INLINE_IMAGE.split(piece))]
         else:
             pieces.append(piece)
@@ -106,7 +107,7 @@ def _with_inline_images(turn: RawTurn) -> list[Piece]:
 
 def _refuse_unread_markers(pieces: Sequence[Piece], has_images: bool, unplaced: bool) -> None:
     """Read as text, these would lose an image or its place."""
-    for text in filter(_is_markup, pieces):
+    for text in filter(is_markup, pieces):
         if unplaced and (found := _OTHER_MARKER.search(text)):
             raise RowError("unknown marker", f"the text has {found[0]}. Mark each image with <image>, in order.")
         if not has_images and (found := _PATH_IN_CONTROL_TOKENS.search(text)) and looks_like_media(found[1]):
@@ -130,14 +131,14 @@ def _in_order[Ref: (ImageRef, VideoRef)](
     return tuple(next(remaining) if place == slot else place for place in places), 0  # type: ignore[misc]
 
 
-def _joined(pieces: Sequence[Piece]) -> tuple[str | Slot, ...]:
-    """Slots, and the text between them with no empty or adjacent strings."""
-    parts: list[str | Slot] = []
+def _joined(pieces: Sequence[Piece]) -> tuple[Part, ...]:
+    """Slots and objects, and the text between them with no empty or adjacent strings."""
+    parts: list[Part] = []
     run: list[str] = []
     for piece in pieces:
         if isinstance(piece, str):
             run.append(piece)
         else:
-            parts += ["".join(run), _slot(piece) or ""]
+            parts += ["".join(run), piece if isinstance(piece, Reference | Box | Point) else _slot(piece) or ""]
             run = []
     return tuple(part for part in [*parts, "".join(run)] if part != "")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from megatron_patch.data.record import Record
+from megatron_patch.data.record import Record, Reference
 from megatron_patch.data.sources.draft import Draft
 
 _CONTROL_TOKEN = re.compile(r"<\|(?:im_start|im_end|endoftext|vision_start|vision_end|image_pad|video_pad)\|>")
@@ -14,7 +14,8 @@ _NAMES_SHOWN = 30
 
 
 def typed_control_tokens(sample: Draft | Record) -> list[str]:
-    texts = [part for turn in sample.turns for part in turn.parts if isinstance(part, str)]
+    parts = [part for turn in sample.turns for part in (*turn.parts, turn.reasoning)]
+    texts = [part.text if isinstance(part, Reference) else part for part in parts if isinstance(part, str | Reference)]
     return sorted({token for text in (*texts, *sample.answers) for token in _CONTROL_TOKEN.findall(text)})
 
 

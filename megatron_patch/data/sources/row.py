@@ -1,9 +1,12 @@
 """A row as a file yields it, the error that rejects it, and the limits on its size."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from megatron_patch.data.record import Settings
 
 MAX_ROW_SIZE = 64 * 2**20  #: characters of JSON or text, or bytes of Parquet, embedded media included
 MAX_ROW_VALUES = 2_000_000  #: commas and opening brackets; a parsed value takes many times the room of its text
@@ -41,6 +44,8 @@ class Row(NamedTuple):
     progress: float  #: the share of the file read so far
     line: int | None = None
     id: str | None = None  #: for a row that is rejected as it is read
+    part: str | None = None  #: names the dataset within its split, if that is to be kept apart
+    settings: Settings | None = None  #: from the meta file that lists its file, if one does
 
 
 @dataclass(frozen=True)
@@ -50,4 +55,9 @@ class Source:
     path: Path
     rows: Iterator[Row]
     media_root: Path | None = None  #: where the file itself says that its media are
-    subfolder: str | None = None  #: of a media root, by the dataset's convention, such as "train2014"
+    subfolders: tuple[str, ...] = ()  #: of a media root, by the dataset's convention, such as "train2014"
+    optional_prefix: str = ""  #: a pattern for the start of its media paths, which some copies of the dataset lack
+    companions: tuple[Path, ...] = ()  #: the other files that its rows are made from
+    listed_as: str | None = None  #: its name in a meta file
+    repeats: int = 1
+    left_out: Counter[str] = field(default_factory=Counter)  #: what gives no row and is no fault; filled by reading

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.datasets.opening import open_dataset
-from megatron_patch.data.loader import plan_streams
+from megatron_patch.data.datasets.opening import open_dataset, require_dataset
+from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
 from tests.data.samples import exchange, shard
 
@@ -22,7 +22,8 @@ def moved(original, tmp_path):
 
 
 def plan(path, dp_size=1):
-    return plan_streams(path, DataConfig(), global_batch_size=8, micro_batch_size=2, dp_size=dp_size)
+    sizes = {"global_batch_size": 8, "micro_batch_size": 2, "dp_rank": 0, "dp_size": dp_size}
+    return StepLoader(require_dataset(path, "train"), None, DataConfig(workers=0), seed=0, **sizes).streams
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_place(original, moved, tmp_path):

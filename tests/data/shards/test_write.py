@@ -163,7 +163,7 @@ def test_media_that_change_after_their_check_are_not_written(annotations, tmp_pa
 
 def test_a_newer_or_damaged_marker_is_refused(tmp_path):
     assert read_marker(tmp_path) is None
-    for content, message in (('{"format_version": 2}', "Upgrade megatron-patch"), ("[]", "damaged")):
+    for content, message in (('{"format_version": 3}', "Upgrade megatron-patch"), ("[]", "damaged")):
         (tmp_path / MARKER_NAME).write_text(content)
         with pytest.raises(UserError, match=message):
             read_marker(tmp_path)

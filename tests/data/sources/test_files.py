@@ -224,6 +224,3 @@ def test_an_internvl_meta_file_gives_each_file_its_root(tmp_path):
         meta[name] = {"root": name, "annotation": f"{name}.jsonl", "data_augment": False, "repeat_time": 1}
     out, _ = shard_files(tmp_path, write(tmp_path / "meta.json", meta))
     assert [(r.source, r.images[0].width) for r in read_records(out)] == [("one.jsonl", 10), ("two.jsonl", 20)]
-    for key in ("repeat_time", "data_augment", "max_dynamic_patch"):
-        with pytest.raises(UserError, match=f"`two` .* {key}"):
-            shard_files(tmp_path, write(tmp_path / "meta.json", {"two": {**meta["two"], key: 3}}))

@@ -1,15 +1,18 @@
 """Lists of turns: LLaVA, ShareGPT, LLaMA-Factory, ms-swift, Qwen-VL, InternVL, XTuner and OpenAI messages."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from megatron_patch.data.record import Role
 from megatron_patch.data.sources.dialects.content import ContentReader
+from megatron_patch.data.sources.dialects.objects import place_objects
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import PROMPTS, RESPONSES, Fields, is_empty, show
+from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_text, is_empty, show
 from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
-from megatron_patch.data.sources.placement import RawTurn, place_media
+from megatron_patch.data.sources.placement import RawTurn
 from megatron_patch.data.sources.row import RowError
 
 TURN_LISTS = ("messages", "conversations", "conversation")
@@ -28,6 +31,7 @@ _ROLES: dict[str, Role] = {
 }
 _TOOL_ROLES = ("tool", "tool_call", "tool_response", "function", "function_call", "observation", "ipython")
 _TURN_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "video_url", "video_path")
+_TAGGED = re.compile(r"\s*<think>(.*)</think>\s*", re.DOTALL)
 
 
 def read_conversation(row: Fields, media: RowMedia) -> list[Draft]:
@@ -69,11 +73,26 @@ def read_turns(entries: list[Any], row: Fields, content: ContentReader) -> list[
         fields.refuse_unsupported()
         for role, value in _role_and_content(fields, number):
             turns.append(RawTurn(role, content.read(value, f"the content of turn {number}")))
+        turns[-1] = _with_reasoning(turns[-1], fields)
         stray = (name for name, value in fields.left.items() if name in _TURN_MEDIA or looks_like_media(value))
         fields.refuse(stray, "media in an unknown field", "Give it as a content part, or in the row.")
         fields.require_usual_loss(trained=turns[-1].role == "assistant")
         fields.finish("turn.")
     return turns
+
+
+def _with_reasoning(turn: RawTurn, holder: Fields) -> RawTurn:
+    if turn.role != "assistant" or not holder.has(*REASONING):
+        return turn
+    reasoning = as_text(holder.take(*REASONING), "the reasoning")
+    if tagged := _TAGGED.fullmatch(reasoning):
+        reasoning = tagged[1].strip("\n")
+    if not reasoning.strip():
+        return turn
+    texts = [piece for piece in turn.pieces if isinstance(piece, str)]
+    if turn.reasoning not in (None, reasoning) or any("</think>" in text for text in (reasoning, *texts)):
+        raise RowError("ambiguous row", "an answer's reasoning is given twice, or beside a </think>. Give it once.")
+    return replace(turn, reasoning=reasoning)
 
 
 def _role_and_content(turn: Fields, number: int) -> Iterator[tuple[Role, Any]]:
@@ -114,7 +133,9 @@ def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
     if not any(turn.role == "assistant" and has_content(turn) for turn in turns):
         raise RowError("no answer", "no assistant turn has any content, so there is nothing to train on. Add one.")
     if len(turns) == 1:  # how ms-swift and XTuner write pre-training text
-        return place_media("document", turns, media)
+        if turns[0].reasoning:
+            raise _no_question()
+        return place_objects("document", turns, media, row)
     if not any(turn.role == "user" and (has_content(turn) or media.images or media.videos) for turn in turns):
         raise _no_question()
-    return place_media("chat", turns, media)
+    return place_objects("chat", [*turns[:-1], _with_reasoning(turns[-1], row)], media, row)

@@ -26,7 +26,7 @@ def read_text(row: Fields, media: RowMedia) -> list[Draft]:
 
 def read_captions(row: Fields, media: RowMedia) -> list[Draft]:
     """One document for each caption."""
-    row.refuse(("bbox", "region"), "caption of a region", "Crop the image to it, or remove the field.")
+    row.refuse(("bbox", "region"), "caption of a region", "List it under `regions`, or remove the field.")
     if not (media.images or media.videos):
         raise RowError("missing media", "the caption has no `image` or `video`. Add one, or name the field `text`.")
     captions = as_list(row.take(*CAPTIONS)) or [None]

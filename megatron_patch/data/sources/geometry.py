@@ -1,0 +1,54 @@
+"""Boxes, masks and sizes as rows write them."""
+
+import math
+from typing import Any
+
+from megatron_patch.data.masks import checked_rle
+from megatron_patch.data.record import Mask
+from megatron_patch.data.sources.fields import Fields, as_number, is_empty, show
+from megatron_patch.data.sources.row import RowError
+
+_NORMALISED = {"real": False, "norm1": True}
+
+
+def as_coordinates(value: Any, what: str, counts: tuple[int, ...] = ()) -> tuple[float, ...]:
+    """Finite numbers: as many as one of `counts`, or without those, any number of pairs."""
+    try:
+        numbers = tuple(map(float, value)) if isinstance(value, list) else (math.nan,)
+    except (TypeError, ValueError, OverflowError):
+        numbers = (math.nan,)
+    if not all(map(math.isfinite, numbers)) or (len(numbers) not in counts if counts else len(numbers) % 2):
+        wanted = " or ".join(map(str, counts)) or "pairs of"
+        raise RowError("bad coordinates", f"{what} is {show(value)}. Give a flat list of {wanted} numbers.")
+    return numbers
+
+
+def take_normalised(holder: Fields) -> bool:
+    name = holder.take("bbox_type") or "real"
+    normalised = _NORMALISED.get(str(name).strip().lower())
+    if normalised is None:
+        raise RowError("bad coordinates", f"`bbox_type` is {show(name)}. Use real for pixels, or norm1 for 0 to 1.")
+    return normalised
+
+
+def take_size(row: Fields) -> tuple[int, int] | None:
+    if not (row.has("width") and row.has("height")):
+        return None
+    return round(as_number(row.take("width"), "`width`")), round(as_number(row.take("height"), "`height`"))
+
+
+def read_mask(value: Any, what: str) -> tuple[Mask | None, tuple[int, int] | None]:
+    """The mask, and the width and height that an RLE is made for."""
+    if is_empty(value):
+        return None, None
+    if isinstance(value, list):
+        polygons = value if isinstance(value[0], list) else [value]
+        return Mask(polygons=tuple(as_coordinates(each, f"a polygon of {what}") for each in polygons)), None
+    if not isinstance(value, dict):
+        raise RowError("bad mask", f"the mask of {what} is {show(value)}. Give COCO's polygons or RLE.")
+    runs = Fields(value, "a mask")
+    height, width = map(round, as_coordinates(runs.take("size"), f"the size of the mask of {what}", (2,)))
+    mask = checked_rle(runs.take("counts"), width, height)
+    if mask is None:
+        raise RowError("bad mask", f"the RLE of {what} does not add up to {width}x{height} pixels. Encode it again.")
+    return mask, (width, height)
