@@ -18,7 +18,9 @@ settings.load_profile("seeded")
 LAZY_IMPORTS = (
     "megatron.core.models.gpt.experimental_attention_variant_module_specs",
     "megatron.core.models.mimo.model.base",
+    "megatron.core.extensions.transformer_engine_spec_provider",
     "megatron_patch.models.qwen2_5_vl.inputs",
+    "megatron_patch.models.qwen2_5_vl.model",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
     "transformers.models.qwen2_vl.modeling_qwen2_vl",
 )

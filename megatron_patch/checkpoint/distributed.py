@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from megatron_patch.checkpoint.blocks import whole
 from megatron_patch.errors import UserError
 
+FROZEN = "frozen"  #: a checkpoint within a LoRA run's, with the weights that never change
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
@@ -57,11 +58,16 @@ class TensorReader:
 
     def __init__(self, folder: Path) -> None:
         self._reader = _Reader(folder)
+        self._frozen = TensorReader(folder / FROZEN) if (folder / FROZEN).is_dir() else None
 
     def __contains__(self, key: str) -> bool:
-        return key in self._reader.metadata.state_dict_metadata
+        return key in self._reader.metadata.state_dict_metadata or bool(self._frozen and key in self._frozen)
 
     def fill(self, blocks: Iterable[ShardedTensor]) -> None:
+        if frozen := self._frozen:
+            blocks = list(blocks)
+            frozen.fill(block for block in blocks if block.key in frozen)
+            blocks = [block for block in blocks if block.key not in frozen]
         # In rounds, because a request can name a block only once, and a tied weight is wanted twice.
         rounds: dict[int, list[ShardedTensor]] = defaultdict(list)
         seen: dict[tuple[str, tuple[int, ...]], int] = defaultdict(int)

@@ -122,7 +122,7 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
             value = _items(written.strip())
     elif not takes_list:
         raise UserError(f"{where}{key} takes one value, not a list.")
-    if any(get_origin(option) is Literal for option in options):
+    if key.endswith("freeze") or any(get_origin(option) is Literal for option in options):
         value = [str(item).lower() for item in value] if isinstance(value, list) else value.lower()
     elif key.endswith(PATH_KEYS) and isinstance(value, str) and value.startswith("~/"):
         value = str(Path(value).expanduser())

@@ -24,7 +24,7 @@ class Optimizer:
     def __init__(self, engine: Engine, config: OptimizerConfig) -> None:
         self.engine, self.config = engine, config
         self.updates = 0
-        self._frozen: list[ShardedTensor] = []
+        self.frozen: list[ShardedTensor] = []
         model_config = engine.stages[0].config
         settings = MegatronOptimizerConfig(
             lr=config.lr,
@@ -90,12 +90,12 @@ class Optimizer:
         placements = self.engine.placements
         wanted = [block for blocks in placements.values() for block in blocks]
         frozen = (block for parameter, blocks in placements.items() if not parameter.requires_grad for block in blocks)
-        self._frozen = [block for block in frozen if is_main_replica(block.replica_id)]
+        self.frozen = [block for block in frozen if is_main_replica(block.replica_id)]
         if self.engine.stages[0].config.bf16:
             wanted += self._master_blocks()
             if not exact_in_bf16:
-                self._frozen = [replace(b, data=torch.empty(b.data.shape), dtype=torch.float32) for b in self._frozen]
-                wanted += self._frozen
+                self.frozen = [replace(b, data=torch.empty(b.data.shape), dtype=torch.float32) for b in self.frozen]
+                wanted += self.frozen
         weights.fill(wanted)
 
     def load_moments(self, checkpoint: Weights, updates: int) -> None:
@@ -103,11 +103,11 @@ class Optimizer:
         self._start_moments(updates)
         checkpoint.fill(self._moment_blocks())
 
-    def blocks_to_save(self) -> list[ShardedTensor]:
+    def blocks_to_save(self, with_frozen: bool = True) -> list[ShardedTensor]:
         """Each weight once, at its full precision, and the moments."""
         if not self.updates:
             self._start_moments(0)
-        return [*self._master_blocks(), *self._moment_blocks(), *self._frozen]
+        return [*self._master_blocks(), *self._moment_blocks(), *(self.frozen if with_frozen else ())]
 
     def gradient_blocks(self) -> Iterator[ShardedTensor]:
         """The parts of the gradient that this rank would step with."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 
-from megatron_patch.checkpoint.distributed import write_blocks
+from megatron_patch.checkpoint.distributed import FROZEN, write_blocks
 from megatron_patch.checkpoint.huggingface import copy_descriptions
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checkpoint_path, checksums, saved_checkpoints
 from megatron_patch.config.schema import RunConfig
@@ -38,16 +38,27 @@ class Saver:
         self._failure: UserError | None = None
         self._descriptions, self._best_by = descriptions, best_by
 
-    def save(self, step: int, blocks: list[ShardedTensor], manifest: Manifest) -> None:
-        """Called on every rank. In the background, it returns once the tensors are copied to host memory."""
+    def save(
+        self, step: int, blocks: list[ShardedTensor], manifest: Manifest, frozen: list[ShardedTensor] | None = None
+    ) -> None:
+        """Called on every rank. In the background, it returns once the tensors are copied to host memory.
+
+        `frozen` blocks go in a folder of their own, which later checkpoints share rather than write again.
+        """
         self.wait()
-        blocks = [block for block in blocks if is_main_replica(block.replica_id)]
+        folders = {".": blocks}
+        if frozen is not None:
+            manifest = replace(manifest, files=on_first_rank(self._group, lambda: self._link_frozen(step)))
+            folders |= {} if manifest.files else {FROZEN: frozen}
+        folders = {name: [b for b in some if is_main_replica(b.replica_id)] for name, some in folders.items()}
         if self._config.background_save:
-            blocks = [replace(block, data=block.data.to("cpu", copy=True)) for block in blocks]
-            self._thread = threading.Thread(target=self._write_or_note, args=(step, blocks, manifest), daemon=True)
+            folders = {
+                name: [replace(b, data=b.data.to("cpu", copy=True)) for b in some] for name, some in folders.items()
+            }
+            self._thread = threading.Thread(target=self._write_or_note, args=(step, folders, manifest), daemon=True)
             self._thread.start()
         else:
-            self._write_or_note(step, blocks, manifest)
+            self._write_or_note(step, folders, manifest)
             self.check()
 
     def check(self) -> None:
@@ -59,12 +70,36 @@ class Saver:
             self._thread.join()
         self.check()
 
-    def _write_or_note(self, step: int, blocks: list[ShardedTensor], manifest: Manifest) -> None:
+    def _staging(self, step: int) -> Path:
         final = checkpoint_path(self._run_dir, step)
-        staging = final.with_name(f".{final.name}.partial-save")
+        return final.with_name(f".{final.name}.partial-save")
+
+    def _link_frozen(self, step: int) -> dict[str, int]:
+        """The checksums of the files that it could hard-link: all or none.
+
+        They come from the last checkpoint but one, so that damage to a file never takes two checkpoints in a row.
+        """
+        saved, target = list(saved_checkpoints(self._run_dir).values()), self._staging(step) / FROZEN
         try:
-            write_blocks(blocks, staging, self._group)
-            own = checksums(staging, staging.glob(f"__{self._group.rank()}_*.distcp"))
+            if len(saved) < 2 or (saved[-2] / FROZEN / ".metadata").samefile(saved[-1] / FROZEN / ".metadata"):
+                return {}
+            files = {
+                name: value for name, value in Manifest.read(saved[-2]).files.items() if name.startswith(f"{FROZEN}/")
+            }
+            target.mkdir(parents=True)
+            for name in files:
+                (target.parent / name).hardlink_to(saved[-2] / name)
+        except (OSError, UserError):  # as on storage without links
+            shutil.rmtree(target, ignore_errors=True)
+            return {}
+        return files
+
+    def _write_or_note(self, step: int, folders: dict[str, list[ShardedTensor]], manifest: Manifest) -> None:
+        final, staging, own = checkpoint_path(self._run_dir, step), self._staging(step), dict(manifest.files)
+        try:
+            for name, blocks in folders.items():
+                write_blocks(blocks, staging / name, self._group)
+                own |= checksums(staging, (staging / name).glob(f"__{self._group.rank()}_*.distcp"))
             files = {name: value for some in from_all_ranks(self._group, own) for name, value in some.items()}
             on_first_rank(self._group, lambda: self._commit(staging, final, replace(manifest, files=files)))
             self._descriptions = final / DESCRIPTIONS  # the model's folder, or an older checkpoint, may soon be gone
@@ -85,7 +120,8 @@ class Saver:
         if missing := [name for name in manifest.files if not (staging / name).exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}; run.dir must be on storage that all nodes share")
         copy_descriptions(self._descriptions, staging / DESCRIPTIONS, {})
-        manifest.files |= checksums(staging, (file for file in staging.rglob("*") if file.suffix != ".distcp"))
+        small = checksums(staging, (file for file in staging.rglob("*") if file.suffix != ".distcp"))
+        manifest.files = small | manifest.files
         manifest.write(staging)
         staging.rename(final)
         parent = os.open(final.parent, os.O_RDONLY)

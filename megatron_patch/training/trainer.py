@@ -89,7 +89,7 @@ class Trainer:
         self._count_bad_step(totals.labelled > 0 and not math.isfinite(norm))
         if groups.device.type == "cuda":
             torch.cuda.synchronize()
-        cost = sum(each.flops for each in data.batches)
+        cost = sum(each.flops for each in data.batches)  # unlike `data.cost`, without rows that failed to decode
         own = [time.perf_counter() - started, waited, measuring.peak_memory_bytes(groups.layout.device), cost]
         seconds, waited, memory, cost = measuring.highest(own, groups)
         self._recent_seconds.append(seconds)
@@ -129,7 +129,8 @@ class Trainer:
         patches = merge_patches(self.source.patches, self.task.export_patches())
         tuning = self.source.stored_tuning(self.engine.tuning.trained)
         manifest = Manifest(self.source.tensor_types, patches, training=asdict(state), tuning=tuning)
-        self.saver.save(state.step, self.optimizer.blocks_to_save(), manifest)
+        frozen = self.optimizer.frozen if self.source.adapter else None
+        self.saver.save(state.step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
 
     def close(self) -> None:
         self.saver.wait()

@@ -55,6 +55,9 @@ def test_a_path_stays_as_typed_also_through_the_saved_config(tmp_path, path):
         ("optimizer.lr=nan", "finite"),
         ("train.precision=fp16", "'bf16' or 'fp32'"),
         ("parallel.virtual_pipeline=2", "needs parallel.pipeline"),
+        ("optimizer.rates=1e-5", "one entry at a time"),
+        ("optimizer.rates.tower=fast", "optimizer.rates.tower=fast is not valid"),
+        ("model.vision=facebook/dinov2-small", "both model.vision and model.language"),
         ("missing.yaml", "Cannot read the recipe missing.yaml"),
     ],
 )
@@ -82,13 +85,26 @@ def test_a_bad_recipe_is_explained(tmp_path, text, message):
         parse_text(tmp_path, text)
 
 
+def test_rates_and_tokens_mean_the_same_in_arguments_a_recipe_and_the_saved_config(tmp_path):
+    config = parse_config(
+        ["optimizer.rates.Tower=2e-6", "optimizer.rates.layers.0=0", 'model.new_tokens=[[LOC],"a,b"]']
+    )
+    assert config.optimizer.rates == {"tower": 2e-6, "layers.0": 0} and config.model.new_tokens == ["[LOC]", "a,b"]
+    recipe = "optimizer:\n  rates:\n    tower: 2e-6\n    layers.0: 0\nmodel:\n  new_tokens: ['[LOC]', 'a,b']\n"
+    assert parse_text(tmp_path, recipe) == parse_text(tmp_path, yaml.safe_dump(asdict(config))) == config
+    assert parse_text(tmp_path, recipe, "optimizer.rates.tower=null").optimizer.rates == {"layers.0": 0}
+
+
 def test_every_key_is_documented():
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert [key for key in KEY_TYPES if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize(
     "recipe", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda path: path.parent.name + path.stem
 )
-def test_each_example_recipe_names_its_own_model(recipe):
-    assert f"-{recipe.stem.upper()}-" in parse_config([str(recipe)]).model.path
+def test_each_example_recipe_parses_and_one_named_for_a_size_has_that_model(recipe):
+    config = parse_config([str(recipe)])
+    assert config != parse_config([])
+    if recipe.stem.removesuffix("b").isdecimal():
+        assert f"-{recipe.stem.upper()}-" in config.model.path

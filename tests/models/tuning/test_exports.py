@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import megatron_patch
 from megatron_patch import api
+from megatron_patch.checkpoint.distributed import TensorReader
 from megatron_patch.errors import UserError
 from tests.models.tuning.peers import load, logits, relative_error, write_peft_adapter
 from tests.support import assert_same_tensors, edit_json, read_tensors, train
@@ -58,12 +59,27 @@ def test_only_what_was_targeted_changes(run):
 
 
 def test_frozen_weights_have_no_optimizer_state(run):
-    from megatron_patch.checkpoint.distributed import TensorReader
-
     reader, moment = TensorReader(run[1] / "checkpoints/step_0000004"), "optimizer.state.exp_avg."
     assert f"{moment}lora.model.layers.0.self_attn.q_proj.A" in reader
     for key in ("embedding.word_embeddings.weight", "decoder.layers.0.self_attention.linear_qkv.weight"):
         assert key in reader and moment + key not in reader
+
+
+def test_every_other_checkpoint_shares_its_frozen_files_and_each_stands_alone(noisy_models, chat_shards, tmp_path):
+    base = noisy_models("qwen2_5_vl", torch.bfloat16)
+    keys = f"{LORA} {SCHEDULE} run.save_every=1 run.keep=2 train.steps=5 train.precision=bf16"
+    train(base, chat_shards, tmp_path / "run", keys, nproc=2)
+    inodes = [(folder / "frozen/__0_0.distcp").stat() for folder in sorted(tmp_path.glob("run/checkpoints/step_*"))]
+    assert len({each.st_ino for each in inodes}) == 2
+    newest = (tmp_path / "run/checkpoints/step_0000005").rename(tmp_path / "moved")
+    assert (newest / "frozen/__0_0.distcp").stat().st_mtime < (
+        tmp_path / "run/checkpoints/step_0000004/.metadata"
+    ).stat().st_mtime
+    api.convert(str(newest), tmp_path / "merged")
+    assert_same_tensors(read_tensors(tmp_path / "merged"), read_tensors(tmp_path / "run/hf"))
+    for name, value in read_tensors(base).items():
+        changes = name.endswith(("q_proj.weight", "v_proj.weight", "qkv.weight"))
+        assert torch.equal(read_tensors(tmp_path / "merged")[name], value) != changes, name
 
 
 def test_a_run_resumes_exactly_with_no_lora_keys_and_in_another_layout(run, chat_shards, tmp_path):
