@@ -1,0 +1,53 @@
+"""What locator.json holds: enough to build a locator without its weights."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json, write_json
+
+FILE = "locator.json"
+FORMAT = 1
+TOKEN = "[LOC]"
+SIZE_KEYS = ("encoder", "query_size", "heat_width", "heat_heads")  #: the `locator.*` keys that it stores
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocatorShape:
+    token_id: int
+    hidden: int  #: the decoder's width
+    query_size: int = 512
+    heat_width: int = 256
+    heat_heads: int = 8
+    encoder: str | None = None  #: where the OWL-ViT came from; its weights are stored with the locator's
+    encoder_config: dict[str, Any] | None = None  #: transformers' OwlViTVisionConfig
+
+    def __post_init__(self) -> None:
+        # Cross-attention works at half the width, and the upscaler ends at an eighth of it.
+        if self.heat_width % 8 or self.heat_width % (2 * self.heat_heads):
+            raise UserError(
+                f"locator.heat_width={self.heat_width} must be a multiple of 8, and of twice "
+                f"locator.heat_heads={self.heat_heads}."
+            )
+
+    @property
+    def channels(self) -> int:
+        """The width of one cell of the feature grid."""
+        return self.encoder_config["hidden_size"] if self.encoder_config else self.hidden
+
+    def write(self, files: Path) -> None:
+        write_json(files / FILE, {"format": FORMAT, "token": TOKEN, **asdict(self)})
+
+
+def read_shape(files: Path) -> LocatorShape:
+    if not (files / FILE).is_file():
+        raise UserError(f"{files} has no {FILE}, so it cannot locate things. Train one with train.task=search.")
+    stored = read_json(files / FILE)
+    if (version := stored.pop("format", None)) != FORMAT:
+        raise UserError(f"{files / FILE} has format {version}, and this megatron-patch reads {FORMAT}. Upgrade it.")
+    stored.pop("token", None)
+    try:
+        return LocatorShape(**stored)
+    except (TypeError, ZeroDivisionError) as error:
+        raise UserError(f"{files / FILE} is damaged ({error}). Copy it again from the run that wrote it.") from None
