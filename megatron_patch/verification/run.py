@@ -12,7 +12,6 @@ from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.chat.batch import Batch
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.loading import open_loader
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.compare import Errors, compare
@@ -70,7 +69,7 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
 def _global_batch(task: ChatTask) -> list[Batch]:
     data, rows, size = task.config.data, task.config.train.global_batch_size, task.config.train.micro_batch_size
     if data.path is None:
-        encoder = ChatTaskEncoder(task.inputs, data.seq_length)
+        encoder = task.encoder(training=False)
         return [encoder.batch(list(some)) for some in itertools.batched(probe_samples(encoder, rows), size)]
     with as_dataset(data.path) as path:
         loader = open_loader(path, task.inputs, replace(data, workers=0), split="train", batch_size=size, repeat=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from megatron_patch.checkpoint.mapping import Rule, rename
@@ -24,7 +24,7 @@ class Adapter:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Adapter":
-        return cls(**stored | {"modules": tuple(stored["modules"]), "trained": tuple(stored["trained"])})
+        return replace(cls(**stored), modules=tuple(stored["modules"]), trained=tuple(stored["trained"]))
 
     @property
     def scale(self) -> float:

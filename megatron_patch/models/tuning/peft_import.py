@@ -134,6 +134,6 @@ def _with_token_rows(source: ModelSource, folder: Path, indices: Any, rows: Tens
     check_tensors(given, replace(source.mapping, rules=list(rules.values()), usual_name=str), False, folder)
 
     def stored_rows(table: str) -> dict[int, torch.Tensor]:
-        return dict(zip(ids, given.read(*rules[table].sources), strict=True)) if table in rules else {}
+        return dict(zip(ids, given.read(rules[table].rows[0].name), strict=True)) if table in rules else {}
 
     return with_rows(source, source.location.files, max(ids) + 1, ids, stored_rows)

@@ -52,7 +52,7 @@ class WithRows:
                 others.append(block)
         self._base.fill(others)
 
-    def _fill_table(self, key: str, pieces: list[tuple[Shape, torch.Tensor]]) -> None:
+    def _fill_table(self, key: str, pieces: Sequence[tuple[Shape, torch.Tensor]]) -> None:
         shape = self._shapes[key]
         for (first, _), data in pieces:
             data[max(shape[0] - first, 0) :] = 0

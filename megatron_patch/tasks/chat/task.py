@@ -19,6 +19,7 @@ from megatron_patch.models.tuning.plan import flop_estimate
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.loading import training_loader, validation_batches
 
@@ -41,6 +42,9 @@ class ChatTask(Task):
                 raise UserError("This family's tower has no drop path. Remove model.drop_path.")
             self._build = partial(self._build, drop_path=rate)
 
+    def encoder(self, training: bool) -> ChatTaskEncoder:
+        return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
+
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Batch]:
         train = self.config.train
         return training_loader(
@@ -53,13 +57,20 @@ class ChatTask(Task):
             dp_size=dp_size,
             seed=train.seed,
             estimate=self.estimate,
+            encoder=self.encoder(training=True),
             exchange=between_loaders(dp_rank, dp_size, self.config.runtime.timeout_minutes),
         )
 
     def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[Batch]]:
-        size = self.config.train.micro_batch_size
+        size, encoder = self.config.train.micro_batch_size, self.encoder(training=False)
         return validation_batches(
-            data, self.inputs, self.config.data, micro_batch_size=size, dp_rank=dp_rank, dp_size=dp_size
+            data,
+            self.inputs,
+            self.config.data,
+            micro_batch_size=size,
+            dp_rank=dp_rank,
+            dp_size=dp_size,
+            encoder=encoder,
         )
 
     def micro_batch(self, batch: Batch | None) -> MicroBatch:

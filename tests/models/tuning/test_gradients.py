@@ -98,7 +98,8 @@ def test_verify_checks_a_new_adapter_and_new_rows(noisy_models):
             ("visual.blocks.1.", "visual.merger", "model.layers", "model.norm"),
         ),
         (  # the last stage has nothing to train
-            "model.freeze=[tower,decoder,embeddings,head] parallel.pipeline=2 parallel.overlap=true train.recompute=full",
+            "model.freeze=[tower,decoder,embeddings,head] parallel.pipeline=2 parallel.overlap=true"
+            " train.recompute=full",
             4,
             ("visual.merger",),
         ),
