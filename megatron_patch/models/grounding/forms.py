@@ -39,7 +39,8 @@ class Grounding(ABC):
         pieces = (self._inline(item) if isinstance(item, Located) else item for item in items)
         joined: list[str | Slot] = []
         for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str)):
-            joined += ["".join(map(str, group))] if is_text else group
+            run = list(group)
+            joined += ["".join(map(str, run))] if is_text else run
         return tuple(joined)
 
     def read(self, text: str, image: Visual) -> list[Found]:

@@ -7,13 +7,14 @@ from pathlib import Path
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.balance import Exchange
 from megatron_patch.data.batches import BatchLoader
-from megatron_patch.data.datasets.opening import open_dataset, require_dataset
+from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.rows import RowJobs
 from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.sample import TokenizedSample
+from megatron_patch.tasks.validation import validation_loaders
 
 #: The work of training on samples of these lengths, with this many labels and these frames (patches high and wide).
 type Estimate = Callable[[list[int], int, list[tuple[int, int]]], float]
@@ -77,24 +78,7 @@ def validation_batches(
     dp_size: int,
     encoder: ChatTaskEncoder | None = None,
 ) -> dict[str, BatchLoader[Batch]]:
-    """Per dataset, this rank's share of the validation samples, which may be none. Each can be iterated again.
-
-    They are read in the calling process, so that a rank never has more than `data.workers` workers.
-    """
+    """Per dataset, this rank's share of the validation samples, which may be none. Each can be iterated again."""
     config.validate()
-    dataset = open_dataset(data, "val", config.swap_red_blue)
-    if dataset is None:
-        return {}
     encoder = encoder or ChatTaskEncoder(inputs, config.seq_length, augment=False)
-    return {
-        name: BatchLoader(
-            RowJobs(part, encoder, seed=0, shuffle=False),
-            batch_size=micro_batch_size,
-            workers=0,
-            repeat=False,
-            max_skipped=None,
-            rank=dp_rank,
-            ranks=dp_size,
-        )
-        for name, part in dataset.parts().items()
-    }
+    return validation_loaders(data, encoder, micro_batch_size, dp_rank, dp_size, config.swap_red_blue)

@@ -4,12 +4,12 @@ The template sees a numbered mark in place of each text. So it cannot alter or s
 as the template's, and the place of every answer is known without counting header tokens.
 """
 
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, takewhile
 
 from jinja2 import TemplateError
 
@@ -89,7 +89,7 @@ class ChatTemplate:
         start = rendered.index(MARK.format(marks[0]))
         header = self._generation_prompt.partition("<think>")[0] if self._thinks else ""
         if header and (place := rendered.rfind(header, after, start)) >= 0:
-            start = place + len(commonprefix([rendered[place:start], self._generation_prompt]))
+            start = place + _shared_length(rendered[place:start], self._generation_prompt)
         last = MARK.format(marks[-1])
         end_token = self._splitter.search(rendered, rendered.index(last) + len(last))
         if end_token is None or end_token[0] not in self._control_tokens:
@@ -111,7 +111,7 @@ class ChatTemplate:
     @cached_property
     def _generation_prompt(self) -> str:
         with_prompt, without = (self._render(_ONE_EXCHANGE[:1], prompt) for prompt in (True, False))
-        return with_prompt.removeprefix(commonprefix([with_prompt, without]))
+        return with_prompt[_shared_length(with_prompt, without) :]
 
     def _render(self, turns: Sequence[MarkedTurn], prompt: bool) -> str:
         if not self._inputs.chat_template:
@@ -136,6 +136,10 @@ class ChatTemplate:
                 f"the chat template drops or reorders its media: it writes {len(written)} placeholders for the "
                 f"{len(given)} in its {' and '.join(roles)} turns"
             )
+
+
+def _shared_length(one: str, other: str) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def _without_labels_around_media(items: list[Segment | _Gap | None]) -> list[Segment | _Gap | None]:

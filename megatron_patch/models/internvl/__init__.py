@@ -1,0 +1,1 @@
+"""InternVL, in both checkpoint formats."""

@@ -1,0 +1,127 @@
+"""What the chat task needs from InternVL, in either checkpoint format."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.data.media.patch_format import PatchFormat
+from megatron_patch.data.media.pixels import Member, patchify
+from megatron_patch.data.media.visual import Modality, Visual
+from megatron_patch.data.record import ImageEntry, Settings, Slot, Turn, VideoEntry
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json
+from megatron_patch.models.common.processor import Triple, reading_files
+from megatron_patch.models.grounding.forms import BoxTags, Grounding
+from megatron_patch.models.internvl.input_settings import for_run
+from megatron_patch.models.internvl.processor_files import NativeFiles, OriginalFiles
+from megatron_patch.models.internvl.styles import (
+    CONTEXT,
+    IMAGE_END,
+    IMAGE_START,
+    STYLES,
+    VIDEO,
+    adds_bos,
+    chat_template,
+)
+from megatron_patch.models.internvl.tiles import TileFormat, load_tiles
+from megatron_patch.models.internvl.tiling import MERGE
+from megatron_patch.models.internvl.tokenizer import load_tokenizer
+
+_PICTURE = IMAGE_START + CONTEXT + IMAGE_END
+
+
+class InternVLInputs:
+    grounding: Grounding = BoxTags(scale=1000)
+
+    def __init__(self, folder: Path, data: DataConfig) -> None:
+        data.validate()
+        folder = Path(folder)
+        with reading_files(folder):
+            self.tokenizer = tokenizer = load_tokenizer(folder)
+            original = read_json(folder / "config.json").get("model_type") == "internvl_chat"
+            self._files = OriginalFiles(folder) if original else NativeFiles(folder, tokenizer)
+        self.settings = for_run(self._files.settings, data)
+        self._tiling = self.settings.tiling
+        style = STYLES[self.settings.style] if self.settings.style else None
+        self._strips = bool(original and style and style.strips)
+
+        added = tokenizer.get_added_vocab()
+        needed = {IMAGE_START, IMAGE_END, CONTEXT, *(style.tokens if style else ())}
+        if missing := sorted(needed - added.keys()):
+            raise UserError(
+                f"The tokenizer of {folder} lacks {', '.join(missing)}. Copy the tokenizer files that belong to this "
+                f"model{', or choose another data.conversation_style' * original}."
+            )
+        if isinstance(self._files, NativeFiles):
+            self._files.check_context_id(added[CONTEXT])
+            self.chat_template, bos = self._files.template, adds_bos(tokenizer)
+        else:
+            assert style and self.settings.style
+            self.chat_template = chat_template(self.settings.style, newline=False)
+            bos = style.starts_with_bos(tokenizer)
+        self.start_ids: tuple[int, ...] = (tokenizer.bos_token_id,) if bos else ()
+        self.media_marks: dict[str, Modality] = {CONTEXT: "image", VIDEO: "video"}
+        self.placeholder_ids: dict[Modality, int] = {"image": added[CONTEXT], "video": added[CONTEXT]}
+        self.end_of_document_id: int = added.get("<|endoftext|>", tokenizer.eos_token_id)
+        # A template may put a role's token together from pieces, and then it does not show in its text.
+        others = (VIDEO, "<|endoftext|>", *(token for each in STYLES.values() for token in each.tokens))
+        self.control_ids = frozenset(added[name] for name in (*needed, *others) if name in added)
+
+        self.pixel_mean, self.pixel_std = _in_levels(self.settings.mean), _in_levels(self.settings.std)
+        self.patch_format: PatchFormat = TileFormat(
+            self._tiling.patch_size, 1, self.pixel_mean, self.pixel_std, side=self._tiling.side
+        )
+
+    def arrange(self, turn: Turn) -> Turn:
+        """In OpenGVLab's trainer, a single image that the text does not mark comes first, on a line of its own."""
+        if not self._tiling.original:
+            return turn
+        parts = list(turn.parts)
+        match parts:
+            case [Slot("image"), str(text)] if turn.role == "user" and not text.startswith("\n"):
+                parts[1] = "\n" + text
+        if self._strips and turn.role != "system" and parts:
+            parts[0] = parts[0].lstrip() if isinstance(parts[0], str) else parts[0]
+            parts[-1] = parts[-1].rstrip() if isinstance(parts[-1], str) else parts[-1]
+        return replace(turn, parts=tuple(parts))
+
+    def media_plans(
+        self,
+        entries: Sequence[ImageEntry | VideoEntry],
+        settings: Settings | None = None,
+        rng: random.Random | None = None,
+    ) -> Iterator[list[Visual]]:
+        tiling = self._tiling
+        if settings and settings.max_tiles is not None:
+            tiling = replace(tiling, max_tiles=settings.max_tiles, fixed_tiles=True)
+        if settings and settings.augment is not None:
+            tiling = replace(tiling, augment=settings.augment)
+        return tiling.plans(entries, rng.getrandbits(64) if rng else None)
+
+    def lay_out(self, visual: Visual, in_document: bool = False) -> str:
+        if visual.modality == "image":
+            return _PICTURE
+        return "\n".join(f"Frame{number + 1}: {_PICTURE}" for number in range(visual.grid[0]))
+
+    def frames(self, visual: Visual, members: Mapping[str, Member]) -> list[torch.Tensor]:
+        return load_tiles(visual, members, self._tiling, background=tuple(map(int, self.pixel_mean)))
+
+    def write_patches(self, visual: Visual, frames: list[torch.Tensor], out: torch.Tensor) -> None:
+        patchify(frames, self._tiling.patch_size, MERGE, 1, out)
+
+    def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
+        return np.tile(np.arange(len(ids), dtype=np.int64), (3, 1))
+
+    def export_patches(self) -> dict[str, dict[str, Any]]:
+        return self._files.patches(self.settings)
+
+
+def _in_levels(shares: Triple) -> Triple:
+    red, green, blue = shares
+    return 255 * red, 255 * green, 255 * blue
