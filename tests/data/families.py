@@ -13,6 +13,7 @@ from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from tests.data.samples import tiny_folder
 
 SIDE = 56  # of an InternVL tile, which then has four tokens
+UNTILED = {"dynamic_image_size": False}
 INTERNVL_TOKENS = "<img> </img> <IMG_CONTEXT> <ref> </ref> <box> </box> <|system|> <|user|> <|assistant|> <|end|>"
 #: Writes what the template of the released checkpoints in transformers' format does.
 NATIVE_TEMPLATE = CHAT_TEMPLATE.replace(

@@ -2,10 +2,8 @@
 
 import io
 import math
-import pickle
-import pickletools
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +13,7 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.limits import check_size
 from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
+from megatron_patch.data.sources.pickles import unpickle
 from megatron_patch.data.sources.row import (
     MAX_IMAGE_BYTES,
     MAX_NESTING,
@@ -54,7 +53,7 @@ def decode_file(name: str, content: bytes) -> Any:
         if suffix in JSON_SUFFIXES:
             return parse_row(content.decode("utf-8-sig"))
         if suffix in _PICKLE_SUFFIXES:
-            return _Plain().of(_unpickle(content))
+            return _Plain().of(unpickle(content))
         if suffix == ".npy":
             return _Plain().of(np.load(io.BytesIO(content), allow_pickle=False))
         if suffix == ".pth":
@@ -73,19 +72,6 @@ def encode_pixels(pixels: torch.Tensor) -> bytes:
     file = io.BytesIO()
     Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy()).save(file, "PPM")
     return file.getvalue()
-
-
-class _NoClasses(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise RowError("refused pickle", f"a pickle names {module}.{name}, and only plain lists and bytes are read")
-
-
-def _unpickle(content: bytes) -> Any:
-    # The unpickler builds everything before it can be counted, and sizes its memo by the largest index it meets.
-    for count, (operation, argument, _) in enumerate(pickletools.genops(content)):
-        if count > 2 * MAX_ROW_VALUES or (operation.name.endswith("PUT") and int(argument or 0) > MAX_ROW_VALUES):
-            raise row_too_large()
-    return _NoClasses(io.BytesIO(content)).load()
 
 
 class _Plain:

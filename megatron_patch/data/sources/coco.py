@@ -1,8 +1,6 @@
 """Datasets whose rows are spread over two tables: COCO captions, and VQAv2's questions and annotations."""
 
-import json
 import re
-import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -10,89 +8,40 @@ from typing import Any
 
 from megatron_patch.data.sources.fields import as_id
 from megatron_patch.data.sources.json_files import outline, rows_under
-from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.row import Row, RowError, Source
+from megatron_patch.data.sources.tables import Outline, Table, first_has, keyed
 from megatron_patch.errors import UserError
-
-Outline = dict[str, Any]
-
-
-def _first_has(found: Outline, table: str, *names: str) -> bool:
-    rows = found.get(table)
-    return isinstance(rows, list) and bool(rows) and isinstance(rows[0], dict) and set(names) <= rows[0].keys()
 
 
 def is_coco(found: Outline) -> bool:
-    return _first_has(found, "images", "id") and _first_has(found, "annotations", "image_id")
+    return first_has(found, "images", "id") and first_has(found, "annotations", "image_id")
 
 
 def is_questions(found: Outline) -> bool:
-    return _first_has(found, "questions", "question_id", "image_id")
+    return first_has(found, "questions", "question_id", "image_id")
 
 
 def is_answers(found: Outline) -> bool:
-    return _first_has(found, "annotations", "question_id", "answers") and "question" not in found["annotations"][0]
-
-
-def _entry(row: Row, key: str) -> tuple[str, dict[str, Any]]:
-    assert isinstance(row.content, str)
-    fields = parse_row(row.content)
-    value = as_id(fields.get(key)) if isinstance(fields, dict) else None
-    if value is None:
-        raise RowError("missing field", f"the entry has no `{key}`. Add it.")
-    return value, fields
-
-
-class _Table:
-    """One table by key. It lies in a temporary file, since it may not fit in memory."""
-
-    def __init__(self, path: Path, table: str, key: str) -> None:
-        self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, text TEXT, line INTEGER, used INTEGER)")
-        for row in rows_under(path, table):
-            try:
-                value, _ = _entry(row, key)
-                self._database.execute(
-                    "INSERT INTO entries VALUES (?, ?, ?, 0)", (json.dumps(value), row.content, row.line)
-                )
-            except RowError as error:
-                raise UserError(f"{path}, line {row.line}: {error}") from None
-            except sqlite3.IntegrityError:
-                raise UserError(
-                    f"{path}, line {row.line}: two entries of `{table}` have the {key} {value}, "
-                    "so rows that refer to it are ambiguous. Give each its own."
-                ) from None
-
-    def take(self, key: str) -> dict[str, Any] | None:
-        stored = (json.dumps(key),)
-        self._database.execute("UPDATE entries SET used = 1 WHERE key = ?", stored)
-        found = self._database.execute("SELECT text FROM entries WHERE key = ?", stored).fetchone()
-        return parse_row(found[0]) if found else None
-
-    def unused(self) -> Iterator[str]:
-        return (json.loads(key) for (key,) in self._database.execute("SELECT key FROM entries WHERE NOT used"))
-
-    def close(self) -> None:
-        self._database.close()
+    return first_has(found, "annotations", "question_id", "answers") and "question" not in found["annotations"][0]
 
 
 def caption_source(path: Path, found: Outline) -> Source:
     first = found["annotations"][0]
     if "caption" not in first and first.keys() - {"id", "image_id"}:
         raise UserError(
-            f"{path} is a COCO file without captions: its annotations hold "
-            f"{', '.join(first)}. Give a captions file, such as captions_train2017.json."
+            f"{path} is a COCO file without captions or boxes: its annotations hold "
+            f"{', '.join(first)}. Give a file such as captions_train2017.json or instances_train2017.json."
         )
     subset = re.search(r"(train|val|test)\d{4}", path.name)
     return Source(path, _caption_rows(path), subfolders=(subset[0],) if subset else ())
 
 
 def _caption_rows(path: Path) -> Iterator[Row]:
-    with closing(_Table(path, "images", "id")) as images:
+    with closing(Table.under(path, "images", "id")) as images:
         for row in rows_under(path, "annotations"):
             fields: dict[str, Any] = {}
             try:
-                image_id, fields = _entry(row, "image_id")
+                image_id, fields = keyed(row, "image_id")
                 name = (images.take(image_id) or {}).get("file_name")
                 if not name:
                     raise RowError("missing media", f"`images` gives no file_name for the id {image_id}. Add it.")
@@ -143,15 +92,15 @@ def _other_half(path: Path, halves: dict[Path, Outline]) -> tuple[Path, Outline]
 def _vqa_rows(questions: Path, answers: Path, subset: str | None) -> Iterator[Row]:
     # Images of 2014 and 2015 carry their subset's name; those of 2017 are bare numbers.
     prefix = f"COCO_{subset}_" if subset and not subset.endswith("2017") else ""
-    with closing(_Table(answers, "annotations", "question_id")) as annotations:
+    with closing(Table.under(answers, "annotations", "question_id")) as annotations:
         for row in rows_under(questions, "questions"):
             question_id = None
             try:
-                question_id, fields = _entry(row, "question_id")
+                question_id, fields = keyed(row, "question_id")
                 annotation = annotations.take(question_id)
                 if annotation is None:
                     raise RowError("no answer", f"{answers.name} has no entry for this question_id. Add it.")
-                image_id, _ = _entry(row, "image_id")
+                image_id, _ = keyed(row, "image_id")
                 if as_id(annotation.get("image_id")) not in (None, image_id):
                     raise RowError("ambiguous row", f"{answers.name} gives this question another image. Correct it.")
                 yield row._replace(content={"image": f"{prefix}{image_id:0>12}.jpg", **annotation, **fields})

@@ -41,6 +41,8 @@ def read_mask(value: Any, what: str) -> tuple[Mask | None, tuple[int, int] | Non
     """The mask, and the width and height that an RLE is made for."""
     if is_empty(value):
         return None, None
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):  # as in RefCLEF
+        value = value[0]
     if isinstance(value, list):
         polygons = value if isinstance(value[0], list) else [value]
         return Mask(polygons=tuple(as_coordinates(each, f"a polygon of {what}") for each in polygons)), None

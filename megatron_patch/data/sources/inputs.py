@@ -9,6 +9,8 @@ from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.fields import PROMPTS
 from megatron_patch.data.sources.json_text import open_text, require_utf8
+from megatron_patch.data.sources.regions import refcoco, sa1b, visual_genome
+from megatron_patch.data.sources.regions.coco_style import coco_style_source
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
 from megatron_patch.errors import UserError, did_you_mean
 
@@ -18,21 +20,42 @@ _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images
 
 
 def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bool = False) -> list[Source]:
-    """The inputs in order, with a VQAv2 pair joined into one and a meta file replaced by the files that it lists."""
+    """The inputs in order, with files that belong together joined, and a meta file replaced by those that it lists."""
     _require_distinct_files(inputs)
-    opened = {path: _open(path) for path in inputs}
+    joined = _joined_sources(inputs)
+    taken = {file.resolve() for source in joined.values() for file in (source.path, *source.companions)}
+    opened = {path: _open(path) for path in inputs if path.resolve() not in taken}
     outlines = {path: found for path, found in opened.items() if isinstance(found, dict)}
     halves = {path: found for path, found in outlines.items() if coco.is_questions(found) or coco.is_answers(found)}
-    pairs = coco.vqa_sources(halves)
+    joined |= coco.vqa_sources(halves)
+
+    def open_listed(path: Path) -> Source:
+        return _joined_sources([path]).get(path) or _source(path, _open(path), as_regions)
+
     sources = []
-    for path, found in opened.items():
-        if path in halves:
-            sources += [pairs[path]] if path in pairs else []
-        elif isinstance(found, dict) and internvl.is_meta(found):
-            sources += internvl.listed_sources(path, found, media_roots, lambda file: _source(file, _open(file)))
-        else:
-            sources.append(_source(path, found))
+    for path in inputs:
+        if path in joined:
+            sources.append(joined[path])
+        elif path in outlines and internvl.is_meta(outlines[path]):
+            sources += internvl.listed_sources(path, outlines[path], media_roots, open_listed)
+        elif path in opened and path not in halves:
+            sources.append(_source(path, opened[path], as_regions))
     return sources
+
+
+def _joined_sources(inputs: Sequence[Path]) -> dict[Path, Source]:
+    """The region datasets that span several files, by their main file."""
+    sources = [sa1b.captioned_source(inputs)]
+    for path in inputs:
+        if refcoco.is_references(path):
+            sources.append(refcoco.references_source(path, inputs))
+        elif _suffix(path) == ".json" and visual_genome.is_descriptions(path):
+            sources.append(visual_genome.descriptions_source(path, inputs))
+    return {source.path: source for source in sources if source}
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _require_distinct_files(inputs: Sequence[Path]) -> None:
@@ -54,7 +77,7 @@ def _require_distinct_files(inputs: Sequence[Path]) -> None:
 
 def _open(path: Path) -> Iterator[Row] | dict[str, Any]:
     """A file's rows, or the outline of the one object that holds them."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = _suffix(path)
     if suffix in _OTHER_FORMATS:
         raise UserError(f"{path}: {suffix} files cannot be sharded. Convert it to JSON, JSON Lines or Parquet.")
     if suffix == ".parquet":
@@ -78,11 +101,11 @@ def _holds_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_row(value[0])
 
 
-def _source(path: Path, found: Iterator[Row] | dict[str, Any]) -> Source:
+def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_regions: bool) -> Source:
     if not isinstance(found, dict):
-        return Source(path, found)
+        return Source(path, found, subfolders=("images",) if as_regions else ())  # as in SBU
     if coco.is_coco(found):
-        return coco.caption_source(path, found)
+        return coco_style_source(path, found, as_regions) or coco.caption_source(path, found)
     tables = [key for key, value in found.items() if _holds_rows(value)]
     if len(tables) > 1:
         raise UserError(f"{path} holds rows under {' and '.join(tables)}. Write the ones to train on as one list.")

@@ -1,6 +1,6 @@
 """The ways a JSON file holds rows: one a line, in a list, one after another, or in a list under a key."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
@@ -24,7 +24,7 @@ def layout(path: Path) -> Literal["lines", "list", "objects"]:
         return "lines" if first.endswith("}") and next(filled, "").startswith("{") else "objects"
 
 
-def line_rows(path: Path) -> Iterator[Row]:
+def line_rows(path: Path) -> Generator[Row]:
     with open_text(path) as (text, progress):
         for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
             if len(line) > MAX_ROW_SIZE and not line.endswith("\n"):
@@ -46,7 +46,7 @@ def _next_row(stream: JsonStream, progress: Callable[[], float]) -> Row:
     return Row(text, len(text), progress(), line)
 
 
-def streamed_rows(path: Path) -> Iterator[Row]:
+def streamed_rows(path: Path) -> Generator[Row]:
     """The elements of a list, or objects that follow one another over any number of lines."""
     with open_text(path) as (text, progress):
         stream = JsonStream(path, text)

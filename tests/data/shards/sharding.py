@@ -35,6 +35,12 @@ def write_rows(path, rows):
     return path
 
 
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value), encoding="utf-8")
+    return path
+
+
 def read_samples(root, split="train"):
     samples = {}
     for shard in yaml.safe_load((root / ".nv-meta/split.yaml").read_text())["split_parts"][split]:

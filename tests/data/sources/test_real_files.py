@@ -51,7 +51,7 @@ def test_real_videos_keep_their_bytes_and_rates(fixtures, tmp_path):
         ("qwen-vl-finetune/demo/video.json", "missing media .3.*v_7bUu05RIksU.mp4"),
         ("internvl/coco_caption.json", "coco_karpathy_train_567k.jsonl, does not exist"),
         ("internvl/internvl_1_2_finetune.json", "vision_cap100k.jsonl, does not exist"),
-        ("coco/test_coco.json", "COCO file without captions"),
+        ("coco/test_coco.json", "4 read, 1 written, 3 rejected"),
     ],
 )
 def test_real_files_that_cannot_train_say_why(fixtures, tmp_path, name, message):
