@@ -71,7 +71,7 @@ class TrainConfig:
 class OptimizerConfig:
     lr: Amount = 1e-5
     min_lr: Amount = 0.0
-    schedule: Literal["cosine", "constant"] = "cosine"
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: Whole | None = None  #: 3% of the run by default
     weight_decay: Amount = 0.01
     beta1: Fraction = 0.9

@@ -17,6 +17,7 @@ from megatron_patch.checkpoint.manifest import (
     checkpoint_path,
     saved_checkpoints,
 )
+from megatron_patch.config.data import TILE_KEYS
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside
@@ -32,6 +33,7 @@ ROW_KEYS = (
     "video_max_pixels",
     "video_max_frames",
     "video_fps",
+    *TILE_KEYS,
 )
 #: The checkpoint holds what these made, so they may be left out when a run resumes.
 START_KEYS = ("model.new_tokens", "model.vision", "model.language", "model.projector", "model.image_size", "lora.path")

@@ -1,7 +1,6 @@
 """The folder of a run: who holds it, its configuration, and the shards made for it."""
 
 import fcntl
-import hashlib
 import os
 import shutil
 import socket
@@ -14,9 +13,7 @@ import yaml
 
 from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.config.schema import Config
-from megatron_patch.data.annotations import is_annotation_file
-from megatron_patch.data.shards.write import write_dataset
-from megatron_patch.data.sources.inputs import open_sources
+from megatron_patch.data.run_shards import run_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, set_aside, write_json, write_text
 
@@ -78,25 +75,8 @@ class RunFolder:
 
     def dataset(self, config: Config, resuming: bool) -> str:
         """`data.path`, or the shards of it if it is an annotation file."""
-        assert config.data.path is not None
-        source, shards, before = Path(config.data.path), self.path / "shards", self._stamp.get("sharded")
-        if before and before["path"] == config.data.path and not source.exists() and shards.exists():
-            return str(shards)
-        if not is_annotation_file(config.data.path):
-            return config.data.path
-        files = dict.fromkeys([source, *(listed.path for listed in open_sources([source], ()))])  # a meta file has more
-        identity = [*map(_digest, files), config.data.val_fraction]
-        if before and before["identity"] != identity and resuming:
-            raise UserError(
-                f"This run cannot resume on other data: {source} or data.val_fraction changed since it was sharded. "
-                "Change it back, or use a new run.dir."
-            )
-        if not (before and before["identity"] == identity and shards.exists()):
-            self._note(sharded=None)
-            shutil.rmtree(shards, ignore_errors=True)
-            print(write_dataset([source], shards, val_fraction=config.data.val_fraction).summary(), flush=True)
-            self._note(sharded={"path": config.data.path, "identity": identity})
-        return str(shards)
+        before = self._stamp.get("sharded")
+        return run_dataset(config.data, self.path / "shards", before, lambda made: self._note(sharded=made), resuming)
 
     def _take_lock(self) -> None:
         # A POSIX lock ends with its process, is not inherited by loader workers, and works across NFS clients.
@@ -111,8 +91,3 @@ class RunFolder:
             print(f"warning: cannot lock {self.path} ({error.strerror}), so a second run there would go unnoticed.")
         os.ftruncate(self._lock, 0)
         os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -25,4 +25,5 @@ def learning_rate(config: OptimizerConfig, step: int, total_steps: int) -> float
     if config.schedule == "constant":
         return config.lr
     decayed = (step - 1 - warmup) / (total_steps - warmup)
-    return config.min_lr + (config.lr - config.min_lr) * (1 + math.cos(math.pi * decayed)) / 2
+    left = 1 - decayed if config.schedule == "linear" else (1 + math.cos(math.pi * decayed)) / 2
+    return config.min_lr + (config.lr - config.min_lr) * left
