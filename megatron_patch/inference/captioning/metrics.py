@@ -1,0 +1,115 @@
+"""CIDEr-D, BLEU and ROUGE-L, as the COCO caption benchmark defines them."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+ORDERS = (1, 2, 3, 4)
+CIDER_SIGMA = 6.0
+ROUGE_BETA = 1.2
+
+type Words = Sequence[str]
+type Grams = Counter[tuple[str, ...]]
+
+_CLITIC = r"(?:n't|'(?:s|m|d|re|ve|ll))\b"
+_TOKEN = re.compile(
+    rf"""
+    (?:[a-z]\.){{2,}}(?!\w) | (?:mrs?|ms|dr|st|jr|sr|mt|ave|blvd|rd|inc|co|corp|ltd|etc|vs)\.(?!\w) | no\.(?=\s?\d)
+    | (?:can(?=not\b)|(?:gon|wan)(?=na\b)|got(?=ta\b))
+    | \d*(?:[.,:]\d+)+(?:-\w+)*
+    | {_CLITIC} | 'n' | '\d0s | [od]'\w{{2,}}
+    | (?:(?!n't\b)\w)+(?:(?:[-/]|\.(?=[a-z]))\w+)*
+    | [!?]{{2,}}
+    | [^\s\w.,:;!?'"`-]
+    """,
+    re.VERBOSE,
+)
+_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2026", "''\"\",,,")
+
+
+def tokenize(text: str) -> list[str]:
+    """Like the Penn Treebank's rules: lower case, clitics apart, hyphens and numbers whole, and no punctuation.
+
+    Brackets stay, as they do in the benchmark.
+    """
+    return _TOKEN.findall(text.lower().translate(_PLAIN))
+
+
+def score(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Times 100, as they are published. Each candidate needs at least one reference."""
+    if not candidates or len(candidates) != len(references) or not all(references):
+        raise ValueError("scoring needs candidates, each with at least one reference")
+    words = [tokenize(text) for text in candidates]
+    wanted = [[tokenize(text) for text in texts] for texts in references]
+    scores = {"CIDEr-D": cider_d(words, wanted)}
+    scores |= {f"BLEU-{order}": value for order, value in zip(ORDERS, bleu(words, wanted), strict=True)}
+    scores["ROUGE-L"] = fmean(map(rouge_l, words, wanted))
+    return {name: 100 * value for name, value in scores.items()}
+
+
+def cider_d(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> float:
+    """N-grams are weighted by their rarity among these very references, so a single candidate scores 0."""
+    frequency: Grams = Counter()
+    for own in references:
+        frequency.update({gram for words in own for order in ORDERS for gram in _grams(words, order)})
+
+    def weights(words: Words, order: int) -> dict[tuple[str, ...], float]:
+        counts = _grams(words, order)
+        return {gram: count * math.log(len(references) / (frequency[gram] or 1)) for gram, count in counts.items()}
+
+    def similarity(candidate: Words, reference: Words, order: int) -> float:
+        given, wanted = weights(candidate, order), weights(reference, order)
+        shared = sum(min(given[gram], weight) * weight for gram, weight in wanted.items() if gram in given)
+        penalty = math.exp(-((len(candidate) - len(reference)) ** 2) / (2 * CIDER_SIGMA**2))
+        return shared and penalty * shared / (math.hypot(*given.values()) * math.hypot(*wanted.values()))
+
+    return 10 * fmean(
+        fmean(similarity(candidate, reference, order) for reference in own for order in ORDERS)
+        for candidate, own in zip(candidates, references, strict=True)
+    )
+
+
+def bleu(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> list[float]:
+    """Over the whole corpus, for each order. A candidate's length is judged by the reference closest to it."""
+    matched: Counter[int] = Counter()
+    offered: Counter[int] = Counter()
+    wanted_length = 0
+    for candidate, own in zip(candidates, references, strict=True):
+        wanted_length += min((abs(len(words) - len(candidate)), len(words)) for words in own)[1]
+        for order in ORDERS:
+            most: Grams = Counter()
+            for words in own:
+                most |= _grams(words, order)
+            given = _grams(candidate, order)
+            matched[order] += (given & most).total()
+            offered[order] += given.total()
+    brevity = math.exp(min(1 - wanted_length / offered[1], 0)) if offered[1] else 0.0
+    # The benchmark's own smoothing.
+    precisions = [(matched[order] + 1e-15) / (offered[order] + 1e-9) for order in ORDERS]
+    return [brevity * math.prod(precisions[:order]) ** (1 / order) for order in ORDERS]
+
+
+def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
+    """The best precision and the best recall may come from different references."""
+    shared = [(length, len(words)) for words in references if (length := _common_subsequence(candidate, words))]
+    if not shared:
+        return 0.0
+    precision = max(length for length, _ in shared) / len(candidate)
+    recall = max(length / whole for length, whole in shared)
+    return (1 + ROUGE_BETA**2) * precision * recall / (recall + ROUGE_BETA**2 * precision)
+
+
+def _grams(words: Words, order: int) -> Grams:
+    return Counter(zip(*(words[start:] for start in range(order)), strict=False))
+
+
+def _common_subsequence(first: Words, second: Words) -> int:
+    above = [0] * (len(second) + 1)
+    for word in first:
+        row = [0]
+        for column, other in enumerate(second):
+            row.append(above[column] + 1 if word == other else max(row[-1], above[column + 1]))
+        above = row
+    return above[-1]

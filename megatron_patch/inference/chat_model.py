@@ -1,0 +1,142 @@
+"""A chat model in transformers, fed by the encoder that training uses."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.nn.functional import cross_entropy
+from transformers import GenerationConfig
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.data.media.pixels import Member, from_pillow
+from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
+from megatron_patch.data.skips import Skip
+from megatron_patch.errors import UserError
+from megatron_patch.inference.decoding import Decoding
+from megatron_patch.inference.sampling import samplers
+from megatron_patch.models.locate import context_length
+from megatron_patch.models.pretrained import load_pretrained
+from megatron_patch.models.source import ModelSource
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.sample import EncodedSample, TokenizedSample
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    reasoning: str | None  #: what stood in a <think> block before it
+    tokens: int  #: with the end token
+    finished: bool  #: False if it was cut at the limit
+
+
+class ChatModel:
+    def __init__(
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, data: DataConfig | None = None
+    ) -> None:
+        """Media shrink to fit `data.seq_length`, as in training. A prompt that cannot may fill the model's context."""
+        self.source, self.dtype, self.device = source, dtype, device
+        context = context_length(source.location)
+        self.data = data or DataConfig(seq_length=context)
+        self.inputs: ChatInputs = source.location.family.inputs(source.location.files, self.data)
+        self.encoder = ChatTaskEncoder(self.inputs, self.data.seq_length, augment=False)
+        self._roomy_encoder = cache(lambda: ChatTaskEncoder(self.inputs, max(context, self.data.seq_length), False))
+
+    @cached_property
+    def model(self) -> Any:
+        """Loaded on first use, so that faults of the input show first. Only its stop tokens are kept of its defaults."""
+        model = load_pretrained(self.source, self.dtype, self.device).eval()
+        own = model.generation_config.eos_token_id
+        stops = [*self.encoder.stop_ids, *([own] if isinstance(own, int) else own or [])]
+        model.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=self.inputs.end_of_document_id)
+        return model
+
+    def prompt(self, key: str, record: Record, members: Mapping[str, Member]) -> EncodedSample:
+        """All that comes before the record's last answer. Raises Skip or MediaError."""
+        return self.encoder.add_pixels(self._fitted(lambda encoder: encoder.prompt(key, record)), members)
+
+    @torch.inference_mode()
+    def generate(self, prompts: Sequence[EncodedSample], decoding: Decoding) -> list[Answer]:
+        arguments = self.arguments(prompts)
+        written = self.model.generate(
+            **arguments,
+            max_new_tokens=decoding.max_new_tokens,
+            repetition_penalty=float(decoding.repetition_penalty),
+            logits_processor=samplers(decoding, [prompt.__key__ for prompt in prompts], self.device),
+        )
+        return list(map(self._answer, prompts, written[:, arguments["input_ids"].shape[1] :].tolist()))
+
+    def arguments(self, samples: Sequence[EncodedSample]) -> dict[str, Any]:
+        """For the transformers model: on its device, padded on the left, and without labels."""
+        arguments = self.encoder.batch(list(samples)).to_transformers()
+        del arguments["labels"]
+        for row, sample in enumerate(samples):
+            # The padding is masked, but a repetition penalty counts it. So it is a token that the row has anyway.
+            arguments["input_ids"][row, len(sample.text) :] = int(sample.text[-1])
+            for name in arguments.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
+                arguments[name][row] = arguments[name][row].roll(-len(sample.text))
+        return {
+            name: value.to(self.device, self.dtype if name.startswith("pixel_values") else None)
+            for name, value in arguments.items()
+        }
+
+    def ask(self, images: Image.Image | Sequence[Image.Image], *parts: str | Slot, max_new_tokens: int = 100) -> str:
+        """Greedily, about upright RGB images. Those that have no Slot among the `parts` come first."""
+        record, members = question_about(images, parts)
+        prompt = self.encoder.add_pixels(self._asked(lambda encoder: encoder.prompt("", record)), members)
+        return self.generate([prompt], Decoding(max_new_tokens))[0].text
+
+    @torch.inference_mode()
+    def losses(self, images: Sequence[Image.Image], parts: Sequence[str | Slot], answers: Sequence[str]) -> list[float]:
+        """For each answer, the mean loss of its tokens and its end token, as in training."""
+        question, members = question_about(images, parts)
+
+        def loss(answer: str) -> float:
+            record = replace(question, turns=(*question.turns, Turn("assistant", (answer,))))
+            piece = self._asked(lambda encoder: encoder.tokenize("", record, random.Random(0))[0])
+            sample = self.encoder.add_pixels(piece, members)
+            target = torch.from_numpy(sample.target[piece.labelled.argmax() - 1 :]).to(self.device)
+            logits = self.model(**self.arguments([sample]), logits_to_keep=len(target), use_cache=False).logits
+            return cross_entropy(logits[0].float(), target).item()
+
+        return list(map(loss, answers))
+
+    def _fitted(self, encode: Callable[[ChatTaskEncoder], TokenizedSample]) -> TokenizedSample:
+        try:
+            return encode(self.encoder)
+        except Skip as skip:
+            if skip.reason != "too_long":
+                raise
+        return encode(self._roomy_encoder())
+
+    def _asked(self, encode: Callable[[ChatTaskEncoder], TokenizedSample]) -> TokenizedSample:
+        try:
+            return self._fitted(encode)
+        except Skip as skip:
+            raise UserError(f"The model cannot take this question: {skip}.") from None
+
+    def _answer(self, prompt: EncodedSample, ids: list[int]) -> Answer:
+        stops = self.model.generation_config.eos_token_id
+        end = next((place for place, token in enumerate(ids) if token in stops), len(ids))
+        decode = lambda ids: self.inputs.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # noqa: E731
+        text, reasoning = decode(ids[:end]), None
+        if decode(prompt.text[-8:].tolist()).rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
+            thought, _, text = text.partition("</think>")
+            text, reasoning = text.lstrip("\n"), thought.strip().removeprefix("<think>").lstrip()
+        return Answer(text, reasoning, min(end + 1, len(ids)), end < len(ids))
+
+
+def question_about(
+    images: Image.Image | Sequence[Image.Image], parts: Sequence[str | Slot]
+) -> tuple[Record, dict[str, Member]]:
+    pictures = [images] if isinstance(images, Image.Image) else images
+    named = {f"image{number}": picture for number, picture in enumerate(pictures)}
+    unplaced = len(named) - sum(isinstance(part, Slot) for part in parts)
+    turn = Turn("user", (*[Slot("image")] * unplaced, *parts))
+    entries = tuple(ImageEntry(name, *picture.size) for name, picture in named.items())
+    members: dict[str, Member] = {name: from_pillow(picture) for name, picture in named.items()}
+    return Record("1", "the question", 1, "chat", (turn,), entries), members
