@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import batched
 
-import numpy as np
 from PIL import Image
 
 from megatron_patch.data.masks import decode_mask, encode_mask
@@ -64,7 +63,7 @@ class _Canvas:
         if self.mirrors is None:
             return mask
         pixels = decode_mask(mask, replace(self.image, width=self.image.height, height=self.image.width)).T
-        return encode_mask(np.flip(pixels, [axis for axis, flag in zip((1, 0), self.mirrors, strict=True) if flag]))
+        return encode_mask(pixels[:: -1 if self.mirrors[1] else 1, :: -1 if self.mirrors[0] else 1])
 
     def _polygon(self, polygon: Sequence[float]) -> tuple[float, ...]:
         values = tuple(value for corner in batched(polygon, 2) for value in self.point(*corner))
