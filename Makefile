@@ -37,10 +37,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 $(TRANSFORMERS4)/installed: tests/transformers4.txt | $(BIN)/python
 	rm -rf $(TRANSFORMERS4)
-	$(BIN)/pip install --quiet --no-deps --target $(TRANSFORMERS4) --requirement $<
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(TRANSFORMERS4) --requirement $<
 	touch $@

@@ -95,7 +95,7 @@ def install() -> None:
     param_and_grad_buffer.dist_reduce_scatter_func = _unless_alone(torch.distributed.reduce_scatter_tensor)
     param_and_grad_buffer.dist_all_gather_func = _unless_alone(torch.distributed.all_gather_into_tensor)
     _patch_tensor_methods()
-    torch._dynamo.config.disable = True  # Megatron's fused functions would need a C++ compiler
+    torch.compiler.set_stance("force_eager")  # Megatron's fused functions would need a C++ compiler
 
 
 @functools.cache
