@@ -1,0 +1,1 @@
+"""Teaches a chat model to locate things, for guided visual search."""

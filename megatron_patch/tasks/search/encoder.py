@@ -1,0 +1,123 @@
+"""The Energon task encoder of the search task: the chat task's, with a target beside each question about a region."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.energon import stateless
+from megatron.energon.edataclass import edataclass
+from torchvision.transforms.v2.functional import InterpolationMode, resize
+
+from megatron_patch.config.locator import LocatorConfig
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.pixels import Member, image_tensor
+from megatron_patch.data.record import Record
+from megatron_patch.models.locator.shape import LocatorShape
+from megatron_patch.tasks.chat.batch import Batch
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.sample import EncodedSample, TokenizedSample
+from megatron_patch.tasks.search.conversation import locate_record
+from megatron_patch.tasks.search.queries import Query, training_queries, validation_queries
+from megatron_patch.tasks.search.targets import Target, build_target, token_grid
+
+_decoded = lru_cache(maxsize=4)(image_tensor)  # an image's questions follow each other
+
+
+@dataclass(frozen=True)
+class Question:
+    """Indices count tokens from the start of its sample, or of the row or micro-batch that the sample has joined."""
+
+    state: int  #: the token before `[LOC]`, whose hidden state predicts it
+    image_start: int
+    view: torch.Tensor  #: int64 [rows, columns] of tokens after `image_start`, or OWL-ViT's uint8 [3, side, side]
+    target: Target
+
+    def moved(self, tokens: int) -> "Question":
+        return replace(self, state=self.state + tokens, image_start=self.image_start + tokens)
+
+
+@edataclass
+class QuerySample(TokenizedSample):
+    query: Query
+
+
+@edataclass
+class SearchSample(EncodedSample):
+    questions: list[Question]
+
+
+@edataclass
+class SearchBatch(Batch):
+    questions: list[Question]  #: their indices run on from row to row, and skip the padding
+
+
+class SearchTaskEncoder(ChatTaskEncoder):
+    def __init__(
+        self, inputs: ChatInputs, seq_length: int, shape: LocatorShape, config: LocatorConfig, training: bool
+    ) -> None:
+        super().__init__(inputs, seq_length, augment=training)
+        self._shape, self._config = shape, config
+        self._queries = training_queries if training else validation_queries
+
+    def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
+        if record.kind != "regions":
+            return super().tokenize(key, record, rng)
+        return [self.tokenize_query(key, record, query, rng) for query in self._queries(record, self._config, rng)]
+
+    def tokenize_query(self, key: str, record: Record, query: Query, rng: random.Random) -> QuerySample:
+        left, top, right, bottom = query.window
+        shown = replace(query.image, width=right - left, height=bottom - top)
+        exchange = locate_record(query.name, shown, record.settings, (record.id, record.source, record.row))
+        (piece,) = super().tokenize(key, exchange, rng)
+        counts = piece.counts | ({"boxes_over_limit": query.boxes_left_out} if query.boxes_left_out else {})
+        return QuerySample(**_fields(piece) | {"counts": counts}, query=query)
+
+    def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> SearchSample:
+        if not isinstance(piece, QuerySample):
+            return SearchSample(**_fields(super().add_pixels(piece, members)), questions=[])
+        crop = _crop(piece.query, members)
+        sample = super().add_pixels(piece, {piece.query.image.member: crop})
+        ((image_start, visual),) = piece.spans
+        if owl := self._shape.encoder_config:
+            view = resize(crop, [owl["image_size"]] * 2, InterpolationMode.BICUBIC, antialias=True).contiguous()
+        else:
+            view = token_grid(visual)
+        state = int(np.flatnonzero(sample.target == self._shape.token_id)[-1])
+        question = Question(state, image_start, view, build_target(piece.query, self._config.mask_side))
+        return SearchSample(**_fields(sample), questions=[question])
+
+    @stateless
+    def pack_selected_samples(self, samples: list[Any]) -> SearchSample:
+        return SearchSample(**_fields(super().pack_selected_samples(samples)), questions=_joined(samples))
+
+    @stateless
+    def batch(self, samples: list[Any]) -> SearchBatch:
+        return SearchBatch(**_fields(super().batch(samples)), questions=_joined(samples))
+
+
+def _crop(query: Query, members: Mapping[str, Member]) -> torch.Tensor:
+    image = query.image
+    if (member := members.get(image.member)) is None:
+        raise MediaError("is missing from its shard", image.member)
+    pixels = member if isinstance(member, torch.Tensor) else _decoded(bytes(member))
+    if pixels.shape[1:] != (image.height, image.width):
+        raise MediaError("has another size than its record says", image.member)
+    left, top, right, bottom = query.window
+    return pixels[:, top:bottom, left:right]
+
+
+def _joined(samples: list[SearchSample]) -> list[Question]:
+    questions, start = [], 0
+    for sample in samples:
+        questions += [question.moved(start) for question in sample.questions]
+        start += len(sample.text)
+    return questions
+
+
+def _fields(sample: Any) -> dict[str, Any]:
+    return {field.name: getattr(sample, field.name) for field in fields(sample)}

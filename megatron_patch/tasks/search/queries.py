@@ -1,0 +1,120 @@
+"""What to ask about an annotated image, and which part of it to show. No pixel is decoded here."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from megatron_patch.config.locator import LocatorConfig
+from megatron_patch.data.record import Corners, ImageEntry, Mask, Record, Region
+from megatron_patch.data.skips import Skip
+
+type Window = tuple[int, int, int, int]  #: left, top, right, bottom
+
+#: A box that a crop cuts is still a target if more than this share is left, since it then counts as found.
+VISIBLE_SHARE = 0.5
+WINDOW_STEPS = 8  #: a crop starts at a multiple of its own size over this
+
+
+@dataclass(frozen=True)
+class Query:
+    name: str
+    image: ImageEntry
+    window: Window
+    boxes: tuple[Corners, ...] | None  #: as shares of the window; empty if there is none, None if that is not known
+    masks: tuple[Mask, ...] | None  #: the same; their union is the target
+    boxes_left_out: int = 0
+
+
+@dataclass(frozen=True)
+class _Subject:
+    names: tuple[str, ...]  #: ways of saying the same
+    regions: tuple[Region, ...]
+
+
+def training_queries(record: Record, config: LocatorConfig, rng: random.Random) -> list[Query]:
+    """A crop can change what "the left one" means, and only a full list of instances shows that there is none. So
+    only categories are asked about in crops, or where they are absent."""
+    subjects = _subjects(record, config)
+    absent = [name for name in record.absent if not _skipped(name, config)]
+    queries = []
+    for subject in rng.sample(subjects, min(len(subjects), config.names_per_image)):
+        window = _whole(record.images[0])
+        if record.phrasing == "instances":
+            zoom, shown = rng.choice(config.zooms), subject
+            if rng.random() < config.absent:
+                # Other objects teach more than bare ground does.
+                others = [other for other in subjects if other is not subject] if zoom > 1 else []
+                if others:
+                    shown = rng.choice(others)
+                elif absent:
+                    subject = _Subject((rng.choice(absent),), ())
+            window = _window_on(rng.choice(shown.regions).box, record.images[0], zoom, rng)
+        queries.append(_query(record, rng.choice(subject.names), subject.regions, window, config, rng))
+    return queries
+
+
+def validation_queries(record: Record, config: LocatorConfig, rng: random.Random) -> list[Query]:
+    """Every name, on the whole image."""
+    window, subjects = _whole(record.images[0]), _subjects(record, config)
+    return [_query(record, name, each.regions, window, config, rng) for each in subjects for name in each.names]
+
+
+def _subjects(record: Record, config: LocatorConfig) -> list[_Subject]:
+    groups: dict[tuple[str, ...], list[Region]] = defaultdict(list)
+    for region in record.regions:
+        if record.phrasing != "instances":
+            for phrase in dict.fromkeys(phrase.lower() for phrase in region.phrases):
+                groups[(phrase,)].append(region)
+        elif not _skipped(region.phrases[0], config):
+            groups[tuple(phrase.lower() for phrase in region.phrases)].append(region)
+    if not groups:
+        raise Skip("no_names", "locator.skip_names covers all of its categories")
+    return [_Subject(names, tuple(regions)) for names, regions in groups.items()]
+
+
+def _skipped(name: str, config: LocatorConfig) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in config.skip_names)
+
+
+def _whole(image: ImageEntry) -> Window:
+    return 0, 0, image.width, image.height
+
+
+def _window_on(box: Corners, image: ImageEntry, zoom: float, rng: random.Random) -> Window:
+    """`1 / zoom` of the image each way, and holding the box's centre. The search's own patches are among these."""
+    spans = []
+    for extent, centre in ((image.width, (box[0] + box[2]) / 2), (image.height, (box[1] + box[3]) / 2)):
+        size, pixel = max(1, round(extent / zoom)), min(int(centre), extent - 1)
+        starts = {*range(0, extent - size, max(1, size // WINDOW_STEPS)), extent - size}
+        start = rng.choice(sorted(start for start in starts if start <= pixel < start + size))
+        spans.append((start, start + size))
+    (left, right), (top, bottom) = spans
+    return left, top, right, bottom
+
+
+def _query(
+    record: Record, name: str, regions: tuple[Region, ...], window: Window, config: LocatorConfig, rng: random.Random
+) -> Query:
+    left, top, right, bottom = window
+    width, height = right - left, bottom - top
+    boxes, shown = [], []
+    for region in regions:
+        x0, y0, x1, y1 = region.box
+        cut = max(x0, left), max(y0, top), min(x1, right), min(y1, bottom)
+        share = max(cut[2] - cut[0], 0) * max(cut[3] - cut[1], 0) / ((x1 - x0) * (y1 - y0))
+        if share > 0:
+            shown.append(region)
+        if share > VISIBLE_SHARE and not region.crowd:
+            x0, y0, x1, y1 = cut
+            boxes.append(((x0 - left) / width, (y0 - top) / height, (x1 - left) / width, (y1 - top) / height))
+    left_out = max(len(boxes) - config.max_boxes, 0)
+    if left_out:
+        boxes = rng.sample(boxes, config.max_boxes)
+    only_crowds = not boxes and any(region.crowd for region in shown)
+    masks = tuple(region.mask for region in shown if region.mask)
+    # Data without masks must not teach the heat map only where it is empty.
+    masked = len(masks) == len(shown) and any(region.mask for region in regions or record.regions)
+    return Query(
+        name, record.images[0], window, None if only_crowds else tuple(boxes), masks if masked else None, left_out
+    )
