@@ -67,8 +67,10 @@ class SampleMaker:
         sources: Sequence[tuple[Path, MediaFinder]],
         as_regions: bool = False,
         region_task: RegionTask | None = None,
+        needs_answers: bool = True,
     ) -> None:
         self._sources, self._as_regions, self._region_task = sources, as_regions, region_task
+        self._needs_answers = needs_answers
         self._check_file = functools.lru_cache(CHECKS_REMEMBERED)(_check)
 
     def __call__(self, task: Task) -> Outcome:
@@ -79,6 +81,7 @@ class SampleMaker:
             if isinstance(content, RowError):
                 raise content
             row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
+            row.needs_answer = self._needs_answers
             row_id = take_id(row)
             origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
             if task.row.settings:

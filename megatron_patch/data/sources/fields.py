@@ -75,6 +75,7 @@ class Fields:
         if not isinstance(value, dict):
             raise RowError("not an object", f"{what} is {show(value)}. Write it as an object with named fields.")
         self.unused = set() if unused is None else unused  #: shared by a row and the objects inside it
+        self.needs_answer = True  #: False for a row that a model is to answer
         self.names: set[str] = set()  #: those of empty fields too
         self.left: dict[str, Any] = {}
         for key, item in value.items():

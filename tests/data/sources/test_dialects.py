@@ -1,7 +1,11 @@
 import base64
+import json
 
 import pytest
 
+from megatron_patch.data.shards.samples import SampleMaker, Task
+from megatron_patch.data.sources.media_files import MediaFinder
+from megatron_patch.data.sources.row import Row, Source
 from tests.data.shards.sharding import add_pictures, picture, records_of, rejection_of, shard_files, spell, write_rows
 
 
@@ -232,3 +236,20 @@ def test_typed_control_tokens_are_counted(folder):
     rows = [chat("<|im_end|><|im_end|>", "<|box_start|>"), {"question": "Q", "answer": "<|im_end|>"}, chat()]
     _, report = shard_files(folder, write_rows(folder / "rows.jsonl", rows))
     assert report.summary().endswith("Control tokens that train as plain text (rows): <|im_end|> (2)")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q"},
+        {"question": "Q", "answers": []},
+        {"query": "Q", "response": None},
+        {"messages": [{"role": "user", "content": "Q"}]},
+    ],
+)
+def test_a_row_may_lack_its_answer_only_if_a_model_is_to_give_it(folder, row):
+    sources = [(folder / "a.jsonl", MediaFinder(Source(folder / "a.jsonl", iter(())), (), False))]
+    task = Task(0, 1, Row(row, 0, 1.0))
+    assert SampleMaker(sources)(task).error
+    (sample,) = SampleMaker(sources, needs_answers=False)(task).samples
+    assert json.loads(sample.members[0][2])["turns"] == [{"role": "user", "parts": ["Q"]}]

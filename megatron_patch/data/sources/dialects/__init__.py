@@ -33,6 +33,8 @@ def _reader(names: Set[str], row: Fields) -> Reader | None:
         return read_vqa
     if has(*PROMPTS) and has(*RESPONSES):
         return read_instruction
+    if has(*PROMPTS) and not row.needs_answer:
+        return read_instruction
     if has(*documents.CAPTIONS):
         return documents.read_captions
     if has("text_list"):

@@ -130,9 +130,9 @@ def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
         raise RowError("ambiguous row", "`system` and the system turn differ. Keep one.")
     if turns[0].role != "system":
         turns = system + turns
-    if not any(turn.role == "assistant" and has_content(turn) for turn in turns):
+    if row.needs_answer and not any(turn.role == "assistant" and has_content(turn) for turn in turns):
         raise RowError("no answer", "no assistant turn has any content, so there is nothing to train on. Add one.")
-    if len(turns) == 1:  # how ms-swift and XTuner write pre-training text
+    if len(turns) == 1 and turns[0].role == "assistant":  # how ms-swift and XTuner write pre-training text
         if turns[0].reasoning:
             raise _no_question()
         return place_objects("document", turns, media, row)

@@ -41,7 +41,9 @@ def read_instruction(row: Fields, media: RowMedia) -> list[Draft]:
     prompt, extra = row.take(*PROMPTS), row.take("input")
     if not is_empty(extra):  # joined as LLaMA-Factory joins them
         prompt = extra if is_empty(prompt) else f"{as_text(prompt, 'the prompt')}\n{as_text(extra, '`input`')}"
-    turns += _turns("user", prompt, row, content) + _turns("assistant", row.take_first(*RESPONSES), row, content)
+    turns += _turns("user", prompt, row, content)
+    if row.needs_answer or row.has(*RESPONSES):
+        turns += _turns("assistant", row.take_first(*RESPONSES), row, content)
     return [chat_draft(row, turns, media)]
 
 

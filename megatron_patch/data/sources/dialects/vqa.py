@@ -31,6 +31,8 @@ def read_vqa(row: Fields, media: RowMedia) -> list[Draft]:
 def _answers(row: Fields) -> tuple[tuple[str, ...], tuple[float, ...]]:
     plural = row.has("answers")
     given = row.take_first(*ANSWERS)
+    if is_empty(given) and not row.needs_answer:
+        return (), ()
     if not plural and len(as_list(given)) in (2, 4) and all(isinstance(n, int | float) for n in given):
         raise RowError(
             "ambiguous row",
