@@ -38,9 +38,11 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On all cores, where pip would use one. Some packages ship files that do not compile.
+	@$(BIN)/python -m compileall -qq -j0 .venv/lib megatron_patch 2>/dev/null || true
 	touch $@
 
 $(TRANSFORMERS4)/installed: tests/transformers4.txt | $(BIN)/python
 	rm -rf $(TRANSFORMERS4)
-	$(BIN)/pip install --quiet --no-compile --no-deps --target $(TRANSFORMERS4) --requirement $<
+	$(BIN)/pip install --quiet --no-deps --target $(TRANSFORMERS4) --requirement $<
 	touch $@
