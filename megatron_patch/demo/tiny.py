@@ -23,7 +23,9 @@ CHAT_TEMPLATE = (
     "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-CLASS_PREFIXES = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}
+CLASS_PREFIXES = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}
+#: Qwen3-VL reads these only at the top of config.json, and all else in its `text_config`.
+OUTER_KEYS = ("architectures", "model_type", "vision_config")
 
 
 def tiny_sizes(family: str) -> dict[str, Any]:
@@ -38,8 +40,16 @@ def tiny_sizes(family: str) -> dict[str, Any]:
             "fullatt_block_indexes": [1],
             "tokens_per_second": 2,
         },
+        "qwen3_vl": {
+            "depth": 3,
+            "hidden_size": 32,
+            "intermediate_size": 56,
+            "out_hidden_size": 64,
+            "num_position_embeddings": 25,
+            "deepstack_visual_indexes": [0, 1],
+        },
     }
-    return {
+    sizes = {
         "hidden_size": 64,
         "intermediate_size": 128,
         "num_hidden_layers": 2,
@@ -48,6 +58,10 @@ def tiny_sizes(family: str) -> dict[str, Any]:
         "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
         "vision_config": {"depth": 2, "num_heads": 4, **towers[family]},
     }
+    if family == "qwen3_vl":  # as in the released models, the heads together are wider than the layer
+        rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 3, 3]}
+        sizes |= {"head_dim": 24, "rope_scaling": rope}
+    return sizes
 
 
 def write_tiny_model(
@@ -85,6 +99,8 @@ def write_tiny_model(
         "image_processor_type": "Qwen2VLImageProcessor",
         "processor_class": f"{prefix}Processor",
     }
+    if family == "qwen3_vl":
+        config, processor = _nested(config), _write_qwen3_video_processor(folder, processor)
     generation = {"eos_token_id": ids["<|im_end|>"], "pad_token_id": ids["<|endoftext|>"]}
     write_random_weights(folder, config, seed)
     _write_json(folder / "preprocessor_config.json", processor)
@@ -101,6 +117,23 @@ def write_random_weights(folder: Path, config: dict[str, Any], seed: int = 0) ->
         model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
     model.save_pretrained(folder)
     _write_json(folder / "config.json", config)  # save_pretrained rewrote it in a form that transformers 4 misreads
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    media_tokens = [key for key in flat if key.startswith(("image_", "video_", "vision_"))]
+    outer = {key: flat[key] for key in (*OUTER_KEYS, *media_tokens)}
+    text = {key: value for key, value in flat.items() if key not in outer}
+    return outer | {key: flat[key] for key in ("tie_word_embeddings", "torch_dtype")} | {"text_config": text}
+
+
+def _write_qwen3_video_processor(folder: Path, qwen2: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings for images."""
+    shared = {key: qwen2[key] for key in ("temporal_patch_size", "merge_size", "processor_class")}
+    shared |= {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    video = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}, "video_processor_type": "Qwen3VLVideoProcessor"}
+    _write_json(folder / "video_preprocessor_config.json", shared | video)
+    size = {"shortest_edge": 64 * 64, "longest_edge": 512 * 512}
+    return shared | {"size": size, "image_processor_type": "Qwen2VLImageProcessor"}
 
 
 def _write_tokenizer(folder: Path, corpus: Iterable[str]) -> dict[str, int]:

@@ -25,7 +25,13 @@ class StackShape:
     norm_eps: float
     qkv_bias: bool
     bias: bool  #: on the other linear layers
-    rope_theta: float
+    output_bias: bool | None = None  #: on attention's output projection, where that differs from `bias`
+    qk_norm: Literal["head", "channels"] | None = None  #: over each head, or over all; the latter cannot be sharded
+    rope_theta: float = 0.0
+
+    @property
+    def attention_output_bias(self) -> bool:
+        return self.bias if self.output_bias is None else self.output_bias
 
     @property
     def padded_ffn(self) -> int:
@@ -41,6 +47,17 @@ class StackShape:
         return self.layers * (2 * self.layer_weights * tokens + 4 * self.heads * self.head_dim * attended_pairs)
 
 
+@dataclass(frozen=True)
+class RotaryScaling:
+    kind: str = "default"  #: or linear, dynamic, llama3, longrope
+    factor: float = 1.0
+    original_length: int = 0
+    turns: tuple[float, float] = (0.0, 0.0)  #: llama3 blends between these numbers of turns in the original length
+    short: tuple[float, ...] = ()  #: longrope's divisor of each frequency, for samples within the original length
+    long: tuple[float, ...] = ()  #: and for longer ones
+    magnitude: float = 1.0  #: multiplies the rotated queries and keys
+
+
 # Padding depends on the model alone, so a checkpoint's shapes are the same in every layout: any tensor-parallel size
 # that is allowed divides the head count. The 8 keeps each shard aligned for tensor cores.
 
@@ -51,6 +68,9 @@ class DecoderShape(StackShape):
     tied: bool
     pad_token: int | None  #: its embedding gets no gradient from lookups, as in transformers
     rope_axes: tuple[int, ...]  #: for each rotary frequency, the position axis that turns it
+    rope_scaling: RotaryScaling = RotaryScaling()
+    learned_positions: int = 0  #: the rows of a position table, which takes the place of rotary positions
+    sliding_window: int | None = None  #: not computed: samples must fit into it, so that it hides nothing
 
     @property
     def padded_vocab(self) -> int:
@@ -76,6 +96,15 @@ class TowerShape(StackShape):
     def merged_hidden(self) -> int:
         return self.hidden * self.merge**2
 
+    @property
+    def projector_hidden(self) -> int:
+        return self.merged_hidden
+
+    @property
+    def projector_weights(self) -> int:
+        """The matrix entries that each token meets."""
+        return self.projector_hidden * (self.merged_hidden + self.out_hidden)
+
     def window_sides(self, patches: int) -> list[int]:
         """The windows' extents along one side of a frame, in patches."""
         side = self.window * self.merge if self.window else patches
@@ -86,7 +115,7 @@ class TowerShape(StackShape):
         windowed = math.prod(sum(side**2 for side in self.window_sides(extent)) for extent in (height, width))
         full_share = len(self.full_attention_layers) / self.layers
         embedding = patches * self.hidden * self.channels * self.patch**2
-        merger = patches * self.hidden * (self.merged_hidden + self.out_hidden)
+        merger = patches / self.merge**2 * self.projector_weights
         pairs = full_share * patches**2 + (1 - full_share) * windowed
         return self.forward_flops(patches, pairs) + 2 * (embedding + merger)
 

@@ -29,14 +29,16 @@ class Segments:
 
 
 class Rotary:
-    def __init__(self, angles: Tensor, dtype: torch.dtype) -> None:
-        """`angles` is [tokens, head_dim / 2]. The rotation is computed in `dtype`."""
-        cos, sin = angles.cos(), angles.sin()
+    def __init__(self, angles: Tensor, dtype: torch.dtype, magnitude: float = 1.0) -> None:
+        """`angles` is [tokens, half of the channels that turn]. The rotation is computed in `dtype`."""
+        cos, sin = angles.cos() * magnitude, angles.sin() * magnitude
         self.cos = torch.cat([cos, cos], dim=-1).to(dtype)[:, None]
         self.signed_sin = torch.cat([-sin, sin], dim=-1).to(dtype)[:, None]
 
     def __call__(self, heads: Tensor) -> Tensor:
-        return _rotate(heads, self.cos, self.signed_sin)
+        if (width := self.cos.shape[-1]) == heads.shape[-1]:
+            return _rotate(heads, self.cos, self.signed_sin)
+        return torch.cat([_rotate(heads[..., :width], self.cos, self.signed_sin), heads[..., width:]], dim=-1)
 
 
 @jit_fuser
@@ -53,11 +55,12 @@ class AttentionPlan(PackedSeqParams):
     from the longest sequence, and is silently wrong when it guesses badly.
     """
 
-    rotary: Rotary
+    rotary: Rotary | None = None
     segments: Segments
     causal: bool
     by_layer: dict[int, Segments] = field(default_factory=dict)  #: layers, from 0, with segments of their own
     context_group: Any = None  #: set when the tokens are this rank's share under context parallelism
+    rows: int = 0  #: of a decoder's hidden states on this rank; any further rows are riders
 
 
 class CoreAttention(torch.nn.Module):
@@ -69,7 +72,9 @@ class CoreAttention(torch.nn.Module):
         """[tokens, 1, heads, head_dim] each -> [tokens, 1, heads * head_dim]"""
         plan: AttentionPlan = passed["packed_seq_params"]
         segments = plan.by_layer.get(self.layer, plan.segments)
-        query, key, value = plan.rotary(query.squeeze(1)), plan.rotary(key.squeeze(1)), value.squeeze(1)
+        query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
+        if plan.rotary is not None:
+            query, key = plan.rotary(query), plan.rotary(key)
         if plan.context_group is None:
             output = attend(query, key, value, segments, plan.causal)
         else:

@@ -1,5 +1,6 @@
 """The one Megatron decoder: embedding, layers and head, for one pipeline stage."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
+from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import DecoderShape
-from megatron_patch.models.common.attention import AttentionPlan, Rotary
+from megatron_patch.models.common.attention import AttentionPlan
 from megatron_patch.models.common.head import LossHead
+from megatron_patch.models.common.riders import AddingLayer
+from megatron_patch.models.common.rotary import RotaryTable
 from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.common.stack import DTYPES, stack_config, stack_spec
 from megatron_patch.runtime.groups import Groups
@@ -37,11 +41,16 @@ class Decoder(LanguageModule):
             # Its gradient goes straight into the rows that were looked up, with or without Apex.
             fused = stack_config(shape, layout, gradient_accumulation_fusion=True)
             self.embedding = LanguageModelEmbedding(
-                fused, shape.padded_vocab, 0, "none", scatter_to_sequence_parallel=False, tp_group=megatron.tp
-            )
+                fused,
+                shape.padded_vocab,
+                shape.learned_positions,
+                "learned_absolute" if shape.learned_positions else "none",
+                scatter_to_sequence_parallel=False,
+                tp_group=megatron.tp,
+            ).to(groups.device, self.config.params_dtype)
         self.decoder = TransformerBlock(
             self.config,
-            stack_spec(layout.stage_layers[stage], layout, final_norm=True),
+            stack_spec(layout.stage_layers[stage], layout, final_norm=True, shape=shape, layer_class=AddingLayer),
             pre_process=self.pre_process,
             post_process=self.post_process,
             pg_collection=megatron,
@@ -61,9 +70,13 @@ class Decoder(LanguageModule):
             self.setup_embeddings_and_output_layer()
             # Megatron sets this for a tied weight whose lookup has an ordinary gradient. Here both uses are fused.
             self.shared_embedding_or_output_weight().zero_out_wgrad = False
-        exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32) / shape.head_dim
-        self._frequencies = (1.0 / shape.rope_theta**exponents).to(groups.device)
-        self._rope_axes = torch.tensor(shape.rope_axes, device=groups.device)
+        self._rotary = RotaryTable(shape, groups.device) if shape.rope_axes else None
+
+    def add_tower(self, tower: torch.nn.Module) -> None:
+        self.tower: Any = tower
+        # Megatron buckets parameters in their modules' order, and overlaps best if that is their order of use.
+        for name in [name for name in self._modules if name not in ("embedding", "tower")]:
+            self._modules[name] = self._modules.pop(name)
 
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self.decoder.set_input_tensor(received[0])
@@ -75,28 +88,50 @@ class Decoder(LanguageModule):
             return embeddings
         return torch.where((tokens == self.shape.pad_token)[:, None], embeddings.detach(), embeddings)
 
-    def transform(self, embeddings: Tensor | None, share: RankShare) -> Tensor:
-        """-> [tokens, 1, hidden], split under sequence parallelism. Later stages take their input from the pipeline."""
+    def transform(self, embeddings: Tensor | None, share: RankShare, additions: Sequence[Tensor] = ()) -> Tensor:
+        """-> [tokens, 1, hidden], split under sequence parallelism. Later stages take their input from the pipeline.
+
+        Layer n adds `additions[n]` to its output. They have the shape of `embeddings`, and are given with them.
+        """
+        if (limit := self.shape.learned_positions or self.shape.sliding_window) and share.longest > limit:
+            raise UserError(
+                f"A sample has {share.longest} tokens, but the language model takes at most {limit}. "
+                "Lower the setting that limits their length."
+            )
+        hidden = None
         if embeddings is not None:
-            embeddings = embeddings[:, None]
-            if self.config.sequence_parallel:
-                embeddings = tensor_parallel.scatter_to_sequence_parallel_region(embeddings, self.tp_group)
-        angles = share.positions[self._rope_axes].T.float() * self._frequencies
+            if self.shape.learned_positions:
+                embeddings = embeddings + self.embedding.position_embeddings(share.positions[0])
+            blocks = [self._split(block[:, None]) for block in (embeddings, *additions)]
+            hidden = torch.cat(blocks) if additions else blocks[0]
         plan = AttentionPlan(
-            rotary=Rotary(angles, self.config.params_dtype),
+            rotary=self._rotary(share, self.config.params_dtype) if self._rotary else None,
             segments=share.segments,
             causal=True,
             context_group=share.context_group,
+            rows=len(share.tokens) // (self.tp_group.size() if self.config.sequence_parallel else 1),
         )
-        return self.decoder(embeddings, attention_mask=None, packed_seq_params=plan)
+        return self.decoder(hidden, attention_mask=None, packed_seq_params=plan)
+
+    def whole(self, hidden: Tensor) -> Tensor:
+        """What `transform` gave -> [tokens, hidden], for work that every tensor-parallel rank does alike."""
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp_group)
+        return hidden.squeeze(1)
 
     def token_losses(self, hidden: Tensor, share: RankShare) -> Tensor:
         """Cross-entropy at the labelled positions. No other token meets the head."""
-        if self.config.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, False, self.tp_group)
+        return self._losses(self.whole(hidden), share)
+
+    def _losses(self, whole: Tensor, share: RankShare) -> Tensor:
         # Not `shared_embedding_or_output_weight`, which names the rows of new tokens when only they train.
         weight = (self.embedding.word_embeddings if self.shape.tied and self.pre_process else self.output_layer).weight
-        return self.output_layer(hidden.squeeze(1).index_select(0, share.labelled), weight, share.labels)
+        return self.output_layer(whole.index_select(0, share.labelled), weight, share.labels)
+
+    def _split(self, hidden: Tensor) -> Tensor:
+        if not self.config.sequence_parallel:
+            return hidden
+        return tensor_parallel.scatter_to_sequence_parallel_region(hidden, self.tp_group)
 
 
 def _pipeline_settings(layout: Layout) -> dict[str, Any]:

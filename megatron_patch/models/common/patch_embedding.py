@@ -18,12 +18,15 @@ class PatchEmbedding(torch.nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, shape: TowerShape, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> None:
+    def __init__(
+        self, shape: TowerShape, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype, bias: bool = False
+    ) -> None:
         """`mean` and `std` are per channel, in 0-255 units."""
         super().__init__()
         self.kernel = (shape.channels, shape.temporal_patch, shape.patch**2)
         values = shape.channels * shape.temporal_patch * shape.patch**2
         self.weight = torch.nn.Parameter(torch.empty(shape.hidden, values, dtype=dtype))
+        self.bias = torch.nn.Parameter(torch.empty(shape.hidden, dtype=dtype)) if bias else None
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32)[:, None], persistent=False)
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32)[:, None], persistent=False)
 
@@ -39,4 +42,6 @@ class PatchEmbedding(torch.nn.Module):
         levels = self.mean.round()
         centred = patches.unflatten(1, (channels, -1)).to(dtype).sub_(levels.to(dtype))
         bias = (weight * (levels - self.mean)).sum(dim=(1, 2))
+        if self.bias is not None:
+            bias = bias + self.bias
         return F.linear(centred.flatten(1), weight.flatten(1).to(dtype), bias.to(dtype))

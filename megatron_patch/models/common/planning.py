@@ -14,6 +14,11 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
             f"parallel.tensor={parallel.tensor} does not divide the decoder's {decoder.heads} attention heads, "
             f"{decoder.kv_heads} key-value heads and MLP width {decoder.ffn}. Use one of: {', '.join(choices)}."
         )
+    if (window := decoder.sliding_window) and config.data.seq_length > window:
+        raise UserError(
+            f"config.json has sliding_window={window}, and megatron-patch only trains on samples that fit into it. "
+            f"Set data.seq_length to at most {window}."
+        )
     tower_divides = tower.shardable and tower.heads % parallel.tensor == 0
     if parallel.vision == "tensor" and parallel.tensor > 1 and not tower.shardable:
         raise UserError("This model's vision tower cannot be sharded over ranks. Set parallel.vision=data.")

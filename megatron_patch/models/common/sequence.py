@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from megatron_patch.models.common.attention import Segments, context_chunks, to_device
+from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.runtime.groups import Groups
-
-IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class RankShare:
 
     tokens: Tensor
     positions: Tensor
+    extents: Tensor  #: for each token, its sample's highest position plus one
+    longest: int  #: of the run's samples, without padding
     segments: Segments
     context_group: Any
     labelled: Tensor  #: indices into `tokens`
@@ -36,6 +37,7 @@ class RankShare:
     label_order: Tensor  #: each label's number among the whole run's labels, on the CPU
     visual: Tensor  #: indices into `tokens`
     feature_rows: Tensor  #: one for each of `visual`
+    feature_count: int  #: the rows of the tower's output for the whole run
 
 
 def rank_share(run: TokenRun, groups: Groups) -> RankShare:
@@ -58,9 +60,12 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
     real = source >= 0
     labelled = (real & (run.targets[source] != IGNORED)).nonzero()[:, 0]
     visual = (real & (run.feature_rows[source] >= 0)).nonzero()[:, 0]
+    extents = torch.cat([(each.max() + 1).expand(each.shape[1]) for each in run.positions.split(run.lengths, dim=1)])
     return RankShare(
         tokens=to_device(run.tokens[source], device),
         positions=to_device(run.positions[:, source], device),
+        extents=to_device(extents[source], device),
+        longest=max(run.lengths),
         segments=Segments(padded, device, order),
         context_group=context if layout.context > 1 else None,
         labelled=to_device(labelled, device),
@@ -68,4 +73,5 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
         label_order=(run.targets != IGNORED).cumsum(0)[source[labelled]] - 1,
         visual=to_device(visual, device),
         feature_rows=to_device(run.feature_rows[source[visual]], device),
+        feature_count=int(run.feature_rows.max()) + 1,
     )

@@ -18,7 +18,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.attention import CoreAttention
-from megatron_patch.models.common.norm import build_norm
+from megatron_patch.models.common.norm import ChannelNorm, build_norm
 from megatron_patch.runtime.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -28,9 +28,15 @@ def quick_gelu(x: torch.Tensor) -> torch.Tensor:
     return F.silu(1.702 * x) / 1.702  # x * sigmoid(1.702 x), with one saved tensor instead of two
 
 
+def tanh_gelu(x: torch.Tensor) -> torch.Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
+    "gelu_new": tanh_gelu,
+    "gelu_pytorch_tanh": tanh_gelu,
     "quick_gelu": quick_gelu,
 }
 
@@ -51,6 +57,8 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         "layernorm_epsilon": shape.norm_eps,
         "add_qkv_bias": shape.qkv_bias,
         "add_bias_linear": shape.bias,
+        # With this, Megatron also sums those norms' gradients over the tensor-parallel ranks, which hold other heads.
+        "qk_layernorm": shape.qk_norm is not None,
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "params_dtype": DTYPES[layout.precision],
@@ -84,9 +92,22 @@ def linear_layers(layout: Layout) -> tuple[Any, Any]:
     return ColumnParallelLinear, RowParallelLinear
 
 
-def stack_spec(depth: int, layout: Layout, *, final_norm: bool) -> TransformerBlockSubmodules:
+def stack_spec(
+    depth: int,
+    layout: Layout,
+    *,
+    final_norm: bool,
+    shape: StackShape | None = None,
+    layer_class: type[TransformerLayer] = TransformerLayer,
+) -> TransformerBlockSubmodules:
+    """Without `shape`, attention has Megatron's usual biases and no QK norm."""
     column, row = linear_layers(layout)
     attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=CoreAttention, linear_proj=row)
+    if shape is not None:
+        attention.linear_qkv = _with_bias(column, shape.qkv_bias)
+        attention.linear_proj = _with_bias(row, shape.attention_output_bias)
+        norms = {"head": build_norm, "channels": ChannelNorm, None: None}
+        attention.q_layernorm = attention.k_layernorm = norms[shape.qk_norm]
     layer = TransformerLayerSubmodules(
         input_layernorm=build_norm,
         self_attention=ModuleSpec(SelfAttention, submodules=attention),
@@ -95,5 +116,10 @@ def stack_spec(depth: int, layout: Layout, *, final_norm: bool) -> TransformerBl
         mlp=functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row)),
         mlp_bda=get_bias_dropout_add,
     )
-    specs = [ModuleSpec(TransformerLayer, submodules=layer)] * depth
+    specs = [ModuleSpec(layer_class, submodules=layer)] * depth
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=build_norm if final_norm else None)
+
+
+def _with_bias(linear: Any, bias: bool) -> Callable[..., Any]:
+    """Megatron gives attention the MLP's biases, whether it has them or not."""
+    return lambda *sizes, **options: linear(*sizes, **options | {"bias": bias})

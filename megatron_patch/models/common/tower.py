@@ -2,17 +2,20 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region as sum_gradient_over
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as sum_over
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from megatron_patch.models.common.architecture import TowerShape
-from megatron_patch.models.common.attention import to_device
+from megatron_patch.models.common.attention import AttentionPlan, to_device
 from megatron_patch.models.common.stack import stack_config
 from megatron_patch.runtime.groups import Groups
 
@@ -42,13 +45,38 @@ class Tower(MegatronModule, ABC):
         unsharded = {"tensor_model_parallel_size": 1, "sequence_parallel": False} if replicated else {}
         super().__init__(stack_config(shape, groups.layout, **unsharded))
         self.shape, self.groups = shape, groups
+        self.smallest_grid = (shape.merge, shape.merge)  #: of a frame that `encode` takes
         self.pg_collection = copy.copy(groups.megatron)
         self.pg_collection.cp = groups.alone
         self.pg_collection.tp = self.tp_group = groups.alone if replicated else groups.megatron.tp
 
     @abstractmethod
     def encode(self, media: list[Frames]) -> Tensor:
-        """[tokens, out_hidden] for all the frames, in order."""
+        """[tokens, out_hidden] for all the frames, in order.
+
+        It may be several times as wide. The decoder's first layers then each add a further part to their output.
+        """
+
+    def padding(self, rows: int) -> list[int]:
+        """The segment, if any, that `transform` appends to this many rows so that they divide over the ranks."""
+        padding = -rows % self.tp_group.size() if self.config.sequence_parallel else 0
+        return [padding] if padding else []
+
+    def transform(self, hidden: Tensor, plan: AttentionPlan, taps: Collection[int] = ()) -> list[Tensor]:
+        """[rows, hidden] through `self.blocks`: their output, then those of the layers in `taps`, lowest first.
+
+        `plan` must cover the `padding` too.
+        """
+        rows, split, hidden = len(hidden), self.config.sequence_parallel, hidden[:, None]
+        if split:
+            padded = F.pad(hidden, (0, 0, 0, 0, 0, sum(self.padding(rows))))
+            hidden = tensor_parallel.scatter_to_sequence_parallel_region(padded, self.tp_group)
+        result = self.blocks(hidden, attention_mask=None, packed_seq_params=plan, extract_layer_indices=set(taps))
+        outputs = [result[0], *result[1]] if taps else [result]
+        if split:
+            gather = tensor_parallel.gather_from_sequence_parallel_region
+            outputs = [gather(output, False, self.tp_group)[:rows] for output in outputs]
+        return [output.squeeze(1) for output in outputs]
 
     def mark_replicas(self) -> None:
         """Call it once the parameters exist."""
@@ -89,9 +117,9 @@ class Tower(MegatronModule, ABC):
         if any(frames.grids for frames in media):
             return self.encode(media)
         # No rows, but a graph through every weight: this rank must join the others' collectives in the backward pass.
-        merge, values = self.shape.merge, self.shape.channels * self.shape.patch**2
-        blank = torch.zeros(merge**2, values, dtype=torch.uint8, device=self.groups.device)
-        return self.encode([Frames(blank, [(merge, merge)])])[:0]
+        (height, width), values = self.smallest_grid, self.shape.channels * self.shape.patch**2
+        blank = torch.zeros(height * width, values, dtype=torch.uint8, device=self.groups.device)
+        return self.encode([Frames(blank, [self.smallest_grid])])[:0]
 
 
 def deal(costs: list[float], hands: int) -> list[int]:

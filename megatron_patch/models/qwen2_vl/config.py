@@ -30,17 +30,21 @@ def keep_first_layers(config: Any, layers: int) -> None:
 
 def read_decoder(config: Any, tower: TowerShape) -> DecoderShape:
     text = config.text_config
-    if tower.out_hidden != text.hidden_size:
-        raise UserError(f"config.json gives the tower {tower.out_hidden} outputs, but hidden_size={text.hidden_size}.")
+    check_widths(tower, text)
     sections = text.rope_parameters.get("mrope_section", [16, 24, 24])  # time, height, width
     rope_axes = tuple(section % 3 for section, count in enumerate(sections) for _ in range(count))
     return qwen2.read_shape(text, tied=config.tie_word_embeddings, rope_axes=rope_axes)
 
 
-def read_tower(vision: Any, *, hidden: int, **sizes: Any) -> TowerShape:
-    if vision.hidden_act not in ("silu", "gelu", "quick_gelu"):
+def check_widths(tower: TowerShape, text: Any) -> None:
+    if tower.out_hidden != text.hidden_size:
+        raise UserError(f"config.json gives the tower {tower.out_hidden} outputs, but hidden_size={text.hidden_size}.")
+
+
+def read_tower(vision: Any, *, hidden: int, kind: type[TowerShape] = TowerShape, **sizes: Any) -> TowerShape:
+    if vision.hidden_act not in ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu"):
         raise UserError(f"config.json gives the tower hidden_act={vision.hidden_act}, which is not supported.")
-    return TowerShape(
+    return kind(
         layers=vision.depth,
         hidden=hidden,
         heads=vision.num_heads,

@@ -2,7 +2,7 @@
 
 from megatron_patch.checkpoint.mapping import rename
 from megatron_patch.models.common.architecture import Architecture
-from megatron_patch.models.common.mapping import LayerNames, Mapping, linear_rules, norm_rules, stack_rules
+from megatron_patch.models.common.mapping import LayerNames, Mapping, merger_rules, stack_rules
 from megatron_patch.models.decoders import qwen2
 
 PREFIXES = {"model.visual.": "visual.", "model.language_model.": "model."}  #: in memory -> as released
@@ -17,17 +17,15 @@ TOWER_LAYER = LayerNames(
 
 
 def build_mapping(architecture: Architecture, tower_layer: LayerNames = TOWER_LAYER) -> Mapping:
-    tower, merged = architecture.tower, architecture.tower.merged_hidden
+    tower = architecture.tower
     kernel = (tower.hidden, tower.channels, tower.temporal_patch, tower.patch, tower.patch)
     rules = [
         rename("tower.patch_embedding.weight", "visual.patch_embed.proj.weight", kernel),
         *stack_rules("tower.blocks", "visual.blocks", tower, tower_layer),
-        *norm_rules("tower.projector.norm", "visual.merger.ln_q", tower),
-        *linear_rules("tower.projector.mlp.linear_fc1", "visual.merger.mlp.0", (merged, merged), bias=True),
-        *linear_rules("tower.projector.mlp.linear_fc2", "visual.merger.mlp.2", (tower.out_hidden, merged), bias=True),
+        *merger_rules("tower.projector", "visual.merger", ("ln_q", "mlp.0", "mlp.2"), tower),
         *qwen2.rules(architecture.decoder),
     ]
-    return Mapping(rules, qwen2.EMBEDDING, _released_name, _live_name)
+    return Mapping(rules, qwen2.EMBEDDING, _released_name, live_name)
 
 
 def _released_name(name: str) -> str:
@@ -38,7 +36,7 @@ def _released_name(name: str) -> str:
     return name
 
 
-def _live_name(name: str) -> str:
+def live_name(name: str) -> str:
     for in_memory, released in PREFIXES.items():
         if name.startswith(released):
             return in_memory + name.removeprefix(released)
