@@ -73,6 +73,8 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         if key in values:
             raise UserError(f"{where}{key} is set twice. Remove one.")
         if isinstance(node, yaml.SequenceNode):
+            if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
+                raise UserError(f"{where}{key} takes a plain list. Put quotes around an item with brackets or a colon.")
             values[key] = _typed_value(key, [item.value for item in node.value], where)
         else:
             values[key] = _typed_value(key, node.value, where)
@@ -120,6 +122,8 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
             return None
         if takes_list:
             value = _items(written.strip())
+            if any(item.find("]") < item.find("[") or item.count("[") != item.count("]") for item in value):
+                raise UserError(f"{where}{key}={written} has a stray bracket. Write a list as [a,b] or [[A],[B]].")
     elif not takes_list:
         raise UserError(f"{where}{key} takes one value, not a list.")
     if key.endswith("freeze") or any(get_origin(option) is Literal for option in options):

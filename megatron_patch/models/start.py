@@ -60,12 +60,14 @@ def open_path(path: str, base: str | None = None, random_seed: int | None = None
     if is_adapter(folder := fetch(path, weights=False)):
         base = base or adapter_base(folder)
         try:
-            source = replace(merged(open_path(base, None, random_seed)), new_tokens=())
+            source = None if is_adapter(Path(base)) else open_path(base, None, random_seed)
+            if source is None or source.adapter:
+                raise UserError(f"{base} has an adapter of its own.")
         except UserError as error:
             raise UserError(
                 f"{error} It is the base of the adapter {path}; --base or model.path names another."
             ) from None
-        return with_adapter(source, _lasting(base), fetch(path, weights=True))
+        return with_adapter(replace(source, new_tokens=()), _lasting(base, source), fetch(path, weights=True))
     if base is not None:
         raise UserError(f"{path} has no adapter_config.json. Give the folder of a PEFT adapter, or no base.")
     location = locate(path, weights=random_seed is None)
@@ -85,9 +87,9 @@ def _open_named(config: Config) -> tuple[ModelSource, str | None]:
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
     source = open_path(path, model.path if config.lora.path else None, seed)
-    return source, _lasting(path) if source.location.task != "regions" else None
+    return source, _lasting(path, source) if source.location.task != "regions" and seed is None else None
 
 
-def _lasting(path: str) -> str:
-    """Means the same from another working directory."""
-    return str(Path(path).resolve()) if Path(path).exists() else path
+def _lasting(path: str, source: ModelSource) -> str:
+    """Means the same from another working directory, and after a run that it names has gone on."""
+    return str(source.location.folder.resolve()) if Path(path).exists() else path

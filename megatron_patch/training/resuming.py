@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.huggingface import is_hub_id
+from megatron_patch.checkpoint.huggingface import is_adapter, is_hub_id
 from megatron_patch.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpointError,
@@ -86,7 +86,7 @@ def model_identity(path: str) -> str | None:
     if is_hub_id(path):
         return f"hub:{path}"
     try:
-        folder = locate(path, weights=False).folder
+        folder = Path(path) if is_adapter(Path(path)) else locate(path, weights=False).folder
     except UserError:
         return None
     digest = hashlib.sha256()

@@ -84,6 +84,8 @@ def _finish(folder: RunFolder, trainer: Trainer, stopped_by: str | None) -> None
     wants_best = (trainer.config.run.export or ("best" if best_by else "last")) == "best"
     chosen = (best_step(folder.path, best_by) if wants_best else None) or step
     source = open_model(locate(str(checkpoint_path(folder.path, chosen)), weights=True))
+    if source.adapter and source.location.manifest:  # its frozen files may have been written long ago
+        source.location.manifest.check(source.location.folder)
     writers = {"hf": partial(write_huggingface, source)}
     if source.adapter and source.adapter.base:
         writers["adapter"] = partial(write_adapter, source)

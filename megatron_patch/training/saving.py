@@ -36,6 +36,7 @@ class Saver:
         self._group = patient_group()  # for the saving thread alone
         self._thread: threading.Thread | None = None
         self._failure: UserError | None = None
+        self._written: list[Path] = []
         self._descriptions, self._best_by = descriptions, best_by
 
     def save(
@@ -77,19 +78,18 @@ class Saver:
     def _link_frozen(self, step: int) -> dict[str, int]:
         """The checksums of the files that it could hard-link: all or none.
 
-        They come from the last checkpoint but one, so that damage to a file never takes two checkpoints in a row.
+        They come from this process's last save but one. So damage to a file never takes two checkpoints in a row, and
+        is not carried on after a restart.
         """
-        saved, target = list(saved_checkpoints(self._run_dir).values()), self._staging(step) / FROZEN
+        if len(self._written) < 2:
+            return {}
+        earlier, target = self._written[-2], self._staging(step) / FROZEN
         try:
-            if len(saved) < 2 or (saved[-2] / FROZEN / ".metadata").samefile(saved[-1] / FROZEN / ".metadata"):
-                return {}
-            files = {
-                name: value for name, value in Manifest.read(saved[-2]).files.items() if name.startswith(f"{FROZEN}/")
-            }
+            files = {name: crc for name, crc in Manifest.read(earlier).files.items() if name.startswith(f"{FROZEN}/")}
             target.mkdir(parents=True)
             for name in files:
-                (target.parent / name).hardlink_to(saved[-2] / name)
-        except (OSError, UserError):  # as on storage without links
+                (target.parent / name).hardlink_to(earlier / name)
+        except (OSError, UserError):  # it has been removed, or the storage has no links
             shutil.rmtree(target, ignore_errors=True)
             return {}
         return files
@@ -103,6 +103,7 @@ class Saver:
             files = {name: value for some in from_all_ranks(self._group, own) for name, value in some.items()}
             on_first_rank(self._group, lambda: self._commit(staging, final, replace(manifest, files=files)))
             self._descriptions = final / DESCRIPTIONS  # the model's folder, or an older checkpoint, may soon be gone
+            self._written.append(final)
             self.remove_old()
         except Exception as error:
             free = shutil.disk_usage(self._run_dir).free

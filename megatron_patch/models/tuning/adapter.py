@@ -19,7 +19,7 @@ class Adapter:
     alpha: float
     dropout: float
     modules: tuple[str, ...]  #: by the names in the rules
-    base: str | None  #: the model that it adapts; None if that was assembled from parts
+    base: str | None  #: the model that it adapts; None if that was assembled or drawn at random
     trained: tuple[str, ...] = ()  #: the Megatron keys of tensors that were trained in full beside it
 
     @classmethod

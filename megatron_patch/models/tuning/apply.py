@@ -19,6 +19,7 @@ def apply_tuning(stage: Any, source: ModelSource, tuning: Tuning, groups: Groups
     placed, trained = placements([stage], groups.megatron.dp_cp), tuning.trained
     adapted = {host.key: host for key, (_, host) in tuning.added.items() if not key.startswith(ROWS)}
     additions: list[Any] = []
+    in_tower: list[Any] = []  # its own, so that it knows whether it trains
     for parameter, blocks in placed.items():
         parameter.requires_grad_(blocks[0].key in trained)
     for module in stage.modules():
@@ -28,9 +29,12 @@ def apply_tuning(stage: Any, source: ModelSource, tuning: Tuning, groups: Groups
                 _new_rows(stage, module, NewRows(ROWS + blocks[0].key, source.new_tokens, module.weight, groups))
             )
         elif blocks and blocks[0].key in adapted and source.adapter:
-            additions.append(LoraBranch(module, blocks, adapted[blocks[0].key], source.adapter, groups))
-    for key, parameter in (item for addition in additions for item in addition.by_key.items()):
+            branch = LoraBranch(module, blocks, adapted[blocks[0].key], source.adapter, groups)
+            (in_tower if blocks[0].key.startswith("tower.") else additions).append(branch)
+    for key, parameter in (item for addition in additions + in_tower for item in addition.by_key.items()):
         parameter.requires_grad_(key in trained)
+    if in_tower:
+        stage.tower.additions = Additions(in_tower)
     if additions:
         stage.additions = Additions(additions)
     if groups.layout.recompute != "none":

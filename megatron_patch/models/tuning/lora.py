@@ -70,6 +70,8 @@ def _target_modules(source: ModelSource, config: Config) -> tuple[str, ...]:
     # A part that its model always leaves frozen, such as blocks that never run, takes no adapter either.
     idle = set(mapping.frozen) - {"decoder", "tower", "projector"}
     excluded = frozen_by_user(mapping, config.model) | trained_in_full(source, config.model, adapted=True)
+    if config.model.unfreeze_tower_blocks:
+        idle.add("tower")
     chosen: set[str] = set()
     for word in config.lora.targets or ["decoder"]:
         named = {module for module, part in parts.items() if word.lower() in (part, ALL_LINEAR)} or {
@@ -87,7 +89,7 @@ def _target_modules(source: ModelSource, config: Config) -> tuple[str, ...]:
             free := {module for module in named if hosts[module].key not in excluded and parts[module] not in idle}
         ):
             raise UserError(
-                f"lora.targets names {word}, but model.freeze or model.unfreeze covers all of it. Remove one of them."
+                f"lora.targets names {word}, but all of it is frozen or trains in full. Change one of the keys."
             )
         chosen |= free
     return tuple(module for module in hosts if module in chosen)

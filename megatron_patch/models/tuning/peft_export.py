@@ -1,6 +1,6 @@
 """Writing an adapter in PEFT's format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, copy_descriptions, write_tensor_file
+from megatron_patch.checkpoint.manifest import is_megatron_checkpoint
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.files import staged_folder, write_json
@@ -30,16 +31,18 @@ def write_adapter(source: ModelSource, destination: Path, dtype: str | None = No
         raise UserError(f"{source.location.folder} has no adapter: it was not trained with lora.rank.")
     if adapter.base is None:
         raise UserError(
-            "This model was assembled from parts, so PEFT has no base to load an adapter on. Export it whole."
+            "This model began from parts or at random, so PEFT has no base for an adapter. Export it whole."
         )
-    rows, saved = _new_rows(source, adapter), _saved_modules(mapping, adapter)
+    rows, (saved, loose) = _new_rows(source, adapter), _trained_in_full(mapping, adapter)
     small = [rule for rule, _ in [*adapter.rules(mapping), *rows]]
     tensors = {
         name: read_whole(source.weights.fill, rule.key, rule.shape).to(getattr(torch, dtype or "float32"))
         for rule in small
         for name in rule.sources
     }
-    tensors |= _tensors_within(source, saved, dtype)
+    tensors |= _whole_tensors(source, saved, loose, dtype)
+    biases = [module for module in adapter.modules if f"{module}.bias" in loose]
+    tensors |= {f"{module}.base_layer.bias": tensors.pop(f"{module}.bias") for module in biases}
     if tied := source.architecture.decoder.tied and EMBEDDING_KEY in adapter.trained:
         tensors[mapping.head] = tensors[mapping.embedding].clone()
     settings: dict[str, Any] = {
@@ -50,7 +53,7 @@ def write_adapter(source: ModelSource, destination: Path, dtype: str | None = No
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
         "lora_dropout": adapter.dropout,
-        "bias": "none",
+        "bias": "lora_only" if biases else "none",
         "target_modules": _target_names(mapping, adapter),
         "modules_to_save": [_live_module(f"{module}.weight", mapping) for module in saved] or None,
     }
@@ -80,32 +83,41 @@ def serving_note(source: ModelSource) -> str | None:
         *(f"trained weights of the {part}" for part in dict.fromkeys(part_of(k, mapping) for k in adapter.trained)),
         *(["new tokens"] if source.new_tokens else []),
     ]
-    if not touched:
-        return None
-    return f"note: the adapter holds {' and '.join(touched)}. PEFT loads that; for a server, use the merged export."
+    notes = []
+    if touched:
+        notes.append(
+            f"the adapter holds {' and '.join(touched)}. PEFT loads that; for a server, use the merged export."
+        )
+    if adapter.base and is_megatron_checkpoint(Path(adapter.base)):
+        notes.append(f"its base is the Megatron checkpoint {adapter.base}. For PEFT, export that with `convert`.")
+    return "\n".join(f"note: {note}" for note in notes) or None
 
 
 def _new_rows(source: ModelSource, adapter: Adapter) -> list[tuple[Rule, Rule]]:
     return [pair for pair in row_rules(source.mapping, source.new_tokens) if pair[1].key not in adapter.trained]
 
 
-def _saved_modules(mapping: Mapping, adapter: Adapter) -> list[str]:
-    """The modules that own a fully trained tensor. PEFT stores each whole, with its children."""
+def _trained_in_full(mapping: Mapping, adapter: Adapter) -> tuple[list[str], set[str]]:
+    """(modules that PEFT stores whole, single tensors). A module with an adapter in it cannot be one of the first."""
     trained = (rule for rule in mapping.rules if rule.key in adapter.trained and rule.key.startswith(tuple(PARTS)))
-    owners = dict.fromkeys(name.rpartition(".")[0] for rule in trained for name in rule.sources)
-    return [module for module in owners if not _inside(module, owners)]
+    owners = {name: name.rpartition(".")[0] for rule in trained for name in rule.sources}
+    loose = {name for name, owner in owners.items() if any(_inside(f"{m}.", [owner]) for m in adapter.modules)}
+    whole = dict.fromkeys(owner for name, owner in owners.items() if name not in loose)
+    return [module for module in whole if not _inside(module, whole)], loose
 
 
 def _inside(name: str, modules: Iterable[str]) -> bool:
     return name.startswith(tuple(f"{module}." for module in modules))
 
 
-def _tensors_within(source: ModelSource, modules: list[str], dtype: str | None) -> Iterator[tuple[str, torch.Tensor]]:
+def _whole_tensors(
+    source: ModelSource, modules: list[str], loose: set[str], dtype: str | None
+) -> dict[str, torch.Tensor]:
     mapping = source.mapping
-    rules = [rule for rule in mapping.rules if any(_inside(name, modules) for name in rule.sources)]
-    for stored_name, tensor in huggingface_tensors(source, dtype, rules):
-        if _inside(name := mapping.usual_name(stored_name), modules):
-            yield name, tensor
+    wanted = loose | {name for rule in mapping.rules for name in rule.sources if _inside(name, modules)}
+    rules = [rule for rule in mapping.rules if wanted & rule.sources.keys()]
+    tensors = ((mapping.usual_name(name), tensor) for name, tensor in huggingface_tensors(source, dtype, rules))
+    return {name: tensor for name, tensor in tensors if name in wanted}
 
 
 def _live_module(tensor: str, mapping: Mapping) -> str:

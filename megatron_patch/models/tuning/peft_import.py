@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel, ValidationError
 
 from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, SafetensorsFolder, copy_descriptions
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, SafetensorsFolder
+from megatron_patch.config.types import Count, Fraction, Positive
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.assembly import Borrowed, Supplied, assembled, patched_files
@@ -20,7 +22,7 @@ from megatron_patch.models.tuning.adapter import Adapter, linear_modules
 from megatron_patch.models.tuning.peft_export import PREFIX
 from megatron_patch.models.tuning.rows import row_rules, tables
 from megatron_patch.models.tuning.selection import EMBEDDING_KEY
-from megatron_patch.models.tuning.tokens import vocab_patch, with_rows
+from megatron_patch.models.tuning.tokens import fitting_tokenizer, mean_row, vocab_patch, with_rows
 from megatron_patch.models.weights import Routed, StoredWeights, check_tensors
 
 #: Settings that change what an adapter computes.
@@ -30,7 +32,25 @@ _UNSUPPORTED = (
 )
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  #: the other initialisations also change its weights
 
+_ADAPTERS_OWN = (
+    "*token*.json",
+    "*.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "*processor*.json",
+    LOCATOR_FILE,
+)
+
 type Tensors = dict[str, torch.Tensor | Borrowed]
+
+
+class _Numbers(BaseModel):
+    """With PEFT's defaults."""
+
+    r: Count = 8
+    lora_alpha: Positive = 8
+    lora_dropout: Fraction = 0.0
 
 
 def adapter_base(folder: Path) -> str:
@@ -41,9 +61,13 @@ def adapter_base(folder: Path) -> str:
 
 def with_adapter(base: ModelSource, base_path: str, folder: Path) -> ModelSource:
     settings = _read_settings(folder)
+    if not (folder / ADAPTER_FILE).exists():
+        raise UserError(f"{folder} has no {ADAPTER_FILE}. If its weights are pickled, save them again with PEFT.")
     stored = SafetensorsFolder(folder, ADAPTER_FILE)
     named: Tensors = {
-        base.mapping.usual_name(name.removeprefix(PREFIX).replace(".base_layer.", ".")): Borrowed(stored, name)
+        base.mapping.usual_name(re.sub(r"(\.token_adapter)?\.base_layer\.", ".", name.removeprefix(PREFIX))): Borrowed(
+            stored, name
+        )
         for name in stored.tensors
     }
     factors = {name: each for name, each in named.items() if ".lora_" in name}
@@ -53,17 +77,19 @@ def with_adapter(base: ModelSource, base_path: str, folder: Path) -> ModelSource
     source = _with_whole_tensors(base, folder, whole)
     trained = [rule.key for rule in source.mapping.rules if whole.keys() & rule.sources.keys()]
     source = _with_token_rows(source, folder, settings.get("trainable_token_indices"), rows)
+    if (folder / "tokenizer_config.json").exists():
+        fitting_tokenizer(source, folder)
     hosts, modules = linear_modules(source.mapping), {re.sub(r"\.lora_.*", "", name) for name in factors}
     if unknown := sorted(modules - hosts.keys()):
         raise UserError(
             f"{folder} adapts {unknown[0]}, which is no linear layer in the decoder, tower or projector of "
             f"{base_path}. Check that this is its base, or merge it with PEFT first."
         )
-    rank, alpha = settings.get("r", 8), settings.get("lora_alpha", 8)
+    rank, alpha = settings["r"], settings["lora_alpha"]
     adapter = Adapter(
         rank=rank,
         alpha=alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha,  # the same scale
-        dropout=settings.get("lora_dropout") or 0.0,
+        dropout=settings["lora_dropout"],
         modules=tuple(module for module in hosts if module in modules),
         base=base_path,
         trained=tuple(trained),
@@ -86,18 +112,19 @@ def _read_settings(folder: Path) -> dict[str, Any]:
             f"{path} has {found[0]}={settings.get(found[0])}, and only plain LoRA is supported. "
             "Merge it with PEFT, and give the merged model."
         )
-    for key in ("r", "lora_alpha"):
-        if not isinstance(value := settings.get(key, 8), int if key == "r" else int | float) or not value > 0:
-            raise UserError(f"{path} has {key}={value!r}. It must be a number above 0.")
-    return settings
+    try:
+        return settings | _Numbers.model_validate(settings).model_dump()
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"{path} has {fault['loc'][0]}={fault['input']!r}. {fault['msg']}.") from None
 
 
 def _with_whole_tensors(base: ModelSource, folder: Path, whole: Tensors) -> ModelSource:
     """The base under the adapter's tokenizer and processor files, with the modules that the adapter saved whole."""
     mapping, decoder = base.mapping, base.architecture.decoder
     files = patched_files(base.location.files, {})
-    copy_descriptions(folder, files, {})
-    shutil.copyfile(base.location.files / "config.json", files / "config.json")
+    for file in {file for pattern in _ADAPTERS_OWN for file in folder.glob(pattern)}:
+        shutil.copyfile(file, files / file.name)
     given = Supplied(whole)
     saved_tables = {name: given.read(name) for name in (mapping.embedding, mapping.head) if name in whole}
     if saved_tables and (vocab := len(next(iter(saved_tables.values())))) != decoder.vocab:
@@ -131,9 +158,13 @@ def _with_token_rows(source: ModelSource, folder: Path, indices: Any, rows: Tens
         )
     ids, given = tuple(lists[0]), Supplied(rows)
     rules = {table.key: rule for rule, table in row_rules(source.mapping, ids) if rule.sources.keys() & rows.keys()}
+    if source.architecture.decoder.tied:  # the head's would be a copy
+        given = Supplied({name: each for name, each in rows.items() if not name.startswith("lm_head.")})
     check_tensors(given, replace(source.mapping, rules=list(rules.values()), usual_name=str), False, folder)
 
     def stored_rows(table: str) -> dict[int, torch.Tensor]:
-        return dict(zip(ids, given.read(rules[table].rows[0].name), strict=True)) if table in rules else {}
+        grown = range(source.architecture.decoder.vocab, max(ids) + 1)
+        start = dict.fromkeys(grown, mean_row(source, table, grown.start)) if grown else {}
+        return start | (dict(zip(ids, given.read(rules[table].rows[0].name), strict=True)) if table in rules else {})
 
     return with_rows(source, source.location.files, max(ids) + 1, ids, stored_rows)

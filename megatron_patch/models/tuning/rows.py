@@ -42,22 +42,29 @@ class WithRows:
         others = []
         for block in blocks:
             if block.key in self._shapes:
-                self._fill_table(block.key, [(block.global_offset, block.data)])
+                self._fill_table(block.key, block.global_offset, block.data)
             elif block.key.startswith(ROWS):
-                rows = torch.empty(block.global_shape)
-                pieces = [((token, 0), row) for token, row in zip(self._ids, rows.split(1), strict=True)]
-                self._fill_table(block.key.removeprefix(ROWS), pieces)
-                fill_from(block, rows)
+                fill_from(block, self._new_rows(block.key.removeprefix(ROWS)))
             else:
                 others.append(block)
         self._base.fill(others)
 
-    def _fill_table(self, key: str, pieces: Sequence[tuple[Shape, torch.Tensor]]) -> None:
-        shape = self._shapes[key]
-        for (first, _), data in pieces:
-            data[max(shape[0] - first, 0) :] = 0
-        self._base.fill([block_at(key, data[: shape[0] - at[0]], shape, at) for at, data in pieces if at[0] < shape[0]])
+    def _new_rows(self, key: str) -> torch.Tensor:
+        rows = dict(self._rows(key))
+        if others := [token for token in self._ids if token not in rows]:
+            span = torch.empty(
+                max(others) + 1 - min(others), self._shapes[key][1]
+            )  # one read: each costs a whole block
+            self._fill_table(key, (min(others), 0), span)
+            rows |= {token: span[token - min(others)] for token in others}
+        return torch.stack([rows[token].float() for token in self._ids])
+
+    def _fill_table(self, key: str, offset: Shape, data: torch.Tensor) -> None:
+        (first, column), shape = offset, self._shapes[key]
+        stored = max(shape[0] - first, 0)
+        data[stored:] = 0
+        if stored:
+            self._base.fill([block_at(key, data[:stored], shape, offset)])
         for token, row in self._rows(key).items():
-            for (first, column), data in pieces:
-                if first <= token < first + len(data):
-                    data[token - first] = row[column : column + data.shape[1]]
+            if first <= token < first + len(data):
+                data[token - first] = row[column : column + data.shape[1]]

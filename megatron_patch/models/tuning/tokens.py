@@ -23,8 +23,7 @@ def add_tokens(source: ModelSource, tokens: Sequence[str], special: bool = False
     """They take the ids after the tokenizer's last, so spare rows come first. One that was added before is kept."""
     if not tokens:
         return source
-    location = source.location
-    tokenizer = location.family.tokenizer(location.files)
+    location, tokenizer = source.location, fitting_tokenizer(source, source.location.folder)
     known, added = tokenizer.get_vocab(), tokenizer.get_added_vocab()
     for token in tokens:
         if not token.strip():
@@ -32,18 +31,26 @@ def add_tokens(source: ModelSource, tokens: Sequence[str], special: bool = False
         if token in known and token not in added:
             raise UserError(f"{token} is one of the model's ordinary tokens already. Take it out of model.new_tokens.")
     first = max(known.values()) + 1
-    if first > source.architecture.decoder.vocab:
-        raise UserError(f"The tokenizer of {location.folder} has more tokens than the model has rows. Use its own.")
     fresh = {token: first + number for number, token in enumerate(dict.fromkeys(t for t in tokens if t not in known))}
     ids = tuple(dict.fromkeys([*source.new_tokens, *((known | fresh)[token] for token in tokens)]))
     if not fresh and ids == source.new_tokens:
         return source
 
     def start_at_mean(key: str) -> dict[int, torch.Tensor]:
-        return dict.fromkeys(fresh.values(), _mean_row(source, key, first)) if fresh else {}
+        return dict.fromkeys(fresh.values(), mean_row(source, key, first)) if fresh else {}
 
     patches = _tokenizer_patches(location.files, fresh, special)
     return with_rows(source, patched_files(location.files, patches), first + len(fresh), ids, start_at_mean)
+
+
+def fitting_tokenizer(source: ModelSource, where: Path) -> Any:
+    tokenizer, rows = source.location.family.tokenizer(source.location.files), source.architecture.decoder.vocab
+    if (highest := max(tokenizer.get_vocab().values())) >= rows:
+        raise UserError(
+            f"The tokenizer of {where} has ids up to {highest}, but the model has {rows} rows. "
+            "Use the model's own tokenizer, or save the resized embeddings with it."
+        )
+    return tokenizer
 
 
 def with_rows(
@@ -64,7 +71,7 @@ def vocab_patch(files: Path, vocab: int) -> Patches:
     return {"config.json": sections | ({"vocab_size": vocab} if "vocab_size" in config or not sections else {})}
 
 
-def _mean_row(source: ModelSource, key: str, count: int) -> torch.Tensor:
+def mean_row(source: ModelSource, key: str, count: int) -> torch.Tensor:
     (shape,) = (table.shape for table in tables(source.mapping) if table.key == key)
     total = torch.zeros(shape[1], dtype=torch.float64)
     for start in range(0, count, _ROWS_AT_A_TIME):

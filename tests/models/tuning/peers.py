@@ -11,15 +11,15 @@ def load(folder):
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 
 
-def write_peft_adapter(base, folder, model=None, **settings):
+def write_peft_adapter(base, folder, save_embedding_layers="auto", **settings):
     """Whatever PEFT would train is given noise, as if it had."""
     torch.manual_seed(0)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 12, **settings})
-    model = peft.get_peft_model(model or load(base), config)
+    model = peft.get_peft_model(load(base), config)
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return model.eval()
 
 

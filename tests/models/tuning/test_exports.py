@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 import megatron_patch
 from megatron_patch import api
 from megatron_patch.checkpoint.distributed import TensorReader
+from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
+from megatron_patch.models.start import open_start
 from tests.models.tuning.peers import load, logits, relative_error, write_peft_adapter
 from tests.support import assert_same_tensors, edit_json, read_tensors, train
 
@@ -120,6 +122,8 @@ def test_convert_makes_either_export_and_reads_the_adapter_back(run, tmp_path, c
     [
         (False, {"use_rslora": True, "modules_to_save": ["merger", "lm_head"]}),
         (False, {"modules_to_save": ["k_proj"]}),
+        (False, {"bias": "all"}),
+        (True, {"trainable_token_indices": [97, 98], "save_embedding_layers": True}),
         (True, {"modules_to_save": ["embed_tokens", "lm_head"]}),
         (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     ],
@@ -132,6 +136,30 @@ def test_pefts_adapters_merge_and_are_written_back(noisy_models, chat_shards, tm
     api.convert(str(tmp_path / "adapter"), tmp_path / "again", adapter=True)
     for ours in (load(tmp_path / "merged"), peft.PeftModel.from_pretrained(load(base), tmp_path / "again")):
         assert relative_error(logits(ours, batch), logits(theirs, batch)) < 1e-5
+
+
+def test_damage_to_shared_frozen_files_is_not_carried_on(noisy_models, chat_shards, tmp_path):
+    run = (noisy_models("qwen2_5_vl"), chat_shards, tmp_path, f"{LORA} {SCHEDULE} run.save_every=1 train.steps=3")
+    train(*run)
+    expected = read_tensors(tmp_path / "hf")
+    with (tmp_path / "checkpoints/step_0000003/frozen/__0_0.distcp").open("r+b") as file:  # also that of step 1
+        file.seek(500_000)
+        file.write(b"x" * 50_000)
+    train(*run)
+    api.convert(str(tmp_path), tmp_path / "again")
+    assert_same_tensors(read_tensors(tmp_path / "again"), expected)
+
+
+def test_an_adapter_is_never_applied_on_top_of_itself(run, tmp_path):
+    for base in (run[1], run[1] / "adapter"):
+        with pytest.raises(UserError, match="has an adapter of its own"):
+            api.convert(str(run[1] / "adapter"), tmp_path / "twice", base=str(base))
+
+
+def test_the_base_of_an_adapter_on_a_run_is_one_checkpoint(noisy_models, tmp_path):
+    api.convert(str(noisy_models("qwen2_5_vl")), checkpoint := tmp_path / "checkpoints/step_0000007")
+    assert open_start(parse_config([f"model.path={tmp_path}", "lora.rank=2"])).adapter.base == str(checkpoint)
+    assert open_start(parse_config([f"model.path={tmp_path}", "lora.rank=2", "model.init=random"])).adapter.base is None
 
 
 def test_training_starts_from_pefts_adapter(noisy_models, chat_shards, tmp_path):
@@ -154,7 +182,8 @@ def test_training_starts_from_pefts_adapter(noisy_models, chat_shards, tmp_path)
         ({"use_dora": True}, "use_dora=True"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"r": 8}, "has shape"),
-        ({"r": "four"}, "must be a number"),
+        ({"r": "four"}, "valid integer"),
+        ({"lora_dropout": float("nan")}, "lora_dropout=nan"),
         ({"base_model_name_or_path": "/no/such/folder"}, "base of the adapter"),
     ],
 )

@@ -40,7 +40,8 @@ def compare_with(peer, config):
     everyone, source = patient_group(), open_start(config)
     task = ChatTask(source, config)
     encoder = ChatTaskEncoder(task.inputs, config.data.seq_length)
-    batches = [encoder.batch(list(pair)) for pair in itertools.batched(probe_samples(encoder, 8), 2)]
+    samples = probe_samples(encoder, 12)[2:10] if config.parallel.overlap else probe_samples(encoder, 8)
+    batches = [encoder.batch(list(rows)) for rows in itertools.batched(samples, config.train.micro_batch_size)]
     groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
     return compare(task, groups, batches, peer=peer)
 
@@ -51,7 +52,7 @@ def compare_with(peer, config):
         ("qwen2_5_vl", "", 1),
         ("qwen2_5_vl", f"{TP2_SP} train.recompute=full", 2),
         ("qwen2_5_vl", "parallel.pipeline=2 train.recompute=selective", 2),
-        ("qwen2_5_vl", "parallel.overlap=true", 2),
+        ("qwen2_5_vl", "parallel.overlap=true train.micro_batch_size=1", 2),  # some micro-batches are text alone
         ("qwen2_5_vl", "parallel.tensor=4", 4),  # more ranks than key-value heads
         ("qwen3_vl", f"{TP2_SP} parallel.pipeline=2 parallel.vision=data train.recompute=full", 4),
         pytest.param("qwen2_vl", "parallel.context=2 parallel.overlap=true", 4, marks=pytest.mark.slow),
@@ -65,7 +66,7 @@ def compare_with(peer, config):
 )
 def test_adapter_gradients_equal_pefts(adapters, family, settings, nproc):
     base, adapter = adapters(family)
-    config = parse_config([f"lora.path={adapter}", *settings.split()])
+    config = parse_config([f"lora.path={adapter}", "train.micro_batch_size=2", *settings.split()])
     errors = run_ranks(
         Launch("cpu", nproc, False), functools.partial(compare_with, peft_reference(base, adapter), config)
     )

@@ -59,7 +59,9 @@ def test_the_table_gives_transformers_counts(noisy_models):
     [
         ("lora.rank=2 lora.targets=[q_proj,query]", r"names query.*decoder \(self_attn.q_proj, .*"),
         ("lora.rank=2 lora.targets=[lm_head]", r"tower \(attn.qkv, attn.proj"),
-        ("lora.rank=2 lora.targets=[attn.qkv] model.freeze=[tower]", "covers all of it"),
+        ("lora.rank=2 lora.targets=[attn.qkv] model.freeze=[tower]", "all of it is frozen"),
+        ("lora.rank=2 lora.targets=[tower] model.unfreeze_tower_blocks=1", "all of it is frozen"),
+        ("model.new_tokens=[SEG],[LOC]", "stray bracket"),
         ("lora.targets=[q_proj]", "without lora.rank"),
         ("model.freeze=[towr]", "Did you mean tower"),
         ("model.freeze=[k_proj]", "as one tensor"),
