@@ -68,6 +68,13 @@ def chat(*turns, kind="chat", sizes=(), **fields):
     return Record("id", "test.json", 1, kind, tuple(Turn(turn[0], turn[1:]) for turn in turns), images, **fields)
 
 
+def messages_of(record):
+    def part(value):
+        return {"type": "text", "text": value} if isinstance(value, str) else {"type": value.modality}
+
+    return [{"role": turn.role, "content": [part(value) for value in turn.parts]} for turn in record.turns]
+
+
 def batch_of(encoder, record, members=None):
     """One row per piece. Without `members`, images of the record's sizes are drawn."""
     members = members or {image.member: encoded(picture(image.width, image.height)) for image in record.images}

@@ -30,8 +30,9 @@ def check_image(data: bytes) -> tuple[int, int]:
     return decode_image(data).size
 
 
-def decode_image(data: bytes) -> Image.Image:
-    with open_image(data) as image:
+def decode_image(data: bytes, any_aspect: bool = False) -> Image.Image:
+    """`any_aspect` is for a picture of which a model only sees crops."""
+    with open_image(data, any_aspect) as image:
         return upright_rgb(image)
 
 
@@ -44,12 +45,12 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def open_image(data: bytes) -> Iterator[Image.Image]:
+def open_image(data: bytes, any_aspect: bool = False) -> Iterator[Image.Image]:
     """Reads and checks only the header. Whatever fails inside the block becomes a MediaError."""
     try:
         with warnings.catch_warnings(action="ignore"):  # odd EXIF blocks, and sizes that we judge ourselves
             image = Image.open(io.BytesIO(data), formats=FORMATS)
-            check_size(*image.size)
+            check_size(*image.size, any_aspect=any_aspect)
             yield image
     except MediaError:
         raise

@@ -8,13 +8,13 @@ MAX_FRAMES = 1_000_000  #: nine hours at 30 frames a second
 MAX_ASPECT_RATIO = 200  #: where transformers' Qwen processors give up
 
 
-def check_size(width: int, height: int, max_pixels: int = MAX_IMAGE_PIXELS) -> None:
+def check_size(width: int, height: int, max_pixels: int = MAX_IMAGE_PIXELS, any_aspect: bool = False) -> None:
     size = f"{width}x{height}"
     if min(width, height) < 1:
         raise MediaError("has no pixels", size)
     if width * height > max_pixels:
         raise MediaError(f"has more than {max_pixels:,} pixels", size)
-    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+    if not any_aspect and max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise MediaError(f"has an aspect ratio above {MAX_ASPECT_RATIO}", size)
 
 

@@ -13,7 +13,7 @@ from megatron_patch.models.grounding.reading import Found, find_shapes
 
 #: Text after which a value of the user's own JSON follows: a key, a key and an open list, or a bare open list.
 _BEFORE_VALUE = re.compile(r"""(?:["']\s*:[\s\[,]*|\[\s*)\Z""")
-_OPEN_STRING = re.compile(r'(?:"\s*:|[\[{]|"\s*,)\s*"(?:[^"\\\n]|\\.)*\Z')
+_OPEN_STRING = re.compile(r"""(?:["']\s*[:,]|[\[{])\s*(["'])(?:(?!\1)[^\\\n]|\\.)*\Z""")
 _LOOK_BACK = 400  # characters
 
 

@@ -13,7 +13,7 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member, patchify
 from megatron_patch.data.media.visual import Modality, Visual
-from megatron_patch.data.record import ImageEntry, Settings, Slot, Turn, VideoEntry
+from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.common.processor import Triple, reading_files
@@ -27,6 +27,7 @@ from megatron_patch.models.internvl.styles import (
     STYLES,
     VIDEO,
     adds_bos,
+    arranged,
     chat_template,
 )
 from megatron_patch.models.internvl.tiles import TileFormat, load_tiles
@@ -48,8 +49,7 @@ class InternVLInputs:
             self._files = OriginalFiles(folder) if original else NativeFiles(folder, tokenizer)
         self.settings = for_run(self._files.settings, data)
         self._tiling = self.settings.tiling
-        style = STYLES[self.settings.style] if self.settings.style else None
-        self._strips = bool(original and style and style.strips)
+        self._style = style = STYLES[self.settings.style] if self.settings.style else None
 
         added = tokenizer.get_added_vocab()
         needed = {IMAGE_START, IMAGE_END, CONTEXT, *(style.tokens if style else ())}
@@ -78,18 +78,8 @@ class InternVLInputs:
             self._tiling.patch_size, 1, self.pixel_mean, self.pixel_std, side=self._tiling.side
         )
 
-    def arrange(self, turn: Turn) -> Turn:
-        """In OpenGVLab's trainer, a single image that the text does not mark comes first, on a line of its own."""
-        if not self._tiling.original:
-            return turn
-        parts = list(turn.parts)
-        match parts:
-            case [Slot("image"), str(text)] if turn.role == "user" and not text.startswith("\n"):
-                parts[1] = "\n" + text
-        if self._strips and turn.role != "system" and parts:
-            parts[0] = parts[0].lstrip() if isinstance(parts[0], str) else parts[0]
-            parts[-1] = parts[-1].rstrip() if isinstance(parts[-1], str) else parts[-1]
-        return replace(turn, parts=tuple(parts))
+    def arrange(self, turns: list[Turn]) -> list[Turn]:
+        return arranged(turns, self._style) if self._tiling.original and self._style else turns
 
     def media_plans(
         self,

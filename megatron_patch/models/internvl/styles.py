@@ -1,8 +1,10 @@
 """The conversation styles of OpenGVLab's checkpoints, as chat templates."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from megatron_patch.data.record import Slot, Turn
 
 IMAGE_START, IMAGE_END, CONTEXT, VIDEO = "<img>", "</img>", "<IMG_CONTEXT>", "<video>"
 
@@ -68,6 +70,25 @@ _MEDIA = """\
 {%- endfor -%}
 {%- set messages = joined.messages %}
 """
+
+
+def arranged(turns: list[Turn], style: Style) -> list[Turn]:
+    """What OpenGVLab's trainer does to a conversation. It leaves out an answer that comes before any question."""
+    first = next((place for place, turn in enumerate(turns) if turn.role != "system"), None)
+    if first is not None and turns[first].role == "assistant" and all(isinstance(p, str) for p in turns[first].parts):
+        turns = turns[:first] + turns[first + 1 :]
+    return [_arranged_turn(turn, style) for turn in turns]
+
+
+def _arranged_turn(turn: Turn, style: Style) -> Turn:
+    parts = list(turn.parts)
+    match parts:
+        case [Slot("image"), str(text)] if turn.role == "user" and not text.startswith("\n"):
+            parts[1] = "\n" + text  # an image that the annotation did not mark comes first, on a line of its own
+    if style.strips and turn.role != "system" and parts:
+        parts[0] = parts[0].lstrip() if isinstance(parts[0], str) else parts[0]
+        parts[-1] = parts[-1].rstrip() if isinstance(parts[-1], str) else parts[-1]
+    return replace(turn, parts=tuple(parts))
 
 
 def with_media(text_template: str, newline: bool = True) -> str:

@@ -7,7 +7,7 @@ import transformers
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import SpmConverter
 
 from megatron_patch.errors import UserError
@@ -23,7 +23,7 @@ def load_tokenizer(folder: Path) -> Any:
         return _from_sentencepiece(folder, settings)
     if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
         raise UserError(f"{folder} has no tokenizer.json, vocab.json or tokenizer.model. Copy its tokenizer's files.")
-    if (folder / "config.json").is_file() and read_json(folder / "config.json").get("model_type") != "internvl_chat":
+    if (folder / "config.json").is_file() and read_json(folder / "config.json").get("model_type") in CONFIG_MAPPING:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # AutoTokenizer would read config.json, whose class is the checkpoint's own.
     known = getattr(transformers, str(settings.get("tokenizer_class")).removesuffix("Fast"), None)

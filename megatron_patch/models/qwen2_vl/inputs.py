@@ -65,8 +65,8 @@ class Qwen2VLInputs:
             timed=self._tokens_per_second is not None,
         )
 
-    def arrange(self, turn: Turn) -> Turn:
-        return turn
+    def arrange(self, turns: list[Turn]) -> list[Turn]:
+        return turns
 
     def media_plans(
         self,

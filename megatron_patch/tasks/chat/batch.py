@@ -7,8 +7,7 @@ from megatron.energon import Batch as EnergonBatch
 from megatron.energon.edataclass import edataclass
 
 from megatron_patch.data.media.patch_format import PatchFormat
-
-IGNORED = -100
+from megatron_patch.models.common.labels import IGNORED
 
 
 @edataclass

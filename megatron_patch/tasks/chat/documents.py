@@ -46,6 +46,8 @@ class DocumentTokenizer:
             moved = [(first - start, visual) for first, visual in inside]
             ids, labelled, shrunk = whole.ids[start:end], whole.labelled[start:end], start == 0 and visuals != wanted
             pieces.append(replace(whole, ids=ids, labelled=labelled, spans=moved, shrunk=shrunk))
+        if reasoned := sum(bool(turn.reasoning) for turn in turns):  # only a template could place it
+            pieces[0].counts = {"stripped_reasoning": reasoned}
         return pieces
 
     def opening(self, key: str, turns: Sequence[Turn], entries: Entries, plans: Plans, room: int) -> TokenizedSample:

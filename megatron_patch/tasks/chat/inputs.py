@@ -27,8 +27,8 @@ class ChatInputs(Protocol):
     patch_format: PatchFormat
     grounding: Grounding
 
-    def arrange(self, turn: Turn) -> Turn:
-        """Any change that the family's own trainer makes to a turn's text before the template."""
+    def arrange(self, turns: list[Turn]) -> list[Turn]:
+        """Any change that the family's own trainer makes to a conversation before the template."""
 
     def media_plans(
         self,

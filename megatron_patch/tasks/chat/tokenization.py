@@ -36,8 +36,6 @@ class RecordTokenizer:
         plans = partial(self._inputs.media_plans, settings=record.settings, rng=rng if self._augment else None)
         if record.kind == "document":
             return self._documents.rows(key, turns, entries, plans, self._seq_length)
-        if not any(turn.role == "assistant" for turn in turns):
-            raise Skip("no_labels", "it has no assistant turn")
         return [self._conversation(key, replace(record, turns=turns), plans(entries), self._seq_length, prompt=False)]
 
     def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
@@ -52,8 +50,6 @@ class RecordTokenizer:
             piece = self._documents.opening(key, record.turns, entries, plans, room)
         else:
             turns = record.turns[:-1] if record.turns and record.turns[-1].role == "assistant" else record.turns
-            if not turns:
-                raise Skip("bad_record", "it has no question")
             given = entries[: sum(isinstance(part, Slot) for turn in turns for part in turn.parts)]
             piece = self._conversation(key, replace(record, turns=turns), plans(given), room, prompt=True)
         piece.labelled[:] = False
@@ -74,7 +70,7 @@ class RecordTokenizer:
             if step == 0:
                 wanted = visuals
             blocks = [self._placeholders.block(visual) for visual in visuals]
-            segments, stripped = self._segments(record, blocks, prompt)
+            segments, counts = self._segments(record, blocks, prompt)
             if segments != encoded:
                 encoded, (ids, labelled) = segments, self._text.encode(segments)
             text_tokens = len(ids) - sum(block.runs for block in blocks)
@@ -82,22 +78,28 @@ class RecordTokenizer:
             if text_tokens + media_tokens <= room:
                 piece = self._placeholders.sample(key, ids, labelled, blocks)
                 piece.shrunk = visuals != wanted
-                piece.counts = {"stripped_reasoning": stripped} if stripped else {}
+                piece.counts = {name: count for name, count in counts.items() if count}
                 return piece
         raise too_long(text_tokens + self._seq_length - room, media_tokens, self._seq_length)
 
-    def _segments(self, record: Record, blocks: list[Block], prompt: bool) -> tuple[list[Segment], int]:
+    def _segments(self, record: Record, blocks: list[Block], prompt: bool) -> tuple[list[Segment], dict[str, int]]:
         images = [block.visual for block in blocks if block.visual.modality == "image"]
         _check_shapes(record, len(images))
         write = self._inputs.grounding.write
-        turns = [self._inputs.arrange(replace(turn, parts=write(turn.parts, images))) for turn in record.turns]
+        turns = self._inputs.arrange([replace(turn, parts=write(turn.parts, images)) for turn in record.turns])
+        dropped = len(record.turns) - len(turns)
+        if not prompt and not any(turn.role == "assistant" for turn in turns):
+            raise Skip("no_labels", f"it has no assistant turn{' after a question' if dropped else ''}")
+        if not turns:
+            raise Skip("bad_record", "it has no question")
         try:
-            return self._template.segments(turns, [block.segments for block in blocks], prompt)
+            segments, stripped = self._template.segments(turns, [block.segments for block in blocks], prompt)
         except UserError as error:
             raise UserError(
                 f"Cannot {'answer' if prompt else 'train on'} {describe(record)}: {error}. "
                 "Change the sample, or the checkpoint's template."
             ) from None
+        return segments, {"stripped_reasoning": stripped, "dropped_turns": dropped}
 
 
 def _check_shapes(record: Record, images: int) -> None:

@@ -16,12 +16,18 @@ from megatron_patch.data.record import VideoEntry
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.models.qwen2_5_vl.inputs import Qwen25VLInputs
 from megatron_patch.models.qwen2_vl.inputs import Qwen2VLInputs
+from megatron_patch.models.qwen3_vl.inputs import Qwen3VLInputs
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.loading import open_loader
-from tests.data.samples import IMAGE, VIDEO, batch_of, chat, encoded, picture, tiny_folder
+from tests.data.samples import IMAGE, VIDEO, batch_of, chat, encoded, messages_of, picture, tiny_folder
 
 CONFIG = DataConfig(shuffle=False, workers=0, seq_length=32768)
-FAMILIES = {"Qwen2-VL-2B-Instruct": Qwen2VLInputs, "Qwen2.5-VL-7B-Instruct": Qwen25VLInputs, "tiny": Qwen25VLInputs}
+FAMILIES = {
+    "Qwen2-VL-2B-Instruct": Qwen2VLInputs,
+    "Qwen2.5-VL-7B-Instruct": Qwen25VLInputs,
+    "Qwen3-VL-4B-Instruct": Qwen3VLInputs,
+    "tiny": Qwen25VLInputs,
+}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -42,8 +48,10 @@ def model(request, tmp_path_factory):
     )
 
 
-def assert_equals_processor(model, batch, conversations, **media):
-    text = model.processor.apply_chat_template(conversations, tokenize=False)
+def assert_equals_processor(model, batch, conversations, prompt=False, **media):
+    text = model.processor.apply_chat_template(conversations, tokenize=False, add_generation_prompt=prompt)
+    if "videos" in media:
+        media["do_sample_frames"] = False
     expected = model.processor(text=text, padding=True, padding_side="right", return_tensors="pt", **media)
     expected.pop("video_metadata", None)
     found = batch.to_transformers()
@@ -52,13 +60,6 @@ def assert_equals_processor(model, batch, conversations, **media):
         torch.testing.assert_close(found[name], value, rtol=0, atol=1e-6, msg=lambda m, name=name: f"{name}: {m}")
     positions, _ = model.rope_index(**{name: value for name, value in expected.items() if "pixel" not in name})
     assert torch.equal(batch.position_ids, positions)
-
-
-def messages_of(record):
-    def part(value):
-        return {"type": "text", "text": value} if isinstance(value, str) else {"type": value.modality}
-
-    return [{"role": turn.role, "content": [part(value) for value in turn.parts]} for turn in record.turns]
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,15 @@ def test_images_and_text(model, record):
     assert model.inputs.tokenizer.decode(batch.target[batch.target >= 0]).replace("\n\n", "\n") == answers
 
 
+def test_a_prompt(model):
+    record = chat(("user", "a"), ("assistant", "b"), ("user", IMAGE, "c"), ("assistant", "d"), sizes=[(301, 97)])
+    piece = model.encoder.add_pixels(model.encoder.prompt("key", record), {"image0": encoded(picture(301, 97))})
+    batch = model.encoder.batch([piece])
+    assert_equals_processor(model, batch, [messages_of(record)[:-1]], prompt=True, images=[picture(301, 97)])
+    assert (batch.target == -100).all()
+    assert model.inputs.tokenizer.decode(model.encoder.stop_ids) == "<|im_end|><|endoftext|>"
+
+
 @pytest.mark.parametrize(("count", "fps"), [(1, 2.0), (5, 2.0), (8, 3.0), (22, 10.0), (6, 0.3)])
 def test_frame_lists_at_fractional_intervals(model, count, fps):
     frames = [picture(90, 60, seed) for seed in range(count)]
@@ -92,7 +102,9 @@ def test_frame_lists_at_fractional_intervals(model, count, fps):
     video = VideoEntry(tuple(members), False, 90, 60, count, fps)
     record = chat(("user", VIDEO, "and", IMAGE), ("assistant", "yes"), sizes=[(60, 60)], videos=(video,))
     batch = batch_of(model.encoder, record, members | {"image0": encoded(picture(60, 60))})
-    metadata = [VideoMetadata(total_num_frames=count, fps=fps)]
+    if count == 1 and isinstance(model.inputs, Qwen3VLInputs):  # its processor refuses a single frame
+        frames *= 2
+    metadata = [VideoMetadata(total_num_frames=count, fps=fps, frames_indices=list(range(count)))]
     media = {"images": [picture(60, 60)], "videos": [np.stack(frames)], "video_metadata": metadata}
     assert_equals_processor(model, batch, [messages_of(record)], **media)
 
