@@ -1,6 +1,7 @@
 """Where each format keeps its input settings: read for training, and patched for the export."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,17 +49,10 @@ class OriginalFiles:
 
     def patches(self, run: InputSettings) -> dict[str, Keys]:
         patches = {
-            "config.json": _changed(self._config_keys(run), self._config_keys(self.settings)),
+            "config.json": _changed(_config_keys(run), _config_keys(self.settings)),
             IMAGE_FILE: _changed(_statistics(run), _statistics(self.settings)),
         }
         return {name: keys for name, keys in patches.items() if keys}
-
-    @staticmethod
-    def _config_keys(settings: InputSettings) -> Keys:
-        tiling = settings.tiling
-        keys = {"dynamic_image_size": tiling.tiled, "use_thumbnail": tiling.thumbnail, "template": settings.style}
-        limits = {"min_dynamic_patch": tiling.min_tiles, "max_dynamic_patch": tiling.max_tiles}
-        return keys | {"pad2square": tiling.pad_to_square} | limits
 
 
 class NativeFiles:
@@ -122,12 +116,47 @@ def native_processor_files(folder: Path) -> dict[str, Keys | str]:
     style = choice(f"The template in {folder / 'config.json'}", settings.style, styles.STYLES)
     tokenizer = load_tokenizer(folder)
     bos = tokenizer.bos_token if styles.STYLES[style].starts_with_bos(tokenizer) else ""
+    return _native_files(settings, styles.chat_template(style, bos))
+
+
+def native_files(side: int, patch_size: int, mean: Triple, std: Triple, template: str) -> dict[str, Keys | str]:
+    """The same files for a new model. `mean` and `std` are for levels from 0 to 1."""
+    return _native_files(InputSettings(Tiling(side, patch_size, original=False), mean, std, None), template)
+
+
+def original_settings(folder: Path) -> dict[str, Keys]:
+    """File name -> the keys about inputs, for the original form of a checkpoint in transformers' format."""
+    settings = NativeFiles(folder, load_tokenizer(folder)).settings
+    if settings.style is None:
+        logger.warning("OpenGVLab's format cannot hold the chat template of %s, and gets internvl2_5.", folder)
+        settings = replace(settings, style="internvl2_5")
+    side = settings.tiling.side
+    picture = {"feature_extractor_type": "CLIPFeatureExtractor", "size": side, "crop_size": side}
+    return {
+        "config.json": _config_keys(settings) | {"force_image_size": side},
+        IMAGE_FILE: picture | _statistics(settings),
+    }
+
+
+def _native_files(settings: InputSettings, template: str) -> dict[str, Keys | str]:
     common = {"processor_class": "InternVLProcessor", "resample": int(Resampling.BICUBIC), **_RESCALING}
     return {
         IMAGE_FILE: common | {"image_processor_type": "GotOcr2ImageProcessorFast"} | _image_keys(settings),
         VIDEO_FILE: common | {"video_processor_type": "InternVLVideoProcessor"} | _video_keys(settings),
-        NESTED_FILE: {"processor_class": "InternVLProcessor", "image_seq_length": tiling.tile_tokens},
-        "chat_template.jinja": styles.chat_template(style, bos),
+        NESTED_FILE: {"processor_class": "InternVLProcessor", "image_seq_length": settings.tiling.tile_tokens},
+        "chat_template.jinja": template,
+    }
+
+
+def _config_keys(settings: InputSettings) -> Keys:
+    tiling = settings.tiling
+    return {
+        "template": settings.style,
+        "dynamic_image_size": tiling.tiled,
+        "min_dynamic_patch": tiling.min_tiles,
+        "max_dynamic_patch": tiling.max_tiles,
+        "use_thumbnail": tiling.thumbnail,
+        "pad2square": tiling.pad_to_square,
     }
 
 

@@ -11,6 +11,7 @@ from transformers.video_utils import VideoMetadata, load_video
 
 from megatron_patch.data.record import ImageEntry, VideoEntry
 from megatron_patch.errors import UserError
+from megatron_patch.models.internvl.processor_files import native_processor_files, original_settings
 from megatron_patch.models.internvl.styles import chat_template, with_media
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from tests.data.families import NATIVE_TEMPLATE, family, family_folder, inputs_of, patch
@@ -90,6 +91,18 @@ def test_the_exported_processor_prepares_media_as_training_did(folder, tmp_path,
     media = {"videos": [frames], "video_metadata": [VideoMetadata(30, fps=10.0)], "do_sample_frames": True}
     assert_equals_processor(inputs, folder, record, {"film": film.read_bytes()}, **media)
     assert inputs_of(folder, **keys).export_patches() == {}
+
+
+def test_the_settings_survive_a_change_of_format_and_back(folder, tmp_path):
+    original = shutil.copytree(family_folder("original"), tmp_path / "original")
+    patch(
+        original, inputs_of(original, max_tiles=6, normalize="siglip", conversation_style="phi3-chat").export_patches()
+    )
+    inputs = inputs_of(patch(folder, native_processor_files(original)))
+    batch = assert_equals_processor(inputs, folder, chat(("user", IMAGE), ("assistant", "a"), sizes=[(640, 480)]))
+    assert (batch.image_thw_grids[0, 0], inputs.pixel_std) == (7, (127.5,) * 3)
+    back = patch(shutil.copytree(family_folder("original"), tmp_path / "back"), original_settings(folder))
+    assert inputs_of(back).settings == inputs_of(original).settings
 
 
 def test_each_image_has_its_own_budget_and_they_shrink_together():
