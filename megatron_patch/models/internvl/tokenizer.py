@@ -26,7 +26,7 @@ def load_tokenizer(folder: Path) -> Any:
     if (folder / "config.json").is_file() and read_json(folder / "config.json").get("model_type") in CONFIG_MAPPING:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     # AutoTokenizer would read config.json, whose class is the checkpoint's own.
-    known = getattr(transformers, str(settings.get("tokenizer_class")).removesuffix("Fast"), None)
+    known: Any = getattr(transformers, str(settings.get("tokenizer_class")).removesuffix("Fast"), None)
     is_fast = isinstance(known, type) and issubclass(known, PreTrainedTokenizerFast)
     return (known if is_fast else PreTrainedTokenizerFast).from_pretrained(folder, trust_remote_code=False)
 
@@ -74,7 +74,7 @@ def _from_sentencepiece(folder: Path, settings: dict[str, Any]) -> Any:
 
 def _added_tokens(folder: Path, settings: dict[str, Any]) -> dict[int, AddedToken]:
     listed = read_json(folder / "added_tokens.json") if (folder / "added_tokens.json").is_file() else {}
-    tokens = {token_id: {"content": content, "special": True} for content, token_id in listed.items()}
+    tokens: dict[int, Any] = {token_id: {"content": content, "special": True} for content, token_id in listed.items()}
     tokens |= {int(token_id): token for token_id, token in settings.get("added_tokens_decoder", {}).items()}
     return {
         token_id: AddedToken(token["content"], normalized=False, **{flag: token.get(flag, False) for flag in _FLAGS})

@@ -49,7 +49,7 @@ def _mark_turn(turn: Turn, thinks: bool, texts: list[str]) -> MarkedTurn:
         parts.append("")
     if answer and isinstance(parts[0], Slot):
         parts.insert(0, "")
-    marked = []
+    marked: list[tuple[str, str]] = []
     for place, part in enumerate(parts):
         if isinstance(part, Slot):
             marked.append((part.modality, ""))
