@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import math
 import string
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,13 +13,14 @@ import transformers
 from PIL import Image
 
 from megatron_patch.errors import UserError
+from megatron_patch.inference.pictures import not_thin
 
 CROPS_PER_CALL = 64
 DESCRIBE = "Describe this image in a few words."  # for a chat model; any other captions unasked
 FIRST_QUESTION = "What is this?"
 SECOND_QUESTION = "Describe the {answer} in the image."
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_LEAST_SIDE, _MOST_ASPECT = 4, 100  # processors mistake a shorter side for the colours, and refuse thinner crops
+_LEAST_SIDE = 4  # processors mistake a shorter side for the colours
 
 
 class Baseline:
@@ -68,7 +68,7 @@ class Baseline:
         texts: dict[int, str] = {}
         for question, group in places.items():
             for batch in itertools.batched(group, CROPS_PER_CALL):
-                answers = self._generate([_not_thin(crops[place]) for place in batch], question, decoding)
+                answers = self._generate([not_thin(crops[place], _LEAST_SIDE) for place in batch], question, decoding)
                 texts.update(zip(batch, answers, strict=True))
         return [texts[place] for place in range(len(crops))]
 
@@ -110,11 +110,6 @@ def _extent(filled: np.ndarray) -> tuple[int, int]:
     places = np.flatnonzero(filled).tolist() or [0]
     end = min(max(places[-1] + 1, places[0] + 2), len(filled))
     return max(min(places[0], end - 2), 0), end
-
-
-def _not_thin(crop: Image.Image) -> Image.Image:
-    least = max(_LEAST_SIDE, math.ceil(max(crop.size) / _MOST_ASPECT))
-    return crop.resize((max(crop.width, least), max(crop.height, least)))
 
 
 def _half_type(config: Any) -> torch.dtype:

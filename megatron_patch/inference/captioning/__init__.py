@@ -1,0 +1,1 @@
+"""Masks and texts for the boxes and points of an image."""

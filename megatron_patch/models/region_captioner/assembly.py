@@ -1,0 +1,104 @@
+"""A new region captioner from a SAM and a language model. What lies between them is drawn from the run's seed."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json, write_json
+from megatron_patch.models.assembly import Borrowed, assembled, scratch_folder
+from megatron_patch.models.common.mapping import Mapping
+from megatron_patch.models.decoders.registry import decoder_for, name_in_rules
+from megatron_patch.models.region_captioner.config import MODEL_TYPE, read_config, read_processor, read_tokenizer
+from megatron_patch.models.region_captioner.design import new_design
+from megatron_patch.models.region_captioner.encoders import load_encoder
+from megatron_patch.models.region_captioner.front import Front
+from megatron_patch.models.region_captioner.mapping import LANGUAGE, STORED, stored_name
+from megatron_patch.models.source import ModelSource
+from megatron_patch.models.weights import stores_own_head
+
+#: Where SAM holds its frequencies. Files may have them under either name, or both.
+_FREQUENCIES = ("shared_image_embedding.positional_embedding", "prompt_encoder.shared_embedding.positional_embedding")
+
+
+def assemble(config: Config) -> ModelSource:
+    for key in ("projector", "image_size"):
+        if getattr(config.model, key):
+            raise UserError(f"model.{key} does not apply to a model around SAM. Remove the key.")
+    design, files = new_design(config.regions), scratch_folder()
+    vision, language = str(config.model.vision), str(config.model.language)
+    sam_config = _read_config(sam_files := fetch(vision, weights=False))
+    text_config = _read_language_config(language_files := fetch(language, weights=False))
+    read_tokenizer(language_files, text_config).save_pretrained(files)
+    read_processor(sam_files, sam_config).save_pretrained(files)
+
+    tensors: dict[str, torch.Tensor | Borrowed] = {
+        **_sam_tensors(SafetensorsFolder(fetch(vision, weights=True)), sam_config),
+        **_language_tensors(SafetensorsFolder(fetch(language, weights=True)), text_config),
+    }
+    described = {
+        "model_type": MODEL_TYPE,
+        "design": asdict(design),
+        "max_caption_tokens": config.regions.max_tokens,
+        "tie_word_embeddings": text_config.tie_word_embeddings,
+        "sam_config": _as_json(sam_config),
+        "text_config": _as_json(text_config),
+    }
+    if config.regions.encoder:
+        encoder, mean, std = load_encoder(fetch(config.regions.encoder, weights=True))
+        described |= {"encoder_config": _as_json(encoder.config), "encoder_mean": mean, "encoder_std": std}
+        tensors |= {STORED["encoder"] + name: value for name, value in encoder.named_parameters()}
+    write_json(files / "config.json", described)
+    return assembled(files, tensors | _fresh_tensors(files, config.train.seed))
+
+
+def _read_config(files: Path) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(files, trust_remote_code=False)
+    except Exception as error:  # its validators raise many types
+        raise UserError(f"transformers cannot read {files / 'config.json'}: {error}") from None
+
+
+def _read_language_config(files: Path) -> Any:
+    stored = read_json(files / "config.json")
+    decoder_for(kind := stored.get("model_type"))
+    if kind not in transformers.CONFIG_MAPPING:
+        raise UserError(f"transformers has no {kind} model to write captions with. Choose another model.language.")
+    if stored.get("quantization_config"):
+        raise UserError(f"{files} is quantised. Give the unquantised model as model.language.")
+    return _read_config(files)
+
+
+def _as_json(config: Any) -> dict[str, Any]:
+    """Every key, since a later transformers may have other defaults, but no local path and no remote code."""
+    return {key: value for key, value in config.to_dict().items() if key not in ("_name_or_path", "auto_map")}
+
+
+def _sam_tensors(folder: SafetensorsFolder, config: Any) -> dict[str, Borrowed]:
+    tensors = {name: Borrowed(folder, name) for name in folder.tensors}
+    if config.tie_word_embeddings and (twin := tensors.pop(_FREQUENCIES[1], None)):
+        tensors.setdefault(_FREQUENCIES[0], twin)
+    return tensors
+
+
+def _language_tensors(folder: SafetensorsFolder, config: Any) -> dict[str, Borrowed]:
+    """Like transformers, it unties `config` if the files hold a head that differs from the embedding."""
+    decoder, names = decoder_for(config.model_type), {n: name_in_rules(config.model_type, n) for n in folder.tensors}
+    if stores_own_head(folder, Mapping([], decoder.EMBEDDING, lambda name: names[name] or name, head=decoder.HEAD)):
+        config.tie_word_embeddings = False
+    tensors = {usual: Borrowed(folder, name) for name, usual in names.items() if usual}
+    if config.tie_word_embeddings and (head := tensors.pop(decoder.HEAD, None)):
+        tensors.setdefault(decoder.EMBEDDING, head)
+    return {LANGUAGE + name: tensor for name, tensor in tensors.items()}
+
+
+def _fresh_tensors(files: Path, seed: int) -> dict[str, torch.Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        front = Front(read_config(files), pretrained_on="meta")
+    return {stored_name(key): value for key, value in front.named_parameters() if not value.is_meta}

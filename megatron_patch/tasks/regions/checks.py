@@ -1,0 +1,65 @@
+"""The keys that the region task cannot honour."""
+
+from dataclasses import asdict
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
+from megatron_patch.models.region_captioner.config import CaptionerConfig
+from megatron_patch.models.region_captioner.design import given_options
+from megatron_patch.models.source import ModelSource
+from megatron_patch.models.tuning.plan import plan_tuning
+
+#: The others shape chat samples.
+_DATA_KEYS = {
+    "path",
+    "shuffle",
+    "packing",
+    "seq_length",
+    "val_fraction",
+    "workers",
+    "max_skipped",
+    "balance",
+    "streams",
+    "resampling",
+}
+
+
+def check_run(source: ModelSource, model: CaptionerConfig, config: Config) -> None:
+    if config.parallel.context > 1:
+        raise UserError("A region's caption is too short to split over ranks. Set parallel.context=1.")
+    if config.model.drop_path is not None:
+        raise UserError("A region captioner has no drop path. Remove model.drop_path.")
+    defaults = asdict(DataConfig())
+    for key, value in asdict(config.data).items():
+        if key not in _DATA_KEYS and value != defaults[key]:
+            raise UserError(f"data.{key} does not apply to region captioning. Remove the key.")
+    _check_design(model, config)
+    _check_length(model, config)
+    if config.regions.cached_images:
+        backbone = "tower.encoder." if model.encoder_config else "tower.sam.vision_encoder."
+        if any(key.startswith(backbone) for key in plan_tuning(source, config).trained):
+            raise UserError("The image encoder trains, so its results cannot be cached. Set regions.cached_images=0.")
+
+
+def _check_design(model: CaptionerConfig, config: Config) -> None:
+    remedy = "Remove the key, or build a new model from model.vision and model.language."
+    if config.regions.encoder and config.model.path:
+        raise UserError(f"regions.encoder cannot change the encoder of {config.model.path}. {remedy}")
+    for key, value in given_options(config.regions).items():
+        if value != (stored := getattr(model.design, key)):
+            raise UserError(f"regions.{key}={value}, but the model was built with {stored}. {remedy}")
+
+
+def _check_length(model: CaptionerConfig, config: Config) -> None:
+    prefix, most = model.design.prefix_length, config.regions.max_tokens
+    limits = {
+        "data.seq_length": config.data.seq_length,
+        "the model's context": model.text_config.max_position_embeddings,
+    }
+    for name, limit in limits.items():
+        if prefix + most > limit:
+            raise UserError(
+                f"A prefix of {prefix} tokens and regions.max_tokens={most} exceed {name} of {limit}. "
+                "Lower regions.max_tokens."
+            )

@@ -1,0 +1,118 @@
+"""The region task, as the training loop sees it."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+
+from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.config.schema import Config
+from megatron_patch.data.datasets.opening import require_dataset
+from megatron_patch.data.exchange import between_loaders
+from megatron_patch.data.loader import StepLoader
+from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.common.sequence import TokenRun, rank_share
+from megatron_patch.models.region_captioner.config import CaptionerArchitecture, read_tokenizer
+from megatron_patch.models.region_captioner.design import TASKS
+from megatron_patch.models.region_captioner.model import Prompts, build_model
+from megatron_patch.models.source import ModelSource
+from megatron_patch.runtime.groups import Groups
+from megatron_patch.tasks.base import MicroBatch, Task
+from megatron_patch.tasks.regions.checks import check_run
+from megatron_patch.tasks.regions.encoder import RegionBatch, RegionEncoder, RegionSample
+from megatron_patch.tasks.validation import validation_loaders
+
+
+@dataclass(frozen=True)
+class Description:
+    run: TokenRun
+    prompts: Prompts
+
+
+class RegionTask(Task):
+    def __init__(self, source: ModelSource, config: Config) -> None:
+        self.source, self.config = source, config
+        self.architecture = cast(CaptionerArchitecture, source.architecture)
+        self.model = self.architecture.config
+        check_run(source, self.model, config)
+        self.tokenizer = read_tokenizer(source.location.files, self.model.text_config)
+
+    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[RegionBatch]:
+        config = self.config
+        return StepLoader(
+            require_dataset(data, "train", resampling=config.data.resampling),
+            self._encoder(training=True),
+            replace(config.data, packing=False),  # a micro-batch's texts lie end to end anyway
+            global_batch_size=config.train.global_batch_size,
+            micro_batch_size=config.train.micro_batch_size,
+            dp_rank=dp_rank,
+            dp_size=dp_size,
+            seed=config.train.seed,
+            cost=lambda sample: self._flops([sample]),
+            exchange=between_loaders(dp_rank, dp_size, config.runtime.timeout_minutes),
+        )
+
+    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[RegionBatch]]:
+        return validation_loaders(
+            data, self._encoder(training=False), self.config.train.micro_batch_size, dp_rank, dp_size
+        )
+
+    def micro_batch(self, batch: RegionBatch | None) -> MicroBatch:
+        samples = batch.samples if batch else []
+        images = {"images": batch.images} if batch and samples else {}
+        regions = [(number, sample, region) for number, sample in enumerate(samples) for region in sample.regions]
+        cached = images.get("images", ()) if self.config.regions.cached_images else ()
+        prompts = Prompts(
+            sizes=[sample.view.size for sample in samples],
+            digests=[_digest(image, sample) for image, sample in zip(cached, samples, strict=False)],
+            image_of=torch.tensor([number for number, _, _ in regions], dtype=torch.long),
+            boxes=torch.tensor([region.box for _, _, region in regions], dtype=torch.float32),
+            tasks=torch.tensor([TASKS.index(sample.task) for _, sample, _ in regions], dtype=torch.long),
+        )
+        texts = [region.ids for _, _, region in regions for _ in range(self.model.heads)]
+        run = _token_run(texts, self.model.design.prefix_length)
+        return MicroBatch(
+            Description(run, prompts),
+            images,
+            samples=len(samples),
+            tokens=sum(run.lengths) if texts else 0,
+            labelled=sum(map(len, texts)),
+            flops=self._flops(samples),
+        )
+
+    def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
+        stage = build_model(self.architecture, groups, chunk, self.config.regions.cached_images)
+        if stage.post_process:
+            stage.output_layer.smoothing = self.config.regions.label_smoothing
+        return stage
+
+    def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
+        description: Description = micro_batch.description
+        return model(rank_share(description.run, groups), micro_batch.pixels.get("images"), description.prompts)
+
+    def export_patches(self) -> Patches:
+        return {"config.json": {"max_caption_tokens": self.config.regions.max_tokens}}
+
+    def _encoder(self, training: bool) -> RegionEncoder:
+        return RegionEncoder(self.tokenizer, self.model.image_size, self.config.regions, training=training)
+
+    def _flops(self, samples: list[RegionSample]) -> float:
+        lengths = [len(region.ids) for sample in samples for region in sample.regions]
+        return self.architecture.flops(len(samples), lengths)
+
+
+def _token_run(texts: list[tuple[int, ...]], prefix: int) -> TokenRun:
+    """Each text after its prefix, whose last position predicts the first token. With none, one blank token."""
+    tokens = [token for ids in texts for token in (*[0] * prefix, *ids[:-1])] or [0]
+    targets = [token for ids in texts for token in (*[IGNORED] * (prefix - 1), *ids)] or [IGNORED]
+    lengths = [prefix + len(ids) - 1 for ids in texts] or [1]
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    in_prefix = positions < (prefix if texts else 0)
+    feature_rows = torch.where(in_prefix, in_prefix.cumsum(0) - 1, -1)
+    return TokenRun(lengths, torch.tensor(tokens), torch.tensor(targets), positions[None], feature_rows)
+
+
+def _digest(image: torch.Tensor, sample: RegionSample) -> bytes:
+    return hashlib.blake2b(image.numpy().data).digest() + repr(sample.view.size).encode()

@@ -1,0 +1,100 @@
+"""Tiny noisy parts and data for the region task, made once for all its tests."""
+
+import functools
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+import megatron_patch.tasks.regions.task  # noqa: F401 (imported once here, or every forked rank would)
+from megatron_patch.config.parse import parse_config
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.demo.regions_models import tiny_sam, write_language_model, write_sam
+from megatron_patch.models.conversion import write_huggingface
+from megatron_patch.models.start import open_start
+from tests.support import rewrite_tensors
+
+SIDE = 32
+WORDS = ("red", "ball", "on", "the", "left", "dog")
+REGION_COUNTS = (1, 2, 5, 3)  #: of each image, so that no two ranks have equally many
+BASE = "runtime.device=cpu data.workers=0 data.shuffle=false run.tensorboard=false train.global_batch_size=4"
+_ROOT = tempfile.TemporaryDirectory()
+
+
+def new_folder():
+    return Path(tempfile.mkdtemp(dir=_ROOT.name), "made")
+
+
+def add_noise(folder):
+    """Fresh biases are 0 and norms 1, which would hide a swapped or unreduced one."""
+    generator = torch.Generator().manual_seed(1)
+
+    def noisy(value):
+        return value + (0.2 if value.ndim == 1 else 0.04) * torch.randn(value.shape, generator=generator)
+
+    rewrite_tensors(folder, lambda tensors: {name: noisy(value) for name, value in tensors.items()})
+    return folder
+
+
+@functools.cache
+def sam():
+    return add_noise(write_sam(tiny_sam(SIDE, 16, encoder_layers=2), new_folder()))
+
+
+@functools.cache
+def language(kind="gpt2"):
+    """GPT-2 has a tied head, biases and learned positions, and Llama none of them."""
+    keys = {"config_class": transformers.LlamaConfig, "intermediate_size": 48} if kind == "llama" else {}
+    return add_noise(write_language_model(new_folder(), [" ".join(WORDS)], num_hidden_layers=2, **keys))
+
+
+@functools.cache
+def encoder(kind="Dinov2"):
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
+    config = getattr(transformers, f"{kind}Config")(image_size=21, patch_size=7, **sizes)
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder := new_folder())
+    transformers.BitImageProcessor().save_pretrained(folder)
+    return add_noise(folder)
+
+
+def parts(kind="gpt2"):
+    return f"model.vision={sam()} model.language={language(kind)}"
+
+
+@functools.cache
+def captioner(kind="gpt2", options=""):
+    """An untrained export."""
+    write_huggingface(open_start(parse_config(f"{parts(kind)} {options}".split())), folder := new_folder())
+    return folder
+
+
+@functools.cache
+def rows():
+    rng, pixels, lines = random.Random(0), np.random.default_rng(0), []
+    (folder := new_folder()).mkdir()
+    for number, count in enumerate(REGION_COUNTS):
+        width, height = [(50, 37), (23, 41)][number % 2]
+        Image.fromarray(pixels.integers(0, 256, (height, width, 3), dtype=np.uint8)).save(folder / f"{number}.png")
+        regions = [
+            {
+                "box": [rng.uniform(0, 9), rng.uniform(0, 15), rng.uniform(12, width), rng.uniform(20, height)],
+                "phrase": " ".join(rng.choices(WORDS, k=25 if (number, region) == (2, 0) else rng.randint(1, 6))),
+            }
+            for region in range(count)
+        ]
+        task = "recognition" if number % 2 else "caption"
+        lines.append(json.dumps({"id": number, "image": f"{number}.png", "task": task, "regions": regions}))
+    (folder / "rows.jsonl").write_text("\n".join(lines))
+    return folder / "rows.jsonl"
+
+
+@functools.cache
+def shards():
+    write_dataset([rows()], folder := new_folder(), workers=0, progress=False)
+    return folder
