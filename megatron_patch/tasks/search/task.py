@@ -70,4 +70,4 @@ class SearchTask(ChatTask):
             terms = {name: getattr(self.config.locator, f"{name}_weight") * total for name, total in sums.items()}
             return Losses(token_losses, terms, {} if torch.is_grad_enabled() else measure(predictions, targets))
 
-        return model(rank_share(description.run, groups), media, finish)
+        return model(rank_share(description.run, groups), media, finish, carry_features=not self.shape.encoder_config)
