@@ -1,0 +1,17 @@
+# For eight GPUs of 80 GB.
+model:
+  path: Qwen/Qwen3-VL-8B-Instruct
+data:
+  seq_length: 8192
+  max_pixels: 1310720  # 1,280 tokens per image
+train:
+  epochs: 1
+  global_batch_size: 32
+  recompute: full
+optimizer:
+  lr: 1.0e-5
+parallel:
+  tensor: 2
+  sequence: true
+run:
+  dir: runs/qwen3_vl_8b
