@@ -70,13 +70,11 @@ def inspect(
     config: Config, out: Path | None, overwrite: bool, *, split: str, limit: int | None, cards: int
 ) -> tuple["Summary", Path]:
     """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
-    from megatron_patch.inspection.run import page_path, run_inspection
-    from megatron_patch.models.locate import locate
+    if config.model.vision:  # assembling a model imports Megatron
+        select_device("cpu")
+    from megatron_patch.inspection.run import run_inspection
 
-    page, model = page_path(out, overwrite), str(config.model.path)
-    location = locate(model, weights=False)
-    inputs = location.family.inputs(location.files, config.data)
-    return run_inspection(inputs, config.data, page, model=model, split=split, limit=limit, cards=cards), page
+    return run_inspection(config, out, overwrite, split=split, limit=limit, cards=cards)
 
 
 def train(config: Config, nproc: int | None = None) -> None:

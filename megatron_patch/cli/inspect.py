@@ -8,12 +8,12 @@ import typer
 
 def inspect(
     data: Annotated[str, typer.Argument(metavar="DATA", help="Anything that data.path takes.")],
-    model: Annotated[
-        str, typer.Option("--model", metavar="MODEL", help="A hub id or a checkpoint. Its weights are not read.")
-    ],
     settings: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="The data keys of train, such as data.seq_length=2048."),
+        typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", help="As for train, such as data.seq_length=2048."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="A hub id or a checkpoint. Its weights are not read.")
     ] = None,
     split: Annotated[str, typer.Option(metavar="NAME", help="train, val or test.")] = "train",
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="How many samples to look at.")] = 1000,
@@ -28,6 +28,6 @@ def inspect(
     from megatron_patch import api
     from megatron_patch.config.parse import parse_config
 
-    config = parse_config([*(settings or []), f"model.path={model}", f"data.path={data}"])
+    config = parse_config([*(settings or []), *([f"model.path={model}"] if model else []), f"data.path={data}"])
     summary, page = api.inspect(config, out, overwrite, split=split, limit=None if every else samples, cards=show)
     typer.echo(f"{summary}\n\nWrote {page}.")

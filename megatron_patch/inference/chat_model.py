@@ -16,11 +16,15 @@ from megatron_patch.data.media.pixels import Member, from_pillow
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
+from megatron_patch.inference.data_settings import check_settings, data_settings
 from megatron_patch.inference.decoding import Decoding
+from megatron_patch.inference.pictures import not_thin
 from megatron_patch.inference.sampling import samplers
 from megatron_patch.models.locate import context_length
 from megatron_patch.models.pretrained import load_pretrained
 from megatron_patch.models.source import ModelSource
+from megatron_patch.models.start import open_trained
+from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.sample import EncodedSample, TokenizedSample
@@ -48,7 +52,7 @@ class ChatModel:
 
     @cached_property
     def model(self) -> Any:
-        """Loaded on first use, so that faults of the input show first. Only its stop tokens are kept of its defaults."""
+        """Loaded on first use, so that faults of the input show first. Of its defaults, only the stop tokens stay."""
         model = load_pretrained(self.source, self.dtype, self.device).eval()
         own = model.generation_config.eos_token_id
         stops = [*self.encoder.stop_ids, *([own] if isinstance(own, int) else own or [])]
@@ -72,16 +76,19 @@ class ChatModel:
 
     def arguments(self, samples: Sequence[EncodedSample]) -> dict[str, Any]:
         """For the transformers model: on its device, padded on the left, and without labels."""
-        arguments = self.encoder.batch(list(samples)).to_transformers()
-        del arguments["labels"]
+        arguments = self.on_device(self.encoder.batch(list(samples)))
         for row, sample in enumerate(samples):
             # The padding is masked, but a repetition penalty counts it. So it is a token that the row has anyway.
             arguments["input_ids"][row, len(sample.text) :] = int(sample.text[-1])
             for name in arguments.keys() & {"input_ids", "attention_mask", "mm_token_type_ids"}:
                 arguments[name][row] = arguments[name][row].roll(-len(sample.text))
+        return arguments
+
+    def on_device(self, batch: Batch) -> dict[str, Any]:
         return {
             name: value.to(self.device, self.dtype if name.startswith("pixel_values") else None)
-            for name, value in arguments.items()
+            for name, value in batch.to_transformers().items()
+            if name != "labels"
         }
 
     def ask(self, images: Image.Image | Sequence[Image.Image], *parts: str | Slot, max_new_tokens: int = 100) -> str:
@@ -130,11 +137,20 @@ class ChatModel:
         return Answer(text, reasoning, min(end + 1, len(ids)), end < len(ids))
 
 
+def open_chat_model(
+    path: str, dtype: torch.dtype, device: torch.device, *, base: str | None = None, settings: Sequence[str] = ()
+) -> ChatModel:
+    """From an export, hub id, checkpoint, run folder or PEFT adapter. `settings` are data.key=value pairs."""
+    check_settings(settings)
+    source = open_trained(path, base)
+    return ChatModel(source, dtype, device, data_settings(path, source, settings))
+
+
 def question_about(
     images: Image.Image | Sequence[Image.Image], parts: Sequence[str | Slot]
 ) -> tuple[Record, dict[str, Member]]:
     pictures = [images] if isinstance(images, Image.Image) else images
-    named = {f"image{number}": picture for number, picture in enumerate(pictures)}
+    named = {f"image{number}": not_thin(picture.convert("RGB")) for number, picture in enumerate(pictures)}
     unplaced = len(named) - sum(isinstance(part, Slot) for part in parts)
     turn = Turn("user", (*[Slot("image")] * unplaced, *parts))
     entries = tuple(ImageEntry(name, *picture.size) for name, picture in named.items())

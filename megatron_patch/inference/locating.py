@@ -1,6 +1,5 @@
 """A trained locator, as the search calls it."""
 
-import math
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,6 @@ import torch
 from PIL import Image
 
 from megatron_patch.config.locator import LocatorConfig
-from megatron_patch.data.media.limits import MAX_ASPECT_RATIO
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel, question_about
@@ -51,7 +49,7 @@ class LocatorModel:
     @torch.inference_mode()
     def locate(self, image: Image.Image, name: str) -> Located:
         """One forward pass, with the answer given. So it cannot fail to say `[LOC]`."""
-        prediction = self._predict(_fit(image), name)
+        prediction = self._predict(image, name)
         assert prediction.heat is not None
         confidences, order = prediction.logits.sigmoid().sort(descending=True, stable=True)
         boxes = corners(prediction.boxes[order]).clamp(0, 1).cpu() * torch.tensor(image.size * 2)
@@ -60,11 +58,12 @@ class LocatorModel:
         return Located(boxes.numpy(), confidences.cpu().numpy(), heat.cpu().numpy())
 
     def ask(self, image: Image.Image, question: str) -> str:
-        return self.chat.ask(_fit(image), question)
+        return self.chat.ask(image, question)
 
     def _predict(self, image: Image.Image, name: str) -> Prediction:
         record, members = question_about(image, ())
-        query = Query(name, record.images[0], (0, 0, *image.size), boxes=None, masks=None)
+        (entry,) = record.images  # a very thin strip is stretched, which changes no share of its width or height
+        query = Query(name, entry, (0, 0, entry.width, entry.height), boxes=None, masks=None)
         try:
             piece = self._encoder.tokenize_query(name, record, query, random.Random(0))
         except Skip as skip:
@@ -81,9 +80,3 @@ class LocatorModel:
 def load_locator(path: str, dtype: torch.dtype, device: torch.device) -> LocatorModel:
     """From an export, a checkpoint or a run folder."""
     return LocatorModel(open_trained(path), dtype, device)
-
-
-def _fit(image: Image.Image) -> Image.Image:
-    """A strip too thin for the families' processors is stretched, which changes no share of its width or height."""
-    shortest = math.ceil(max(image.size) / MAX_ASPECT_RATIO)
-    return image.convert("RGB").resize((max(image.width, shortest), max(image.height, shortest)))

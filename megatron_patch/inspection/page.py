@@ -1,55 +1,25 @@
 """One HTML file with no scripts and no links: the summary, a histogram, and samples as the model gets them."""
 
-import base64
-import io
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 
+from megatron_patch.data.browsing import Sample, as_skip
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.pixels import load_frames
-from megatron_patch.data.media.visual import Visual
-from megatron_patch.data.record import Record
+from megatron_patch.data.media.image import decode_image
+from megatron_patch.data.record import Box, Part, Record, Reference, Slot
 from megatron_patch.data.skips import Skip
-from megatron_patch.inspection.samples import Sample, as_skip
 from megatron_patch.inspection.summary import Summary
 from megatron_patch.inspection.survey import Survey
-from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.sample import TokenizedSample
+from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Shape, as_jpeg, shares
 
 _BARS = 32
 _ROWS_SHOWN = 3
-_VISUALS_SHOWN = 8
-_FRAMES_SHOWN = 4
 _DROPPED_CHARACTERS = 600
-
-
-@dataclass(frozen=True)
-class Run:
-    """Neighbouring tokens of one kind."""
-
-    text: str
-    tokens: int
-    trained: bool
-    kind: str  #: "text", "control" or "media"
-
-
-@dataclass(frozen=True)
-class Figure:
-    frames: list[str]  #: JPEG files in base64, at the size that the model gets
-    caption: str
-
-
-@dataclass(frozen=True)
-class RowView:
-    caption: str
-    runs: list[Run]
-    figures: list[Figure]
+_DROPPED_SIDE = 640
 
 
 @dataclass(frozen=True)
@@ -58,9 +28,10 @@ class Card:
     rows: list[RowView] = field(default_factory=list)
     drop: Skip | None = None
     text: str = ""  #: the beginning of a dropped sample
+    figures: list[Figure] = field(default_factory=list)  #: of a dropped sample's regions
 
 
-def render_page(survey: Survey, summary: Summary, inputs: ChatInputs, *, data: str, model: str, cards: int) -> str:
+def render_page(survey: Survey, summary: Summary, *, data: str, model: str, cards: int) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -69,7 +40,8 @@ def render_page(survey: Survey, summary: Summary, inputs: ChatInputs, *, data: s
         model=model,
         summary=summary,
         bars=_histogram(survey.total.lengths),
-        cards=[_card(sample, survey, inputs) for sample in survey.examples(cards)],
+        cards=[_card(sample, survey) for sample in survey.examples(cards)],
+        shapes_shown=SHAPES_SHOWN,
     )
 
 
@@ -82,63 +54,38 @@ def _histogram(lengths: Sequence[int]) -> list[tuple[int, int, int]]:
     return [(number * width + 1, (number + 1) * width, count) for number, count in enumerate(counts)]
 
 
-def _card(sample: Sample, survey: Survey, inputs: ChatInputs) -> Card:
+def _card(sample: Sample, survey: Survey) -> Card:
+    record = sample.record
+    if isinstance(record, Skip):
+        return Card(sample.label, drop=record)
     try:
-        pieces = survey.encode(sample)
-        members = sample.members()
-        rows = [_row(piece, members, inputs) for piece in pieces[:_ROWS_SHOWN]]
+        pieces, members = survey.encode(sample), sample.members()
+        rows = [survey.viewer.row(piece, record, members) for piece in pieces[:_ROWS_SHOWN]]
     except (Skip, MediaError) as error:
-        text = _plain_text(sample.record) if isinstance(sample.record, Record) else ""
-        return Card(sample.label, drop=as_skip(error), text=text)
+        return Card(sample.label, drop=as_skip(error), text=_plain_text(record), figures=_plain_regions(sample, record))
     if len(pieces) > 1:
         rows = [replace(row, caption=f"Row {n} of {len(pieces)}: {row.caption}") for n, row in enumerate(rows, 1)]
     return Card(sample.label, rows)
 
 
 def _plain_text(record: Record) -> str:
-    text = "\n".join(
-        f"{turn.role}: " + "".join(part if isinstance(part, str) else f"[{part.modality}]" for part in turn.parts)
-        for turn in record.turns
-    )
+    text = "\n".join(f"{turn.role}: " + "".join(map(_plain_part, turn.parts)) for turn in record.turns)
     return text[:_DROPPED_CHARACTERS] + "…" * (len(text) > _DROPPED_CHARACTERS)
 
 
-def _row(piece: TokenizedSample, members: Mapping[str, bytes], inputs: ChatInputs) -> RowView:
-    runs = _runs(piece, inputs)
-    caption = f"{piece.length:,} tokens, {sum(run.tokens for run in runs if run.trained):,} trained"
-    if piece.shrunk:
-        caption += "; media made smaller to fit"
-    if len(piece.spans) > _VISUALS_SHOWN:
-        caption += f"; the first {_VISUALS_SHOWN} of {len(piece.spans)} media shown"
-    return RowView(caption, runs, [_figure(visual, members) for _, visual in piece.spans[:_VISUALS_SHOWN]])
+def _plain_part(part: Part) -> str:
+    if isinstance(part, str | Reference):
+        return part if isinstance(part, str) else part.text
+    return f"[{part.modality if isinstance(part, Slot) else 'box' if isinstance(part, Box) else 'point'}]"
 
 
-def _runs(piece: TokenizedSample, inputs: ChatInputs) -> list[Run]:
-    kinds = dict.fromkeys(inputs.control_ids, "control") | dict.fromkeys(inputs.placeholder_ids.values(), "media")
-    trained = [False, *piece.labelled[1:].tolist()]  # nothing predicts a row's first token
-    tokens = zip(piece.ids.tolist(), trained, strict=True)
-    runs = []
-    for (kind, is_trained), group in itertools.groupby(tokens, lambda token: (kinds.get(token[0], "text"), token[1])):
-        ids = [token_id for token_id, _ in group]
-        text = inputs.tokenizer.decode(ids[:1] if kind == "media" else ids, clean_up_tokenization_spaces=False)
-        runs.append(Run(text, len(ids), is_trained, kind))
-    return runs
-
-
-def _figure(visual: Visual, members: Mapping[str, bytes]) -> Figure:
-    (height, width), (source_height, source_width) = visual.size, visual.source_size
-    caption = f"{source_width}\u00d7{source_height} → {width}\u00d7{height}, {visual.tokens:,} tokens"
-    if visual.modality == "video":
-        count = len(visual.frame_indices or visual.members)
-        shown = np.unique(np.linspace(0, count - 1, _FRAMES_SHOWN).round().astype(int))
-        caption += f"; {len(shown)} of {count} frames, {visual.seconds_per_grid:.3g} s per time step"
-        if visual.frame_indices:
-            visual = replace(visual, frame_indices=tuple(visual.frame_indices[number] for number in shown))
-        else:
-            visual = replace(visual, members=tuple(visual.members[number] for number in shown))
-    frames = []
-    for frame in load_frames(visual, members):
-        file = io.BytesIO()
-        Image.fromarray(frame.permute(1, 2, 0).contiguous().numpy()).save(file, "JPEG", quality=88, subsampling=0)
-        frames.append(base64.b64encode(file.getvalue()).decode())
-    return Figure(frames, caption)
+def _plain_regions(sample: Sample, record: Record) -> list[Figure]:
+    if not record.regions:
+        return []
+    try:
+        picture = decode_image(sample.members().get(record.images[0].member, b""))
+    except (Skip, MediaError):
+        return []
+    shapes = [Shape(shares(region.box, *picture.size), " / ".join(region.phrases)) for region in record.regions]
+    picture.thumbnail((_DROPPED_SIDE, _DROPPED_SIDE))
+    return [Figure([as_jpeg(picture)], "As annotated", shapes)]

@@ -6,7 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.inference.outputs import printable
 from megatron_patch.inspection.survey import STOPS_TRAINING, Survey, Tally
+
+#: What the encoders count. The readers' counts have a phrase for a name.
+_COUNTED = {
+    "stripped_reasoning": "answers whose reasoning the chat template leaves out",
+    "dropped_turns": "answers left out since they come before the first question",
+    "regions": "regions shown",
+    "boxes_clipped": "boxes clipped by the crop",
+    "boxes_dropped": "boxes outside the crop",
+    "captions_cut": "texts cut to regions.max_tokens",
+    "boxes_over_limit": "boxes beyond locator.max_boxes",
+}
 
 
 @dataclass(frozen=True)
@@ -32,23 +44,21 @@ class Summary:
     def __str__(self) -> str:
         facts = [f"{name + ':':<14}{value}" for name, value in self.facts]
         drops = [f"  {reason}: {example}" for reason, example in self.drops]
-        text = "\n\n".join([self.scope, *map(str, self.tables), "\n".join(facts + drops)])
-        # Ids and file names are the dataset's, and must not steer the terminal.
-        return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+        return printable("\n\n".join([self.scope, *map(str, self.tables), "\n".join(facts + drops)]))
 
 
 def summarise(survey: Survey, config: DataConfig) -> Summary:
     total, parts = survey.total, survey.samples.parts
     tokens = sum(total.lengths)
-    facts = [
-        ("Row length", _spread(total.lengths)),
-        ("Media tokens", _spread(total.media_tokens) + f"; {_share(sum(total.media_tokens), tokens)} of all tokens"),
-        ("Trained", f"{total.trained_tokens:,} of {tokens:,} tokens ({_share(total.trained_tokens, tokens)})"),
-    ]
+    facts = [("Row length", _spread(total.lengths))]
+    if media := total.media_tokens:
+        facts.append(("Media tokens", f"{_spread(media)}; {_share(sum(media), tokens)} of all tokens"))
+    facts.append(("Trained", f"{total.trained_tokens:,} of {tokens:,} tokens ({_share(total.trained_tokens, tokens)})"))
     if total.shrunk:
         facts.append(("Shrunk", f"{_of(total.shrunk, total)} had their media made smaller to fit"))
     if total.split:
-        facts.append(("Split", f"{_of(total.split, total)} are documents that take several rows"))
+        facts.append(("Split", f"{_of(total.split, total)} give several rows"))
+    facts += [("Counted", f"{_COUNTED.get(name, name)}: {count:,}") for name, count in sorted(survey.counts.items())]
     facts += [("Note", line) for line in survey.remarks.lines("samples")]
     facts.append(("Dropped", f"{_of(total.dropped, total)} at data.seq_length={config.seq_length}"))
     # A small part is looked at more closely than training draws it.

@@ -4,20 +4,19 @@ import itertools
 import random
 from array import array
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.record import Record
+from megatron_patch.data.record import Box, Point, Record
 from megatron_patch.data.skips import Skip, modality_of
 from megatron_patch.data.sources.remarks import Remarks, typed_control_tokens
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
-from megatron_patch.inspection.samples import Sample, Samples, as_skip
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.sample import TokenizedSample
+from megatron_patch.data.browsing import Sample, Samples, as_skip
+from megatron_patch.inspection.views import Viewer
 
 STOPS_TRAINING = "stops_training"
 _HANDLES_PER_JOB = 32
@@ -37,6 +36,8 @@ class Finding:
     drop: Skip | None = None
     unused_fields: Sequence[str] = ()
     typed_tokens: Sequence[str] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)  #: of what reading and encoding it changed or left out
+    grounded: bool = False
 
 
 @dataclass
@@ -61,13 +62,14 @@ class Tally:
 
 
 class Survey:
-    def __init__(self, samples: Samples, encoder: ChatTaskEncoder) -> None:
-        self.samples, self._encoder = samples, encoder
+    def __init__(self, samples: Samples, viewer: Viewer) -> None:
+        self.samples, self.viewer = samples, viewer
         self.total = Tally()
         self.by_part: dict[str, Tally] = defaultdict(Tally)
         self.by_source: dict[tuple[str, str, str], Tally] = defaultdict(Tally)  #: by part, source and modality
         self.drops: Counter[str] = Counter()
         self.remarks = Remarks()
+        self.counts: Counter[str] = Counter()
         self.first_drops: dict[str, Finding] = {}
         #: For each kind of sample, a few handles, each with the sample's place among those that the handle loads.
         self._examples: dict[tuple[object, ...], list[tuple[Any, int]]] = {}
@@ -77,7 +79,8 @@ class Survey:
             for place, finding in enumerate(findings):
                 self._count(finding)
                 reason = finding.drop and finding.drop.reason
-                kind = (finding.part, finding.source, finding.modality, finding.shrunk, reason)
+                marks = (finding.shrunk, finding.grounded, "stripped_reasoning" in finding.counts)
+                kind = (finding.part, finding.source, finding.modality, *marks, reason)
                 if kind in self._examples or len(self._examples) < _MAX_EXAMPLE_KINDS:
                     kept = self._examples.setdefault(kind, [])
                     if len(kept) < (2 if reason else examples):
@@ -89,16 +92,16 @@ class Survey:
         for handle, place in itertools.islice(filter(None, itertools.chain.from_iterable(rounds)), count):
             yield self.samples.load(handle)[place]
 
-    def encode(self, sample: Sample) -> list[TokenizedSample]:
+    def encode(self, sample: Sample) -> Sequence[Any]:
         """Raises Skip."""
         if isinstance(sample.record, Skip):
             raise sample.record
         try:
-            pieces = self._encoder.tokenize(sample.label, sample.record, random.Random(sample.label))
-            if not sample.media_checked and any(piece.spans for piece in pieces):
+            pieces = self.viewer.encoder.tokenize(sample.label, sample.record, random.Random(sample.label))
+            if not sample.media_checked and modality_of(sample.record) != "text":
                 members = sample.members()
                 for piece in pieces:
-                    self._encoder.add_pixels(piece, members)
+                    self.viewer.encoder.add_pixels(piece, members)
         except MediaError as error:
             raise as_skip(error) from None
         except UserError as error:
@@ -127,19 +130,24 @@ class Survey:
             pieces = self.encode(sample)
         except Skip as skip:
             return Finding(*origin, drop=skip)
+        assert isinstance(sample.record, Record)
+        media, trained = zip((0, 0), *map(self.viewer.tokens, pieces), strict=True)
         return Finding(
             *origin,
             lengths=tuple(piece.length for piece in pieces),
-            media_tokens=sum(visual.tokens for piece in pieces for _, visual in piece.spans),
-            trained_tokens=sum(int(piece.labelled[1:].sum()) for piece in pieces),
+            media_tokens=sum(media),
+            trained_tokens=sum(trained),
             shrunk=any(piece.shrunk for piece in pieces),
             unused_fields=sample.unused_fields,
-            typed_tokens=typed_control_tokens(sample.record) if isinstance(sample.record, Record) else (),
+            typed_tokens=typed_control_tokens(sample.record),
+            counts=sum((Counter(piece.counts) for piece in pieces), Counter(sample.changes)),
+            grounded=any(isinstance(part, Box | Point) for turn in sample.record.turns for part in turn.parts),
         )
 
     def _count(self, finding: Finding) -> None:
         self.total.add(finding)
         self.remarks.count(finding.unused_fields, finding.typed_tokens)
+        self.counts.update(finding.counts)
         self.by_part[finding.part].add(finding)
         self.by_source[finding.part, finding.source, finding.modality].add(finding)
         if finding.drop:

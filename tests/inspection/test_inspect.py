@@ -1,57 +1,10 @@
-import base64
-import io
 import json
 import re
-from html.parser import HTMLParser
-
-import pytest
-from PIL import Image
 
 from megatron_patch import open_loader
-from megatron_patch.cli.main import main
 from tests.data.datasets.building import captions, metadataset, write_tar
 from tests.data.samples import encoded, exchange, picture, shard, tiny_folder, write_video
-
-MARKUP = "</pre><script>alert(1)</script><img src=x>&amp;{{ 7*7 }}<|im_end|>"
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.images, self.bars, self.text, self.trained, self.in_mark = set(), [], [], "", "", False
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.in_mark |= tag == "mark" and bool(attributes)
-        attributes = dict(attributes)
-        if tag == "img":
-            self.images.append(Image.open(io.BytesIO(base64.b64decode(attributes["src"].partition("base64,")[2]))))
-        if "title" in attributes:
-            self.bars.append(tuple(map(int, re.findall(r"\d+", attributes["title"]))))
-
-    def handle_endtag(self, tag):
-        self.in_mark &= tag != "mark"
-
-    def handle_data(self, text):
-        self.text += text
-        self.trained += text * self.in_mark
-
-
-@pytest.fixture
-def inspect(tmp_path, monkeypatch, capsys):
-    def run(data, arguments=""):
-        with pytest.raises(SystemExit) as caught:
-            main(["inspect", str(data), "--model", str(tiny_folder()), "data.workers=0", *arguments.split()])
-        return caught.value.code or re.sub(" +", " ", capsys.readouterr().out)
-
-    monkeypatch.chdir(tmp_path)
-    return run
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+from tests.inspection.pages import MARKUP, Page, write_rows
 
 
 def test_the_figures_and_the_page_agree_with_the_loader(inspect, tmp_path):

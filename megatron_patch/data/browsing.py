@@ -4,7 +4,7 @@ import json
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,8 +16,8 @@ from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.shards.samples import SampleMaker, Task
 from megatron_patch.data.shards.tars import MediaFile, TarSample
 from megatron_patch.data.skips import Skip, describe
-from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.media_files import MediaFinder
+from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
 
 _LEAST_PER_PART = 50
@@ -39,11 +39,15 @@ class Sample:
     members: Callable[[], Mapping[str, bytes]] = dict
     media_checked: bool = True
     unused_fields: Sequence[str] = ()
+    changes: Mapping[str, int] = field(default_factory=dict)  #: counts of what reading its row clipped or left out
+    row: int | None = None  #: in `source`
+    id: str | None = None
 
 
 class Samples(Protocol):
     unit: str  #: what the parts count
     parts: dict[str, Part]  #: complete once `choose` has ended
+    known_size: int | None  #: before anything is read
 
     def choose(self, limit: int | None) -> Iterator[Any]:
         """Picklable handles: the same random ones on every run, or with no limit, all."""
@@ -57,6 +61,7 @@ class DatasetSamples:
     def __init__(self, dataset: Dataset) -> None:
         self._datasets = dataset.parts()
         self.parts = {name: Part(len(self._datasets[name]), share) for name, share in dataset.shares().items()}
+        self.known_size: int | None = sum(part.size for part in self.parts.values())
 
     def choose(self, limit: int | None) -> Iterator[tuple[str, int]]:
         for name, part in self.parts.items():
@@ -73,21 +78,23 @@ class DatasetSamples:
         try:
             _, record = dataset.record(index)
         except (Skip, MediaError) as error:
-            return [Sample(name, dataset.name, f"sample {index + 1} of {name}", as_skip(error))]
+            return [Sample(name, dataset.name, f"sample {index + 1} of {name}", as_skip(error), row=index + 1)]
         members = lambda: dataset.members(index)  # noqa: E731
-        return [Sample(name, record.source, describe(record), record, members, dataset.media_checked)]
+        return [replace(_sample_of(name, record, members), media_checked=dataset.media_checked)]
 
 
 class AnnotationSamples:
     """Reads as `shard` does, but writes nothing and opens the media of the chosen rows alone."""
 
     unit = "rows"
+    known_size: int | None = None
 
-    def __init__(self, path: Path) -> None:
-        self._name = path.name
-        self._sources = open_sources([path], ())
-        several = len(self._sources) > 1
-        self._make = SampleMaker([(source.path, MediaFinder(source, (), several)) for source in self._sources])
+    def __init__(
+        self, name: str, sources: Sequence[Source], media_roots: Sequence[Path] = (), needs_answers: bool = True
+    ) -> None:
+        self._name, self._sources = name, sources
+        finders = [(source.path, MediaFinder(source, media_roots, len(sources) > 1)) for source in sources]
+        self._make = SampleMaker(finders, needs_answers=needs_answers)
         self.parts = {self._name: Part()}
 
     def choose(self, limit: int | None) -> Iterator[Task]:
@@ -110,16 +117,22 @@ class AnnotationSamples:
     def load(self, handle: Task) -> list[Sample]:
         outcome = self._make(handle)
         if outcome.error is None:
-            return [self._written(sample, outcome.unused_fields) for sample in outcome.samples]
+            notes: dict[str, Any] = {"unused_fields": outcome.unused_fields, "changes": outcome.changes}
+            return [replace(self._written(sample), **notes) for sample in outcome.samples]
         source = self._sources[handle.source].path.name
         label = f"{source} row {handle.number}" + (f" (id {outcome.id})" if outcome.id else "")
-        return [Sample(self._name, source, label, Skip(outcome.error.cause.replace(" ", "_"), outcome.error.detail))]
+        fault = Skip(outcome.error.cause.replace(" ", "_"), outcome.error.detail)
+        return [Sample(self._name, source, label, fault, row=handle.number, id=outcome.id)]
 
-    def _written(self, sample: TarSample, unused_fields: Sequence[str]) -> Sample:
+    def _written(self, sample: TarSample) -> Sample:
         contents = {name: content for name, _, content in sample.members}
         record = Record.from_json(json.loads(_bytes_of(contents[RECORD_MEMBER])))
         members = lambda: {name: _bytes_of(content) for name, content in contents.items()}  # noqa: E731
-        return Sample(self._name, record.source, describe(record), record, members, unused_fields=unused_fields)
+        return _sample_of(self._name, record, members)
+
+
+def _sample_of(part: str, record: Record, members: Callable[[], Mapping[str, bytes]]) -> Sample:
+    return Sample(part, record.source, describe(record), record, members, row=record.row, id=record.id)
 
 
 def as_skip(error: Skip | MediaError) -> Skip:

@@ -1,0 +1,90 @@
+"""`megatron-patch generate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_patch.cli.model_options import Device, DeviceOption, DtypeOption
+from megatron_patch.errors import UserError
+from megatron_patch.inference.decoding import Decoding
+
+
+def generate(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An export, hub id, checkpoint, run folder or PEFT adapter.")
+    ],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="How media are shown, such as data.max_pixels=200704."),
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The question. With --data, it follows each row's own.")
+    ] = None,
+    image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="May be repeated.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Or a folder of frames.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="An annotation file or a dataset.")] = None,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Of a dataset. By default val, else test.")] = None,
+    media_root: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Where the media are.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Answer only the first rows.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --data by default answers.jsonl, or the next free name.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file if it exists.")] = False,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Rows answered at a time.")] = 8,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The longest answer.")] = Decoding.max_new_tokens,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = Decoding.temperature,
+    top_p: Annotated[float, typer.Option(metavar="P", help="Sample from this much of the mass.")] = Decoding.top_p,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from this many tokens.")] = None,
+    repetition_penalty: Annotated[float, typer.Option(metavar="R", help="1 is none.")] = Decoding.repetition_penalty,
+    seed: Annotated[int, typer.Option(metavar="N", help="For sampling.")] = Decoding.seed,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The base of a PEFT adapter. By default the one it names.")
+    ] = None,
+    device: DeviceOption = Device.auto,
+    dtype: DtypeOption = None,
+) -> None:
+    """Answer one prompt, or every row of a dataset and score the answers."""
+    decoding = Decoding(max_new_tokens, temperature, top_p, top_k, repetition_penalty, seed)
+    if data is None and prompt is None:
+        raise UserError("Give a question with --prompt, or an annotation file with --data.")
+    if data is None and (split or limit):
+        raise UserError("--split and --limit choose rows of --data. Give that too, or leave them out.")
+    if data is not None and (image or video):
+        raise UserError("The rows of --data name their own media. Leave out --image and --video.")
+    if data and out and out.exists() and Path(data).exists() and out.samefile(data):
+        raise UserError(f"--out would replace {data} itself. Choose another file.")
+
+    from megatron_patch.inference.outputs import free_file, json_lines, printable
+    from megatron_patch.inference.placement import placement
+
+    out = free_file(out, overwrite, "answers.jsonl") if data or out else None
+    where = placement(device, dtype)
+
+    from megatron_patch.inference.chat_model import open_chat_model
+    from megatron_patch.inference.generation.inputs import one_row, rows_of
+    from megatron_patch.inference.generation.questions import Wording
+    from megatron_patch.inference.generation.run import Job, answer_dataset, answers
+
+    roots = media_root or []
+    if data is not None and out is not None:
+        chat = open_chat_model(model, *where, base=base, settings=settings or [])
+        job = Job(chat, decoding, Wording(prompt, system), batch_size)
+        report = answer_dataset(job, rows_of(data, split, roots, chat.data), out, limit)
+        typer.echo(printable(f"{report}\n\nWrote {out}."))
+        return
+
+    row = one_row(prompt or "", image or [], video or [], roots)
+    chat = open_chat_model(model, *where, base=base, settings=settings or [])
+    (line,) = (each.line for each in answers(Job(chat, decoding, Wording(system=system)), [row]))
+    if "error" in line:
+        raise UserError(f"Cannot ask this: {line['detail'].rstrip('.')}.")
+    if "reasoning" in line:
+        typer.echo(printable(f"<think>\n{line['reasoning']}\n</think>"), err=True)
+    typer.echo(printable(line["answer"]))
+    if not line["finished"]:
+        typer.echo(f"The answer was cut at --max-new-tokens {max_new_tokens}.", err=True)
+    if out:
+        with json_lines(out) as write:
+            write(line)

@@ -1,0 +1,51 @@
+"""The `data.*` keys that a trained model is used with."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_patch.config.data import TILE_KEYS, DataConfig
+from megatron_patch.config.parse import parse_config
+from megatron_patch.errors import UserError
+from megatron_patch.models.locate import context_length
+from megatron_patch.models.source import ModelSource
+
+#: These decide how media are shown. The others are about training.
+KEYS = (
+    *("seq_length", "max_pixels", "video_max_pixels", "video_max_frames", "video_fps", "decode", "swap_red_blue"),
+    *(key for key in TILE_KEYS if key != "augment"),
+)
+
+
+def check_settings(settings: Sequence[str]) -> None:
+    for setting in settings:
+        key, equals, _ = setting.partition("=")
+        if not equals:
+            raise UserError(f"Expected key=value, such as data.max_pixels=200704, but got {setting!r}.")
+        parse_config([setting])
+        if key.strip().lower() not in (f"data.{name}" for name in KEYS):
+            raise UserError(f"{key} is for training. The keys that apply here are data.{{{', '.join(KEYS)}}}.")
+
+
+def data_settings(path: str, source: ModelSource, settings: Sequence[str] = ()) -> DataConfig:
+    """The model's files hold all its training's settings but two, which its run folder has while it lies there."""
+    defaults = {"seq_length": context_length(source.location)} | _of_run(Path(path))
+    return parse_config([*(f"data.{key}={value}" for key, value in defaults.items()), *settings]).data
+
+
+def _of_run(model: Path) -> dict[str, Any]:
+    """`model` may be the run folder, its hf/ or adapter/, or one of its checkpoints."""
+    if not model.is_dir():
+        return {}
+    run = model.resolve()
+    if run.name in ("hf", "adapter", "checkpoints"):
+        run = run.parent
+    elif run.parent.name == "checkpoints":
+        run = run.parent.parent
+    try:
+        data = yaml.safe_load((run / "config.yaml").read_bytes())["data"]
+        return {key: data[key] for key in ("seq_length", "decode")}
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return {}

@@ -1,0 +1,1 @@
+"""`generate`: answers to one prompt or to a dataset, and their scores."""

@@ -1,0 +1,78 @@
+"""What a row asks, and what it holds as the right answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from megatron_patch.data.record import Part, Record, Slot, Turn
+from megatron_patch.data.skips import Skip
+
+type Reference = tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Wording:
+    """What is added to every row."""
+
+    prompt: str | None = None  #: follows the last question, and is the question about a captioned picture
+    system: str | None = None  #: replaces the row's own
+
+
+@dataclass(frozen=True)
+class Question:
+    record: Record  #: without the answer
+    references: list[Reference]
+    is_caption: bool = False
+    votes: Sequence[str] = ()  #: each answer once for every person who gave it
+
+
+def question_of(records: Sequence[Record], wording: Wording) -> Question:
+    """`records` are those of one row: one, or one for each of its captions."""
+    record = records[0]
+    if record.kind == "regions":
+        raise Skip("wrong_kind", "it holds regions, and no question. Use `megatron-patch caption`")
+    if record.kind == "document":
+        return _about_document(records, wording)
+    turns, references = record.turns, list[Reference]((answer,) for answer in record.answers)
+    if turns and turns[-1].role == "assistant":
+        turns, references = turns[:-1], [turns[-1].parts] if turns[-1].parts else []
+    if not turns or turns[-1].role != "user":
+        raise Skip("bad_record", "it does not end with a question, or with a question and its answer")
+    return Question(_worded(record, turns, wording), references, votes=_votes(record))
+
+
+def _about_document(records: Sequence[Record], wording: Wording) -> Question:
+    """The text after the last medium is a caption, and so a reference. A text without media is continued."""
+    record = records[0]
+    parts = [part for turn in record.turns for part in turn.parts]
+    end = max((place + 1 for place, part in enumerate(parts) if isinstance(part, Slot)), default=len(parts))
+    references: list[Reference] = [(answer,) for answer in record.answers]
+    if references:
+        end = len(parts)
+    else:
+        references = [rest for each in records for turn in each.turns if (rest := turn.parts[end:])]
+    if wording.prompt:
+        record = _worded(record, [Turn("user", tuple(parts[:end]))], wording)
+    elif wording.system:
+        raise Skip("wrong_kind", "it is a document, which takes --system only with --prompt")
+    else:
+        record = replace(record, turns=(Turn("assistant", tuple(parts[:end])),))
+    return Question(record, references, is_caption=True)
+
+
+def _worded(record: Record, turns: Sequence[Turn], wording: Wording) -> Record:
+    *earlier, last = turns
+    if wording.prompt:
+        last = replace(last, parts=(*last.parts, "\n" * (not isinstance(last.parts[-1], Slot)) + wording.prompt))
+    if wording.system is not None:
+        earlier = [Turn("system", (wording.system,)), *(turn for turn in earlier if turn.role != "system")]
+    shown = [part.modality for turn in (*earlier, last) for part in turn.parts if isinstance(part, Slot)]
+    media = {"images": record.images[: shown.count("image")], "videos": record.videos[: shown.count("video")]}
+    return replace(record, kind="chat", turns=(*earlier, last), **media)
+
+
+def _votes(record: Record) -> list[str]:
+    """Whole weights are counts. Other weights say nothing of how many people there were."""
+    weights = record.answer_weights or [1] * len(record.answers)
+    if len(weights) != len(record.answers) or not all(weight in range(101) for weight in weights):
+        return []
+    return [answer for answer, weight in zip(record.answers, weights, strict=True) for _ in range(int(weight))]

@@ -1,0 +1,74 @@
+"""Names for results, and what goes to the terminal."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from megatron_patch.errors import UserError
+from megatron_patch.files import require_free
+
+logger = logging.getLogger(__name__)
+
+
+def free_file(out: Path | None, overwrite: bool, default: str) -> Path:
+    """Without `out`, the first free one of NAME.SUFFIX, NAME-2.SUFFIX and so on."""
+    if out is None:
+        return Path(default) if overwrite else _next_free(Path(default))
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Name a file, such as {out / default}.")
+    if out.exists() and not overwrite:
+        raise UserError(f"{out} already exists. Choose another name, or pass --overwrite.")
+    return out
+
+
+def free_folder(out: Path | None, default: str) -> Path:
+    folder = out or _next_free(Path(default))
+    require_free(folder)
+    nearest = next(parent for parent in folder.resolve().parents if parent.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"Cannot make a folder in {nearest}. Choose another with --out.")
+    return folder
+
+
+@contextmanager
+def json_lines(path: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yields a function that writes one line. The file takes its name at the end; an interrupted one is kept."""
+    staging = _next_free(path.with_name(f"{path.stem}.partial{path.suffix}"))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = staging.open("x", buffering=1, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another file with --out.") from None
+    try:
+        with file:
+            yield lambda line: print(json.dumps(line, ensure_ascii=False), file=file)
+    except BaseException:
+        if staging.stat().st_size:
+            logger.warning("The lines so far are in %s.", staging)
+        else:
+            staging.unlink()
+        raise
+    staging.replace(path)
+
+
+def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+    console = Console(stderr=True)
+    return track(items, label, total, console=console, transient=True, disable=not console.is_terminal)
+
+
+def printable(text: str) -> str:
+    """What a dataset or a model wrote must not steer the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
+def _next_free(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))

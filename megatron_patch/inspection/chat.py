@@ -1,0 +1,113 @@
+"""A conversation or a document: its tokens, and its pictures with their boxes and points."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from megatron_patch.data.media.pixels import Member, to_pillow
+from megatron_patch.data.media.visual import Visual
+from megatron_patch.data.record import Box, Point, Record, Reference
+from megatron_patch.inspection.views import Figure, RowView, Run, Shape, as_jpeg, resizing
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.sample import TokenizedSample
+
+_VISUALS_SHOWN = 8
+_FRAMES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class ChatViewer:
+    inputs: ChatInputs
+    encoder: ChatTaskEncoder
+
+    def tokens(self, piece: TokenizedSample) -> tuple[int, int]:
+        return sum(visual.tokens for _, visual in piece.spans), int(piece.labelled[1:].sum())
+
+    def row(self, piece: TokenizedSample, record: Record, members: Mapping[str, bytes]) -> RowView:
+        caption = f"{piece.length:,} tokens, {self.tokens(piece)[1]:,} trained"
+        if piece.shrunk:
+            caption += "; media made smaller to fit"
+        if piece.counts.get("stripped_reasoning"):
+            caption += "; reasoning left out"
+        if len(piece.spans) > _VISUALS_SHOWN:
+            caption += f"; the first {_VISUALS_SHOWN} of {len(piece.spans)} media shown"
+        return RowView(caption, self._runs(piece), self.figures(piece, record, members))
+
+    def figures(self, piece: TokenizedSample, record: Record, members: Mapping[str, bytes]) -> list[Figure]:
+        figures = []
+        for _, visual in piece.spans[:_VISUALS_SHOWN]:
+            if visual.modality == "video":
+                figures.append(self._video(visual, members))
+            else:
+                shapes = list(_stored_shapes(record, visual)) or list(self._typed_shapes(record, visual))
+                figures.append(image_figure(visual, self.pictures(visual, members), shapes))
+        return figures
+
+    def pictures(self, visual: Visual, members: Mapping[str, Member]) -> list[Image.Image]:
+        """Tiles are joined again. A thumbnail follows them."""
+        frames = list(map(to_pillow, self.inputs.frames(visual, members)))
+        if not visual.tiles:
+            return frames
+        (columns, rows), whole = visual.tiles, Image.new("RGB", visual.size[::-1])
+        for place, tile in enumerate(frames[: columns * rows]):
+            whole.paste(tile, (place % columns * tile.width, place // columns * tile.height))
+        return [whole, *frames[columns * rows :]]
+
+    def _runs(self, piece: TokenizedSample) -> list[Run]:
+        inputs, runs = self.inputs, []
+        kinds = dict.fromkeys(inputs.control_ids, "control") | dict.fromkeys(inputs.placeholder_ids.values(), "media")
+        trained = [False, *piece.labelled[1:].tolist()]  # nothing predicts a row's first token
+        tokens = zip(piece.ids.tolist(), trained, strict=True)
+        for (kind, is_trained), group in itertools.groupby(tokens, lambda each: (kinds.get(each[0], "text"), each[1])):
+            ids = [token_id for token_id, _ in group]
+            text = inputs.tokenizer.decode(ids[:1] if kind == "media" else ids, clean_up_tokenization_spaces=False)
+            runs.append(Run(text, len(ids), is_trained, kind))
+        return runs
+
+    def _video(self, visual: Visual, members: Mapping[str, bytes]) -> Figure:
+        count = len(visual.frame_indices or visual.members)
+        shown = np.unique(np.linspace(0, count - 1, _FRAMES_SHOWN).round().astype(int))
+        caption = f"{_sizes(visual)}; {len(shown)} of {count} frames"
+        if visual.seconds_per_grid:
+            caption += f", {visual.seconds_per_grid:.3g} s per time step"
+        if visual.frame_indices:
+            visual = replace(visual, frame_indices=tuple(visual.frame_indices[number] for number in shown))
+        else:
+            visual = replace(visual, members=tuple(visual.members[number] for number in shown))
+        return Figure(list(map(as_jpeg, self.pictures(visual, members))), caption)
+
+    def _typed_shapes(self, record: Record, visual: Visual) -> Iterator[Shape]:
+        """Boxes that the text spells out, where this family takes them to be. Any pair of numbers is not a point."""
+        texts = [part for turn in record.turns for part in turn.parts if isinstance(part, str)]
+        for text in dict.fromkeys([*texts, *record.answers]) if len(record.images) == 1 else ():
+            for found in self.inputs.grounding.read(text, visual):
+                if len(found.coordinates) == 4 or "point" in text:
+                    yield _shape(found.coordinates, f"{found.label or ''} (typed in the text)".lstrip(), visual)
+
+
+def image_figure(visual: Visual, pictures: Sequence[Image.Image], shapes: Sequence[Shape]) -> Figure:
+    columns, rows = visual.tiles or (1, 1)
+    tiling = f"; {columns}\u00d7{rows} tiles" * (columns * rows > 1) + " and a thumbnail" * (len(pictures) > 1)
+    return Figure(list(map(as_jpeg, pictures)), _sizes(visual) + tiling, shapes, (columns, rows))
+
+
+def _sizes(visual: Visual) -> str:
+    return f"{resizing(visual.source_size, visual.size)}, {visual.tokens:,} tokens"
+
+
+def _stored_shapes(record: Record, visual: Visual) -> Iterator[Shape]:
+    for turn in record.turns:
+        label = ""
+        for part in turn.parts:
+            if not isinstance(part, Box | Point):
+                label = part.text if isinstance(part, Reference) else label if part in (",", ", ", " ") else ""
+            elif record.images[part.image].member == visual.members[0]:
+                yield _shape(part.xyxy if isinstance(part, Box) else part.xy, label, visual)
+
+
+def _shape(coordinates: Sequence[float], label: str, visual: Visual) -> Shape:
+    return Shape([share for xy in itertools.batched(coordinates, 2) for share in visual.to_unit(*xy)], label)

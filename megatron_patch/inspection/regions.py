@@ -1,0 +1,38 @@
+"""An image for the region captioner: the regions drawn for this pass, after any jitter, and their texts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from megatron_patch.data.media.pixels import to_pillow
+from megatron_patch.data.record import Record
+from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Run, Shape, as_jpeg, resizing, shares
+from megatron_patch.tasks.regions.encoder import RegionEncoder, RegionSample
+
+
+@dataclass(frozen=True)
+class RegionViewer:
+    encoder: RegionEncoder
+
+    def tokens(self, piece: RegionSample) -> tuple[int, int]:
+        return 0, piece.length
+
+    def row(self, piece: RegionSample, record: Record, members: Mapping[str, bytes]) -> RowView:
+        view, pixels = piece.view, self.encoder.add_pixels(piece, members).pixels
+        assert pixels is not None
+        picture = to_pillow(pixels)
+        caption = resizing(view.source, view.resized) + ", flipped" * view.flipped
+        caption += f", cropped to {picture.width}\u00d7{picture.height}" * (view.size != view.resized)
+        shapes = [
+            Shape(shares(each.box, *picture.size), each.phrase + " (clipped)" * each.clipped + " (cut)" * each.cut)
+            for each in piece.regions
+        ]
+        runs = []
+        for number, region in enumerate(piece.regions[:SHAPES_SHOWN], 1):
+            runs += [Run("\n" * (number > 1) + f"{number}. ", 0, False, "text"), *self._runs(region.ids)]
+        regions = f"{len(piece.regions)} of {len(record.regions)} regions for {piece.task}"
+        return RowView(f"{regions}, {piece.length:,} tokens trained", runs, [Figure([as_jpeg(picture)], caption, shapes)])
+
+    def _runs(self, ids: tuple[int, ...]) -> list[Run]:
+        decode = self.encoder.tokenizer.decode
+        parts = {"text": ids[:-1], "control": ids[-1:]}
+        return [Run(decode(own, clean_up_tokenization_spaces=False), len(own), True, kind) for kind, own in parts.items()]

@@ -1,0 +1,49 @@
+"""Chooses the task's encoder from the model, as training does."""
+
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
+from megatron_patch.inspection.chat import ChatViewer
+from megatron_patch.inspection.views import Viewer
+from megatron_patch.models.locate import Location, locate
+from megatron_patch.models.locator.shape import TOKEN, LocatorShape
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+
+
+def open_viewer(config: Config, training: bool) -> Viewer:
+    """Without `training`, samples are shown as validation sees them."""
+    location = _location(config)
+    task = "search" if config.train.task == "search" and location.task == "chat" else location.task
+    if config.train.task not in (None, task):
+        raise UserError(f"train.task={config.train.task}, but this model is one for the {task} task. Remove the key.")
+    if task == "regions":
+        return _region_viewer(location, config, training)
+    inputs = location.family.inputs(location.files, config.data)
+    inputs.tokenizer.add_tokens([*config.model.new_tokens, *[TOKEN] * (task == "search")])
+    if task == "chat":
+        return ChatViewer(inputs, ChatTaskEncoder(inputs, config.data.seq_length, augment=training))
+
+    from megatron_patch.inspection.search import SearchViewer
+    from megatron_patch.tasks.search.encoder import SearchTaskEncoder
+
+    shape = LocatorShape(token_id=inputs.tokenizer.convert_tokens_to_ids(TOKEN), hidden=0)  # no head is built
+    return SearchViewer(inputs, SearchTaskEncoder(inputs, config.data.seq_length, shape, config.locator, training))
+
+
+def _location(config: Config) -> Location:
+    if config.model.vision:  # the files of a model from parts exist only once it is assembled
+        from megatron_patch.models.start import open_start
+
+        return open_start(config).location
+    if config.model.path is None:
+        raise UserError("Name the model with --model, or its parts with model.vision and model.language.")
+    return locate(config.model.path, weights=False)
+
+
+def _region_viewer(location: Location, config: Config, training: bool) -> Viewer:
+    from megatron_patch.inspection.regions import RegionViewer
+    from megatron_patch.models.region_captioner.config import read_config, read_tokenizer
+    from megatron_patch.tasks.regions.encoder import RegionEncoder
+
+    model = read_config(location.files)
+    tokenizer = read_tokenizer(location.files, model.text_config)
+    return RegionViewer(RegionEncoder(tokenizer, model.image_size, config.regions, training=training))
