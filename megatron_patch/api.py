@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.config.schema import Config
+from megatron_patch.config.schema import Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 from megatron_patch.runtime.device import select_device
@@ -43,10 +43,11 @@ def open_loader(
     Without `seq_length`, a sample may be as long as the model's context.
     """
     from megatron_patch.data.annotations import as_dataset
-    from megatron_patch.models.locate import context_length, locate
+    from megatron_patch.models.describing import locate_start
+    from megatron_patch.models.locate import context_length
     from megatron_patch.tasks.chat import loading
 
-    location = locate(str(model), weights=False)
+    location = locate_start(Config(model=ModelConfig(path=str(model))))
     length = context_length(location) if seq_length is None else seq_length
     config = DataConfig(
         shuffle=shuffle, packing=False, seq_length=length, workers=workers, max_pixels=max_pixels, decode=decode
@@ -70,8 +71,7 @@ def inspect(
     config: Config, out: Path | None, overwrite: bool, *, split: str, limit: int | None, cards: int
 ) -> tuple["Summary", Path]:
     """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
-    if config.model.vision:  # assembling a model imports Megatron
-        select_device("cpu")
+    select_device("cpu")  # parts, adapters and new tokens import Megatron
     from megatron_patch.inspection.run import run_inspection
 
     return run_inspection(config, out, overwrite, split=split, limit=limit, cards=cards)

@@ -29,6 +29,10 @@ class Part:
     share: float = 1.0  #: of what training draws
     chosen: int = 0
 
+    def take_share(self, limit: int | None) -> None:
+        wanted = self.size if limit is None else max(math.ceil(limit * self.share), min(limit, _LEAST_PER_PART))
+        self.chosen = min(wanted, self.size)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -65,8 +69,7 @@ class DatasetSamples:
 
     def choose(self, limit: int | None) -> Iterator[tuple[str, int]]:
         for name, part in self.parts.items():
-            wanted = part.size if limit is None else max(math.ceil(limit * part.share), min(limit, _LEAST_PER_PART))
-            part.chosen = min(wanted, part.size)
+            part.take_share(limit)
             if part.chosen == part.size:
                 yield from ((name, index) for index in range(part.size))
             else:
@@ -90,17 +93,28 @@ class AnnotationSamples:
     known_size: int | None = None
 
     def __init__(
-        self, name: str, sources: Sequence[Source], media_roots: Sequence[Path] = (), needs_answers: bool = True
+        self,
+        name: str,
+        sources: Sequence[Source],
+        media_roots: Sequence[Path] = (),
+        *,
+        needs_answers: bool = True,
+        resampling: bool = False,
     ) -> None:
-        self._name, self._sources = name, sources
+        """Each dataset of a meta file is a part. `resampling` draws those by the square roots of their sizes."""
+        if resampling and not all(source.listed_as for source in sources):
+            raise UserError(f"data.resampling is for a meta file or its shards, which {name} is not. Remove the key.")
+        self._name, self._sources, self._resampling = name, sources, resampling
+        self._part_names = [source.listed_as or name for source in sources]
         finders = [(source.path, MediaFinder(source, media_roots, len(sources) > 1)) for source in sources]
         self._make = SampleMaker(finders, needs_answers=needs_answers)
-        self.parts = {self._name: Part()}
+        self.parts = {part: Part() for part in self._part_names}
 
     def choose(self, limit: int | None) -> Iterator[Task]:
-        part, chance = self.parts[self._name], random.Random(0)
-        reservoir: list[Task] = []
-        for index, source in enumerate(self._sources):
+        chance = random.Random(0)
+        reservoirs: dict[str, list[Task]] = {name: [] for name in self.parts}  # a share is known only at the end
+        for index, (source, name) in enumerate(zip(self._sources, self._part_names, strict=True)):
+            part, reservoir = self.parts[name], reservoirs[name]
             for number, row in enumerate(source.rows, 1):
                 part.size += 1
                 if limit is None:
@@ -109,26 +123,36 @@ class AnnotationSamples:
                     reservoir.append(Task(index, number, row))
                 elif (place := int(chance.random() * part.size)) < limit:
                     reservoir[place] = Task(index, number, row)
-        if part.size == 0:
-            raise UserError(f"{self._name} is empty: it holds no rows. Give a file with at least one.")
-        part.chosen = len(reservoir) or part.size
-        yield from sorted(reservoir, key=lambda task: (task.source, task.number))
+        self._share_out(limit)
+        for name, reservoir in reservoirs.items():
+            kept = chance.sample(reservoir, min(self.parts[name].chosen, len(reservoir)))
+            yield from sorted(kept, key=lambda task: (task.source, task.number))
 
     def load(self, handle: Task) -> list[Sample]:
-        outcome = self._make(handle)
+        outcome, part = self._make(handle), self._part_names[handle.source]
         if outcome.error is None:
             notes: dict[str, Any] = {"unused_fields": outcome.unused_fields, "changes": outcome.changes}
-            return [replace(self._written(sample), **notes) for sample in outcome.samples]
+            return [replace(_written(part, sample), **notes) for sample in outcome.samples]
         source = self._sources[handle.source].path.name
         label = f"{source} row {handle.number}" + (f" (id {outcome.id})" if outcome.id else "")
         fault = Skip(outcome.error.cause.replace(" ", "_"), outcome.error.detail)
-        return [Sample(self._name, source, label, fault, row=handle.number, id=outcome.id)]
+        return [Sample(part, source, label, fault, row=handle.number, id=outcome.id)]
 
-    def _written(self, sample: TarSample) -> Sample:
-        contents = {name: content for name, _, content in sample.members}
-        record = Record.from_json(json.loads(_bytes_of(contents[RECORD_MEMBER])))
-        members = lambda: {name: _bytes_of(content) for name, content in contents.items()}  # noqa: E731
-        return _sample_of(self._name, record, members)
+    def _share_out(self, limit: int | None) -> None:
+        if not any(part.size for part in self.parts.values()):
+            raise UserError(f"{self._name} is empty: it holds no rows. Give a file with at least one.")
+        repeats = {name: source.repeats for name, source in zip(self._part_names, self._sources, strict=True)}
+        power = 0.5 if self._resampling else 1
+        weights = {name: (part.size * repeats[name]) ** power for name, part in self.parts.items()}
+        for name, part in self.parts.items():
+            part.share = weights[name] / sum(weights.values())
+            part.take_share(limit)
+
+
+def _written(part: str, sample: TarSample) -> Sample:
+    contents = {name: content for name, _, content in sample.members}
+    record = Record.from_json(json.loads(_bytes_of(contents[RECORD_MEMBER])))
+    return _sample_of(part, record, lambda: {name: _bytes_of(content) for name, content in contents.items()})
 
 
 def _sample_of(part: str, record: Record, members: Callable[[], Mapping[str, bytes]]) -> Sample:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -23,6 +24,8 @@ _FRAMES_SHOWN = 4
 class ChatViewer:
     inputs: ChatInputs
     encoder: ChatTaskEncoder
+    has_media_tokens: ClassVar[bool] = True
+    split_samples: ClassVar[str] = "are documents that take several rows"
 
     def tokens(self, piece: TokenizedSample) -> tuple[int, int]:
         return sum(visual.tokens for _, visual in piece.spans), int(piece.labelled[1:].sum())

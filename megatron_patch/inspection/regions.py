@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from megatron_patch.data.media.pixels import to_pillow
 from megatron_patch.data.record import Record
@@ -12,6 +13,8 @@ from megatron_patch.tasks.regions.encoder import RegionEncoder, RegionSample
 @dataclass(frozen=True)
 class RegionViewer:
     encoder: RegionEncoder
+    has_media_tokens: ClassVar[bool] = False
+    split_samples: ClassVar[str] = "take several rows"
 
     def tokens(self, piece: RegionSample) -> tuple[int, int]:
         return 0, piece.length
@@ -30,9 +33,13 @@ class RegionViewer:
         for number, region in enumerate(piece.regions[:SHAPES_SHOWN], 1):
             runs += [Run("\n" * (number > 1) + f"{number}. ", 0, False, "text"), *self._runs(region.ids)]
         regions = f"{len(piece.regions)} of {len(record.regions)} regions for {piece.task}"
-        return RowView(f"{regions}, {piece.length:,} tokens trained", runs, [Figure([as_jpeg(picture)], caption, shapes)])
+        return RowView(
+            f"{regions}, {piece.length:,} tokens trained", runs, [Figure([as_jpeg(picture)], caption, shapes)]
+        )
 
     def _runs(self, ids: tuple[int, ...]) -> list[Run]:
         decode = self.encoder.tokenizer.decode
         parts = {"text": ids[:-1], "control": ids[-1:]}
-        return [Run(decode(own, clean_up_tokenization_spaces=False), len(own), True, kind) for kind, own in parts.items()]
+        return [
+            Run(decode(own, clean_up_tokenization_spaces=False), len(own), True, kind) for kind, own in parts.items()
+        ]

@@ -24,7 +24,7 @@ def run_inspection(
     survey = Survey(_open_samples(config.data, split), viewer)
     survey.run(limit, cards, config.data.workers)
     summary = summarise(survey, config.data)
-    model = config.model.path or f"{config.model.vision} with {config.model.language}"
+    model = config.lora.path or config.model.path or f"{config.model.vision} with {config.model.language}"
     html = render_page(survey, summary, data=str(config.data.path), model=model, cards=cards)
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
@@ -37,8 +37,7 @@ def run_inspection(
 def _open_samples(config: DataConfig, split: str) -> Samples:
     data = str(config.path)
     if not is_annotation_file(data):
-        resampling = config.resampling and split == "train"
-        return DatasetSamples(require_dataset(data, split, config.swap_red_blue, resampling=resampling))
+        return DatasetSamples(require_dataset(data, split, config.swap_red_blue, resampling=config.resampling))
     if split != "train":
         raise UserError(f"{data} is an annotation file, which is inspected whole. Leave out --split.")
-    return AnnotationSamples(Path(data).name, open_sources([Path(data)], ()))
+    return AnnotationSamples(Path(data).name, open_sources([Path(data)], ()), resampling=config.resampling)

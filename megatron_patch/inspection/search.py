@@ -18,6 +18,8 @@ _MASK_COLOUR, _MASK_OPACITY = "#ff0030", 110
 
 
 class SearchViewer(ChatViewer):
+    split_samples = "give several questions, each a row"
+
     def figures(self, piece: TokenizedSample, record: Record, members: Mapping[str, bytes]) -> list[Figure]:
         if not isinstance(piece, QuerySample):
             return super().figures(piece, record, members)
@@ -31,4 +33,4 @@ class SearchViewer(ChatViewer):
             pictures[0].paste(_MASK_COLOUR, (0, 0), opacity.resize(pictures[0].size))
         figure = image_figure(visual, pictures, [Shape(box, query.name) for box in query.boxes or ()])
         notes = f"; the part {list(query.window)}" * (query.window != (0, 0, query.image.width, query.image.height))
-        return [replace(figure, caption=figure.caption + notes + "; the object is not in it" * (query.boxes == ()))]
+        return [replace(figure, caption=figure.caption + notes + "; no box to find" * (query.boxes == ()))]

@@ -51,13 +51,14 @@ def summarise(survey: Survey, config: DataConfig) -> Summary:
     total, parts = survey.total, survey.samples.parts
     tokens = sum(total.lengths)
     facts = [("Row length", _spread(total.lengths))]
-    if media := total.media_tokens:
+    if survey.viewer.has_media_tokens:
+        media = total.media_tokens
         facts.append(("Media tokens", f"{_spread(media)}; {_share(sum(media), tokens)} of all tokens"))
     facts.append(("Trained", f"{total.trained_tokens:,} of {tokens:,} tokens ({_share(total.trained_tokens, tokens)})"))
     if total.shrunk:
         facts.append(("Shrunk", f"{_of(total.shrunk, total)} had their media made smaller to fit"))
     if total.split:
-        facts.append(("Split", f"{_of(total.split, total)} give several rows"))
+        facts.append(("Split", f"{_of(total.split, total)} {survey.viewer.split_samples}"))
     facts += [("Counted", f"{_COUNTED.get(name, name)}: {count:,}") for name, count in sorted(survey.counts.items())]
     facts += [("Note", line) for line in survey.remarks.lines("samples")]
     facts.append(("Dropped", f"{_of(total.dropped, total)} at data.seq_length={config.seq_length}"))

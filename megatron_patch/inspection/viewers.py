@@ -4,39 +4,30 @@ from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.inspection.chat import ChatViewer
 from megatron_patch.inspection.views import Viewer
-from megatron_patch.models.locate import Location, locate
+from megatron_patch.models.describing import locate_start
+from megatron_patch.models.locate import Location
 from megatron_patch.models.locator.shape import TOKEN, LocatorShape
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 
 
 def open_viewer(config: Config, training: bool) -> Viewer:
     """Without `training`, samples are shown as validation sees them."""
-    location = _location(config)
+    location = locate_start(config)
     task = "search" if config.train.task == "search" and location.task == "chat" else location.task
     if config.train.task not in (None, task):
         raise UserError(f"train.task={config.train.task}, but this model is one for the {task} task. Remove the key.")
     if task == "regions":
         return _region_viewer(location, config, training)
     inputs = location.family.inputs(location.files, config.data)
-    inputs.tokenizer.add_tokens([*config.model.new_tokens, *[TOKEN] * (task == "search")])
     if task == "chat":
         return ChatViewer(inputs, ChatTaskEncoder(inputs, config.data.seq_length, augment=training))
 
     from megatron_patch.inspection.search import SearchViewer
     from megatron_patch.tasks.search.encoder import SearchTaskEncoder
 
+    inputs.tokenizer.add_tokens([TOKEN])  # unless it is a locator already
     shape = LocatorShape(token_id=inputs.tokenizer.convert_tokens_to_ids(TOKEN), hidden=0)  # no head is built
     return SearchViewer(inputs, SearchTaskEncoder(inputs, config.data.seq_length, shape, config.locator, training))
-
-
-def _location(config: Config) -> Location:
-    if config.model.vision:  # the files of a model from parts exist only once it is assembled
-        from megatron_patch.models.start import open_start
-
-        return open_start(config).location
-    if config.model.path is None:
-        raise UserError("Name the model with --model, or its parts with model.vision and model.language.")
-    return locate(config.model.path, weights=False)
 
 
 def _region_viewer(location: Location, config: Config, training: bool) -> Viewer:

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from PIL import Image
 
@@ -47,6 +47,9 @@ class RowView:
 
 class Viewer(Protocol):
     """A piece is what the encoder's `tokenize` gives."""
+
+    has_media_tokens: ClassVar[bool]
+    split_samples: ClassVar[str]  #: what the summary says of samples with several pieces
 
     @property
     def encoder(self) -> RowEncoder: ...

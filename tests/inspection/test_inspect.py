@@ -1,7 +1,14 @@
 import json
 import re
+import shutil
+
+import pytest
 
 from megatron_patch import open_loader
+from megatron_patch.config.parse import parse_config
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.models.start import open_start
+from megatron_patch.models.tuning.peft_export import write_adapter
 from tests.data.datasets.building import captions, metadataset, write_tar
 from tests.data.samples import encoded, exchange, picture, shard, tiny_folder, write_video
 from tests.inspection.pages import MARKUP, Page, write_rows
@@ -87,3 +94,33 @@ def test_unused_fields_and_typed_control_tokens_are_noted(inspect, tmp_path):
     summary = inspect(tmp_path / "rows.json")
     assert "Fields not used (samples): rationale (1)" in summary
     assert "plain text (samples): <|im_end|> (1)" in summary
+
+
+@pytest.mark.parametrize(
+    ("keys", "shares"), [("", ["75.0%", "25.0%"]), ("data.resampling=true", ["63.4%", "36.6%"])], ids=["plain", "roots"]
+)
+def test_a_meta_file_has_the_shares_of_its_shards(inspect, tmp_path, keys, shares):
+    entries = {"few": {"annotation": "few.jsonl", "repeat_time": 36}, "many": {"annotation": "many.jsonl"}}
+    for name, count in {"few": 10, "many": 120}.items():
+        write_rows(tmp_path / f"{name}.jsonl", [exchange("Q", "A")] * count)
+    (tmp_path / "meta.json").write_text(json.dumps(entries))
+    write_dataset([tmp_path / "meta.json"], tmp_path / "shards", workers=0, progress=False)
+    assert re.findall(r"(?m)^\w+ \d+ (\S+%)", inspect(tmp_path / "shards", keys)) == shares
+    assert "few 10 {} 10\nmany 120 {} 50".format(*shares) in inspect(tmp_path / "meta.json", f"{keys} --samples 60")
+    assert "is for a meta file" in inspect(tmp_path / "few.jsonl", "data.resampling=true")
+
+
+def test_new_tokens_and_adapters_are_resolved_as_in_training(inspect, tmp_path):
+    path, keys = write_rows(tmp_path / "rows.jsonl", [exchange("Q", "<yes>")]), ["model.new_tokens=[<yes>]"]
+    start = open_start(parse_config([f"model.path={tiny_folder()}", "lora.rank=2", *keys]))
+    write_adapter(start, adapter := tmp_path / "adapter")
+    assert "Trained: 6 of" in inspect(path)
+    assert "Trained: 2 of" in inspect(path, keys[0])
+    assert "Trained: 2 of" in inspect(path, model=adapter)
+    assert "Trained: 2 of" in inspect(path, f"lora.path={adapter}")
+    (batch,) = open_loader(path, adapter, repeat=False)
+    assert batch.target[batch.target >= 0].tolist()[:-1] == list(start.new_tokens)
+
+    weightless = shutil.copytree(tiny_folder(), tmp_path / "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert "Trained: 2 of" in inspect(path, f"lora.path={adapter}", model=weightless)
+    assert "ordinary tokens already" in inspect(path, "model.new_tokens=[Q]")

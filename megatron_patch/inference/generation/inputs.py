@@ -18,7 +18,8 @@ def rows_of(data: str, split: str | None, media_roots: Sequence[Path], config: D
     if is_annotation_file(data):
         if split:
             raise UserError(f"{data} is an annotation file, which is answered whole. Leave out --split.")
-        return AnnotationSamples(Path(data).name, open_sources([Path(data)], media_roots), media_roots, False)
+        sources = open_sources([Path(data)], media_roots)
+        return AnnotationSamples(Path(data).name, sources, media_roots, needs_answers=False)
     if media_roots:
         raise UserError(f"--media-root is for an annotation file, and {data} is none. Leave it out.")
     split = split or next((name for name in ("val", "test") if open_dataset(data, name, config.swap_red_blue)), None)
@@ -31,7 +32,8 @@ def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_r
     """Read like a row of a file, so that its markers and media mean the same."""
     content = {"messages": [{"role": "user", "content": prompt}]}
     content |= {"images": list(map(str, images)), "videos": list(map(str, videos))}
-    samples = AnnotationSamples("prompt", [Source(Path("prompt"), iter([Row(content, 0, 1.0)]))], media_roots, False)
+    source = Source(Path("prompt"), iter([Row(content, 0, 1.0)]))
+    samples = AnnotationSamples("prompt", [source], media_roots, needs_answers=False)
     (handle,) = samples.choose(None)
     row = samples.load(handle)
     if isinstance(fault := row[0].record, Skip):
