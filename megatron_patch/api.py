@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -68,13 +68,20 @@ def index(tars: str, workers: int | None = None) -> str:
 
 
 def inspect(
-    config: Config, out: Path | None, overwrite: bool, *, split: str, limit: int | None, cards: int
+    config: Config,
+    out: Path | None,
+    overwrite: bool,
+    *,
+    split: str,
+    limit: int | None,
+    cards: int,
+    media_roots: Sequence[Path] = (),
 ) -> tuple["Summary", Path]:
     """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
     select_device("cpu")  # parts, adapters and new tokens import Megatron
     from megatron_patch.inspection.run import run_inspection
 
-    return run_inspection(config, out, overwrite, split=split, limit=limit, cards=cards)
+    return run_inspection(config, out, overwrite, split=split, limit=limit, cards=cards, media_roots=media_roots)
 
 
 def train(config: Config, nproc: int | None = None) -> None:

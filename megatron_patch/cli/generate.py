@@ -53,13 +53,13 @@ def generate(
         raise UserError("--split and --limit choose rows of --data. Give that too, or leave them out.")
     if data is not None and (image or video):
         raise UserError("The rows of --data name their own media. Leave out --image and --video.")
-    if data and out and out.exists() and Path(data).exists() and out.samefile(data):
-        raise UserError(f"--out would replace {data} itself. Choose another file.")
 
     from megatron_patch.inference.outputs import free_file, json_lines, printable
     from megatron_patch.inference.placement import placement
 
-    out = free_file(out, overwrite, "answers.jsonl") if data or out else None
+    out = free_file(out, overwrite, "answers.jsonl") if data is not None or out else None
+    if data and out and out.exists() and Path(data).exists() and out.samefile(data):
+        raise UserError(f"The answers would replace {data} itself. Choose another file with --out.")
     where = placement(device, dtype)
 
     from megatron_patch.inference.chat_model import open_chat_model

@@ -16,6 +16,7 @@ def inspect(
         str | None, typer.Option("--model", metavar="MODEL", help="A hub id or a checkpoint. Its weights are not read.")
     ] = None,
     split: Annotated[str, typer.Option(metavar="NAME", help="train, val or test.")] = "train",
+    media_root: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="As for shard.")] = None,
     samples: Annotated[int, typer.Option(min=1, metavar="N", help="How many samples to look at.")] = 1000,
     every: Annotated[bool, typer.Option("--all", help="Look at every sample.")] = False,
     show: Annotated[int, typer.Option(min=0, metavar="N", help="How many samples the page shows.")] = 24,
@@ -29,5 +30,6 @@ def inspect(
     from megatron_patch.config.parse import parse_config
 
     config = parse_config([*(settings or []), *([f"model.path={model}"] if model else []), f"data.path={data}"])
-    summary, page = api.inspect(config, out, overwrite, split=split, limit=None if every else samples, cards=show)
+    limit, roots = None if every else samples, media_root or []
+    summary, page = api.inspect(config, out, overwrite, split=split, limit=limit, cards=show, media_roots=roots)
     typer.echo(f"{summary}\n\nWrote {page}.")

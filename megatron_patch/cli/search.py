@@ -24,7 +24,9 @@ def search(
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="How --answerer sees images, such as data.max_pixels=802816."),
     ] = None,
-    names: Annotated[list[str] | None, typer.Option("--object", metavar="NAME", help="What to find; repeatable.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Option("--object", metavar="NAME", help="What to find; repeatable.")
+    ] = None,
     question: Annotated[str | None, typer.Option(metavar="TEXT", help="A question about the image.")] = None,
     option: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="A possible answer; repeatable.")] = None,
     answerer: Annotated[
@@ -40,7 +42,8 @@ def search(
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="The first questions of each folder.")] = None,
     pictures: Annotated[int, typer.Option(min=0, metavar="N", help="The questions of a benchmark to draw.")] = 8,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new or empty folder. By default search, or the next free name.")
+        Path | None,
+        typer.Option(metavar="DIR", help="A new or empty folder. By default search, or the next free name."),
     ] = None,
     confidence_high: Annotated[float | None, _setting("confidence_high", "A box above it ends the search.")] = None,
     confidence_low: Annotated[float | None, _setting("confidence_low", "What the best box needs otherwise.")] = None,
@@ -89,7 +92,9 @@ def search(
     searcher = run.Searcher(locator.locate, locator.ask, thresholds)
     answering = Answerer(chat or locator.chat, protocol, max_new_tokens)
     if image is None:
-        lines = run.run_benchmark(searcher, answering, cases, faults, out, given_objects=given_objects, pictures=pictures)
+        lines = run.run_benchmark(
+            searcher, answering, cases, faults, out, given_objects=given_objects, pictures=pictures
+        )
     elif question:
         lines = run.answer_question(searcher, answering, image, question, options, names, out)
     else:

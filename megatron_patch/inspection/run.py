@@ -1,5 +1,6 @@
 """`inspect`, from the data's path to the summary and the page."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
@@ -18,10 +19,17 @@ from megatron_patch.inspection.viewers import open_viewer
 
 
 def run_inspection(
-    config: Config, out: Path | None, overwrite: bool, *, split: str, limit: int | None, cards: int
+    config: Config,
+    out: Path | None,
+    overwrite: bool,
+    *,
+    split: str,
+    limit: int | None,
+    cards: int,
+    media_roots: Sequence[Path],
 ) -> tuple[Summary, Path]:
     page, viewer = free_file(out, overwrite, "inspect.html"), open_viewer(config, training=split == "train")
-    survey = Survey(_open_samples(config.data, split), viewer)
+    survey = Survey(_open_samples(config.data, split, media_roots), viewer)
     survey.run(limit, cards, config.data.workers)
     summary = summarise(survey, config.data)
     model = config.lora.path or config.model.path or f"{config.model.vision} with {config.model.language}"
@@ -34,10 +42,13 @@ def run_inspection(
     return summary, page
 
 
-def _open_samples(config: DataConfig, split: str) -> Samples:
+def _open_samples(config: DataConfig, split: str, media_roots: Sequence[Path]) -> Samples:
     data = str(config.path)
     if not is_annotation_file(data):
+        if media_roots:
+            raise UserError(f"--media-root is for an annotation file, and {data} is none. Leave it out.")
         return DatasetSamples(require_dataset(data, split, config.swap_red_blue, resampling=config.resampling))
     if split != "train":
         raise UserError(f"{data} is an annotation file, which is inspected whole. Leave out --split.")
-    return AnnotationSamples(Path(data).name, open_sources([Path(data)], ()), resampling=config.resampling)
+    sources = open_sources([Path(data)], media_roots)
+    return AnnotationSamples(Path(data).name, sources, media_roots, resampling=config.resampling)

@@ -56,6 +56,9 @@ def test_a_sample_is_stated_and_all_is_exact(inspect, tmp_path):
     assert "Looked at 60 of 300 rows" in sampled
     assert 20 <= int(re.search(r"missing_media \((\d+)\)", sampled)[1]) <= 40
     assert "missing_media (150): rows.jsonl row 151: gone.png" in inspect(path, "--all data.workers=2")
+    (tmp_path / "media").mkdir()
+    picture(56, 56).save(tmp_path / "media/gone.png")
+    assert "Dropped: 0 of 20" in inspect(path, "--samples 20 --media-root media")
 
 
 def test_a_blend_with_media_that_only_decoding_shows_to_be_bad(inspect, tmp_path):

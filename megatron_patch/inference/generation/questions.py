@@ -1,5 +1,6 @@
 """What a row asks, and what it holds as the right answer."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -32,7 +33,7 @@ def question_of(records: Sequence[Record], wording: Wording) -> Question:
         raise Skip("wrong_kind", "it holds regions, and no question. Use `megatron-patch caption`")
     if record.kind == "document":
         return _about_document(records, wording)
-    turns, references = record.turns, list[Reference]((answer,) for answer in record.answers)
+    turns, references = record.turns, _answers(record)
     if turns and turns[-1].role == "assistant":
         turns, references = turns[:-1], [turns[-1].parts] if turns[-1].parts else []
     if not turns or turns[-1].role != "user":
@@ -45,8 +46,7 @@ def _about_document(records: Sequence[Record], wording: Wording) -> Question:
     record = records[0]
     parts = [part for turn in record.turns for part in turn.parts]
     end = max((place + 1 for place, part in enumerate(parts) if isinstance(part, Slot)), default=len(parts))
-    references: list[Reference] = [(answer,) for answer in record.answers]
-    if references:
+    if references := _answers(record):
         end = len(parts)
     else:
         references = [rest for each in records for turn in each.turns if (rest := turn.parts[end:])]
@@ -62,12 +62,19 @@ def _about_document(records: Sequence[Record], wording: Wording) -> Question:
 def _worded(record: Record, turns: Sequence[Turn], wording: Wording) -> Record:
     *earlier, last = turns
     if wording.prompt:
-        last = replace(last, parts=(*last.parts, "\n" * (not isinstance(last.parts[-1], Slot)) + wording.prompt))
+        after_text = any(not isinstance(part, Slot) for part in last.parts[-1:])
+        last = replace(last, parts=(*last.parts, "\n" * after_text + wording.prompt))
     if wording.system is not None:
         earlier = [Turn("system", (wording.system,)), *(turn for turn in earlier if turn.role != "system")]
     shown = [part.modality for turn in (*earlier, last) for part in turn.parts if isinstance(part, Slot)]
     media = {"images": record.images[: shown.count("image")], "videos": record.videos[: shown.count("video")]}
     return replace(record, kind="chat", turns=(*earlier, last), **media)
+
+
+def _answers(record: Record) -> list[Reference]:
+    """One of weight 0 is not a right answer."""
+    weighted = zip(record.answers, record.answer_weights or itertools.repeat(1.0), strict=False)
+    return [(answer,) for answer, weight in weighted if weight]
 
 
 def _votes(record: Record) -> list[str]:

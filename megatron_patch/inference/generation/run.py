@@ -1,8 +1,9 @@
 """From rows to answers, in batches and in order."""
 
+import hashlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,9 @@ from megatron_patch.tasks.chat.sample import EncodedSample
 @dataclass(frozen=True)
 class Job:
     model: ChatModel
-    decoding: Decoding = Decoding()
-    wording: Wording = Wording()
-    batch_size: int = 8
+    decoding: Decoding
+    wording: Wording
+    batch_size: int = 1
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Row:
     line: dict[str, Any]  #: of the output
     question: Question | None = None  #: this and the prompt are None for a row that cannot be asked
     prompt: EncodedSample | None = None
+    captioned: bytes | None = None  #: for a caption, a digest of its prompt and media
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Report:
         else:
             self.answered += 1
             self.cut += not row.line["finished"]
-            self.scores[row.sample.part].add(row.line, row.question.is_caption)
+            self.scores[row.sample.part].add(row.line, row.captioned)
 
     def __str__(self) -> str:
         lines = [f"Answered {self.answered:,} of {self.answered + self.faults.total():,} rows."]
@@ -62,7 +64,7 @@ class Report:
         for name, scores in self.scores.items():
             if means := scores.means():
                 lines += ["", name] if len(self.scores) > 1 else [""]
-                lines += [f"{title:<20}{value:7.2f}  ({rows:,} rows)" for title, value, rows in means]
+                lines += [f"{title:<20}{value:7.2f}  over {count:,}" for title, value, count in means]
         return "\n".join(lines)
 
 
@@ -103,11 +105,18 @@ def _prepare(job: Job, samples: Sequence[Sample]) -> Row:
         record, parts = question.record, itertools.chain.from_iterable(question.references)
         if any(isinstance(part, Box | Point) and part.image >= len(record.images) for part in parts):
             raise Skip("bad_record", "its answer has a box or point on an image that its question does not show")
-        return Row(sample, line, question, job.model.prompt(f"{record.source} {record.row}", record, sample.members()))
+        members = sample.members()
+        prompt = job.model.prompt(f"{record.source} {record.row}", record, members)
+        return Row(sample, line, question, prompt, _digest(prompt, members) if question.is_caption else None)
     except (Skip, MediaError) as error:
         return Row(sample, line | {"error": as_skip(error).reason, "detail": as_skip(error).detail})
     except UserError as error:
         return Row(sample, line | {"error": "refused_by_template", "detail": str(error)})
+
+
+def _digest(prompt: EncodedSample, members: Mapping[str, bytes]) -> bytes:
+    media = (members[name] for visual, _ in prompt.visuals for name in visual.members)
+    return hashlib.sha256(b"".join([prompt.text.tobytes(), *media])).digest()
 
 
 def _fields(row: Row, answer: Answer, model: ChatModel) -> dict[str, Any]:

@@ -32,7 +32,10 @@ def judge(answer: str, question: Question, images: Sequence[Visual], grounding: 
     fields: dict[str, Any] = {}
     if images and (found := grounding.read(answer, images[given[0].image if given else 0])):
         fields["shapes"] = [
-            {"box" if len(each.coordinates) == 4 else "point": np.round(each.coordinates, 2).tolist(), "label": each.label}
+            {
+                "box" if len(each.coordinates) == 4 else "point": np.round(each.coordinates, 2).tolist(),
+                "label": each.label,
+            }
             for each in found
         ]
     if not question.references:
@@ -40,8 +43,7 @@ def judge(answer: str, question: Question, images: Sequence[Visual], grounding: 
     texts = [_as_text(reference, images, grounding) for reference in question.references]
     fields["references"] = texts
     fields["exact_match"] = float(answer.strip() in texts)
-    wanted = {normalise(text) or text for text in texts}  # the option "A" would be an article
-    fields["normalized_match"] = float((normalise(answer) or answer.strip().rstrip(".")) in wanted)
+    fields["normalized_match"] = float(_normalised(answer) in map(_normalised, texts))
     if len(question.votes) >= LEAST_REFERENCES:
         fields["vqa_accuracy"] = vqa_accuracy(answer, question.votes)
     if images and (boxes := [part for part in given if isinstance(part, Box)] or _typed(texts[0], images, grounding)):
@@ -58,21 +60,24 @@ class Scores:
     """Of one dataset."""
 
     values: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    captions: list[str] = field(default_factory=list)
-    references: list[list[str]] = field(default_factory=list)
+    captions: dict[bytes, tuple[str, list[str]]] = field(default_factory=dict)  #: a first answer, and all references
 
-    def add(self, line: dict[str, Any], is_caption: bool) -> None:
+    def add(self, line: dict[str, Any], captioned: bytes | None) -> None:
+        """Rows that are `captioned` alike pool their references, since COCO gives each caption a row of its own."""
         for name in TITLES.keys() & line.keys():
             self.values[name].append(line[name])
-        if is_caption and "references" in line:
-            self.captions.append(line["answer"])
-            self.references.append(line["references"])
+        if captioned and "references" in line:
+            self.captions.setdefault(captioned, (line["answer"], []))[1].extend(line["references"])
 
     def means(self) -> list[tuple[str, float, int]]:
-        """Each score's title, its value times 100, and the rows that it covers."""
+        """Each score's title, its value times 100, and how many answers it covers."""
         means = [(title, 100 * fmean(own), len(own)) for name, title in TITLES.items() if (own := self.values[name])]
-        scores = metrics.score(self.captions, self.references) if self.captions else {}
+        scores = metrics.score(*zip(*self.captions.values(), strict=True)) if self.captions else {}
         return means + [(title, value, len(self.captions)) for title, value in scores.items()]
+
+
+def _normalised(text: str) -> str:
+    return normalise(text) or text.strip("(). \n").lower()  # the option "A" would be an article
 
 
 def _as_text(reference: Reference, images: Sequence[Visual], grounding: Grounding) -> str:

@@ -67,6 +67,8 @@ def _case(group: str, images: list[Path], descriptions: list[Path]) -> Case:
         raise UserError(f"{descriptions[0]}: {error.detail}") from None
     boxes = as_list(fields.take("bbox"))
     boxes = [boxes] if _is_box(boxes) else boxes
+    if not all(text.strip() for text in (question, *options, *names)):
+        raise UserError(f"{descriptions[0]} has an empty question, option or target. {_FIELDS}")
     if len(options) < 2:
         raise UserError(f"{descriptions[0]} has {len(options)} option(s). {_FIELDS}")
     if len(names) != len(boxes) or not all(map(_is_box, boxes)):

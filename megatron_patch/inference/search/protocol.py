@@ -19,9 +19,9 @@ class Protocol(StrEnum):
 _OPENINGS = {
     Protocol.tuned: "{question}",
     Protocol.told: (
-        "{question}\n\nAnswer only if you can clearly see every object that the question is about. If any is too small, "
-        f"unclear or not visible, do not guess. Reply with exactly these words instead:\n{REFUSAL}\n"
-        "Then give only the names of those objects, separated by commas."
+        "{question}\n\nAnswer only if you can clearly see every object that the question is about. "
+        "If any is too small, unclear or not visible, do not guess. Reply with exactly these words instead:\n"
+        f"{REFUSAL}\nThen give only the names of those objects, separated by commas."
     ),
     Protocol.always: (
         "Do not answer this question yet: {question}\n\nWhich objects must be found in the image to answer it? "

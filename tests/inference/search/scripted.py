@@ -1,9 +1,19 @@
-"""A locator whose answers follow from where it looks."""
+"""A locator whose answers follow from where it looks, and questions in V*Bench's layout."""
 
+import json
 from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
+
+CUP = (850, 650, 20, 10)
+
+
+def write_case(folder, stem, image, **fields):
+    folder.mkdir(parents=True, exist_ok=True)
+    image.save(folder / f"{stem}.png", compress_level=1)
+    case = {"question": "Which cup?", "options": ["red", "blue"], "target_object": ["cup"], "bbox": [CUP]}
+    (folder / f"{stem}.json").write_text(json.dumps(case | fields))
 
 
 def ruled_image(width, height):

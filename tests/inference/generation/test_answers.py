@@ -1,0 +1,125 @@
+"""`generate` against transformers and PEFT. The models are noisy, so any change of the input changes the answer."""
+
+import numpy as np
+import peft
+import pytest
+from transformers.video_utils import VideoMetadata, load_video
+
+from megatron_patch.inference.outputs import printable
+from tests.data.samples import exchange, picture, write_video
+from tests.inference.peers import generated, message, read_lines
+from tests.inspection.pages import write_rows
+from tests.models.tuning.peers import load, write_peft_adapter
+from tests.support import train
+
+FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+TOKENS = 10
+WIDE, TALL = picture(170, 60), picture(64, 130, seed=1)
+FRAMES = [picture(64, 64, seed) for seed in range(4)]
+ASK = ("--prompt", "What?", "--image", "wide.png", "--max-new-tokens", TOKENS)
+ROWS = [
+    exchange("<image>What?", "It", images=["wide.png"]),
+    exchange("Only text, of which there is a little more", "Yes"),
+    exchange("<image> or <image>?", "Left", images=["tall.png", "wide.png"]),
+    exchange("<video>Who?", "Me", videos=[[f"{number}.png" for number in range(4)]], fps=2),
+    {"system": "Be brief.", "query": "And?", "history": [["<image>Hi", "Hello"]], "images": ["tall.png"]},
+]
+VIDEO = {
+    "videos": [np.stack(FRAMES)],
+    "video_metadata": [VideoMetadata(4, fps=2, frames_indices=list(range(4)))],
+    "do_sample_frames": False,
+}
+EARLIER = [message("system", "Be brief."), message("user", "image", "Hi"), message("assistant", "Hello")]
+ASKED = [
+    ([message("user", "image", "What?")], {"images": [WIDE]}),
+    ([message("user", ROWS[1]["messages"][0]["content"])], {}),
+    ([message("user", "image", " or ", "image", "?")], {"images": [TALL, WIDE]}),
+    ([message("user", "video", "Who?")], VIDEO),
+    ([*EARLIER, message("user", "And?")], {"images": [TALL]}),
+]
+
+
+@pytest.fixture(autouse=True)
+def media(tmp_path):
+    for name, image in {"wide": WIDE, "tall": TALL, **dict(enumerate(FRAMES))}.items():
+        image.save(tmp_path / f"{name}.png")
+
+
+@pytest.fixture
+def lively(noisy_models):
+    return lambda family="qwen2_5_vl": noisy_models(family, num_hidden_layers=2, initializer_range=0.3)
+
+
+@pytest.fixture
+def answer_rows(command, tmp_path):
+    def run(model, *arguments, rows=ROWS):
+        data = write_rows(tmp_path / "rows.jsonl", rows)
+        printed = command("generate", model, "--data", data, "--max-new-tokens", TOKENS, "--overwrite", *arguments)
+        assert f"Answered {len(rows)} of {len(rows)} rows" in printed
+        return [(line["answer"], line["prompt_tokens"]) for line in read_lines(tmp_path / "answers.jsonl")]
+
+    return run
+
+
+def expected(model, files, options=None, asked=ASKED):
+    return [generated(model, files, messages, TOKENS, options, **media) for messages, media in asked]
+
+
+def shown(model, files, **options):
+    """What the command must print for ASK."""
+    return printable(generated(model, files, ASKED[0][0], TOKENS, images=[WIDE], **options)[0]) + "\n"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_padded_batch_equals_transformers_row_by_row(lively, answer_rows, family):
+    wanted = expected(load(lively(family)), lively(family))
+    assert len({text for text, _ in wanted}) == len(ROWS)
+    assert answer_rows(lively(family), "--batch-size", 3) == wanted
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_adapter_equals_peft(lively, command, tmp_path, family):
+    base = lively(family)
+    model = write_peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "v_proj", "down_proj"])
+    assert command("generate", "adapter", *ASK) == shown(model, base) != shown(load(base), base)
+
+
+def test_a_repetition_penalty_does_not_count_the_padding(lively, answer_rows):
+    model = load(lively())
+    wanted = expected(model, lively(), {"repetition_penalty": 3.0})
+    assert answer_rows(lively(), "--repetition-penalty", 3) == wanted != expected(model, lively())
+
+
+def test_sampling_depends_on_the_seed_and_not_on_the_batch(lively, answer_rows):
+    def sampled(*arguments):
+        return answer_rows(lively(), "--temperature", 2, *arguments, rows=ROWS[:2] * 2)
+
+    first = sampled("--top-p", 0.9)
+    assert len(set(first)) == 4
+    assert first == sampled("--top-p", 0.9, "--batch-size", 1) != sampled("--top-p", 0.9, "--seed", 1)
+    assert sampled("--top-k", 1) == answer_rows(lively(), rows=ROWS[:2] * 2)
+
+
+def test_a_video_file_and_a_system_prompt(lively, command, tmp_path):
+    frames, metadata = load_video(str(write_video(tmp_path / "a.mp4", FRAMES * 4, fps=4)), backend="pyav")
+    messages = [message("system", "Watch."), message("user", "video", "Who?")]
+    video = {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": True, "fps": 2}
+    text, length = generated(load(lively()), lively(), messages, TOKENS, **video)
+    arguments = ("--video", "a.mp4", "--system", "Watch.", "--max-new-tokens", TOKENS, "--out", "one.jsonl")
+    assert command("generate", lively(), "--prompt", "Who?", *arguments) == printable(text) + "\n"
+    assert read_lines(tmp_path / "one.jsonl")[0]["prompt_tokens"] == length
+
+
+def test_every_output_of_a_run_sees_images_as_its_training_did(lively, chat_shards, command, tmp_path):
+    keys = "train.steps=2 train.global_batch_size=2 lora.rank=4 optimizer.lr=3e-2 data.max_pixels=4000"
+    train(lively(), chat_shards, run := tmp_path / "run", f"{keys} model.new_tokens=[What]")
+    model = peft.PeftModel.from_pretrained(load(lively()), run / "adapter")
+    wanted = shown(model, run / "hf")
+    assert wanted != shown(load(lively()), run / "hf")
+    for path in (run, run / "hf", run / "adapter", *(run / "checkpoints").glob("step*")):
+        assert command("generate", path, *ASK) == wanted, path
+    larger = shown(model, run / "hf", size={"shortest_edge": 3136, "longest_edge": 20000})
+    assert command("generate", run, "data.max_pixels=20000", *ASK) == larger != wanted
+
+    command("generate", run, "--prompt", "x" * 300, "--max-new-tokens", 1, "--out", "long.jsonl")
+    assert read_lines(tmp_path / "long.jsonl")[0]["prompt_tokens"] > 300  # beyond the run's data.seq_length
