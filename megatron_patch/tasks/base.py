@@ -22,6 +22,7 @@ class MicroBatch:
     labelled: int  #: the loss's denominator
     flops: float
     counts: dict[str, int] = field(default_factory=dict)  #: the denominator of each of the task's `terms`
+    kept_values: int = 0  #: for estimates: a first-stage rank's activations outside the tower and the decoder
 
 
 @dataclass(frozen=True)

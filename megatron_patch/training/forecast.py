@@ -113,6 +113,7 @@ def _activation_bytes(
     decoder, tower = source.architecture.decoder, source.architecture.tower
     layers = sum(layout.stage_layers[rank :: layout.pipeline])
     values = largest.tokens * _saved_per_token(decoder, layers, layout, layout.tensor)
+    values += largest.kept_values if rank == 0 else 0
     if rank == 0 and any(part_of(tuning.host(key), source.mapping) == "tower" for key in tuning.rates):
         patches = sum(len(tensor) for tensor in largest.pixels.values())
         if layout.replicated_tower:
