@@ -71,8 +71,12 @@ def copy_descriptions(source: Path, destination: Path, patches: Patches) -> None
             copy = destination / file.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
+    apply_patches(destination, patches)
+
+
+def apply_patches(folder: Path, patches: Patches) -> None:
     for name, keys in patches.items():
-        file = destination / name
+        file = folder / name
         content = read_json(file) if file.exists() else {}
         if content | keys != content:
             write_json(file, content | keys)

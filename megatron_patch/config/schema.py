@@ -28,15 +28,17 @@ class ModelConfig:
     # In place of `path`, the parts of a new model.
     vision: str | None = None
     language: str | None = None
+    # For InternVL, whole or from parts.
     projector: str | None = None
     image_size: Count | None = None
+    select_layer: int | None = None
 
     def validate(self) -> None:
         if self.path and (self.vision or self.language):
             raise UserError(
                 "model.path is a whole model, and model.vision and model.language are parts. Keep one kind."
             )
-        if not (self.vision and self.language) and (self.vision or self.language or self.projector or self.image_size):
+        if bool(self.vision) != bool(self.language):
             raise UserError("A model from parts needs both model.vision and model.language, and no model.path.")
         if self.vision and self.init == "random":
             raise UserError("model.init=random applies to model.path. Parts bring their weights.")

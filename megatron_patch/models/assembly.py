@@ -1,5 +1,6 @@
 """Models that exist in no one folder: made of other models' tensors, fresh ones, and files written for them."""
 
+import functools
 import multiprocessing.util
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ import torch
 from megatron_patch.checkpoint.huggingface import Patches, SafetensorsFolder, StoredTensor, copy_descriptions
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.errors import UserError
+from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.locate import Location
 from megatron_patch.models.registry import family_of
 from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, read_config, untied
@@ -71,6 +73,16 @@ def redescribed(source: ModelSource, files: Path) -> ModelSource:
     )
 
 
+def renamed_types(earlier: Mapping, types: dict[str, str], later: Mapping) -> dict[str, str]:
+    """The types of the same Megatron tensors' sources, under the names of another mapping."""
+    known = {earlier.usual_name(name): getattr(torch, dtype) for name, dtype in types.items()}
+    known.setdefault(earlier.embedding, known.get(earlier.head))  # a tied pair, saved under its other name
+    exact = {
+        rule.key: functools.reduce(torch.promote_types, map(known.__getitem__, rule.sources)) for rule in earlier.rules
+    }
+    return {name: str(exact[rule.key]).removeprefix("torch.") for rule in later.rules for name in rule.sources}
+
+
 def assembled(
     files: Path,
     tensors: dict[str, torch.Tensor | Borrowed],
@@ -85,7 +97,8 @@ def assembled(
         config = read_config(location)
         architecture, mapping = describe(location, config)
         check_tensors(supplied, mapping, config.tie_word_embeddings, where)
-        return ModelSource(location, config, architecture, mapping, StoredWeights(mapping, supplied), types, {})
+        weights = StoredWeights(mapping, supplied)
+        return ModelSource(location, config, architecture, mapping, weights, types, {}, in_memory=True)
     source = redescribed(base, files)
     mapping, given = source.mapping, {source.mapping.usual_name(name) for name in tensors}
     kept = {name: dtype for name, dtype in base.tensor_types.items() if mapping.usual_name(name) not in given}

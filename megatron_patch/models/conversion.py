@@ -58,10 +58,13 @@ def huggingface_tensors(
     return _tensors(merged(source), dtype, source.mapping.rules if rules is None else rules)
 
 
-def in_format(source: ModelSource, name: str) -> ModelSource:
-    """With any adapter merged, as "transformers" or the family's "original" code names and describes it."""
+def in_format(source: ModelSource, name: str, in_memory: bool = False) -> ModelSource:
+    """With any adapter merged, as "transformers" or the family's "original" code names and describes it.
+
+    One that stays `in_memory` is only for `load_pretrained`, and has no processor files.
+    """
     if source.location.family.has("formats"):
-        return source.location.family.module("formats").reformat(merged(source), name)
+        return source.location.family.module("formats").reformat(merged(source), name, in_memory)
     if name != "transformers":
         raise UserError(f"--format {name} does not apply: this family has only transformers' format.")
     return merged(source)

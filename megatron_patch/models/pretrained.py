@@ -18,17 +18,23 @@ def load_pretrained(source: ModelSource, dtype: torch.dtype, device: torch.devic
     """With any adapter merged, and without a locator's heads. transformers reads the files itself where it can."""
     if source.location.task == "regions":
         raise UserError(f"{source.location.folder} captions regions and does not chat. Use `megatron-patch caption`.")
-    source = in_format(source, "transformers")
+    model = _load(in_format(source, "transformers", in_memory=True), dtype)
+    if source.location.family.has("formats"):
+        source.location.family.module("formats").adapt(model)
+    return model.to(device)
+
+
+def _load(source: ModelSource, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(source.config)]
     options = {"config": copy.deepcopy(source.config), "dtype": dtype}
     folder = source.weights.folder if isinstance(source.weights, StoredWeights) else None
     if isinstance(folder, SafetensorsFolder) and folder.path == source.location.folder:
-        return model_class.from_pretrained(folder.path, **options).to(device)
+        return model_class.from_pretrained(folder.path, **options)
     tensors = huggingface_tensors(source, str(dtype).removeprefix("torch."))
     state = {name: tensor for name, tensor in tensors if not name.startswith(f"{LOCATOR}.")}
     model, report = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **options)
     assert not report["missing_keys"], f"transformers found no value for {report['missing_keys']}"
     if (source.location.files / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(source.location.files)
-    return model.to(device)
+    return model

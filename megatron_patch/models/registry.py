@@ -17,6 +17,7 @@ class Family:
     folder: str
     inputs_class: str | None  #: None for a model that does not chat
     task: str = "chat"
+    marks: tuple[str, ...] = ()  #: tokens that are replaced before the model sees them, and so need no row
 
     def module(self, name: str) -> Any:
         return importlib.import_module(f"megatron_patch.models.{self.folder}.{name}")
@@ -28,6 +29,9 @@ class Family:
         if self.inputs_class is None:
             raise UserError(f"{files} captions regions and does not chat. Use `megatron-patch caption`.")
         return getattr(self.module("inputs"), self.inputs_class)(files, data)
+
+    def highest_id(self, tokenizer: Any) -> int:
+        return max(index for token, index in tokenizer.get_vocab().items() if token not in self.marks)
 
     def tokenizer(self, files: Path) -> Any:
         """transformers', unless the family's `config` has a `load_tokenizer`."""
@@ -42,8 +46,8 @@ FAMILIES = {
     "qwen2_vl": Family("qwen2_vl", "Qwen2VLInputs"),
     "qwen2_5_vl": Family("qwen2_5_vl", "Qwen25VLInputs"),
     "qwen3_vl": Family("qwen3_vl", "Qwen3VLInputs"),
-    "internvl": Family("internvl", "InternVLInputs"),
-    "internvl_chat": Family("internvl", "InternVLInputs"),
+    "internvl": Family("internvl", "InternVLInputs", marks=("<video>",)),
+    "internvl_chat": Family("internvl", "InternVLInputs", marks=("<video>",)),
     "region_captioner": Family("region_captioner", None, task="regions"),
 }
 #: Any chat model may have a locator: the folder under models/, its tensors' prefix, and their folder in an export.

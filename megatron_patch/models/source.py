@@ -37,6 +37,7 @@ class ModelSource:
     patches: Patches  #: what an export changes in the files
     adapter: Adapter | None = None
     new_tokens: tuple[int, ...] = ()  #: ids whose rows train even when their tables are frozen
+    in_memory: bool = False  #: no folder holds this model, so an adapter cannot name it as its base
 
     def stored_tuning(self, trained: set[str]) -> dict[str, Any] | None:
         """For the manifest of a run that trains these keys."""

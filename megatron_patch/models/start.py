@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter
-from megatron_patch.config.schema import Config
+from megatron_patch.config.schema import Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import patched_files, redescribed
 from megatron_patch.models.locate import locate
@@ -74,6 +74,8 @@ def open_path(path: str, base: str | None = None, random_seed: int | None = None
     if location.manifest:
         share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         location.manifest.check(location.folder, *share)
+    elif random_seed is None and location.family.has("unmerged"):
+        return location.family.module("unmerged").open_merged(location) or open_model(location)
     return open_model(location, random_seed=random_seed)
 
 
@@ -86,10 +88,23 @@ def _open_named(config: Config) -> tuple[ModelSource, str | None]:
     if path is None:
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
-    source = open_path(path, model.path if config.lora.path else None, seed)
-    return source, _lasting(path, source) if source.location.task != "regions" and seed is None else None
+    source = _changed(open_path(path, model.path if config.lora.path else None, seed), model)
+    can_be_base = source.location.task != "regions" and seed is None and not source.in_memory
+    return source, _lasting(path, source) if can_be_base else None
+
+
+def _changed(source: ModelSource, keys: ModelConfig) -> ModelSource:
+    if source.location.family.has("changes"):
+        changed = source.location.family.module("changes").change(source, keys)
+        if changed is not source and changed.adapter:
+            return replace(changed, adapter=replace(changed.adapter, base=None))
+        return changed
+    for key in ("projector", "image_size", "select_layer"):
+        if getattr(keys, key) is not None:
+            raise UserError(f"model.{key} applies only to InternVL. Remove the key.")
+    return source
 
 
 def _lasting(path: str, source: ModelSource) -> str:
     """Means the same from another working directory, and after a run that it names has gone on."""
-    return str(source.location.folder.resolve()) if Path(path).exists() else path
+    return str((Path(path) if source.in_memory else source.location.folder).resolve()) if Path(path).exists() else path

@@ -36,7 +36,10 @@ ROW_KEYS = (
     *TILE_KEYS,
 )
 #: The checkpoint holds what these made, so they may be left out when a run resumes.
-START_KEYS = ("model.new_tokens", "model.vision", "model.language", "model.projector", "model.image_size", "lora.path")
+START_KEYS = (
+    *(f"model.{key}" for key in ("new_tokens", "vision", "language", "projector", "image_size", "select_layer")),
+    "lora.path",
+)
 MODEL_KEYS = ("model.freeze", "model.unfreeze", "model.unfreeze_tower_blocks", *START_KEYS)
 TASK_SECTIONS = {"regions": "regions", "search": "locator"}
 SAMPLED_BYTES = 1 << 20

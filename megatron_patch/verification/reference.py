@@ -29,7 +29,7 @@ class Reference:
 def compute_reference(source: ModelSource, batches: list[Batch], dtype: torch.dtype, device: torch.device) -> Reference:
     transformers.logging.set_verbosity_error()  # it lists every tensor beyond a cut
     torch.backends.cudnn.allow_tf32 = False  # on by default, for the patch embedding's convolution
-    native = in_format(source, "transformers")
+    native = in_format(source, "transformers", in_memory=True)
     model = load_pretrained(native, dtype, device)
     loss, logits = run_batches(model, batches, device)
     gradients = {

@@ -17,7 +17,7 @@ from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, factor_key, linear_modules
 from megatron_patch.models.tuning.plan import frozen_by_user, trained_in_full
-from megatron_patch.models.tuning.selection import is_within, part_of
+from megatron_patch.models.tuning.selection import UNUSED, is_within, part_of
 from megatron_patch.models.weights import INITIAL_STD, MappedWeights, Routed
 
 ALL_LINEAR = "all-linear"  # PEFT's word
@@ -68,7 +68,7 @@ def _target_modules(source: ModelSource, config: Config) -> tuple[str, ...]:
     hosts = linear_modules(mapping)
     parts = {module: part_of(rule.key, mapping) for module, rule in hosts.items()}
     # A part that its model always leaves frozen, such as blocks that never run, takes no adapter either.
-    idle = set(mapping.frozen) - {"decoder", "tower", "projector"}
+    idle = {*mapping.frozen, UNUSED} - {"decoder", "tower", "projector"}
     excluded = frozen_by_user(mapping, config.model) | trained_in_full(source, config.model, adapted=True)
     if config.model.unfreeze_tower_blocks:
         idle.add("tower")

@@ -159,7 +159,8 @@ def _with_token_rows(source: ModelSource, folder: Path, indices: Any, rows: Tens
     ids, given = tuple(lists[0]), Supplied(rows)
     rules = {table.key: rule for rule, table in row_rules(source.mapping, ids) if rule.sources.keys() & rows.keys()}
     if source.architecture.decoder.tied:  # the head's would be a copy
-        given = Supplied({name: each for name, each in rows.items() if not name.startswith("lm_head.")})
+        head = source.mapping.head.removesuffix("weight")
+        given = Supplied({name: each for name, each in rows.items() if not name.startswith(head)})
     check_tensors(given, replace(source.mapping, rules=list(rules.values()), usual_name=str), False, folder)
 
     def stored_rows(table: str) -> dict[int, torch.Tensor]:

@@ -12,7 +12,15 @@ from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.rows import row_rules
-from megatron_patch.models.tuning.selection import EMBEDDING_KEY, PARTS, part_of, select, select_all, tower_block
+from megatron_patch.models.tuning.selection import (
+    EMBEDDING_KEY,
+    PARTS,
+    UNUSED,
+    part_of,
+    select,
+    select_all,
+    tower_block,
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,9 @@ def plan_tuning(source: ModelSource, config: Config) -> Tuning:
     rows = [(rule, table) for rule, table in row_rules(mapping, source.new_tokens) if table.key not in whole]
     frozen = frozen_by_user(mapping, config.model)
     hosts = {key: key for key in whole} | {rule.key: table.key for rule, table in rows}
-    hosts |= {rule.key: host.key for rule, host in factors if host.key not in frozen}
+    hosts |= {
+        rule.key: host.key for rule, host in factors if host.key not in frozen and part_of(host.key, mapping) != UNUSED
+    }
     if not hosts:
         raise UserError("Nothing is left to train. Take a part out of model.freeze, or name one in model.unfreeze.")
     rates = _rates(source, config, set(hosts.values()))
@@ -63,7 +73,7 @@ def trained_in_full(source: ModelSource, keys: ModelConfig, adapted: bool) -> se
         if count > len(numbers):
             raise UserError(f"model.unfreeze_tower_blocks={count}, but the tower has {len(numbers)} blocks to train.")
         trained = trained - blocks.keys() | {key for key, block in blocks.items() if block in numbers[-count:]}
-    return trained | select_all(keys.unfreeze, mapping, "model.unfreeze")
+    return {key for key in trained | select_all(keys.unfreeze, mapping, "model.unfreeze") if parts[key] != UNUSED}
 
 
 def frozen_by_user(mapping: Mapping, keys: ModelConfig) -> set[str]:

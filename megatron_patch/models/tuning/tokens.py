@@ -37,15 +37,16 @@ def add_tokens(source: ModelSource, tokens: Sequence[str], special: bool = False
         return source
 
     def start_at_mean(key: str) -> dict[int, torch.Tensor]:
-        return dict.fromkeys(fresh.values(), mean_row(source, key, first)) if fresh else {}
+        used = min(first, source.architecture.decoder.vocab)  # a family's marks may lie beyond the table
+        return dict.fromkeys(range(used, first + len(fresh)), mean_row(source, key, used)) if fresh else {}
 
-    patches = _tokenizer_patches(location.files, fresh, special)
-    return with_rows(source, patched_files(location.files, patches), first + len(fresh), ids, start_at_mean)
+    patches = tokenizer_patches(location.files, fresh, special)
+    return with_rows(source, patched_files(location.files, patches), max(ids) + 1, ids, start_at_mean)
 
 
 def fitting_tokenizer(source: ModelSource, where: Path) -> Any:
     tokenizer, rows = source.location.family.tokenizer(source.location.files), source.architecture.decoder.vocab
-    if (highest := max(tokenizer.get_vocab().values())) >= rows:
+    if (highest := source.location.family.highest_id(tokenizer)) >= rows:
         raise UserError(
             f"The tokenizer of {where} has ids up to {highest}, but the model has {rows} rows. "
             "Use the model's own tokenizer, or save the resized embeddings with it."
@@ -81,7 +82,7 @@ def mean_row(source: ModelSource, key: str, count: int) -> torch.Tensor:
     return (total / count).float()
 
 
-def _tokenizer_patches(files: Path, tokens: dict[str, int], special: bool) -> Patches:
+def tokenizer_patches(files: Path, tokens: dict[str, int], special: bool) -> Patches:
     """Every file that lists added tokens gets them. Saving the tokenizer anew would rewrite it for transformers 5."""
     flags = {"lstrip": False, "normalized": False, "rstrip": False, "single_word": False, "special": special}
     names = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")

@@ -117,7 +117,7 @@ class ChatTask(Task):
     def _check_inputs_fit_model(self) -> None:
         """Under tensor parallelism a token beyond the table would silently get zeros."""
         architecture, files = self.source.architecture, self.source.location.files
-        highest = max(self.inputs.tokenizer.get_vocab().values())
+        highest = self.source.location.family.highest_id(self.inputs.tokenizer)
         if highest >= architecture.decoder.vocab:
             raise UserError(
                 f"In {files}, the tokenizer has ids up to {highest}, but config.json has "

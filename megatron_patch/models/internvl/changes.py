@@ -1,0 +1,94 @@
+"""What a run may change in a whole model before it starts: the tile size, the select layer and the projector."""
+
+import math
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.config.schema import ModelConfig
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json
+from megatron_patch.models.assembly import Supplied, assembled, patched_files, redescribed
+from megatron_patch.models.common import processor
+from megatron_patch.models.common.mapping import renamed
+from megatron_patch.models.internvl.config import InternViTShape
+from megatron_patch.models.internvl.mapping import ORIGINAL_PROJECTOR, POSITIONS_KEY, projector_rules
+from megatron_patch.models.internvl.tiling import MERGE
+from megatron_patch.models.source import ModelSource
+from megatron_patch.models.weights import Routed, StoredWeights, check_tensors
+
+
+def change(source: ModelSource, keys: ModelConfig) -> ModelSource:
+    changed = with_tile_size(source, keys.image_size)
+    if keys.select_layer not in (None, source.config.vision_feature_layer):
+        key = "select_layer" if source.config.original_language else "vision_feature_layer"
+        changed = redescribed(changed, patched_files(changed.location.files, {"config.json": {key: keys.select_layer}}))
+    if keys.projector:
+        changed = _with_projector(changed, Path(keys.projector))
+    return source if changed is source else replace(changed, in_memory=True)
+
+
+def check_tile_size(size: int, patch: int) -> None:
+    if size % (step := patch * MERGE):
+        raise UserError(f"model.image_size={size} is no multiple of {step}, the side of one token in pixels.")
+
+
+def resized_positions(table: torch.Tensor, side: int) -> torch.Tensor:
+    """[1, class token + a square of patches, channels] -> the same for a square of this side"""
+    stored = math.isqrt(table.shape[1] - 1)
+    grid = table[:, 1:].float().unflatten(1, (stored, stored)).permute(0, 3, 1, 2)
+    grid = F.interpolate(grid, size=(side, side), mode="bicubic", align_corners=False)
+    return torch.cat([table[:, :1].float(), grid.flatten(2).transpose(1, 2)], dim=1)
+
+
+def with_tile_size(source: ModelSource, size: int | None = None) -> ModelSource:
+    """By default the `force_image_size` of OpenGVLab's config, which may differ from its tower's."""
+    tower, files = source.architecture.tower, source.location.files
+    assert isinstance(tower, InternViTShape)
+    config, own = read_json(files / "config.json"), tower.side * tower.patch
+    forced = (source.config.original_language and config.get("force_image_size")) or own
+    if (size := size or forced) == own == forced:
+        return source
+    check_tile_size(size, tower.patch)
+    stored, side = processor.read_stored(files), size // tower.patch
+    if source.config.original_language:
+        keys = {"force_image_size": size, "vision_config": config["vision_config"] | {"image_size": size}}
+        patches = {processor.IMAGE_FILE: {"size": size, "crop_size": size}} if processor.IMAGE_FILE in stored else {}
+    else:
+        tokens, picture = {"image_seq_length": (side // MERGE) ** 2}, {"size": {"height": size, "width": size}}
+        keys = tokens | {"vision_config": config["vision_config"] | {"image_size": [size, size]}}
+        patches = processor.place_patches(stored, picture, picture, {"video_processor_type": "InternVLVideoProcessor"})
+        patches[processor.NESTED_FILE] = patches.get(processor.NESTED_FILE, {}) | tokens
+    (rule,) = (rule for rule in source.mapping.rules if rule.key == POSITIONS_KEY)
+    ((name, table),) = rule.split(read_whole(source.weights.fill, rule.key, rule.shape)).items()
+    tensors = {name: resized_positions(table, side)}
+    return assembled(patched_files(files, patches | {"config.json": keys}), dict(tensors), source)
+
+
+def _with_projector(source: ModelSource, path: Path) -> ModelSource:
+    tower = source.architecture.tower
+    assert isinstance(tower, InternViTShape)
+    prefix = f"{ORIGINAL_PROJECTOR[0]}."
+    rules = renamed(projector_rules(tower, *ORIGINAL_PROJECTOR), lambda name: name.removeprefix(prefix))
+    own, tensors = replace(source.mapping, rules=rules, usual_name=str), Supplied(dict(_read_tensors(path)))
+    check_tensors(tensors, own, False, f"model.projector={path}")
+    return replace(source, weights=Routed(StoredWeights(own, tensors), source.weights))
+
+
+def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    if not path.is_file():
+        raise UserError(f"model.projector={path} is not a file. Give a .safetensors or .pth file with mlp1's tensors.")
+    try:
+        is_safetensors = path.suffix.lower() == ".safetensors"
+        tensors = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, OSError, RuntimeError, EOFError, LookupError):
+        tensors = None
+    if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+        raise UserError(f"model.projector={path} is damaged, or holds more than tensors. Save mlp1's state_dict alone.")
+    return tensors

@@ -1,0 +1,120 @@
+"""config.json in OpenGVLab's format and in transformers', each from the other."""
+
+import dataclasses
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from megatron_patch.models.common.processor import Keys
+from megatron_patch.models.decoders.internlm2 import llama_keys
+from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.internvl.tiling import MERGE
+
+ORIGINAL, NATIVE = "internvl_chat", "internvl"
+CLASSES = {
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "llama": "LlamaForCausalLM",
+    "internlm2": "InternLM2ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+}
+#: OpenGVLab's key for the tower -> (transformers' key, the value where OpenGVLab's config has none)
+TOWER_KEYS: dict[str, tuple[str, Any]] = {
+    "hidden_size": ("hidden_size", 3200),
+    "intermediate_size": ("intermediate_size", 12800),
+    "num_hidden_layers": ("num_hidden_layers", 48),
+    "num_attention_heads": ("num_attention_heads", 25),
+    "num_channels": ("num_channels", 3),
+    "image_size": ("image_size", 224),
+    "patch_size": ("patch_size", 14),
+    "qkv_bias": ("attention_bias", False),
+    "qk_normalization": ("use_qk_norm", True),
+    "norm_type": ("norm_type", "rms_norm"),
+    "layer_norm_eps": ("layer_norm_eps", 1e-6),
+    "hidden_act": ("hidden_act", "gelu"),
+    "attention_dropout": ("attention_dropout", 0.0),
+    "dropout": ("projection_dropout", 0.0),
+    "initializer_factor": ("layer_scale_init_value", 0.1),
+}
+_SQUARES = ("image_size", "patch_size")  # one side for OpenGVLab, and both for transformers
+_TYPE_KEYS = ("dtype", "torch_dtype")
+_UNDECLARED = ("head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", *_TYPE_KEYS)
+
+
+def language_kind(section: Keys) -> str:
+    """OpenGVLab's code goes by the class's name, whatever `model_type` says."""
+    named = (section.get("architectures") or [None])[0]
+    kind = next((kind for kind, name in CLASSES.items() if name == named), section.get("model_type") or named)
+    decoder_for(kind)
+    return str(kind)
+
+
+def native_language_keys(section: Keys) -> Keys:
+    """Only what the model's class reads. OpenGVLab's configs also name their own code and flash attention."""
+    if (kind := language_kind(section)) == "internlm2":
+        return llama_keys(section) | _picked(section, _TYPE_KEYS)
+    declared, general = ({f.name for f in dataclasses.fields(c)} for c in (CONFIG_MAPPING[kind], PreTrainedConfig))
+    keys = _picked(section, (*declared - general, *_UNDECLARED))
+    return {"architectures": [CLASSES.get(kind, "")], "model_type": kind, **keys}
+
+
+def native_tower_keys(section: Keys) -> Keys:
+    keys = {native: section.get(original, usual) for original, (native, usual) in TOWER_KEYS.items()}
+    return {"model_type": "internvl_vision", **keys, **{key: [keys[key]] * 2 for key in _SQUARES}}
+
+
+def native_model_keys(tower: Keys, language: Keys) -> Keys:
+    return {
+        "architectures": ["InternVLForConditionalGeneration"],
+        "model_type": NATIVE,
+        "downsample_ratio": 1 / MERGE,
+        "image_seq_length": (tower["image_size"][0] // tower["patch_size"][0] // MERGE) ** 2,
+        "vision_feature_layer": -1,
+        "tie_word_embeddings": language.get("tie_word_embeddings", False),
+        "vision_config": tower,
+        "text_config": language,
+        **_picked(language, _TYPE_KEYS),
+    }
+
+
+def native_keys(original: Keys) -> Keys:
+    tower, language = native_tower_keys(original["vision_config"]), native_language_keys(original["llm_config"])
+    return native_model_keys(tower, language) | {
+        "vision_feature_layer": original.get("select_layer", -1),
+        **_picked(original, ("downsample_ratio", *_TYPE_KEYS)),
+    }
+
+
+def original_keys(native: Keys, config: Any) -> Keys:
+    """`config` is `native` with transformers' defaults. OpenGVLab's code runs on transformers 4, and gets its keys."""
+    text, code = config.text_config, "modeling_internvl_chat.InternVLChatModel"
+    tower = {original: getattr(config.vision_config, key) for original, (key, _) in TOWER_KEYS.items()}
+    language = native_language_keys(text.to_dict() | {"architectures": [CLASSES[text.model_type]]})
+    rope = dict(language.pop("rope_parameters"))
+    language |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    kind = rope["rope_type"]
+    if text.model_type == "phi3":  # its validator allows just these three keys
+        rope = _picked(rope, ("short_factor", "long_factor"))
+    language["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+    language["tie_word_embeddings"] = config.tie_word_embeddings
+    dtype = {"torch_dtype": native.get("dtype") or native.get("torch_dtype")}
+    language.pop("dtype", None)
+    return {
+        "architectures": ["InternVLChatModel"],
+        "model_type": ORIGINAL,
+        "auto_map": {
+            "AutoConfig": "configuration_internvl_chat.InternVLChatConfig",
+            "AutoModel": code,
+            "AutoModelForCausalLM": code,
+        },
+        "downsample_ratio": config.downsample_ratio,
+        "ps_version": "v2",
+        "select_layer": config.vision_feature_layer,
+        "vision_config": {"model_type": "intern_vit_6b", **tower, **{key: tower[key][0] for key in _SQUARES}},
+        "llm_config": language | dtype,
+        **dtype,
+    }
+
+
+def _picked(section: Keys, keys: tuple[str, ...]) -> Keys:
+    return {key: value for key, value in section.items() if key in keys}

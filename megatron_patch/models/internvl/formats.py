@@ -1,0 +1,77 @@
+"""The same model under the files and tensor names of the other checkpoint format."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.checkpoint.huggingface import apply_patches
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json, write_json
+from megatron_patch.models.assembly import patched_files, redescribed, renamed_types
+from megatron_patch.models.common.processor import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, Keys
+from megatron_patch.models.internvl.changes import with_tile_size
+from megatron_patch.models.internvl.config import read_config
+from megatron_patch.models.internvl.config_keys import native_keys, original_keys
+from megatron_patch.models.internvl.native_files import finish_native_files, write_files
+from megatron_patch.models.internvl.processor_files import OriginalFiles, native_processor_files, original_settings
+from megatron_patch.models.internvl.styles import STYLES
+from megatron_patch.models.source import ModelSource, first_layers
+
+_OF_ONE_FORMAT = ("*.py", "README.md", "chat_template.*", IMAGE_FILE, VIDEO_FILE, NESTED_FILE)
+
+
+def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSource:
+    """Only a model that stays `in_memory`, where `adapt` can mend it, may have pixel shuffle v1 in transformers."""
+    to_native = name == "transformers"
+    if to_native == (source.config.original_language is None):
+        return source
+    if source.config.by_columns and not in_memory:
+        raise UserError(
+            "This model has pixel shuffle v1 (ps_version in config.json), and transformers' format has only v2. "
+            "Export it in its own format."
+        )
+    depth = max(source.architecture.decoder.layers, source.architecture.tower.layers)  # it may have been cut
+    source = redescribed(replace(source, patches={}), patched_files(source.location.files, source.patches))
+    source = with_tile_size(source)
+    earlier, files = source.location.files, patched_files(source.location.files, {})
+    for file in [file for pattern in _OF_ONE_FORMAT for file in files.glob(pattern)]:
+        file.unlink()
+    if to_native:
+        _write_native(earlier, files, in_memory)
+    else:
+        _write_original(earlier, files)
+    other = redescribed(source, files)
+    other.config.by_columns = source.config.by_columns
+    types = renamed_types(source.mapping, source.tensor_types, other.mapping)
+    if other.architecture.decoder.tied and not to_native:  # OpenGVLab's class does not tie them again after loading
+        types[other.mapping.head] = types[other.mapping.embedding]
+    return first_layers(replace(other, tensor_types=types), depth)
+
+
+def adapt(model: Any) -> None:
+    """Lets transformers' model run what it otherwise cannot."""
+
+    def by_columns(_: Any, arguments: tuple[Any, ...]) -> Any:
+        side = round(arguments[0].shape[1] ** 0.5)  # [tiles, tokens, channels]
+        return arguments[0].unflatten(1, (side, side)).transpose(1, 2).flatten(1, 2)
+
+    if model.config.vision_feature_layer == 0:  # which transformers takes for "keep no hidden states"
+        model.config.vision_feature_layer = -1 - model.config.vision_config.num_hidden_layers
+    if model.config.by_columns:
+        model.model.multi_modal_projector.register_forward_pre_hook(by_columns)
+
+
+def _write_native(original: Path, files: Path, in_memory: bool) -> None:
+    write_json(files / "config.json", native_keys(read_json(original / "config.json")))
+    stops: list[str] = []
+    if not in_memory:  # there the inputs still follow the original's rules
+        write_files(files, native_processor_files(original))
+        style = str(OriginalFiles(original).settings.style).lower()
+        stops = [each.end_token for name, each in STYLES.items() if name.lower() == style]
+    finish_native_files(files, original, stops)
+
+
+def _write_original(native: Path, files: Path) -> None:
+    keys: Keys = original_keys(read_json(native / "config.json"), read_config(native))
+    write_json(files / "config.json", keys)
+    apply_patches(files, original_settings(native))

@@ -1,0 +1,53 @@
+"""Completes a folder in transformers' format whose tokenizer came from elsewhere."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatron_patch.checkpoint.huggingface import apply_patches
+from megatron_patch.errors import UserError
+from megatron_patch.files import read_json, write_json, write_text
+from megatron_patch.models.common.processor import Keys
+from megatron_patch.models.internvl.processor_files import NATIVE_TOKENS
+from megatron_patch.models.internvl.styles import CONTEXT, VIDEO
+from megatron_patch.models.internvl.tokenizer import load_tokenizer
+from megatron_patch.models.tuning.tokens import tokenizer_patches
+
+
+def write_files(folder: Path, contents: dict[str, Keys | str]) -> None:
+    for name, content in contents.items():
+        if isinstance(content, str):
+            write_text(folder / name, content)
+        else:
+            write_json(folder / name, content)
+
+
+def drop_tokenizer_code(files: Path, origin: Path) -> None:
+    """A tokenizer that needs its checkpoint's code or sentencepiece becomes a plain tokenizer.json."""
+    settings = read_json(origin / "tokenizer_config.json")
+    if "auto_map" in settings or ((origin / "tokenizer.model").exists() and not (origin / "tokenizer.json").exists()):
+        load_tokenizer(origin).backend_tokenizer.save(str(files / "tokenizer.json"))
+        (files / "tokenizer.model").unlink(missing_ok=True)
+        settings.pop("auto_map", None)
+        write_json(files / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def finish_native_files(files: Path, origin: Path, stop_tokens: Sequence[str]) -> None:
+    """Tells the processor and the model the ids of the tokenizer in `origin`, of which `files` has a copy."""
+    drop_tokenizer_code(files, origin)
+    ids = load_tokenizer(origin).get_vocab()
+    if missing := [token for token in (*NATIVE_TOKENS.values(), *stop_tokens) if token not in ids and token != VIDEO]:
+        raise UserError(f"The model's tokenizer lacks {', '.join(missing)}. Copy the tokenizer that belongs to it.")
+    if VIDEO not in ids:  # the processor replaces it, so it needs no row in the model
+        apply_patches(files, tokenizer_patches(files, {VIDEO: max(ids.values()) + 1}, special=True))
+    settings = read_json(files / "tokenizer_config.json")
+    if isinstance(extra := settings.get("extra_special_tokens") or {}, list):  # transformers 4 wants a mapping here
+        settings["additional_special_tokens"], extra = extra, {}
+    settings |= {"extra_special_tokens": extra | NATIVE_TOKENS, "processor_class": "InternVLProcessor", **NATIVE_TOKENS}
+    write_json(files / "tokenizer_config.json", settings)
+    generation = read_json(path) if (path := files / "generation_config.json").exists() else {}
+    own = generation.get("eos_token_id", read_json(files / "config.json")["text_config"].get("eos_token_id"))
+    stops = dict.fromkeys([*([own] if isinstance(own, int) else own or []), *(ids[token] for token in stop_tokens)])
+    apply_patches(
+        files,
+        {"config.json": {"image_token_id": ids[CONTEXT]}, path.name: {"eos_token_id": list(stops)} if stops else {}},
+    )
