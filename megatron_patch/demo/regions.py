@@ -33,7 +33,7 @@ def run_demo(out: Path | None) -> None:
     held_out = write_scenes(out / "data", "held_out", draw_scenes(HELD_OUT_SCENES, seed=1))
     print("Teaching a tiny SAM to segment them. It sees no words, and stays frozen from here on.", flush=True)
     torch.set_num_threads(1)  # its tensors are too small to share out
-    teach_masks(sam := tiny_sam(SIDE, SAM_WIDTH, encoder_layers=0), scenes, SAM_STEPS)
+    teach_masks(sam := tiny_sam(SIDE, SAM_WIDTH, encoder_layers=1), scenes, SAM_STEPS)
     phrases = [shape.phrase for scene in scenes for shape in scene.shapes]
     language = write_language_model(out / "language", phrases)
 

@@ -32,7 +32,7 @@ def write_language_model(folder: Path, corpus: Iterable[str], config_class: Any 
 def tiny_sam(side: int, width: int, encoder_layers: int, seed: int = 0) -> Any:
     grid = {"image_size": side, "patch_size": PATCH}
     stack = {"hidden_size": width, "mlp_dim": 2 * width, "num_attention_heads": 2}
-    windows = {"window_size": 3, "global_attn_indexes": [1]}
+    windows = {"window_size": 3, "global_attn_indexes": [encoder_layers - 1]}
     outputs = {"output_channels": width, "num_pos_feats": width // 2}
     config = SamConfig(
         vision_config={**grid, **stack, **windows, **outputs, "num_hidden_layers": encoder_layers},
@@ -47,9 +47,8 @@ def tiny_sam(side: int, width: int, encoder_layers: int, seed: int = 0) -> Any:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         sam = SamModel(config)
-        for (
-            module
-        ) in sam.modules():  # transformers' own values only wait to be overwritten: some have a spread of 1e-10
+        # transformers' own values only wait to be overwritten: some have a spread of 1e-10.
+        for module in sam.modules():
             if hasattr(module, "reset_parameters"):
                 module.reset_parameters()
         sam.shared_image_embedding.positional_embedding.normal_(std=0.7).requires_grad_(False)
@@ -66,23 +65,29 @@ def write_sam(sam: Any, folder: Path) -> Path:
     return folder
 
 
-def teach_masks(sam: Any, scenes: list[Scene], steps: int) -> None:
-    """All three masks learn the prompted shape, and the scores learn the masks' IoU."""
+def teach_masks(sam: Any, scenes: list[Scene], steps: int, seed: int = 0) -> None:
+    """All three masks learn the prompted shape, and the scores learn the masks' IoU.
+
+    Masks alone would teach the encoder to forget colours. So, like the real one, it also learns to restore its input.
+    """
     pixels = _processor(sam)([scene.image for scene in scenes], return_tensors="pt")["pixel_values"]
     boxes = torch.tensor([[shape.box for shape in scene.shapes] for scene in scenes], dtype=torch.float32)
     masks = torch.from_numpy(np.array([[shape.mask for shape in scene.shapes] for scene in scenes]))
+    generator = torch.Generator().manual_seed(seed)
+    to_colours = 0.1 * torch.randn(3, sam.config.vision_config.output_channels, 1, 1, generator=generator)
     weights = [weight for weight in sam.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, betas=(0.9, 0.95), fused=True)
-    generator = torch.Generator().manual_seed(0)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min((step + 1) / 10, 1, 3 * (1 - step / steps))
         chosen = torch.randint(len(scenes), (SCENES_PER_STEP,), generator=generator)
-        output = sam(pixels[chosen], input_boxes=boxes[chosen])
+        features = sam.vision_encoder(pixels[chosen]).last_hidden_state
+        restoring = F.mse_loss(F.conv2d(features, to_colours), F.avg_pool2d(pixels[chosen], PATCH))
+        output = sam(image_embeddings=features, input_boxes=boxes[chosen])
         wanted = F.adaptive_avg_pool2d(masks[chosen].float(), output.pred_masks.shape[-1])[:, :, None]
         found, true = output.pred_masks > 0, wanted > 0.5
         iou = (found & true).sum((3, 4)) / (found | true).sum((3, 4)).clamp(min=1)
         loss = F.binary_cross_entropy_with_logits(output.pred_masks, wanted.expand_as(found))
-        (loss + 0.1 * F.mse_loss(output.iou_scores, iou)).backward()
+        (loss + 0.1 * (restoring + F.mse_loss(output.iou_scores, iou))).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()

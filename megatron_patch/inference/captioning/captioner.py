@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 
+from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
 from megatron_patch.inference.captioning.options import Options
 from megatron_patch.inference.captioning.regions import Captioner, Describe
@@ -17,6 +18,7 @@ from megatron_patch.models.region_captioner.config import CaptionerConfig, read_
 from megatron_patch.models.region_captioner.design import TASKS
 from megatron_patch.models.region_captioner.front import Front
 from megatron_patch.models.region_captioner.mapping import FRONT, LANGUAGE, stored_name
+from megatron_patch.models.registry import family_for_parts
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.start import open_trained
 
@@ -68,10 +70,17 @@ def load_captioner(path: str | Path, device: str = "auto", dtype: torch.dtype = 
 
 
 def open_captioner(path: str) -> ModelSource:
+    if is_sam(path):
+        raise UserError(f"{path} is a SAM, which writes no text. Add --baseline CAPTIONER, or train a captioner on it.")
     source = open_trained(path)
     if source.location.task != "regions":
         raise UserError(f"{path} is not a region captioner. Use `megatron-patch generate`, or train one from a SAM.")
     return source
+
+
+def is_sam(path: str) -> bool:
+    files = fetch(path, weights=False)
+    return (files / "config.json").exists() and family_for_parts(files).task == "regions"
 
 
 def check_options(config: CaptionerConfig, options: Options, *, points: bool) -> None:

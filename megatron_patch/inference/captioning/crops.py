@@ -7,12 +7,11 @@ import transformers
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
 from megatron_patch.inference.captioning.baseline import Baseline
-from megatron_patch.inference.captioning.captioner import load_front, open_captioner
+from megatron_patch.inference.captioning.captioner import is_sam, load_front, open_captioner
 from megatron_patch.inference.captioning.options import Options
 from megatron_patch.inference.captioning.regions import Captioner, Describe
 from megatron_patch.inference.captioning.segmenter import Prompt, Seen, Segmenter
 from megatron_patch.models.region_captioner.config import read_processor
-from megatron_patch.models.registry import family_for_parts
 
 
 class CropCaptioner(Captioner):
@@ -32,13 +31,14 @@ class CropCaptioner(Captioner):
 
 def load_segmenter(path: str, device: torch.device) -> Segmenter:
     """A SAM, or the one inside a region captioner."""
-    files = fetch(path, weights=False)
-    if not ((files / "config.json").exists() and family_for_parts(files).task == "regions"):
+    if not is_sam(path):
         source = open_captioner(path)
         return Segmenter(load_front(source).sam.to(device), source.config.processor)
+    files = fetch(path, weights=True)
+    transformers.logging.disable_progress_bar()
     try:
         sam, report = transformers.SamModel.from_pretrained(
-            fetch(path, weights=True), dtype=torch.float32, use_safetensors=True, output_loading_info=True
+            files, dtype=torch.float32, use_safetensors=True, output_loading_info=True
         )
     except OSError as error:
         raise UserError(f"Cannot load the SAM {path}: {error}") from None

@@ -60,6 +60,12 @@ class CaptionerArchitecture(Architecture):
         patches = self.config.tower_config.image_size // self.tower.patch
         return images * self.tower.frame_flops(patches, patches) + mixing + decoding
 
+    def kept_values(self) -> int:
+        """What the mixer keeps of one region for the backward pass, as counted with autograd's hooks."""
+        design, sizes = self.config.design, self.config.sam_config.prompt_encoder_config
+        copies = 0 if design.mixer == "roi_pool" else 6 * design.mixer_layers + 3
+        return copies * sizes.image_embedding_size**2 * sizes.hidden_size
+
 
 def read_config(files: Path) -> CaptionerConfig:
     stored = read_json(files / "config.json")

@@ -1,6 +1,7 @@
 """The region task, as the training loop sees it."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
@@ -16,7 +17,7 @@ from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.sequence import TokenRun, rank_share
 from megatron_patch.models.region_captioner.config import CaptionerArchitecture, read_tokenizer
 from megatron_patch.models.region_captioner.design import TASKS
-from megatron_patch.models.region_captioner.model import Prompts, build_model
+from megatron_patch.models.region_captioner.model import RECOMPUTED_REGIONS, Prompts, build_model
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import MicroBatch, Task
@@ -80,6 +81,7 @@ class RegionTask(Task):
             tokens=sum(run.lengths) if texts else 0,
             labelled=sum(map(len, texts)),
             flops=self._flops(samples),
+            kept_values=self._kept_values(len(regions)),
         )
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
@@ -97,6 +99,11 @@ class RegionTask(Task):
 
     def _encoder(self, training: bool) -> RegionEncoder:
         return RegionEncoder(self.tokenizer, self.model.image_size, self.config.regions, training=training)
+
+    def _kept_values(self, regions: int) -> int:
+        own = math.ceil(regions / self.config.parallel.tensor)
+        at_once = min(own, RECOMPUTED_REGIONS) if self.config.train.recompute == "full" else own
+        return at_once * self.architecture.kept_values()
 
     def _flops(self, samples: list[RegionSample]) -> float:
         lengths = [len(region.ids) for sample in samples for region in sample.regions]

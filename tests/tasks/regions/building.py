@@ -1,6 +1,7 @@
 """Tiny noisy parts and data for the region task, made once for all its tests."""
 
 import functools
+import importlib
 import json
 import random
 import tempfile
@@ -11,19 +12,35 @@ import torch
 import transformers
 from PIL import Image
 
-import megatron_patch.tasks.regions.task  # noqa: F401 (imported once here, or every forked rank would)
+from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.demo.regions_models import tiny_sam, write_language_model, write_sam
 from megatron_patch.models.conversion import write_huggingface
 from megatron_patch.models.start import open_start
-from tests.support import rewrite_tensors
+from tests.conftest import LAZY_IMPORTS
+from tests.support import read_metrics, rewrite_tensors
 
 SIDE = 32
 WORDS = ("red", "ball", "on", "the", "left", "dog")
 REGION_COUNTS = (1, 2, 5, 3)  #: of each image, so that no two ranks have equally many
 BASE = "runtime.device=cpu data.workers=0 data.shuffle=false run.tensorboard=false train.global_batch_size=4"
+#: By their names in the original code. `encoder` stands for the folder of one.
+VARIANTS = {
+    "multitask_v2": "regions.caption_tokens=2 regions.task_tokens=3",
+    "multitask": "regions.sam_tokens=input regions.caption_heads=3 regions.caption_tokens=2",
+    "sca": "regions.sam_tokens=input regions.caption_heads=3 regions.task_tokens=0",
+    "direct_decoding_v2": "regions.direct_decoding=true",
+    "direct_decoding": "regions.direct_decoding=true regions.sam_tokens=input regions.task_tokens=0",
+    "split_mixer": "regions.mixer=split",
+    "roi_pool": "regions.mixer=roi_pool regions.projector=mlp regions.projector_norm=post_norm",
+    "roi_pool_pre_norm": "regions.mixer=roi_pool regions.projector_norm=pre_norm",
+    "other_encoder": "regions.encoder={encoder}",
+}
 _ROOT = tempfile.TemporaryDirectory()
+
+for module in (*LAZY_IMPORTS[:3], "megatron_patch.tasks.regions.task"):  # or every forked rank would import them
+    importlib.import_module(module)
 
 
 def new_folder():
@@ -63,15 +80,20 @@ def encoder(kind="Dinov2"):
     return add_noise(folder)
 
 
-def parts(kind="gpt2"):
-    return f"model.vision={sam()} model.language={language(kind)}"
+def parts(kind="gpt2", variant="multitask_v2"):
+    return f"model.vision={sam()} model.language={language(kind)} {VARIANTS[variant].format(encoder=encoder())}"
 
 
 @functools.cache
-def captioner(kind="gpt2", options=""):
+def captioner(kind="gpt2", variant="multitask_v2"):
     """An untrained export."""
-    write_huggingface(open_start(parse_config(f"{parts(kind)} {options}".split())), folder := new_folder())
-    return folder
+    write_huggingface(open_start(parse_config(parts(kind, variant).split())), folder := new_folder())
+    return add_noise(folder)
+
+
+def train(run, settings, ranks=1):
+    api.train(parse_config(f"data.path={shards()} run.dir={run} {BASE} optimizer.lr=1e-2 {settings}".split()), ranks)
+    return read_metrics(run)
 
 
 @functools.cache
