@@ -152,13 +152,11 @@ def test_the_cost_is_the_models_count_of_the_work(noisy_models, chat_shards, tmp
 def test_balancing_changes_no_loss_gradient_or_weight_on_real_ranks(noisy_models, chat_shards, tmp_path):
     """Under tensor parallelism, so that only some of the ranks read data."""
     keys = "train.steps=3 train.global_batch_size=8 train.micro_batch_size=2 data.packing=false optimizer.eps=1e-5"
-    keys += " parallel.tensor=2 data.workers=1"
-    on, off = (
-        train(noisy_models("qwen2_5_vl"), chat_shards, tmp_path / way, f"{keys} data.balance={way}", 4)
-        for way in ("true", "false")
-    )
+    model = noisy_models("qwen2_5_vl")
+    on = train(model, chat_shards, tmp_path / "on", f"{keys} data.balance=true parallel.tensor=2 data.workers=1", 4)
+    off = train(model, chat_shards, tmp_path / "off", f"{keys} data.balance=false", 2)
     for name in ("loss", "grad_norm", "tokens"):
         assert [line[name] for line in on] == pytest.approx([line[name] for line in off], rel=1e-5)
     assert sum(line["imbalance"] for line in on) < sum(line["imbalance"] for line in off)
-    weights = [read_tensors(tmp_path / way / "hf") for way in ("true", "false")]
+    weights = [read_tensors(tmp_path / way / "hf") for way in ("on", "off")]
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)

@@ -124,8 +124,7 @@ class Decoder(LanguageModule):
         return self._losses(self.whole(hidden), share)
 
     def _losses(self, whole: Tensor, share: RankShare) -> Tensor:
-        # Not `shared_embedding_or_output_weight`, which names the rows of new tokens when only they train.
-        weight = (self.embedding.word_embeddings if self.shape.tied and self.pre_process else self.output_layer).weight
+        weight = self.shared_embedding_or_output_weight() if self.shape.tied else self.output_layer.weight
         return self.output_layer(whole.index_select(0, share.labelled), weight, share.labels)
 
     def _split(self, hidden: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from megatron.core.tensor_parallel import layers
 
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.tuning.apply import apply_tuning
+from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.runtime.groups import init_groups, patient_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
@@ -26,6 +28,7 @@ def on_meta_device(model, settings, watch):
         groups = replace(groups, device=torch.device("meta"))
         layers.torch.cuda.current_device = lambda: groups.device  # the CPU shim's, in this process alone
         stage = task.build_model(groups, 0).to("meta")
+        apply_tuning(stage, task.source, plan_tuning(task.source, config), groups)
         for parameter in stage.parameters():
             parameter.main_grad, parameter.grad_added_to_main_grad = torch.empty_like(parameter), False
         encoder = ChatTaskEncoder(task.inputs, 4096)
@@ -57,5 +60,6 @@ def test_a_frozen_tower_keeps_no_activations(noisy_models):
         return len(saved)
 
     model = noisy_models("qwen2_5_vl")
-    assert on_meta_device(model, "model.freeze=[tower]", saved_by_the_blocks) == 0
+    for recompute in ("none", "full"):
+        assert on_meta_device(model, f"model.freeze=[tower] train.recompute={recompute}", saved_by_the_blocks) == 0
     assert on_meta_device(model, "", saved_by_the_blocks) > 0

@@ -36,11 +36,11 @@ def tied(noisy_models):
     ("settings", "nproc"),
     [
         ("", 1),
-        ("parallel.tensor=2 train.recompute=selective", 2),
         (f"{TP2_SP} {PP2} parallel.stage_layers=[2,2]", 4),
         (f"{TP2_SP} {PP2} parallel.stage_layers=[1,3] train.recompute=full", 4),  # DeepStack beyond the first stage
-        (f"{PP2} parallel.virtual_pipeline=2 parallel.stage_layers=[0,1,0,3]", 2),
-        ("parallel.context=2", 2),
+        slow("parallel.tensor=2 train.recompute=selective", 2),
+        slow(f"{PP2} parallel.virtual_pipeline=2 parallel.stage_layers=[0,1,0,3]", 2),
+        slow("parallel.context=2", 2),  # by default, with packs below
         slow("parallel.tensor=4 parallel.sequence=true", 4),
         slow(f"{TP2_SP} parallel.context=2 parallel.vision=data train.micro_batch_size=1", 4),
         slow(f"{PP2} parallel.stage_layers=[1,3] parallel.overlap=true train.micro_batch_size=1", 4),

@@ -28,6 +28,7 @@ FAMILIES = {
     "Qwen3-VL-4B-Instruct": Qwen3VLInputs,
     "tiny": Qwen25VLInputs,
 }
+REAL_FILES = ["mllm_demo.json", "mllm_video_demo.json"]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -57,7 +58,8 @@ def assert_equals_processor(model, batch, conversations, prompt=False, **media):
     found = batch.to_transformers()
     assert set(found) == {*expected, "labels"}
     for name, value in expected.items():
-        torch.testing.assert_close(found[name], value, rtol=0, atol=1e-6, msg=lambda m, name=name: f"{name}: {m}")
+        assert (found[name].shape, found[name].dtype) == (value.shape, value.dtype), name
+        assert (found[name] - value).abs_().max() <= 1e-6, name  # assert_close takes seconds on a video
     positions, _ = model.rope_index(**{name: value for name, value in expected.items() if "pixel" not in name})
     assert torch.equal(batch.position_ids, positions)
 
@@ -109,13 +111,18 @@ def test_frame_lists_at_fractional_intervals(model, count, fps):
     assert_equals_processor(model, batch, [messages_of(record)], **media)
 
 
-@pytest.mark.parametrize("name", ["mllm_demo.json", "mllm_video_demo.json"])
-def test_real_files_through_the_loader(model, fixtures, tmp_path, name):
+@pytest.fixture(scope="module")
+def real_shards(fixtures, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    for name in REAL_FILES:
+        write_dataset([fixtures / "data/llama-factory" / name], folder / name, workers=0, progress=False)
+    return folder
+
+
+@pytest.mark.parametrize("name", REAL_FILES)
+def test_real_files_through_the_loader(model, fixtures, real_shards, name):
     source = fixtures / "data/llama-factory" / name
-    write_dataset([source], tmp_path / "shards", workers=0, progress=False)
-    batch = next(
-        iter(open_loader(tmp_path / "shards", model.inputs, CONFIG, split="train", batch_size=3, repeat=False))
-    )
+    batch = next(iter(open_loader(real_shards / name, model.inputs, CONFIG, split="train", batch_size=3, repeat=False)))
 
     rows = json.loads(source.read_bytes())[:3]
     kind = "video" if "video" in name else "image"
