@@ -11,7 +11,7 @@ from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, 
 from megatron_patch.checkpoint.manifest import is_megatron_checkpoint
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
-from megatron_patch.files import staged_folder, write_json
+from megatron_patch.files import read_json, staged_folder, write_json
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, write_locator
 from megatron_patch.models.source import ModelSource
@@ -22,6 +22,9 @@ from megatron_patch.models.tuning.selection import EMBEDDING_KEY, PARTS, part_of
 PREFIX = "base_model.model."
 #: Beside a config.json, transformers would look for the whole model's weights here.
 BASE_FILES = ("config.json", "generation_config.json", "README.md", "*.py")
+#: OpenGVLab's format has its processor's settings in config.json, so an adapter keeps them in this file.
+INPUT_FILE = "input_settings.json"
+INPUT_KEYS = ("template", "dynamic_image_size", "min_dynamic_patch", "max_dynamic_patch", "use_thumbnail", "pad2square")
 
 
 def write_adapter(source: ModelSource, destination: Path, dtype: str | None = None) -> None:
@@ -67,6 +70,8 @@ def write_adapter(source: ModelSource, destination: Path, dtype: str | None = No
         write_tensor_file({PREFIX + mapping.live_name(name): t for name, t in tensors.items()}, folder / ADAPTER_FILE)
         write_locator(source, folder, dtype)
         copy_descriptions(source.location.files, folder, source.patches)
+        if keys := {key: value for key, value in read_json(folder / "config.json").items() if key in INPUT_KEYS}:
+            write_json(folder / INPUT_FILE, keys)
         for file in [file for pattern in BASE_FILES for file in folder.glob(pattern)]:
             file.unlink()
         write_json(folder / ADAPTER_CONFIG, settings)

@@ -19,7 +19,7 @@ from megatron_patch.models.assembly import Borrowed, Supplied, assembled, patche
 from megatron_patch.models.registry import LOCATOR, LOCATOR_FILE
 from megatron_patch.models.source import ModelSource, untied
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
-from megatron_patch.models.tuning.peft_export import PREFIX
+from megatron_patch.models.tuning.peft_export import INPUT_FILE, INPUT_KEYS, PREFIX
 from megatron_patch.models.tuning.rows import row_rules, tables
 from megatron_patch.models.tuning.selection import EMBEDDING_KEY
 from megatron_patch.models.tuning.tokens import fitting_tokenizer, mean_row, vocab_patch, with_rows
@@ -122,7 +122,10 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 def _with_whole_tensors(base: ModelSource, folder: Path, whole: Tensors) -> ModelSource:
     """The base under the adapter's tokenizer and processor files, with the modules that the adapter saved whole."""
     mapping, decoder = base.mapping, base.architecture.decoder
-    files = patched_files(base.location.files, {})
+    inputs = read_json(folder / INPUT_FILE) if (folder / INPUT_FILE).exists() else {}
+    files = patched_files(
+        base.location.files, {"config.json": {key: inputs[key] for key in INPUT_KEYS if key in inputs}}
+    )
     for file in {file for pattern in _ADAPTERS_OWN for file in folder.glob(pattern)}:
         shutil.copyfile(file, files / file.name)
     given = Supplied(whole)
