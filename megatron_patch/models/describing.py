@@ -1,23 +1,23 @@
 """The tokenizer and processor files that a run would use, for those who need no weights."""
 
+from dataclasses import replace
+
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter
-from megatron_patch.config.schema import Config
+from megatron_patch.config.schema import Config, LoraConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import Location, locate
 
 
 def locate_start(config: Config) -> Location:
-    """As `open_start` resolves it. A plain model needs no Megatron, and only one from parts needs its weights."""
-    model, path = config.model, config.lora.path or config.model.path
-    if not (path or model.vision):
+    """As `open_start` resolves it, but for a new locator. Only a model from parts needs its weights."""
+    model, adapter = config.model, config.lora.path
+    if not (model.path or model.vision or adapter):
         raise UserError("Name the model with --model, or its parts with model.vision and model.language.")
-    if path and not (model.vision or model.new_tokens or config.lora.path or is_adapter(fetch(path, weights=False))):
-        return locate(path, weights=False)
+    changed = adapter or model.new_tokens or model.image_size
+    if model.path and not changed and not is_adapter(fetch(model.path, weights=False)):
+        return locate(model.path, weights=False)
 
-    from megatron_patch.models.start import open_path, open_start
-    from megatron_patch.models.tuning.tokens import add_tokens
+    from megatron_patch.models.start import open_start  # it imports Megatron
 
-    if model.vision or path is None:
-        return open_start(config).location
-    source = open_path(path, model.path if config.lora.path else None, random_seed=0)  # so that no weights are fetched
-    return add_tokens(source, model.new_tokens).location
+    model = replace(model, init=model.init if model.vision else "random", projector=None)
+    return open_start(replace(config, model=model, lora=LoraConfig(path=adapter), train=Config().train)).location

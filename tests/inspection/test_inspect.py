@@ -113,6 +113,12 @@ def test_a_meta_file_has_the_shares_of_its_shards(inspect, tmp_path, keys, share
     assert "is for a meta file" in inspect(tmp_path / "few.jsonl", "data.resampling=true")
 
 
+def test_another_tile_size(inspect, noisy_models, tmp_path):
+    picture(60, 60).save(tmp_path / "a.png")
+    path = write_rows(tmp_path / "rows.jsonl", [exchange("Q", "A", image="a.png")])
+    assert "Media tokens: least 9," in inspect(path, "model.image_size=84", model=noisy_models("internvl_chat"))
+
+
 def test_new_tokens_and_adapters_are_resolved_as_in_training(inspect, tmp_path):
     path, keys = write_rows(tmp_path / "rows.jsonl", [exchange("Q", "<yes>")]), ["model.new_tokens=[<yes>]"]
     start = open_start(parse_config([f"model.path={tiny_folder()}", "lora.rank=2", *keys]))

@@ -67,6 +67,7 @@ def _overview(image: Image.Image, result: SearchResult) -> Image.Image:
 def _tile(image: Image.Image, step: Step) -> Image.Image:
     tile = _fitted(image.crop(step.patch.corners), TILE, TILE)
     if step.cue:
+        tile = tile.convert("L").convert("RGB")  # so that only the heat is red
         heat = Image.fromarray((step.cue.guide.heat * HEAT_OPACITY).astype(np.uint8))
         tile.paste(HEAT, (0, 0), heat.resize(tile.size, Image.Resampling.BILINEAR))
     return tile
@@ -86,4 +87,7 @@ def _scaled(picture: Image.Image, shown: Patch, box: Corners) -> Corners:
 
 def _outline(picture: Image.Image, shown: Patch, box: Corners, colour: str) -> None:
     left, top, right, bottom = _scaled(picture, shown, box)
-    ImageDraw.Draw(picture).rectangle((left - 1, top - 1, right + 1, bottom + 1), outline=colour, width=2)
+    canvas = ImageDraw.Draw(picture)
+    if colour != PATH:  # a white rim, for any background
+        canvas.rectangle((left - 3, top - 3, right + 3, bottom + 3), outline="white", width=2)
+    canvas.rectangle((left - 1, top - 1, right + 1, bottom + 1), outline=colour, width=2)

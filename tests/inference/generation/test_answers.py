@@ -1,18 +1,22 @@
 """`generate` against transformers and PEFT. The models are noisy, so any change of the input changes the answer."""
 
+import shutil
+
 import numpy as np
 import peft
 import pytest
 from transformers.video_utils import VideoMetadata, load_video
 
 from megatron_patch.inference.outputs import printable
+from tests.data.families import NATIVE_TEMPLATE, patch
 from tests.data.samples import exchange, picture, write_video
 from tests.inference.peers import generated, message, read_lines
 from tests.inspection.pages import write_rows
+from tests.models.internvl.building import original_tensors
 from tests.models.tuning.peers import load, write_peft_adapter
-from tests.support import train
+from tests.support import read_tensors, rewrite_tensors, train
 
-FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl"]
 TOKENS = 10
 WIDE, TALL = picture(170, 60), picture(64, 130, seed=1)
 FRAMES = [picture(64, 64, seed) for seed in range(4)]
@@ -82,6 +86,31 @@ def test_an_adapter_equals_peft(lively, command, tmp_path, family):
     base = lively(family)
     model = write_peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "v_proj", "down_proj"])
     assert command("generate", "adapter", *ASK) == shown(model, base) != shown(load(base), base)
+
+
+@pytest.fixture
+def original(lively, tmp_path):
+    """InternVL in OpenGVLab's format, with the weights of the one in transformers' format."""
+    folder = shutil.copytree(lively("internvl_chat"), tmp_path / "original")
+    rewrite_tensors(folder, lambda _: original_tensors(read_tensors(lively("internvl"))))
+    return folder
+
+
+def test_internvls_original_format(lively, original, answer_rows, tmp_path):
+    hermes = NATIVE_TEMPLATE.replace("<|im_end|>\n", "<|im_end|>")
+    files = shutil.copytree(lively("internvl"), tmp_path / "files")
+    patch(files, {"chat_template.jinja": hermes, "preprocessor_config.json": {"image_std": [0.229, 0.224, 0.225]}})
+    asked = [([message("system", "Hi"), *messages], media) for messages, media in ASKED[:2]]
+    wanted = expected(load(lively("internvl")), files, asked=asked)
+    assert answer_rows(original, "--system", "Hi", rows=ROWS[:2]) == wanted
+
+
+def test_an_adapter_of_internvls_original_format_keeps_its_tiling(original, chat_shards, answer_rows, tmp_path):
+    keys = "train.steps=1 train.global_batch_size=2 lora.rank=4 optimizer.lr=3e-2 data.seq_length=512"
+    train(original, chat_shards, run := tmp_path / "run", f"{keys} data.max_tiles=1")
+    merged, base = answer_rows(run / "hf", rows=ROWS[:1]), answer_rows(original, "data.max_tiles=1", rows=ROWS[:1])
+    assert merged[0][0] != base[0][0] and merged[0][1] == base[0][1]
+    assert answer_rows(run / "adapter", rows=ROWS[:1]) == answer_rows(run, rows=ROWS[:1]) == merged
 
 
 def test_a_repetition_penalty_does_not_count_the_padding(lively, answer_rows):

@@ -85,6 +85,7 @@ def test_real_vqa_files(dictate, fixtures):
         ("qwen2_vl", "<|box_start|>(0,0),(250,500)<|box_end|>", "<|box_start|>(500,500),(1000,1000)<|box_end|>"),
         ("qwen2_5_vl", '{"bbox_2d": [0, 0, 70, 70]}', '{"bbox_2d": [140, 70, 280, 140]}'),  # at half the size
         ("qwen3_vl", '{"bbox_2d": [0, 0, 250, 500]}', '{"bbox_2d": [500, 500, 1000, 1000]}'),
+        ("internvl_chat", "<box>[[0, 0, 250, 500]]</box>", "<box>[[500, 500, 1000, 1000]]</box>"),
     ],
 )
 def test_boxes_are_scored_in_the_sources_pixels(dictate, noisy_models, family, half, other):
@@ -93,8 +94,9 @@ def test_boxes_are_scored_in_the_sources_pixels(dictate, noisy_models, family, h
 
     first, second = [0, 0, 280, 140], [280, 140, 560, 280]
     rows = [row(first), row(first, second), row(second), row(first)]
+    keys = ["data.max_pixels=39200"] * family.startswith("qwen")
     model = noisy_models(family, num_hidden_layers=2, initializer_range=0.3)
-    printed, lines, _ = dictate(rows, [half, other + half, other + half, "None"], "data.max_pixels=39200", model=model)
+    printed, lines, _ = dictate(rows, [half, other + half, other + half, "None"], *keys, model=model)
     assert [shape["box"] for shape in lines[1]["shapes"]] == [second, [0, 0, 140, 140]]
     assert [line["box_iou"] for line in lines] == [0.5, 0.75, 0.5, 0]
     assert "Box IoU 43.75 over 4\nBoxes above IoU 0.5 25.00 over 4" in printed

@@ -16,9 +16,9 @@ from tests.tasks.search.searching import write_locator
 DOUBTING = SearchSettings(confidence_high=1, confidence_low=1, cues="target", smallest_side=64, max_patches=6)
 
 
-@pytest.fixture(scope="module", params=["qwen2_5_vl"])
+@pytest.fixture(scope="module")
 def locator(request, noisy_models, tmp_path_factory):
-    base = noisy_models(request.param, num_hidden_layers=2, initializer_range=0.3)
+    base = noisy_models(getattr(request, "param", "qwen2_5_vl"), num_hidden_layers=2, initializer_range=0.3)
     DOUBTING.write(folder := write_locator(base, tmp_path_factory.mktemp("locator")))
     return folder
 
@@ -35,6 +35,7 @@ def search(command, locator, tmp_path):
     return run
 
 
+@pytest.mark.parametrize("locator", ["qwen3_vl", "internvl_chat"], indirect=True)
 @pytest.mark.parametrize(("size", "visited"), [((1, 1), 1), ((5000, 2), 1), ((70, 2500), 6), ((160, 120), 5)])
 def test_an_object_that_is_not_there_in_a_tiny_image_a_strip_or_any_other(search, tmp_path, size, visited):
     printed, result = search("--object", "Red/cup", size=size)
@@ -52,6 +53,7 @@ def test_options_replace_the_models_settings(search):
     assert isinstance(result["searches"][0]["steps"][0]["cue"]["answer"], str)
 
 
+@pytest.mark.parametrize("locator", ["qwen3_vl", "internvl_chat"], indirect=True)
 @pytest.mark.parametrize("size", [(1, 1), (5000, 2)])
 def test_a_question_with_options(search, size):
     printed, result = search(
