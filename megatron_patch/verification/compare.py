@@ -1,6 +1,7 @@
 """One training step on real ranks, set against the reference."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.models.common.head import LossHead
 from megatron_patch.models.common.stack import DTYPES
+from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
 from megatron_patch.tasks.chat.task import ChatTask
@@ -71,7 +73,13 @@ def compare(
         for name, region, view in rules[block.key].overlaps(block.global_offset, block.data):
             ours[name].append((region, view))
     trained = {name for names in from_all_ranks(everyone, list(ours)) for name in names}
-    gradients = {name: _error(reference.gradients.get(name), ours[name], groups) for name in sorted(trained)}
+    yardsticks = _yardsticks(source)
+    gradients = {
+        name: _error(
+            reference.gradients.get(name), ours[name], groups, reference.gradients.get(yardsticks.get(name, ""))
+        )
+        for name in sorted(trained)
+    }
     expected_loss, expected_norm = on_first_rank(
         everyone, lambda: (reference.loss, math.hypot(*(reference.gradients[n].double().norm() for n in trained)))
     )
@@ -81,6 +89,16 @@ def compare(
         gradient_norm=_ratio(abs(optimizer.gradient_norm() - expected_norm), expected_norm),
         gradients=gradients,
     )
+
+
+def _yardsticks(source: ModelSource) -> dict[str, str]:
+    """Without rotary positions or a norm, a bias on the keys cancels in the softmax. Its gradient is rounding noise on
+    both sides, so it is measured against that of the queries' bias."""
+    tower = source.architecture.tower
+    if tower.rope_theta or tower.qk_norm:
+        return {}
+    biases = (list(r.sources) for r in source.mapping.rules if re.fullmatch(r"tower\..*linear_qkv\.bias", r.key))
+    return {names[1]: names[0] for names in biases if len(names) == 3}
 
 
 def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
@@ -99,8 +117,8 @@ def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
     return pieces
 
 
-def _error(expected: torch.Tensor | None, pieces: Pieces, groups: Groups) -> float:
-    """`expected` is on rank 0. Every rank's pieces count, copies included, and together they must cover it."""
+def _error(expected: torch.Tensor | None, pieces: Pieces, groups: Groups, scale: torch.Tensor | None = None) -> float:
+    """`expected` and `scale` are on rank 0. Every rank's pieces count, copies included, and must cover the tensor."""
     first = groups.everyone.rank() == 0
     shape = as_rows(on_first_rank(groups.everyone, lambda: () if expected is None else tuple(expected.shape)))
     expected = expected.float().reshape(shape) if first and expected is not None else torch.empty(shape)
@@ -112,7 +130,10 @@ def _error(expected: torch.Tensor | None, pieces: Pieces, groups: Groups) -> flo
     if differences.min() < 0:
         return math.inf
     order = math.inf if groups.layout.precision == "fp32" else 2
-    return _ratio(*(torch.linalg.vector_norm(each, order).item() for each in (differences, expected)))
+    compared = (differences, expected if scale is None else scale.float())
+    return on_first_rank(
+        groups.everyone, lambda: _ratio(*(torch.linalg.vector_norm(t, order).item() for t in compared))
+    )
 
 
 def _ratio(difference: float, scale: float) -> float:

@@ -73,6 +73,10 @@ def test_adapters_on_the_first_layers_of_an_original_with_shuffle_v1_match(noisy
     assert not any(".layers.1." in name for name in errors.gradients)
 
 
+def test_a_key_bias_whose_gradient_is_only_noise_does_not_fail_bf16(noisy_models):
+    assert verify(noisy_models("internvl", tower="layer_norm"), f"{FEW_TILES} train.precision=bf16", 1).passed
+
+
 def on_tower(settings, use):
     """Builds the model on one rank, and gives its tower to `use`."""
 
