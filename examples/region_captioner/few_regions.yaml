@@ -3,16 +3,20 @@ model:
   vision: facebook/sam-vit-base
   language: openai-community/gpt2
 regions:
-  caption_tokens: 4
+  mixer_layers: 1
   cached_images: 2  # so that SAM encodes each photograph once
 data:
   workers: 0
 train:
-  steps: 80
+  steps: 160
   global_batch_size: 2
   micro_batch_size: 2
 optimizer:
-  lr: 4.0e-4
+  lr: 3.0e-4
+  rates:
+    language_project: 2.0e-3
+    task_tokens: 1.0e-2
+  schedule: constant
   warmup_steps: 5
 run:
   dir: runs/few_regions

@@ -28,7 +28,7 @@ PARTS = {
     "mixer.": "mixer",
     "caption_tokens.": "mixer",
     "task_tokens.": "task_tokens",
-    "projector.": "projector",
+    "projector.": "language_project",  # a `projector` would rest beside an adapter, but this one starts random
 }
 SAM_TOWER = {"sam.vision_encoder.": "tower", "sam.vision_encoder.neck.": "sam"}  #: unless another encoder is the tower
 FROZEN = ("tower", "sam", "positions", "embeddings", "decoder", "head")

@@ -9,6 +9,7 @@ from megatron_patch.models.region_captioner.design import Design
 from megatron_patch.models.region_captioner.encoders import load_encoder, patch_features
 from megatron_patch.models.region_captioner.mapping import build_mapping
 from megatron_patch.models.start import open_start
+from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.models.tuning.selection import part_of
 from tests.tasks.regions import building
 
@@ -22,6 +23,13 @@ def test_parameter_counts_with_sam_and_gpt2_large(layers, in_mixer, trained):
     sizes = {name: torch.Size(shape).numel() for rule in learning for name, shape in rule.sources.items()}
     assert sum(size for name, size in sizes.items() if ".additional_transformer." in name) == in_mixer
     assert sum(sizes.values()) == trained
+
+
+def test_everything_that_starts_random_trains_beside_an_adapter():
+    config = parse_config(f"{building.parts(variant='other_encoder')} lora.rank=2".split())
+    tuning = plan_tuning(source := open_start(config), config)
+    trained = {part_of(tuning.host(key), source.mapping) for key in tuning.trained}
+    assert trained == {"neck", "mixer", "task_tokens", "language_project", "decoder"}
 
 
 @pytest.mark.parametrize("kind", ["CLIPVision", "SiglipVision", "Dinov2", "ViT", "ViTMAE"])

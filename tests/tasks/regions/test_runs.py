@@ -100,6 +100,22 @@ def test_a_killed_run_resumes_exactly(tmp_path, monkeypatch):
     assert_same_tensors(read_tensors(tmp_path / "run/hf"), read_tensors(tmp_path / "unbroken/hf"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "ranks"),
+    [("parallel.tensor=2 parallel.sequence=true parallel.overlap=true", 4), ("parallel.pipeline=2", 4)],
+)
+def test_several_steps_in_a_layout_equal_one_process(layout, ranks, tmp_path):
+    """Overlapped gathering could hand SAM stale weights, which no single step shows."""
+    settings = f"{building.parts()} train.steps=4 model.unfreeze=[tower,sam,language_model] optimizer.eps=1e-4"
+    alone, spread = (
+        building.train(tmp_path / "a", settings),
+        building.train(tmp_path / "b", f"{settings} {layout}", ranks),
+    )
+    assert [line["loss"] for line in spread] == pytest.approx([line["loss"] for line in alone], rel=1e-5)
+    torch.testing.assert_close(read_tensors(tmp_path / "b/hf"), read_tensors(tmp_path / "a/hf"), atol=1e-4, rtol=0)
+
+
 def test_tuning_from_a_checkpoint_with_rates_of_its_own_a_cache_and_evaluation(tmp_path):
     api.convert(str(building.captioner()), tmp_path / "megatron")
     rows = [json.loads(line) for line in building.rows().read_text().splitlines()]
