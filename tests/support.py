@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -139,6 +140,7 @@ def _gradients_on_rank(config, batches):
     else:
         batches = batches(task) if callable(batches) else batches
         own = batches[rank * len(batches) // replicas : (rank + 1) * len(batches) // replicas]
+    model_parallel_cuda_manual_seed(config.train.seed)
     engine = Engine(task, groups)
     optimizer = Optimizer(engine, config.optimizer)
     optimizer.load_weights(source.weights)

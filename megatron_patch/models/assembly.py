@@ -73,6 +73,13 @@ def redescribed(source: ModelSource, files: Path) -> ModelSource:
     )
 
 
+def as_exported(source: ModelSource) -> ModelSource:
+    """Under the files that its export would have, with the processor settings of its training."""
+    if not source.patches:
+        return source
+    return redescribed(replace(source, patches={}), patched_files(source.location.files, source.patches))
+
+
 def renamed_types(earlier: Mapping, types: dict[str, str], later: Mapping) -> dict[str, str]:
     """The types of the same Megatron tensors' sources, under the names of another mapping."""
     known = {earlier.usual_name(name): getattr(torch, dtype) for name, dtype in types.items()}

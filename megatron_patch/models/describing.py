@@ -14,8 +14,15 @@ def locate_start(config: Config) -> Location:
     if not (model.path or model.vision or adapter):
         raise UserError("Name the model with --model, or its parts with model.vision and model.language.")
     changed = adapter or model.new_tokens or model.image_size
-    if model.path and not changed and not is_adapter(fetch(model.path, weights=False)):
-        return locate(model.path, weights=False)
+    if model.path and not is_adapter(fetch(model.path, weights=False)):
+        location = locate(model.path, weights=False)
+        if location.manifest and location.manifest.patches:
+            from megatron_patch.models.assembly import patched_files
+
+            location = Location(patched_files(location.files, location.manifest.patches), location.family, None)
+            model = replace(model, path=str(location.folder))
+        if not changed:
+            return location
 
     from megatron_patch.models.start import open_start  # it imports Megatron
 

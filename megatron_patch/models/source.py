@@ -111,12 +111,14 @@ def first_layers(source: ModelSource, layers: int) -> ModelSource:
 
 
 def read_config(location: Location) -> Any:
-    if read := getattr(location.family.module("config"), "read_config", None):
-        return read(location.files)
+    return getattr(location.family.module("config"), "read_config", read_transformers_config)(location.files)
+
+
+def read_transformers_config(files: Path) -> Any:
     try:
-        return AutoConfig.from_pretrained(location.files, trust_remote_code=False)
+        return AutoConfig.from_pretrained(files, trust_remote_code=False)
     except Exception as error:  # its validators raise many types
-        raise UserError(f"transformers cannot read {location.files / 'config.json'}: {error}") from None
+        raise UserError(f"transformers cannot read {files / 'config.json'}: {error}") from None
 
 
 def describe(location: Location, config: Any) -> tuple[Architecture, Mapping]:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter
 from megatron_patch.config.schema import Config, ModelConfig
 from megatron_patch.errors import UserError
-from megatron_patch.models.assembly import patched_files, redescribed
+from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.locate import locate
 from megatron_patch.models.registry import LOCATOR, family_for_parts
 from megatron_patch.models.source import ModelSource, first_layers, open_model
@@ -31,7 +31,9 @@ def open_start(config: Config, layers: int | None = None, probing: bool = False)
     if layers is not None:
         source = first_layers(source, layers)
     if source.adapter is None and config.lora.rank:
-        source = add_adapter(source, config, base, noisy=probing)
+        # An adapter's run would otherwise leave a projector that was just drawn at random as it is.
+        fresh = config.model.vision and not config.model.projector and source.location.task != "regions"
+        source = add_adapter(source, config, base, noisy=probing, in_full=["projector"] if fresh else [])
     check_keys_fit(source, config)
     return replace(source, adapter=replace(source.adapter, dropout=0.0)) if probing and source.adapter else source
 
@@ -51,8 +53,7 @@ def check_keys_fit(source: ModelSource, config: Config) -> None:
 
 def open_trained(path: str, base: str | None = None) -> ModelSource:
     """An export, hub id, checkpoint, run folder or PEFT adapter, with the processor settings of its training."""
-    source = open_path(path, base)
-    return redescribed(source, patched_files(source.location.files, source.patches)) if source.patches else source
+    return as_exported(open_path(path, base))
 
 
 def open_path(path: str, base: str | None = None, random_seed: int | None = None) -> ModelSource:
@@ -67,7 +68,8 @@ def open_path(path: str, base: str | None = None, random_seed: int | None = None
             raise UserError(
                 f"{error} It is the base of the adapter {path}; --base or model.path names another."
             ) from None
-        return with_adapter(replace(source, new_tokens=()), _lasting(base, source), fetch(path, weights=True))
+        plain = replace(as_exported(source), new_tokens=())
+        return with_adapter(plain, _lasting(base, source), fetch(path, weights=True))
     if base is not None:
         raise UserError(f"{path} has no adapter_config.json. Give the folder of a PEFT adapter, or no base.")
     location = locate(path, weights=random_seed is None)
@@ -88,9 +90,10 @@ def _open_named(config: Config) -> tuple[ModelSource, str | None]:
     if path is None:
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
-    source = _changed(open_path(path, model.path if config.lora.path else None, seed), model)
+    stored = open_path(path, model.path if config.lora.path else None, seed)
+    source = _changed(as_exported(stored), model)
     can_be_base = source.location.task != "regions" and seed is None and not source.in_memory
-    return source, _lasting(path, source) if can_be_base else None
+    return source, _lasting(path, stored) if can_be_base else None
 
 
 def _changed(source: ModelSource, keys: ModelConfig) -> ModelSource:

@@ -70,7 +70,7 @@ def assemble(config: Config) -> ModelSource:
     wanted = (*TOKENS, *sorted(style.tokens if style else ()))
     source = add_tokens(source, [token for token in wanted if token not in known], special=True)
     files = patched_files(source.location.files, {})
-    finish_native_files(files, source.location.files, [style.end_token] if style else [])
+    finish_native_files(files, source.location.files, style)
     return change(redescribed(source, files), keys)
 
 

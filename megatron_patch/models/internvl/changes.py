@@ -36,7 +36,9 @@ def change(source: ModelSource, keys: ModelConfig) -> ModelSource:
 
 def check_tile_size(size: int, patch: int) -> None:
     if size % (step := patch * MERGE):
-        raise UserError(f"model.image_size={size} is no multiple of {step}, the side of one token in pixels.")
+        raise UserError(
+            f"A tile of {size} pixels is no multiple of {step}, the side of one token. Set model.image_size to one."
+        )
 
 
 def resized_positions(table: torch.Tensor, side: int) -> torch.Tensor:
@@ -89,6 +91,6 @@ def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
         tensors = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, OSError, RuntimeError, EOFError, LookupError):
         tensors = None
-    if not (isinstance(tensors, dict) and all(map(torch.is_tensor, tensors.values()))):
+    if not (isinstance(tensors, dict) and all(isinstance(n, str) and torch.is_tensor(t) for n, t in tensors.items())):
         raise UserError(f"model.projector={path} is damaged, or holds more than tensors. Save mlp1's state_dict alone.")
     return tensors

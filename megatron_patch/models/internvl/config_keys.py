@@ -1,12 +1,14 @@
 """config.json in OpenGVLab's format and in transformers', each from the other."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from megatron_patch.models.common.processor import Keys
 from megatron_patch.models.decoders.internlm2 import llama_keys
+from megatron_patch.models.decoders.reading import refuse
 from megatron_patch.models.decoders.registry import decoder_for
 from megatron_patch.models.internvl.tiling import MERGE
 
@@ -55,12 +57,20 @@ def native_language_keys(section: Keys) -> Keys:
         return llama_keys(section) | _picked(section, _TYPE_KEYS)
     declared, general = ({f.name for f in dataclasses.fields(c)} for c in (CONFIG_MAPPING[kind], PreTrainedConfig))
     keys = _picked(section, (*declared - general, *_UNDECLARED))
+    if rope := dict(keys.pop("rope_parameters", None) or {}):  # transformers 4 would silently pass this key over
+        keys |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        scaling = rope.get("rope_type") or rope.get("type") or "default"
+        keys["rope_scaling"] = None if scaling == "default" else rope | {"rope_type": scaling, "type": scaling}
+        if kind == "phi3" and scaling == "longrope":  # there it allows just three keys
+            keys |= _picked(rope, ("original_max_position_embeddings",))
+            kept = _picked(rope, ("short_factor", "long_factor", "factor", "attention_factor"))
+            keys["rope_scaling"] = kept | {"type": scaling}
     return {"architectures": [CLASSES.get(kind, "")], "model_type": kind, **keys}
 
 
 def native_tower_keys(section: Keys) -> Keys:
     keys = {native: section.get(original, usual) for original, (native, usual) in TOWER_KEYS.items()}
-    return {"model_type": "internvl_vision", **keys, **{key: [keys[key]] * 2 for key in _SQUARES}}
+    return {"model_type": "internvl_vision", **keys, **{key: _both(keys[key]) for key in _SQUARES}}
 
 
 def native_model_keys(tower: Keys, language: Keys) -> Keys:
@@ -90,12 +100,7 @@ def original_keys(native: Keys, config: Any) -> Keys:
     text, code = config.text_config, "modeling_internvl_chat.InternVLChatModel"
     tower = {original: getattr(config.vision_config, key) for original, (key, _) in TOWER_KEYS.items()}
     language = native_language_keys(text.to_dict() | {"architectures": [CLASSES[text.model_type]]})
-    rope = dict(language.pop("rope_parameters"))
-    language |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    kind = rope["rope_type"]
-    if text.model_type == "phi3":  # its validator allows just these three keys
-        rope = _picked(rope, ("short_factor", "long_factor"))
-    language["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+    language["rope_scaling"] = _strict_scaling(language["rope_scaling"])
     language["tie_word_embeddings"] = config.tie_word_embeddings
     dtype = {"torch_dtype": native.get("dtype") or native.get("torch_dtype")}
     language.pop("dtype", None)
@@ -114,6 +119,25 @@ def original_keys(native: Keys, config: Any) -> Keys:
         "llm_config": language | dtype,
         **dtype,
     }
+
+
+def _strict_scaling(scaling: Keys | None) -> Keys | None:
+    """As the released configs have it."""
+    if scaling and scaling["type"] in ("linear", "dynamic"):
+        return _picked(scaling, ("type", "factor"))
+    if scaling and scaling["type"] == "longrope":
+        refuse(
+            {
+                f"{key} in rope_scaling, in OpenGVLab's format": scaling.get(key)
+                for key in ("factor", "attention_factor")
+            }
+        )
+        return scaling | {"type": "su"}
+    return scaling
+
+
+def _both(side: int | Sequence[int]) -> list[int]:
+    return [side, side] if isinstance(side, int) else list(side)
 
 
 def _picked(section: Keys, keys: tuple[str, ...]) -> Keys:

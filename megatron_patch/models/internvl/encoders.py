@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import transformers
-
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.common.processor import Keys
 from megatron_patch.models.internvl.config_keys import native_tower_keys
 from megatron_patch.models.internvl.mapping import NATIVE_TOWER, ORIGINAL_TOWER, TowerNames
+from megatron_patch.models.source import read_transformers_config
 
 DINOV2 = replace(
     NATIVE_TOWER,
@@ -38,7 +37,7 @@ def read_encoder(files: Path) -> Encoder:
             f"model.vision has model_type {kind}. Give an InternViT or a DINOv2 without registers for a chat model, "
             "or a SAM for a region captioner."
         )
-    config = transformers.AutoConfig.from_pretrained(files, trust_remote_code=False)
+    config = read_transformers_config(files)
     if kind == "internvl_vision":
         return Encoder(stored | {key: list(getattr(config, key)) for key in ("image_size", "patch_size")}, NATIVE_TOWER)
     if config.use_swiglu_ffn:

@@ -7,14 +7,16 @@ from typing import Any
 from megatron_patch.checkpoint.huggingface import apply_patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
-from megatron_patch.models.assembly import patched_files, redescribed, renamed_types
-from megatron_patch.models.common.processor import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, Keys
+from megatron_patch.models.assembly import as_exported, patched_files, redescribed, renamed_types
+from megatron_patch.models.common.processor import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, read_template, reading_files
 from megatron_patch.models.internvl.changes import with_tile_size
 from megatron_patch.models.internvl.config import read_config
 from megatron_patch.models.internvl.config_keys import native_keys, original_keys
-from megatron_patch.models.internvl.native_files import finish_native_files, write_files
+from megatron_patch.models.internvl.input_settings import choice
+from megatron_patch.models.internvl.native_files import finish_native_files, set_adds_bos, write_files
 from megatron_patch.models.internvl.processor_files import OriginalFiles, native_processor_files, original_settings
 from megatron_patch.models.internvl.styles import STYLES
+from megatron_patch.models.internvl.tokenizer import load_tokenizer
 from megatron_patch.models.source import ModelSource, first_layers
 
 _OF_ONE_FORMAT = ("*.py", "README.md", "chat_template.*", IMAGE_FILE, VIDEO_FILE, NESTED_FILE)
@@ -31,15 +33,15 @@ def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSo
             "Export it in its own format."
         )
     depth = max(source.architecture.decoder.layers, source.architecture.tower.layers)  # it may have been cut
-    source = redescribed(replace(source, patches={}), patched_files(source.location.files, source.patches))
-    source = with_tile_size(source)
+    named, source = source.location.files, with_tile_size(as_exported(source))
     earlier, files = source.location.files, patched_files(source.location.files, {})
     for file in [file for pattern in _OF_ONE_FORMAT for file in files.glob(pattern)]:
         file.unlink()
-    if to_native:
-        _write_native(earlier, files, in_memory)
-    else:
-        _write_original(earlier, files)
+    with reading_files(named):
+        if to_native:
+            _write_native(earlier, files, in_memory)
+        else:
+            _write_original(earlier, files)
     other = redescribed(source, files)
     other.config.by_columns = source.config.by_columns
     types = renamed_types(source.mapping, source.tensor_types, other.mapping)
@@ -63,15 +65,20 @@ def adapt(model: Any) -> None:
 
 def _write_native(original: Path, files: Path, in_memory: bool) -> None:
     write_json(files / "config.json", native_keys(read_json(original / "config.json")))
-    stops: list[str] = []
+    style = None
     if not in_memory:  # there the inputs still follow the original's rules
         write_files(files, native_processor_files(original))
-        style = str(OriginalFiles(original).settings.style).lower()
-        stops = [each.end_token for name, each in STYLES.items() if name.lower() == style]
-    finish_native_files(files, original, stops)
+        style = STYLES[choice("template", OriginalFiles(original).settings.style, STYLES)]
+    finish_native_files(files, original, style)
 
 
 def _write_original(native: Path, files: Path) -> None:
-    keys: Keys = original_keys(read_json(native / "config.json"), read_config(native))
-    write_json(files / "config.json", keys)
+    write_json(files / "config.json", original_keys(read_json(native / "config.json"), read_config(native)))
     apply_patches(files, original_settings(native))
+    tokenizer = load_tokenizer(native)
+    rendered = tokenizer.apply_chat_template(
+        [{"role": "user", "content": ""}], chat_template=read_template(native, tokenizer) or "none", tokenize=False
+    )
+    # In this format the tokenizer adds it. Some models name their turns' first token so.
+    if tokenizer.bos_token not in (None, "<|im_start|>") and rendered.startswith(tokenizer.bos_token):
+        set_adds_bos(files, tokenizer, True)

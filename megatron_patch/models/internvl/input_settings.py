@@ -70,9 +70,12 @@ def _tiling(stored: Tiling, data: DataConfig) -> Tiling:
     in_row = int(data.seq_length * ROW_SHARE) // stored.tile_tokens
     min_tiles = data.min_tiles or min(stored.min_tiles, data.max_tiles or stored.min_tiles)
     min_frames = data.video_min_frames or min(stored.min_frames, data.video_max_frames or stored.max_frames)
+    tiled = stored.tiled or max(data.max_tiles or 1, data.min_tiles or 1) > 1
+    if stored.original and data.max_tiles == 1 and data.pad_to_square:  # only an untiled image is padded
+        tiled = False
     tiling = replace(
         stored,
-        tiled=stored.tiled or max(data.max_tiles or 1, data.min_tiles or 1) > 1,
+        tiled=tiled,
         min_tiles=min_tiles,
         max_tiles=data.max_tiles or max(min(stored.max_tiles, in_row - thumbnail), min_tiles),
         thumbnail=thumbnail,

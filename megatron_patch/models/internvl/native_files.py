@@ -1,14 +1,14 @@
 """Completes a folder in transformers' format whose tokenizer came from elsewhere."""
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from megatron_patch.checkpoint.huggingface import apply_patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json, write_text
 from megatron_patch.models.common.processor import Keys
 from megatron_patch.models.internvl.processor_files import NATIVE_TOKENS
-from megatron_patch.models.internvl.styles import CONTEXT, VIDEO
+from megatron_patch.models.internvl.styles import CONTEXT, VIDEO, Style, adds_bos
 from megatron_patch.models.internvl.tokenizer import load_tokenizer
 from megatron_patch.models.tuning.tokens import tokenizer_patches
 
@@ -25,16 +25,31 @@ def drop_tokenizer_code(files: Path, origin: Path) -> None:
     """A tokenizer that needs its checkpoint's code or sentencepiece becomes a plain tokenizer.json."""
     settings = read_json(origin / "tokenizer_config.json")
     if "auto_map" in settings or ((origin / "tokenizer.model").exists() and not (origin / "tokenizer.json").exists()):
-        load_tokenizer(origin).backend_tokenizer.save(str(files / "tokenizer.json"))
+        tokenizer = load_tokenizer(origin)
+        tokenizer.backend_tokenizer.save(str(files / "tokenizer.json"))
         (files / "tokenizer.model").unlink(missing_ok=True)
         settings.pop("auto_map", None)
-        write_json(files / "tokenizer_config.json", settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+        # What the checkpoint's own class took for granted.
+        named = {key: token for key, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+        generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+        write_json(files / "tokenizer_config.json", named | settings | generic)
 
 
-def finish_native_files(files: Path, origin: Path, stop_tokens: Sequence[str]) -> None:
+def set_adds_bos(files: Path, tokenizer: Any, adds: bool) -> None:
+    """`tokenizer` is the one in `files`."""
+    if adds_bos(tokenizer) != adds:
+        tokenizer.add_bos_token = adds
+        tokenizer.backend_tokenizer.save(str(files / "tokenizer.json"))
+        apply_patches(files, {"tokenizer_config.json": {"add_bos_token": adds}})
+
+
+def finish_native_files(files: Path, origin: Path, style: Style | None) -> None:
     """Tells the processor and the model the ids of the tokenizer in `origin`, of which `files` has a copy."""
     drop_tokenizer_code(files, origin)
-    ids = load_tokenizer(origin).get_vocab()
+    tokenizer = load_tokenizer(origin)
+    if style:  # its template writes any BOS, since servers tokenize a chat without adding one
+        set_adds_bos(files, tokenizer, False)
+    ids, stop_tokens = tokenizer.get_vocab(), [style.end_token] if style else []
     if missing := [token for token in (*NATIVE_TOKENS.values(), *stop_tokens) if token not in ids and token != VIDEO]:
         raise UserError(f"The model's tokenizer lacks {', '.join(missing)}. Copy the tokenizer that belongs to it.")
     if VIDEO not in ids:  # the processor replaces it, so it needs no row in the model

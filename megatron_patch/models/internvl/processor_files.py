@@ -112,8 +112,8 @@ def native_processor_files(folder: Path) -> dict[str, Keys | str]:
     settings = OriginalFiles(folder).settings
     tiling = settings.tiling
     if tiling.pad_to_square or (tiling.tiled and not tiling.thumbnail):
-        logger.warning("transformers' processor always adds a thumbnail and never pads, unlike %s.", folder)
-    style = choice(f"The template in {folder / 'config.json'}", settings.style, styles.STYLES)
+        logger.warning("transformers' processor always adds a thumbnail and never pads, unlike this model.")
+    style = choice("The template in the model's config.json", settings.style, styles.STYLES)
     tokenizer = load_tokenizer(folder)
     bos = tokenizer.bos_token if styles.STYLES[style].starts_with_bos(tokenizer) else ""
     return _native_files(settings, styles.chat_template(style, bos))
@@ -128,7 +128,7 @@ def original_settings(folder: Path) -> dict[str, Keys]:
     """File name -> the keys about inputs, for the original form of a checkpoint in transformers' format."""
     settings = NativeFiles(folder, load_tokenizer(folder)).settings
     if settings.style is None:
-        logger.warning("OpenGVLab's format cannot hold the chat template of %s, and gets internvl2_5.", folder)
+        logger.warning("OpenGVLab's format cannot hold this model's chat template, and gets internvl2_5.")
         settings = replace(settings, style="internvl2_5")
     side = settings.tiling.side
     picture = {"feature_extractor_type": "CLIPFeatureExtractor", "size": side, "crop_size": side}

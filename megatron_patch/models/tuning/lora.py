@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,19 +17,25 @@ from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, factor_key, linear_modules
 from megatron_patch.models.tuning.plan import frozen_by_user, trained_in_full
-from megatron_patch.models.tuning.selection import UNUSED, is_within, part_of
+from megatron_patch.models.tuning.selection import UNUSED, is_within, part_of, select_all
 from megatron_patch.models.weights import INITIAL_STD, MappedWeights, Routed
 
 ALL_LINEAR = "all-linear"  # PEFT's word
 
 
-def add_adapter(source: ModelSource, config: Config, base: str | None, noisy: bool = False) -> ModelSource:
-    """B starts at zero, so that the model is unchanged, unless it is `noisy`: then A has a gradient to check."""
+def add_adapter(
+    source: ModelSource, config: Config, base: str | None, noisy: bool = False, in_full: Sequence[str] = ()
+) -> ModelSource:
+    """B starts at zero, so that the model is unchanged, unless it is `noisy`: then A has a gradient to check.
+
+    The parts `in_full` train beside it, unless the user froze them.
+    """
     keys = config.lora
     assert keys.rank
-    modules = _target_modules(source, config)
+    whole = select_all(in_full, source.mapping, "") - frozen_by_user(source.mapping, config.model)
     alpha = 2 * keys.rank if keys.alpha is None else keys.alpha
-    adapter = Adapter(keys.rank, alpha, keys.dropout or 0.0, modules, base)
+    adapter = Adapter(keys.rank, alpha, keys.dropout or 0.0, (), base, trained=tuple(sorted(whole)))
+    adapter = replace(adapter, modules=_target_modules(replace(source, adapter=adapter), config))
     factors = replace(source.mapping, rules=[rule for rule, _ in adapter.rules(source.mapping)])
     return replace(source, adapter=adapter, weights=Routed(_Fresh(factors, config.train.seed, noisy), source.weights))
 

@@ -15,6 +15,7 @@ from megatron_patch.demo.tiny import write_tiny_model
 from megatron_patch.errors import UserError
 from megatron_patch.models.conversion import write_huggingface
 from megatron_patch.models.start import open_start
+from megatron_patch.models.tuning.plan import plan_tuning
 from tests.models.internvl.building import LANGUAGE
 from tests.support import assert_same_tensors, edit_json, read_tensors, rewrite_tensors, train
 from tests.verification.test_parity import verify
@@ -87,6 +88,13 @@ def test_it_matches_transformers_and_aligns_only_its_projector_and_new_tokens(pa
     assert torch.equal(before[table][:-9], after[table][:-9])
     changed = {name for name, value in before.items() if not torch.equal(value, after[name])}
     assert changed == {table, *(name for name in before if name.startswith("multi_modal_projector"))}
+
+
+def test_under_lora_a_fresh_projector_trains_in_full(parts):
+    config = parse_config([*from_parts(parts).split(), "lora.rank=2", "lora.targets=[all-linear]"])
+    trained = plan_tuning(open_start(config), config).trained
+    assert len([key for key in trained if key.startswith("tower.projector")]) == 6
+    assert not any("multi_modal_projector" in key for key in trained)
 
 
 def test_a_later_token_follows_the_video_mark(parts, tmp_path):

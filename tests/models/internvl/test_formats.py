@@ -1,5 +1,6 @@
 """Both checkpoint formats, in and out."""
 
+import copy
 import json
 import shutil
 
@@ -8,10 +9,11 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2Config, Qwen2ForCausalLM
+from transformers import AutoModelForImageTextToText, AutoProcessor, InternVLConfig, Qwen2Config, Qwen2ForCausalLM
 
 from megatron_patch import api
 from megatron_patch.errors import UserError
+from megatron_patch.models.internvl.config_keys import native_keys, original_keys
 from tests.models.internvl.building import original_tensors
 from tests.support import (
     assert_same_tensors,
@@ -175,3 +177,29 @@ def test_xtuners_files_train(noisy_models, fixtures, tmp_path, through_meta_file
         first, second = train(noisy_models(family), file, tmp_path / family, settings)
         assert (first["samples"], first["epoch"], second["skipped_total"]) == (count, 1, 0)
         assert second["loss"] < first["loss"]
+
+
+def test_a_run_from_a_run_trains_and_exports_with_its_settings(noisy_models, chat_shards, tmp_path):
+    train(
+        noisy_models("internvl"),
+        chat_shards,
+        tmp_path / "first",
+        "data.normalize=siglip data.max_tiles=2 train.steps=1",
+    )
+    settings = "train.steps=1 model.image_size=84 data.seq_length=256"
+    losses = [
+        train(tmp_path / start, chat_shards, tmp_path / name, settings)[0]["loss"]
+        for start, name in (("first", "second"), ("first/hf", "control"))
+    ]
+    assert losses[0] == losses[1]
+    processor = AutoProcessor.from_pretrained(tmp_path / "second/hf")
+    for each in (processor.image_processor, processor.video_processor):
+        assert (each.size["height"], list(each.image_std)) == (84, [0.5] * 3)
+
+
+def test_phi3s_long_scaling_comes_back_as_it_was_released(fixtures):
+    released = json.loads((fixtures / "models/InternVL2-4B/config.json").read_bytes())
+    native = native_keys(released)
+    again = original_keys(native, InternVLConfig.from_dict(copy.deepcopy(native)))["llm_config"]
+    for key in ("rope_scaling", "rope_theta", "original_max_position_embeddings"):
+        assert again[key] == released["llm_config"][key]

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.optimizer import Optimizer
+from tests import support
 from tests.models.internvl.building import TOWERS
 from tests.support import edit_json, gradients, write_shards
 from tests.verification.test_parity import TP2_SP, assert_matches, compare_packs_with_single_samples, verify
@@ -124,6 +126,20 @@ def test_drop_path_rises_with_depth_keeps_the_mean_and_rests_in_evaluation(noisy
     assert not torch.equal(kept[2, 0], kept[2, 1]), "each branch draws for itself"
     assert (kept == 0).float().mean(dim=(1, 2)).tolist() == pytest.approx([0, 0.25, 0.5], abs=0.02)
     assert kept.mean(dim=(1, 2)).tolist() == pytest.approx([1, 1, 1], abs=0.04)
+
+
+@pytest.mark.parametrize("tower", TOWERS)
+def test_random_draws_keep_the_ranks_copies_of_every_gradient_equal(noisy_models, chat_shards, tower, monkeypatch):
+    """A replicated tower's ranks draw for different numbers of tiles, and the decoder's dropout follows."""
+    monkeypatch.setattr(support, "open_start", lambda config, probing: with_dropout(open_start(config, probing=True)))
+    settings = f"model.path={noisy_models('internvl', tower=tower)} data.path={chat_shards} data.max_tiles=3"
+    settings += " parallel.tensor=2 model.drop_path=0.5 lora.rank=2 model.unfreeze=[tower,norm]"
+    _, found = gradients(settings.split(), 2)  # it compares the copies
+    assert found["language_model.model.layers.0.self_attn.q_proj.lora_A.weight"].abs().max() > 0
+
+
+def with_dropout(source):
+    return replace(source, adapter=replace(source.adapter, dropout=0.5))
 
 
 def test_drop_path_gives_the_same_gradients_sharded_and_recomputed(noisy_models, chat_shards, monkeypatch):

@@ -2,9 +2,12 @@
 
 import io
 import json
+import os
 import random
 import re
 import shutil
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -14,6 +17,7 @@ from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
 from transformers import AutoTokenizer
 
+from megatron_patch import api
 from megatron_patch.errors import UserError
 from megatron_patch.models.internvl.tokenizer import load_tokenizer
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
@@ -112,3 +116,48 @@ def test_a_new_token_is_one_token_and_damaged_files_are_refused(tmp_path):
         load_tokenizer(patch(folder, {"added_tokens.json": {"[LOC]": 999}}))
     with pytest.raises(UserError, match="not a sentencepiece model"):
         load_tokenizer(patch(folder, {"tokenizer.model": "version https://git-lfs"}))
+
+
+ENCODE = """
+import json, sys, transformers
+encoded = []
+for folder in sys.argv[1:]:
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    turns = [{"role": "user", "content": [{"type": "text", "text": "the red bird"}]}]
+    inputs = processor(text=processor.apply_chat_template(turns, add_generation_prompt=True), return_tensors="pt")
+    transformers.AutoModelForImageTextToText.from_pretrained(folder).generate(**inputs, max_new_tokens=1)
+    encoded.append(inputs["input_ids"][0].tolist())
+print(json.dumps(encoded))
+"""
+
+
+@pytest.mark.parametrize("version", ["installed", pytest.param("4.57", marks=pytest.mark.slow)])
+def test_converted_checkpoints_encode_a_prompt_as_training_does(noisy_models, tmp_path, version, monkeypatch, capsys):
+    expected, folders = [], []
+    for style, language in (("internlm2-chat", "internlm2"), ("phi3-chat", "phi3")):
+        source, *_, encoder = checkpoint(style)
+        model = noisy_models("internvl_chat", language=language, vocab_size=367, bos_token_id=1)
+        shutil.copytree(source, folder := tmp_path / style)
+        for name in ("config.json", "model.safetensors"):
+            shutil.copy(model / name, folder)
+        patch(folder, {"config.json": {"template": style}})
+        api.convert(str(folder), tmp_path / f"{style}-hf", format="transformers")
+        folders.append(str(tmp_path / f"{style}-hf"))
+        record = chat(("user", "the red bird"), ("assistant", "sits"))
+        expected.append(encoder.prompt("key", record).ids.tolist())
+        assert expected[-1].count(1) == 1, "one BOS"
+        assert (
+            ChatTaskEncoder(inputs_of(tmp_path / f"{style}-hf"), 4096).prompt("key", record).ids.tolist()
+            == expected[-1]
+        )
+        api.convert(folders[-1], tmp_path / f"{style}-again", format="original")
+        assert load_tokenizer(tmp_path / f"{style}-again").encode("") == [1]
+    if version == "installed":
+        monkeypatch.setattr(sys, "argv", ["", *folders])
+        exec(ENCODE, {})
+        printed = capsys.readouterr().out
+    else:
+        older = os.environ.get("MEGATRON_PATCH_TRANSFORMERS4") or pytest.skip("`make test-slow` sets it up")
+        command = [sys.executable, "-c", ENCODE, *folders]
+        printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": older}, text=True, timeout=200)
+    assert json.loads(printed.splitlines()[-1]) == expected
