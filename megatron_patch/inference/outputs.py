@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,9 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 
 logger = logging.getLogger(__name__)
+
+#: Control characters but for tab and newline, changes of the writing direction, and halves of characters.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def free_file(out: Path | None, overwrite: bool, default: str) -> Path:
@@ -66,7 +70,7 @@ def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Ite
 
 def printable(text: str) -> str:
     """What a dataset or a model wrote must not steer the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _next_free(path: Path) -> Path:

@@ -24,7 +24,7 @@ class SearchViewer(ChatViewer):
         if not isinstance(piece, QuerySample):
             return super().figures(piece, record, members)
         query, ((_, visual),) = piece.query, piece.spans
-        (question,) = self.encoder.add_pixels(piece, members).questions  # type: ignore[attr-defined]
+        (question,) = self.encoder.add_pixels(piece, members).questions
         left, top, right, bottom = query.window
         crop = image_tensor(members[query.image.member])[:, top:bottom, left:right]
         pictures = self.pictures(visual, {query.image.member: crop})

@@ -30,8 +30,8 @@ def rows_of(data: str, split: str | None, media_roots: Sequence[Path], config: D
 
 def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_roots: Sequence[Path]) -> list[Sample]:
     """Read like a row of a file, so that its markers and media mean the same."""
-    content = {"messages": [{"role": "user", "content": prompt}]}
-    content |= {"images": list(map(str, images)), "videos": list(map(str, videos))}
+    media = {"images": list(map(str, images)), "videos": list(map(str, videos))}
+    content = {"messages": [{"role": "user", "content": prompt}], **media}
     source = Source(Path("prompt"), iter([Row(content, 0, 1.0)]))
     samples = AnnotationSamples("prompt", [source], media_roots, needs_answers=False)
     (handle,) = samples.choose(None)

@@ -67,8 +67,8 @@ def _worded(record: Record, turns: Sequence[Turn], wording: Wording) -> Record:
     if wording.system is not None:
         earlier = [Turn("system", (wording.system,)), *(turn for turn in earlier if turn.role != "system")]
     shown = [part.modality for turn in (*earlier, last) for part in turn.parts if isinstance(part, Slot)]
-    media = {"images": record.images[: shown.count("image")], "videos": record.videos[: shown.count("video")]}
-    return replace(record, kind="chat", turns=(*earlier, last), **media)
+    images, videos = record.images[: shown.count("image")], record.videos[: shown.count("video")]
+    return replace(record, kind="chat", turns=(*earlier, last), images=images, videos=videos)
 
 
 def _answers(record: Record) -> list[Reference]:

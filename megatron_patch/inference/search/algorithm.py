@@ -97,10 +97,11 @@ def search(
         rank, _, patch, level, guides = heapq.heappop(queue)
         crop = image.crop(patch.corners)
         located = locate(crop, name)
-        best, *others = _detections(located, patch, settings.confidence_high) or [None]
+        found = _detections(located, patch, settings.confidence_high)
+        best = found[0] if found else None
         if best and best.confidence > settings.confidence_high:
             steps.append(Step(patch, level, -rank, best))
-            return SearchResult(name, True, steps, len(steps), "confident", others if level == 1 else [])
+            return SearchResult(name, True, steps, len(steps), "confident", found[1:] if level == 1 else [])
         cue = None
         if min(patch.width, patch.height) > smallest:
             if settings.cues != Cues.none:

@@ -47,7 +47,8 @@ def read_cases(root: Path, limit: int | None = None) -> tuple[list[Case], list[s
 
 def _files(folder: Path) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
     """The images and the JSON files, by stem."""
-    images, descriptions = defaultdict(list), defaultdict(list)
+    images: dict[str, list[Path]] = defaultdict(list)
+    descriptions: dict[str, list[Path]] = defaultdict(list)
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() in (".json", *IMAGE_SUFFIXES) and not path.name.startswith("."):
             (descriptions if path.suffix.lower() == ".json" else images)[path.stem].append(path)

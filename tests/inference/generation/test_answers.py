@@ -14,7 +14,7 @@ from tests.inference.peers import generated, message, read_lines
 from tests.inspection.pages import write_rows
 from tests.models.internvl.building import original_tensors
 from tests.models.tuning.peers import load, write_peft_adapter
-from tests.support import read_tensors, rewrite_tensors, train
+from tests.support import edit_json, read_tensors, rewrite_tensors, train
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl"]
 TOKENS = 10
@@ -88,6 +88,12 @@ def test_an_adapter_equals_peft(lively, command, tmp_path, family):
     assert command("generate", "adapter", *ASK) == shown(model, base) != shown(load(base), base)
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "internvl_chat"])
+def test_captions_without_a_template_do_not_depend_on_the_batch(lively, answer_rows, family):
+    rows = [{"image": "wide.png", "caption": "A"}, {"videos": [["0.png", "1.png"]], "caption": "B"}, {"text": "Once"}]
+    assert answer_rows(lively(family), rows=rows) == answer_rows(lively(family), "--batch-size", 1, rows=rows)
+
+
 @pytest.fixture
 def original(lively, tmp_path):
     """InternVL in OpenGVLab's format, with the weights of the one in transformers' format."""
@@ -147,6 +153,9 @@ def test_every_output_of_a_run_sees_images_as_its_training_did(lively, chat_shar
     assert wanted != shown(load(lively()), run / "hf")
     for path in (run, run / "hf", run / "adapter", *(run / "checkpoints").glob("step*")):
         assert command("generate", path, *ASK) == wanted, path
+    edit_json(run / "adapter/adapter_config.json", base_model_name_or_path="moved")
+    assert "--base" in command("generate", run / "adapter", *ASK)
+    assert command("generate", run / "adapter", "--base", lively(), *ASK) == wanted
     larger = shown(model, run / "hf", size={"shortest_edge": 3136, "longest_edge": 20000})
     assert command("generate", run, "data.max_pixels=20000", *ASK) == larger != wanted
 

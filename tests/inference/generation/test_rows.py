@@ -121,6 +121,12 @@ def test_reasoning_is_kept_apart_and_not_scored(dictate):
     assert (line["reasoning"], line["answer"], line["references"], line["exact_match"]) == ("Maybe 5", "4", ["4"], 1)
 
 
+def test_a_printed_answer_keeps_its_text_but_cannot_steer_the_terminal(dictate, command):
+    text = "5\xa0km\u3000👨\u200d🔧\n\t<b>"
+    dictate([exchange("Q", "A")], ["", f"{text}\x1b[2J"])
+    assert command("generate", tiny_folder(), "--prompt", "Q") == f"{text}\\x1b[2J\n"
+
+
 def test_a_bad_row_keeps_its_line(dictate, tmp_path):
     regions = {"image": "a.png", "regions": [{"box": [0, 0, 9, 9], "phrase": "x"}]}
     rows = [exchange("Q", "A", image="gone.png", id="x"), exchange("Q", "A"), regions, exchange("Q", "B")]
