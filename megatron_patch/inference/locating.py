@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.config.locator import LocatorConfig
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel, question_about
+from megatron_patch.inference.data_settings import data_settings
 from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.locator.heat import resize_heat
 from megatron_patch.models.locator.mapping import NAME
@@ -34,13 +36,11 @@ class Located:
 
 
 class LocatorModel:
-    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device, data: DataConfig) -> None:
         shape = read_shape(source.location.files)
-        self.chat = ChatModel(source, dtype, device)
+        self.chat = ChatModel(source, dtype, device, data)
         check_inputs(shape, self.chat.inputs)
-        self._encoder = SearchTaskEncoder(
-            self.chat.inputs, self.chat.data.seq_length, shape, LocatorConfig(), training=False
-        )
+        self._encoder = SearchTaskEncoder(self.chat.inputs, data.seq_length, shape, LocatorConfig(), training=False)
         self.locator = Locator(shape).to(device, dtype).eval()
         rules = [rule for rule in source.mapping.rules if rule.key.startswith(f"{NAME}.")]
         tensors = huggingface_tensors(source, rules=rules)
@@ -79,4 +79,5 @@ class LocatorModel:
 
 def load_locator(path: str, dtype: torch.dtype, device: torch.device) -> LocatorModel:
     """From an export, a checkpoint or a run folder."""
-    return LocatorModel(open_trained(path), dtype, device)
+    source = open_trained(path)
+    return LocatorModel(source, dtype, device, data_settings(path, source))

@@ -24,7 +24,8 @@ def attach(source: ModelSource, config: Config) -> ModelSource:
         sizes["encoder_config"], sizes["query_size"] = read_owl_sizes(fetch(keys.encoder, weights=False))
     source = add_tokens(source, [TOKEN])
     token_id = source.location.family.tokenizer(source.location.files).convert_tokens_to_ids(TOKEN)
-    shape = LocatorShape(token_id=token_id, hidden=source.architecture.decoder.hidden, **sizes)
+    by_columns = getattr(source.architecture.tower, "by_columns", False)  # InternVL's pixel shuffle v1
+    shape = LocatorShape(token_id=token_id, hidden=source.architecture.decoder.hidden, by_columns=by_columns, **sizes)
     shape.write(files := patched_files(source.location.files, {}))
 
     with torch.random.fork_rng(devices=[]):

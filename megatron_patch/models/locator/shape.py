@@ -17,6 +17,7 @@ SIZE_KEYS = ("encoder", "query_size", "heat_width", "heat_heads")  #: the `locat
 class LocatorShape:
     token_id: int
     hidden: int  #: the decoder's width
+    by_columns: bool = False  #: whether the model's tower gives a tile's tokens column by column
     query_size: int = 512
     heat_width: int = 256
     heat_heads: int = 8

@@ -52,11 +52,12 @@ def build_target(query: Query, mask_side: int) -> Target:
     return Target(boxes, PackedMask.of(union))
 
 
-def token_grid(visual: Visual) -> Tensor:
+def token_grid(visual: Visual, by_columns: bool) -> Tensor:
     """[rows, columns]: which of an image's tokens shows each place. Tiles are joined, and a thumbnail is left out."""
     frames, high, wide = visual.grid
     merge = round((frames * high * wide / visual.tokens) ** 0.5)
     across, down = visual.tiles or (1, 1)
     rows, columns = high // merge, wide // merge
-    tiles = torch.arange(down * across * rows * columns).view(down, across, rows, columns)
+    tokens = torch.arange(down * across * rows * columns)
+    tiles = tokens.view(down, across, columns, rows).mT if by_columns else tokens.view(down, across, rows, columns)
     return tiles.transpose(1, 2).reshape(down * rows, across * columns)

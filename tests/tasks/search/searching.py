@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 
 import numpy as np
 import torch
@@ -40,11 +41,14 @@ def write_locator(base, folder, *settings):
     """A model with an untrained locator. Noise stands in for training, since new heads hold zeros and ones."""
     write_huggingface(open_start(parse_config([f"model.path={base}", "lora.rank=0", *SMALL, *settings])), folder)
     generator = torch.Generator().manual_seed(2)
+
+    def noisy(name, value):
+        # Attention that is nearly uniform would leave its queries and keys with gradients near the rounding error.
+        spread = 0.15 if re.search(r"token_to_image\.[qk]_proj", name) else 0.05
+        return value + spread * torch.randn(value.shape, generator=generator)
+
     if not any("encoder" in setting for setting in settings):
-        rewrite_tensors(
-            folder / "locator",
-            lambda tensors: {n: t + 0.05 * torch.randn(t.shape, generator=generator) for n, t in tensors.items()},
-        )
+        rewrite_tensors(folder / "locator", lambda tensors: {name: noisy(name, each) for name, each in tensors.items()})
     return folder
 
 

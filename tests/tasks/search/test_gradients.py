@@ -17,11 +17,17 @@ from tests.tasks.search.searching import WEIGHTS, encode, mean_terms
 
 WHOLE_MODEL, ADAPTED = "lora.rank=0", "model.new_tokens=['[LOC]']"  # the token's rows train, as in a first run
 LAYOUTS = {
-    "tp2_sp": "parallel.tensor=2 parallel.sequence=true",
-    "pp2": "parallel.pipeline=2",
-    "dp2": "parallel.overlap=true",
-    "vpp2": "parallel.pipeline=2 parallel.virtual_pipeline=2",
+    "alone": (1, ""),
+    "tp2_sp": (2, "parallel.tensor=2 parallel.sequence=true"),
+    "pp2": (2, "parallel.pipeline=2"),
+    "dp2": (2, "parallel.overlap=true"),
+    "vpp2": (2, "parallel.pipeline=2 parallel.virtual_pipeline=2"),
+    "tp2_sp_pp2": (4, "parallel.tensor=2 parallel.sequence=true parallel.pipeline=2"),
 }
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def settings(model, more=""):
@@ -40,9 +46,9 @@ def micro_batches(shards, task):
 @pytest.fixture(scope="module")
 def step(locators, search_shards):
     @functools.cache
-    def run(kind, tuning, layout=""):
-        batches = functools.partial(micro_batches, search_shards)
-        return gradients(settings(locators(kind), f"{tuning} {layout}"), 2 if layout else 1, batches)
+    def run(kind, tuning, layout="alone"):
+        (ranks, keys), batches = LAYOUTS[layout], functools.partial(micro_batches, search_shards)
+        return gradients(settings(locators(kind), f"{tuning} {keys}"), ranks, batches)
 
     return run
 
@@ -87,7 +93,7 @@ def reference(folder, shards):
     return loss.item(), {name: live[task.source.mapping.live_name(name)].grad for name in names}
 
 
-@pytest.mark.parametrize("kind", ["qwen", "internvl", "owl"])
+@pytest.mark.parametrize("kind", ["qwen", "internvl", "owl", slow("qwen3")])
 def test_one_process_matches_transformers_with_the_heads(kind, step, locators, search_shards):
     loss, expected = reference(locators(kind), search_shards)
     frozen = ("locator.encoder.", "locator.box_head.") if kind == "owl" else ()
@@ -98,14 +104,22 @@ def test_one_process_matches_transformers_with_the_heads(kind, step, locators, s
 @pytest.mark.parametrize(
     ("kind", "tuning", "layout"),
     [
-        *(("qwen", tuning, layout) for tuning in (ADAPTED, WHOLE_MODEL) for layout in ("tp2_sp", "pp2", "dp2")),
-        ("qwen", WHOLE_MODEL, "vpp2"),
-        *(("internvl", WHOLE_MODEL, layout) for layout in ("tp2_sp", "pp2")),
-        *(("owl", WHOLE_MODEL, layout) for layout in ("pp2", "dp2")),
+        ("qwen", ADAPTED, "tp2_sp_pp2"),
+        ("qwen", ADAPTED, "dp2"),
+        (
+            "internvl",
+            WHOLE_MODEL,
+            "tp2_sp_pp2",
+        ),  # the tower trains, so the grid's gradient goes back through the stages
+        *(slow("qwen", ADAPTED, layout) for layout in ("tp2_sp", "pp2")),
+        *(slow("qwen", WHOLE_MODEL, layout) for layout in ("tp2_sp", "pp2", "dp2", "vpp2")),
+        *(slow(kind, WHOLE_MODEL, "tp2_sp_pp2") for kind in ("qwen3", "owl")),
+        *(slow("internvl_v1", ADAPTED, layout) for layout in ("tp2_sp_pp2", "dp2")),
+        slow("owl", WHOLE_MODEL, "dp2"),
     ],
 )
 def test_each_layout_matches_one_process(kind, tuning, layout, step):
-    assert_close(step(kind, tuning, LAYOUTS[layout]), step(kind, tuning))
+    assert_close(step(kind, tuning, layout), step(kind, tuning))
 
 
 def test_by_default_the_heads_the_new_token_and_an_adapter_on_queries_and_values_train(step):

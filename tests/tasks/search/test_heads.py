@@ -58,6 +58,18 @@ def test_each_cell_of_the_grid_is_the_token_that_shows_that_place_in_the_crop(na
     torch.testing.assert_close(colours[..., 1], down[:, None].expand_as(question.view), atol=0.005, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["qwen", "internvl", "internvl_v1"])
+def test_a_spot_in_the_picture_changes_the_features_of_its_own_cell_most(kind, locators):
+    model, grids = load_locator(str(locators(kind)), torch.float32, CPU), []
+    model.locator.register_forward_pre_hook(lambda _, arguments: grids.append(arguments[1][0]))
+    image = Image.new("RGB", (6 * 28, 4 * 28), "grey")
+    model.locate(image, "cup")
+    image.paste("red", (3 * 28, 2 * 28, 4 * 28, 3 * 28))  # off its tile's diagonal
+    model.locate(image, "cup")
+    change = (grids[1] - grids[0]).norm(dim=2)
+    assert change.shape == (4, 6) and change[2, 3] == change.max() > 0
+
+
 @pytest.mark.parametrize("kind", ["qwen", "internvl", "owl"])
 def test_a_tiny_image_and_a_very_long_strip_get_a_plain_answer(kind, locators):
     model = load_locator(str(locators(kind)), torch.float32, CPU)

@@ -56,6 +56,11 @@ def run(base, search_shards, tmp_path_factory):
     return folder
 
 
+def test_a_run_takes_its_own_config_back(run):
+    stored = parse_config([str(run / "config.yaml")])
+    assert stored.locator == parse_config(SMALL).locator != parse_config([]).locator
+
+
 def test_a_resumed_run_ends_with_the_same_bits(run, base, search_shards, tmp_path):
     again = shutil.copytree(run, tmp_path / "run")
     for later in ("hf", "adapter", "checkpoints/step_0000004"):
@@ -81,9 +86,26 @@ def unmerged_predictions(settings):
     return [each.numpy() for each in (prediction.logits, prediction.boxes, prediction.heat)]
 
 
-def test_boxes_and_heat_maps_agree_before_and_after_merging(run, search_shards, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        (None, ""),
+        ("internvl_chat", "data.max_tiles=2"),
+        pytest.param("internvl", "data.max_tiles=4", marks=pytest.mark.slow),
+        pytest.param("qwen3_vl", "", marks=pytest.mark.slow),
+        pytest.param("qwen2_vl", "locator.encoder={owl}", marks=pytest.mark.slow),
+    ],
+)
+def test_boxes_and_heat_maps_agree_before_and_after_merging(
+    family, keys, run, noisy_models, owl, search_shards, tmp_path
+):
+    if family:
+        run = tmp_path / "run"
+        train(
+            noisy_models(family), search_shards, run, f"{RUN} train.steps=2 data.seq_length=256 {keys.format(owl=owl)}"
+        )
     checkpoint = run / "checkpoints/step_0000002"
-    settings = run_settings(checkpoint, search_shards, tmp_path / "unused")
+    settings = run_settings(checkpoint, search_shards, tmp_path / "unused", "data.seq_length=256")
     outputs = run_ranks(Launch("cpu", 1, False), functools.partial(unmerged_predictions, settings))
     logits, boxes, heat = map(torch.from_numpy, outputs)
     api.convert(str(checkpoint), tmp_path / "export")
@@ -187,7 +209,6 @@ def test_the_checkpoint_with_the_best_box_accuracy_is_exported(run, base, search
     [
         ("qwen", "parallel.context=2", "no context parallelism"),
         ("qwen", "locator.heat_width=32", "built with 16"),
-        ("internvl", "data.max_tiles=1 data.pad_to_square=true", "data.pad_to_square=false"),
         (None, "locator.heat_width=20", "multiple of 8"),
         (None, "locator.encoder={base}", "must be an OWL-ViT"),
         (None, "locator.zooms=[]", "is empty"),
@@ -197,3 +218,10 @@ def test_what_cannot_be_honoured_is_refused(start, keys, message, locators, base
     model = locators(start) if start else base
     with pytest.raises(UserError, match=message):
         train(model, search_shards, tmp_path, f"train.task=search {keys.format(base=base)}")
+
+
+def test_a_grid_that_would_include_padding_is_refused(noisy_models, search_shards, tmp_path):
+    untiled = shutil.copytree(noisy_models("internvl_chat"), tmp_path / "model")
+    edit_json(untiled / "config.json", dynamic_image_size=False)
+    with pytest.raises(UserError, match="pad_to_square=false"):
+        train(untiled, search_shards, tmp_path / "run", "train.task=search data.pad_to_square=true")
