@@ -19,7 +19,9 @@ def decode_mask(mask: Mask, image: ImageEntry) -> np.ndarray:
         runs = coco_masks.merge(coco_masks.frPyObjects(polygons, image.height, image.width))
     else:
         runs = {"size": [image.height, image.width], "counts": mask.rle.encode()}
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its __array__ predates NumPy 2
+    with warnings.catch_warnings():
+        # It predates NumPy 2. Naming the whole category would lift Python's own filter of it for other threads.
+        warnings.filterwarnings("ignore", "__array__ implementation")
         return np.ascontiguousarray(coco_masks.decode(runs), dtype=bool)
 
 
