@@ -4,6 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError, with_config
+
+from megatron_patch.config.types import Count, Whole
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
 
@@ -13,14 +16,15 @@ TOKEN = "[LOC]"
 SIZE_KEYS = ("encoder", "query_size", "heat_width", "heat_heads")  #: the `locator.*` keys that it stores
 
 
+@with_config({"extra": "forbid"})
 @dataclass(frozen=True, kw_only=True)
 class LocatorShape:
-    token_id: int
-    hidden: int  #: the decoder's width
+    token_id: Whole
+    hidden: Count  #: the decoder's width
     by_columns: bool = False  #: whether the model's tower gives a tile's tokens column by column
-    query_size: int = 512
-    heat_width: int = 256
-    heat_heads: int = 8
+    query_size: Count = 512
+    heat_width: Count = 256
+    heat_heads: Count = 8
     encoder: str | None = None  #: where the OWL-ViT came from; its weights are stored with the locator's
     encoder_config: dict[str, Any] | None = None  #: transformers' OwlViTVisionConfig
 
@@ -49,6 +53,7 @@ def read_shape(files: Path) -> LocatorShape:
         raise UserError(f"{files / FILE} has format {version}, and this megatron-patch reads {FORMAT}. Upgrade it.")
     stored.pop("token", None)
     try:
-        return LocatorShape(**stored)
-    except (TypeError, ZeroDivisionError) as error:
-        raise UserError(f"{files / FILE} is damaged ({error}). Copy it again from the run that wrote it.") from None
+        return TypeAdapter(LocatorShape).validate_python(stored)
+    except ValidationError as error:
+        fault = "{loc[0]}: {msg}".format(**error.errors()[0])
+        raise UserError(f"{files / FILE} is damaged ({fault}). Copy it again from the run that wrote it.") from None

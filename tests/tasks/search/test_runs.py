@@ -163,6 +163,9 @@ def test_without_an_adapter_a_checkpoint_simply_exports_in_the_chosen_precision(
         (lambda at: edit_json(at / "locator.json", token_id=3), r"gives \[LOC\] the id 3"),
         (lambda at: edit_json(at / "locator.json", format=2), "format 2"),
         (lambda at: edit_json(at / "locator.json", heat_width="wide"), "damaged"),
+        (lambda at: edit_json(at / "locator.json", query_size=-1), "damaged .query_size"),
+        (lambda at: edit_json(at / "locator.json", heat_width=20), "multiple of 8"),
+        (lambda at: edit_json(at / "locator.json", depth=2), "damaged .depth"),
     ],
 )
 def test_a_damaged_export_is_refused(damage, message, run, tmp_path):
@@ -225,3 +228,9 @@ def test_a_grid_that_would_include_padding_is_refused(noisy_models, search_shard
     edit_json(untiled / "config.json", dynamic_image_size=False)
     with pytest.raises(UserError, match="pad_to_square=false"):
         train(untiled, search_shards, tmp_path / "run", "train.task=search data.pad_to_square=true")
+
+
+def test_an_owl_vit_without_safetensors_is_refused_with_the_remedy(owl, base, search_shards, tmp_path):
+    bare = shutil.copytree(owl, tmp_path / "owl", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(UserError, match="save_pretrained"):
+        train(base, search_shards, tmp_path / "run", f"train.task=search locator.encoder={bare}")
