@@ -18,7 +18,7 @@ def _setting(name: str, meaning: str, metavar: str | None = "X") -> Any:
 
 
 def search(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A locator: its export, checkpoint or run folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A locator: an export, adapter or run folder.")],
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="An image, or a folder in V*Bench's layout.")],
     settings: Annotated[
         list[str] | None,
