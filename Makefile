@@ -14,8 +14,8 @@ demo: .venv/installed
 test: .venv/installed $(TRANSFORMERS4)/installed
 	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest $(ARGS)
 
-test-slow: .venv/installed
-	$(BIN)/pytest -m slow $(ARGS)
+test-slow: .venv/installed $(TRANSFORMERS4)/installed
+	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -13,6 +13,7 @@ LAYOUTS = [
     for settings, ranks in [
         ("", 1),
         ("train.recompute=full runtime.transformer_engine=false", 1),
+        ("lora.rank=4 lora.targets=[all-linear] model.new_tokens=[<new>] train.recompute=full", 1),
         ("", 2),
         (TP2_SP, 2),
         ("parallel.pipeline=2 parallel.virtual_pipeline=2", 2),
@@ -24,7 +25,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("settings", "ranks"), LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl", "internvl"])
 def test_matches_transformers(noisy_models, family, settings, ranks, precision):
     keys = [f"model.path={noisy_models(family)}", "runtime.device=cuda", f"train.precision={precision}"]
     verdict = api.verify(parse_config([*keys, "train.micro_batch_size=2", *settings.split()]), ranks)
