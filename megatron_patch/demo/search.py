@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from statistics import mean
+from statistics import fmean
 from typing import Any
 
 import torch
 from PIL import Image
 
+from megatron_patch.data.record import Corners
 from megatron_patch.demo import search_dialogues as dialogues
 from megatron_patch.demo.search_scenes import COLOURS, PATCH, Scene, draw_scenes, towel_name, write_instances
 from megatron_patch.demo.steps import Demo
@@ -20,14 +21,15 @@ from megatron_patch.inference.search.settings import SearchSettings
 from megatron_patch.models.locator.shape import TOKEN
 
 TRAINING_SCENES, HELD_OUT_SCENES, VIEWS = 600, 60, 40
-SEARCH = SearchSettings(smallest_side=PATCH)
+#: From afar any towel may be the striped one, and gets a confidence near 0.4. That must not count as found.
+SEARCH = SearchSettings(smallest_side=PATCH, confidence_low=0.5)
 BOTH_RUNS = (f"data.max_pixels={PATCH**2}", "data.packing=false", "data.workers=0", "optimizer.lr=2e-3")
 READING = (
     "train.steps=150",
     "train.global_batch_size=16",
     "train.micro_batch_size=16",
     "model.freeze=[tower]",
-    f"model.new_tokens=['{TOKEN}']",
+    f'model.new_tokens=["{TOKEN}"]',
 )
 LOCATING = (
     "train.task=search",
@@ -69,9 +71,12 @@ def run_demo(out: Path | None) -> None:
     demo.run("shard", data / "context.jsonl", "--out", shards / "dialogues")
     write_text(shards / "blend.yaml", BLEND)
     demo.train(f"model.path={demo.out / 'chat/hf'}", f"data.path={shards / 'blend.yaml'}", *BOTH_RUNS, *LOCATING)
+    export, first = demo.out / "run/hf", held_out[0]
+    demo.run("search", export, first.image, "--object", towel_name(first.colour), "--out", demo.out / "search")
 
     print(f"\nSearching each held-out scene for one towel, {PATCH} x {PATCH} pixels at a time.")
-    accuracy, control_accuracy, more = score(demo.out / "run/hf", held_out)
+    torch.set_num_threads(1)  # its tensors are too small to share out
+    accuracy, control_accuracy, more = score(export, held_out)
     print(f"It visits {more['patches_with_cues']} patches with its cues, and {more['patches_without_cues']} without.")
     demo.report(accuracy, control_accuracy, "Looking once at the whole scene", **more)
 
@@ -103,20 +108,20 @@ def score(export: Path, scenes: list[Scene]) -> tuple[float, float, dict[str, An
             misnamed.append(search(image, wrong, model.locate, model.ask, replace(SEARCH, cues="none")))
 
     def accuracy(results: list[SearchResult]) -> float:
-        return mean(each.success and _hits(each.box, scene) for each, scene in zip(results, scenes, strict=True))
+        return fmean(each.success and _hits(each.box, scene) for each, scene in zip(results, scenes, strict=True))
 
     first_looks = [result.steps[0].best for result in guided]
-    control = mean(_hits(look and look.box, scene) for look, scene in zip(first_looks, scenes, strict=True))
+    control = fmean(_hits(look and look.box, scene) for look, scene in zip(first_looks, scenes, strict=True))
     more = {
         "targets": len(scenes),
-        "patches_with_cues": round(mean(result.visited for result in guided), 1),
-        "patches_without_cues": round(mean(result.visited for result in blind), 1),
+        "patches_with_cues": round(fmean(result.visited for result in guided), 1),
+        "patches_without_cues": round(fmean(result.visited for result in blind), 1),
         "accuracy_without_cues": accuracy(blind),
         "accuracy_given_another_name": accuracy(misnamed),
     }
     return accuracy(guided), control, more
 
 
-def _hits(box: Any, scene: Scene) -> bool:
+def _hits(box: Corners | None, scene: Scene) -> bool:
     x, y, width, height = scene.target
     return box is not None and iou(box, (x, y, x + width, y + height)) > 0.5

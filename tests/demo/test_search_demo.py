@@ -14,4 +14,5 @@ def test_the_search_finds_what_one_look_cannot_and_its_cues_shorten_it(tmp_path)
     assert report["accuracy"] >= 0.8 and report["accuracy"] - report["control_accuracy"] >= 0.3
     assert report["patches_with_cues"] < report["patches_without_cues"]
     assert report["accuracy_given_another_name"] <= 0.2
+    assert len(list((tmp_path / "demo/search").glob("*.png"))) == 1
     assert "$ megatron-patch train --nproc 2" in result.stdout
