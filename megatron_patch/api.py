@@ -79,9 +79,16 @@ def inspect(
 ) -> tuple["Summary", Path]:
     """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
     select_device("cpu")  # parts, adapters and new tokens import Megatron
-    from megatron_patch.inspection.run import run_inspection
+    from megatron_patch.inspection.run import page_path, run_inspection
+    from megatron_patch.inspection.viewers import open_viewer
 
-    return run_inspection(config, out, overwrite, split=split, limit=limit, cards=cards, media_roots=media_roots)
+    page = page_path(out, overwrite, [Path(str(config.data.path))])
+    viewer = open_viewer(config, training=split == "train")
+    model = config.lora.path or config.model.path or f"{config.model.vision} with {config.model.language}"
+    summary = run_inspection(
+        viewer, config.data, page, model=model, split=split, limit=limit, cards=cards, media_roots=media_roots
+    )
+    return summary, page
 
 
 def train(config: Config, nproc: int | None = None) -> None:

@@ -57,9 +57,8 @@ def generate(
     from megatron_patch.inference.outputs import free_file, json_lines, printable
     from megatron_patch.inference.placement import placement
 
-    out = free_file(out, overwrite, "answers.jsonl") if data is not None or out else None
-    if data and out and out.exists() and Path(data).exists() and out.samefile(data):
-        raise UserError(f"The answers would replace {data} itself. Choose another file with --out.")
+    given = [Path(data)] if data else [*(image or []), *(video or [])]
+    out = free_file(out, overwrite, "answers.jsonl", given) if data is not None or out else None
     where = placement(device, dtype)
 
     from megatron_patch.inference.chat_model import open_chat_model
@@ -71,7 +70,7 @@ def generate(
     if data is not None and out is not None:
         chat = open_chat_model(model, *where, base=base, settings=settings or [])
         job = Job(chat, decoding, Wording(prompt, system), batch_size)
-        report = answer_dataset(job, rows_of(data, split, roots, chat.data), out, limit)
+        report = answer_dataset(job, rows_of(data, split, roots, chat.data), out, limit, overwrite)
         typer.echo(printable(f"{report}\n\nWrote {out}."))
         return
 
@@ -86,5 +85,5 @@ def generate(
     if not line["finished"]:
         typer.echo(f"The answer was cut at --max-new-tokens {max_new_tokens}.", err=True)
     if out:
-        with json_lines(out) as write:
+        with json_lines(out, overwrite) as write:
             write(line)

@@ -67,13 +67,14 @@ def search(
         (not (benchmark or names or question), "Say what to find with --object, or ask with --question."),
         (not (benchmark or question) and (options or answerer), "--option and --answerer need a --question."),
         (not all(text.strip() for text in (*names, *options)), "An --object or --option is empty."),
+        (question is not None and not question.strip(), "The --question is empty."),
         (settings and not answerer, f"Unexpected {settings and settings[0]}. Keys apply only to an --answerer."),
     ):
         if wrong:
             raise UserError(message)
 
     from megatron_patch.inference.outputs import free_folder, printable
-    from megatron_patch.inference.placement import placement
+    from megatron_patch.inference.placement import enough_memory, placement
 
     out, where = free_folder(out, "search"), placement(device, dtype)
 
@@ -91,12 +92,13 @@ def search(
     thresholds = replace(stored_settings(locator.chat.source.location.files), **chosen)
     searcher = run.Searcher(locator.locate, locator.ask, thresholds)
     answering = Answerer(chat or locator.chat, protocol, max_new_tokens)
-    if image is None:
-        lines = run.run_benchmark(
-            searcher, answering, cases, faults, out, given_objects=given_objects, pictures=pictures
-        )
-    elif question:
-        lines = run.answer_question(searcher, answering, image, question, options, names, out)
-    else:
-        lines = run.find_objects(searcher, image, names, out)
+    with enough_memory("Use a smaller image, or give an --answerer a lower data.seq_length."):
+        if image is None:
+            lines = run.run_benchmark(
+                searcher, answering, cases, faults, out, given_objects=given_objects, pictures=pictures
+            )
+        elif question:
+            lines = run.answer_question(searcher, answering, image, question, options, names, out)
+        else:
+            lines = run.find_objects(searcher, image, names, out)
     typer.echo(printable("\n".join([*lines, "", f"Wrote {out}."])))

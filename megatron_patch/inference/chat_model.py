@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy
@@ -99,18 +100,25 @@ class ChatModel:
 
     @torch.inference_mode()
     def losses(self, images: Sequence[Image.Image], parts: Sequence[str | Slot], answers: Sequence[str]) -> list[float]:
-        """For each answer, the mean loss of its tokens and its end token, as in training."""
+        """For each answer, the mean loss of its tokens and its end token, as in training.
+
+        A longer answer may make the images shrink further. All are then given those, or they could not be compared.
+        """
         question, members = question_about(images, parts)
 
-        def loss(answer: str) -> float:
+        def tokenized(answer: str) -> TokenizedSample:
             record = replace(question, turns=(*question.turns, Turn("assistant", (answer,))))
-            piece = self._asked(lambda encoder: encoder.tokenize("", record, random.Random(0))[0])
+            return self._asked(lambda encoder: encoder.tokenize("", record, random.Random(0))[0])
+
+        def loss(piece: TokenizedSample) -> float:
             sample = self.encoder.add_pixels(piece, members)
             target = torch.from_numpy(sample.target[piece.labelled.argmax() - 1 :]).to(self.device)
             logits = self.model(**self.arguments([sample]), logits_to_keep=len(target), use_cache=False).logits
             return cross_entropy(logits[0].float(), target).item()
 
-        return list(map(loss, answers))
+        pieces = list(map(tokenized, answers))
+        smallest = min(pieces, key=_end_of_images)
+        return [loss(_with_images_of(smallest, piece)) for piece in pieces]
 
     def _fitted(self, encode: Callable[[ChatTaskEncoder], TokenizedSample]) -> TokenizedSample:
         try:
@@ -156,3 +164,14 @@ def question_about(
     entries = tuple(ImageEntry(name, *picture.size) for name, picture in named.items())
     members: dict[str, Member] = {name: from_pillow(picture) for name, picture in named.items()}
     return Record("1", "the question", 1, "chat", (turn,), entries), members
+
+
+def _end_of_images(piece: TokenizedSample) -> int:
+    return max((start + visual.tokens for start, visual in piece.spans), default=0)
+
+
+def _with_images_of(other: TokenizedSample, piece: TokenizedSample) -> TokenizedSample:
+    """Both have the same question."""
+    head, tail = slice(_end_of_images(other)), slice(_end_of_images(piece), None)
+    ids, labelled = np.r_[other.ids[head], piece.ids[tail]], np.r_[other.labelled[head], piece.labelled[tail]]
+    return replace(other, ids=ids, labelled=labelled)

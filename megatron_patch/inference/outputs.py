@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,35 +22,42 @@ logger = logging.getLogger(__name__)
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def free_file(out: Path | None, overwrite: bool, default: str) -> Path:
-    """Without `out`, the first free one of NAME.SUFFIX, NAME-2.SUFFIX and so on."""
-    if out is None:
-        return Path(default) if overwrite else _next_free(Path(default))
+def free_file(out: Path | None, overwrite: bool, default: str, inputs: Iterable[Path] = ()) -> Path:
+    """Without `out`, the first free one of NAME.SUFFIX, NAME-2.SUFFIX and so on. It is never one of the `inputs`."""
+    out = out or (Path(default) if overwrite else _next_free(Path(default)))
+    with _writing(out):
+        if not out.exists():
+            return out
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file, such as {out / default}.")
-    if out.exists() and not overwrite:
+    if not out.is_file():
+        raise UserError(f"{out} is a pipe or a device. Name a file with --out.")
+    for given in inputs:
+        with suppress(OSError):  # whoever reads it says what is wrong with it
+            if out.samefile(given):
+                raise UserError(f"The output would replace {given} itself. Choose another file with --out.")
+    if not overwrite:
         raise UserError(f"{out} already exists. Choose another name, or pass --overwrite.")
     return out
 
 
 def free_folder(out: Path | None, default: str) -> Path:
     folder = out or _next_free(Path(default))
-    require_free(folder)
-    nearest = next(parent for parent in folder.resolve().parents if parent.exists())
+    with _writing(folder):
+        require_free(folder)
+        nearest = next(parent for parent in folder.resolve().parents if parent.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UserError(f"Cannot make a folder in {nearest}. Choose another with --out.")
     return folder
 
 
 @contextmanager
-def json_lines(path: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
+def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function that writes one line. The file takes its name at the end; an interrupted one is kept."""
     staging = _next_free(path.with_name(f"{path.stem}.partial{path.suffix}"))
-    try:
+    with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = staging.open("x", buffering=1, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another file with --out.") from None
     try:
         with file:
             yield lambda line: print(json.dumps(line, ensure_ascii=False), file=file)
@@ -60,6 +67,8 @@ def json_lines(path: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
         else:
             staging.unlink()
         raise
+    if path.exists() and not overwrite:  # such as by a run on another GPU
+        raise UserError(f"{path} was written by something else meanwhile. This run's lines are all in {staging}.")
     staging.replace(path)
 
 
@@ -71,6 +80,14 @@ def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Ite
 def printable(text: str) -> str:
     """What a dataset or a model wrote must not steer the terminal."""
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another name with --out.") from None
 
 
 def _next_free(path: Path) -> Path:

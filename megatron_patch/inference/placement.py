@@ -1,5 +1,8 @@
 """Where a model runs, and in which type."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from megatron_patch.errors import UserError
@@ -12,3 +15,11 @@ def placement(device: str = "auto", dtype: str | None = None) -> tuple[torch.dty
         raise UserError("--device cuda, but PyTorch sees no GPU. Use --device cpu, or check the driver.")
     kind = select_device(device)
     return getattr(torch, dtype or ("bfloat16" if kind == "cuda" else "float32")), torch.device(kind)
+
+
+@contextmanager
+def enough_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"The GPU ran out of memory. {remedy}") from None

@@ -27,7 +27,8 @@ class ChatViewer:
     has_media_tokens: ClassVar[bool] = True
     split_samples: ClassVar[str] = "are documents that take several rows"
 
-    def tokens(self, piece: TokenizedSample) -> tuple[int, int]:
+    @staticmethod
+    def tokens(piece: TokenizedSample) -> tuple[int, int]:
         return sum(visual.tokens for _, visual in piece.spans), int(piece.labelled[1:].sum())
 
     def row(self, piece: TokenizedSample, record: Record, members: Mapping[str, bytes]) -> RowView:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -12,9 +13,14 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.record import Box, Part, Record, Reference, Slot
 from megatron_patch.data.skips import Skip
+from megatron_patch.inspection.chat import ChatViewer
 from megatron_patch.inspection.summary import Summary
 from megatron_patch.inspection.survey import Survey
-from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Shape, as_jpeg, shares
+from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Run, Shape, Viewer, as_jpeg, shares
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.inputs import ChatInputs
+
+__all__ = ["Card", "Figure", "RowView", "Run", "render_page"]
 
 _BARS = 32
 _ROWS_SHOWN = 3
@@ -31,7 +37,10 @@ class Card:
     figures: list[Figure] = field(default_factory=list)  #: of a dropped sample's regions
 
 
-def render_page(survey: Survey, summary: Summary, *, data: str, model: str, cards: int) -> str:
+def render_page(
+    survey: Survey, summary: Summary, inputs: ChatInputs | Viewer, *, data: str, model: str, cards: int
+) -> str:
+    viewer = inputs if isinstance(inputs, Viewer) else ChatViewer(inputs, cast(ChatTaskEncoder, survey.encoder))
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -40,7 +49,7 @@ def render_page(survey: Survey, summary: Summary, *, data: str, model: str, card
         model=model,
         summary=summary,
         bars=_histogram(survey.total.lengths),
-        cards=[_card(sample, survey) for sample in survey.examples(cards)],
+        cards=[_card(sample, survey, viewer) for sample in survey.examples(cards)],
         shapes_shown=SHAPES_SHOWN,
     )
 
@@ -54,13 +63,13 @@ def _histogram(lengths: Sequence[int]) -> list[tuple[int, int, int]]:
     return [(number * width + 1, (number + 1) * width, count) for number, count in enumerate(counts)]
 
 
-def _card(sample: Sample, survey: Survey) -> Card:
+def _card(sample: Sample, survey: Survey, viewer: Viewer) -> Card:
     record = sample.record
     if isinstance(record, Skip):
         return Card(sample.label, drop=record)
     try:
         pieces, members = survey.encode(sample), sample.members()
-        rows = [survey.viewer.row(piece, record, members) for piece in pieces[:_ROWS_SHOWN]]
+        rows = [viewer.row(piece, record, members) for piece in pieces[:_ROWS_SHOWN]]
     except (Skip, MediaError) as error:
         return Card(sample.label, drop=as_skip(error), text=_plain_text(record), figures=_plain_regions(sample, record))
     if len(pieces) > 1:

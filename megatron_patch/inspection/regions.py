@@ -16,7 +16,8 @@ class RegionViewer:
     has_media_tokens: ClassVar[bool] = False
     split_samples: ClassVar[str] = "take several rows"
 
-    def tokens(self, piece: RegionSample) -> tuple[int, int]:
+    @staticmethod
+    def tokens(piece: RegionSample) -> tuple[int, int]:
         return 0, piece.length
 
     def row(self, piece: RegionSample, record: Record, members: Mapping[str, bytes]) -> RowView:

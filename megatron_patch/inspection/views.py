@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from PIL import Image
 
@@ -45,6 +45,7 @@ class RowView:
     figures: list[Figure]
 
 
+@runtime_checkable
 class Viewer(Protocol):
     """A piece is what the encoder's `tokenize` gives."""
 
@@ -54,7 +55,8 @@ class Viewer(Protocol):
     @property
     def encoder(self) -> RowEncoder: ...
 
-    def tokens(self, piece: Any) -> tuple[int, int]:
+    @staticmethod
+    def tokens(piece: Any) -> tuple[int, int]:
         """Those that stand for media, and those that are trained."""
 
     def row(self, piece: Any, record: Record, members: Mapping[str, bytes]) -> RowView:

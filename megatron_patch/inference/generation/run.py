@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron_patch.data.browsing import Sample, Samples, as_skip
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record, Slot
@@ -19,7 +17,8 @@ from megatron_patch.inference.chat_model import Answer, ChatModel
 from megatron_patch.inference.decoding import Decoding
 from megatron_patch.inference.generation.questions import Question, Wording, question_of
 from megatron_patch.inference.generation.scoring import Scores, judge
-from megatron_patch.inference.outputs import json_lines, progress
+from megatron_patch.inference.outputs import json_lines, printable, progress
+from megatron_patch.inference.placement import enough_memory
 from megatron_patch.tasks.chat.sample import EncodedSample
 
 
@@ -68,15 +67,15 @@ class Report:
         return "\n".join(lines)
 
 
-def answer_dataset(job: Job, samples: Samples, out: Path, limit: int | None = None) -> Report:
+def answer_dataset(job: Job, samples: Samples, out: Path, limit: int | None = None, overwrite: bool = False) -> Report:
     """Writes one line for each of the first `limit` rows, also for those that cannot be asked."""
     report, handles = Report(), itertools.islice(samples.choose(None), limit)
-    with json_lines(out) as write:
+    with json_lines(out, overwrite) as write:
         for row in answers(job, map(samples.load, progress(handles, "Answering", limit or samples.known_size))):
             write(row.line)
             report.add(row)
         if not report.answered:
-            raise UserError(str(report))
+            raise UserError(printable(str(report)))
     return report
 
 
@@ -89,10 +88,8 @@ def answers(job: Job, rows: Iterable[Sequence[Sample]]) -> Iterator[Row]:
 
 
 def _generate(job: Job, prompts: list[EncodedSample]) -> list[Answer]:
-    try:
+    with enough_memory("Lower --batch-size or data.seq_length."):
         return job.model.generate(prompts, job.decoding) if prompts else []
-    except torch.OutOfMemoryError:
-        raise UserError("The GPU ran out of memory. Lower --batch-size or data.seq_length.") from None
 
 
 def _prepare(job: Job, samples: Sequence[Sample]) -> Row:

@@ -12,6 +12,7 @@ from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
 from megatron_patch.data.sources.row import RowError
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
+from megatron_patch.inference.outputs import printable
 
 _FIELDS = "Give `question`, `options` with the right one first, `target_object`, and `bbox` as x, y, width, height."
 
@@ -31,13 +32,14 @@ def read_cases(root: Path, limit: int | None = None) -> tuple[list[Case], list[s
     cases, faults = [], []
     for folder in (root, *folders):
         images, descriptions = _files(folder)
-        if not (images and descriptions):  # such as a folder with only a README and an index
+        # Not a folder of other pictures, nor an index beside the folders. Questions that lack all their images count.
+        if not (descriptions and (images or folder != root)):
             continue
         for stem in sorted(images.keys() | descriptions.keys())[:limit]:
             try:
                 cases.append(_case(folder.resolve().name, images[stem], descriptions[stem]))
             except UserError as error:
-                faults.append(str(error))
+                faults.append(printable(str(error)))
     if not cases:
         raise UserError(
             f"{root} holds no question. {faults[0] if faults else 'Put NAME.json beside each image NAME.jpg.'}"

@@ -79,12 +79,12 @@ def run_benchmark(
         for number, case in enumerate(progress(cases, "Questions", len(cases)), 1):
             try:
                 image = read_picture(case.image, any_aspect=True)
+                find = searcher.within(image)
+                lines.append(run_case(case, image, answerer, find, given_objects))
             except UserError as error:
-                logger.warning("%s", printable(str(error)))
-                faults.append(str(error))
+                faults.append(printable(str(error) if str(case.image) in str(error) else f"{case.image}: {error}"))
+                logger.warning("%s", faults[-1])
                 continue
-            find = searcher.within(image)
-            lines.append(run_case(case, image, answerer, find, given_objects))
             write(lines[-1])
             if number <= pictures:
                 save_pictures(image, [find(name) for name, _ in case.targets], out, f"question-{number}-")

@@ -1,14 +1,17 @@
 """Rows, references and scores. The answers are dictated here; test_answers.py has real ones."""
 
 import json
+import os
 import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel
 from megatron_patch.inference.generation.vqa import vqa_accuracy
+from megatron_patch.inference.outputs import json_lines
 from tests.data.samples import exchange, picture, shard, tiny_folder
 from tests.inference.peers import read_lines
 from tests.inspection.pages import write_rows
@@ -137,6 +140,7 @@ def test_a_bad_row_keeps_its_line(dictate, tmp_path):
     assert [line["row"] for line in lines] == [1, 2, 3, 4, 5] and lines[2]["error"] == "wrong_kind"
     assert "Answered 2 of 5 rows.\n missing_media (1): rows.jsonl row 1 (id x): gone.png" in printed
     assert dictate(rows[:1], [])[0].startswith("error: Answered 0 of 1 rows.\n missing_media")
+    assert "(id \\x1b[2J)" in dictate([rows[0] | {"id": "\x1b[2J"}], [])[0]
 
 
 def test_a_datasets_split_and_a_meta_files_parts(dictate, tmp_path):
@@ -155,6 +159,15 @@ def test_an_interrupted_run_keeps_its_lines_and_the_earlier_file(dictate, tmp_pa
     assert [line["answer"] for line in lines + read_lines(tmp_path / "answers.partial.jsonl")] == ["first", "second"]
 
 
+def test_two_runs_that_chose_one_name_both_keep_their_lines(tmp_path):
+    path = tmp_path / "answers.jsonl"
+    with pytest.raises(UserError, match=r"all in .*answers\.partial\.jsonl"), json_lines(path) as slower:
+        slower({"run": 1})
+        with json_lines(path) as faster:
+            faster({"run": 2})
+    assert read_lines(tmp_path / "answers.partial.jsonl") + read_lines(path) == [{"run": 1}, {"run": 2}]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -167,11 +180,15 @@ def test_an_interrupted_run_keeps_its_lines_and_the_earlier_file(dictate, tmp_pa
         ("--prompt Q --base other", "no adapter_config.json"),
         ("--prompt Q --out answers.jsonl", "already exists"),
         ("--data answers.jsonl --overwrite", "would replace answers.jsonl itself"),
+        ("--prompt Q --image answers.jsonl --out answers.jsonl --overwrite", "would replace answers.jsonl itself"),
+        ("--prompt Q --out pipe --overwrite", "a pipe or a device"),
+        pytest.param(f"--prompt Q --out {'x' * 300}", "Cannot write", id="long name"),
         ("--data answers.jsonl --split val", "Leave out --split"),
         ("--data gone.json", "gone.json"),
     ],
 )
 def test_refusals(command, tmp_path, arguments, message):
     write_rows(tmp_path / "answers.jsonl", [exchange("Q", "A")])
+    os.mkfifo(tmp_path / "pipe")
     printed = command("generate", tiny_folder(), *arguments.split())
     assert printed.startswith("error: ") and message in printed

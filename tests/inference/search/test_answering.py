@@ -98,6 +98,19 @@ def test_the_losses_of_options_equal_transformers(noisy_models):
     assert losses == pytest.approx(list(map(loss, options)), rel=1e-5)
 
 
+def test_options_are_compared_on_the_same_image_when_a_long_one_shrinks_it(noisy_models):
+    keys = ["data.seq_length=220"]
+    chat = open_chat_model(str(noisy_models("qwen2_5_vl")), torch.float32, torch.device("cpu"), settings=keys)
+    images, options, given = [picture(400, 300)], ["red", "a longer one " * 8], []
+    chat.model.register_forward_pre_hook(lambda _, __, arguments: given.append(arguments), with_kwargs=True)
+    alone = [chat.losses(images, ["Which?"], [option])[0] for option in options]
+    together = chat.losses(images, ["Which?"], options)
+    patches = [len(arguments["pixel_values"]) for arguments in given]
+    assert patches[0] > patches[1] == patches[2] == patches[3] and together[1] == alone[1]
+    short, long = (chat.inputs.tokenizer.decode(arguments["input_ids"][0]) for arguments in given[2:])
+    assert short == long.replace(options[1], options[0])
+
+
 def test_the_drawing_has_the_box_and_the_heat_in_their_places(scene, searcher):
     result = searcher.within(scene)("Cup")
     assert verdict(result) == "cup: found at [850, 650, 870, 660], confidence 0.90, in 3 patches."
@@ -131,6 +144,24 @@ def test_the_four_figures_of_a_benchmark(scene, searcher, tmp_path):
     ]
     assert summary["overall"]["accuracy_without_search"] == pytest.approx(1 / 3)
     assert "boxless.json" in summary["left_out"][0] and "damaged.png" in summary["left_out"][1]
+
+
+def test_a_question_that_the_model_refuses_and_a_folder_without_its_images_are_listed(searcher, tmp_path):
+    class Refusing(Shortsighted):
+        def losses(self, images, parts, options):
+            if "endless" in options:
+                raise UserError("Too long.")
+            return super().losses(images, parts, options)
+
+    write_case(tmp_path / "bench/one", "a", picture(9, 9), options=["endless", "red"])
+    write_case(tmp_path / "bench/one", "b", picture(9, 9))
+    write_case(tmp_path / "bench/two", "c", picture(9, 9))
+    (tmp_path / "bench/two/c.png").unlink()
+    run_benchmark(searcher, Answerer(Refusing()), *read_cases(tmp_path / "bench"), tmp_path / "out", pictures=0)
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    imageless, refused = summary["left_out"]
+    assert "c.json: 0 image(s)" in imageless and refused.endswith("a.png: Too long.")
+    assert summary["overall"]["questions"] == 1
 
 
 def test_a_model_that_cannot_tell_the_options_apart_gets_chance(scene, searcher, tmp_path):

@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+import torch
 from PIL import Image
 
+from megatron_patch.inference.locating import LocatorModel
 from megatron_patch.inference.search.settings import SearchSettings
 from tests.data.samples import picture
 from tests.inference.peers import read_lines
@@ -71,6 +73,15 @@ def test_another_model_answers(search, noisy_models):
     assert other["answer"] != own["answer"]
 
 
+def test_running_out_of_memory_is_no_traceback(command, locator, monkeypatch, tmp_path):
+    def locate(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(LocatorModel, "locate", locate)
+    picture(9, 9).save(tmp_path / "a.png")
+    assert "ran out of memory" in command("search", locator, "a.png", "--object", "cup")
+
+
 def test_a_benchmark(command, locator, tmp_path):
     for stem in "ab":
         write_case(tmp_path / "bench/direct_attributes", stem, picture(160, 120), bbox=[[5, 5, 20, 20]])
@@ -85,6 +96,8 @@ def test_a_benchmark(command, locator, tmp_path):
     ("arguments", "message"),
     [
         ("a.png", "--object"),
+        ("a.png --object cup --question=", "--question is empty"),
+        pytest.param(f"a.png --object cup --out {'x' * 300}", "Cannot write", id="long name"),
         ("gone.png --object cup", "Cannot read gone.png"),
         ("a.png --object cup --option red", "need a --question"),
         ("a.png --object cup --confidence-low 30", "from 0 to 1"),
