@@ -20,15 +20,20 @@ def require_free(path: Path) -> None:
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """Yields a temporary sibling of `path`, which takes its name if the block succeeds."""
+    """Yields a temporary folder, which becomes `path` if the block succeeds."""
     path = path.resolve()
     require_free(path)
-    staging = path.with_name(f".{path.name}.partial-{os.getpid()}")
+    must_stay = path.is_mount() or path == Path.cwd()  # so it is filled instead
+    staging = (path if must_stay else path.parent) / f".{path.name}.partial-{os.getpid()}"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
         yield staging
-        staging.rename(path)
+        if must_stay:
+            for entry in list(staging.iterdir()):
+                entry.rename(path / entry.name)
+        else:
+            staging.rename(path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
