@@ -12,6 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
+from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
 from megatron_patch.inference.pictures import not_thin
 
@@ -27,6 +28,7 @@ class Baseline:
     def __init__(self, path: str, device: torch.device | str, two_pass: bool = False) -> None:
         """`path` is the folder or hub id of an image-text-to-text model, with or without a chat template."""
         self._two_pass = two_pass
+        fetch(path, weights=False)  # or transformers would look for a mistyped folder on the hub
         transformers.logging.disable_progress_bar()
         safely = {"trust_remote_code": False}
         try:

@@ -1,7 +1,6 @@
 """A trained region captioner, in transformers' modules."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,13 +59,6 @@ class TrainedCaptioner(Captioner):
         return transformers.GenerationConfig(
             do_sample=False, num_beams=options.beams, max_new_tokens=most, eos_token_id=end, pad_token_id=end
         )
-
-
-def load_captioner(path: str | Path, device: str = "auto", dtype: torch.dtype = torch.float32) -> TrainedCaptioner:
-    """From an export, a hub id, a checkpoint or a run folder. `dtype` is the language model's."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    return TrainedCaptioner(open_captioner(str(path)), torch.device(device), dtype)
 
 
 def open_captioner(path: str) -> ModelSource:

@@ -54,7 +54,7 @@ class Results:
 
     def _entry(self, region: RegionCaption, image_id: str, region_id: str, references: Sequence[str]) -> dict[str, Any]:
         metadata = {"metadata_input_boxes": region.box, "metadata_image_id": image_id, "metadata_region_id": region_id}
-        entry = {
+        entry: dict[str, Any] = {
             "_id": len(self.texts),
             "split": self.split,
             "references": list(references),

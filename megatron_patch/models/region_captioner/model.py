@@ -43,6 +43,7 @@ class SharedFront(Front):
         self.to(groups.device, self._dtype)
         self.sam.shared_image_embedding.float()  # bf16 would round a coordinate by up to two pixels
         self.sam.prompt_encoder.shared_embedding.float()
+        parameter: Any
         for parameter in self.parameters():
             parameter.sum_gradients_across_tp_domain = True  # each rank saw other images and regions
 

@@ -129,6 +129,7 @@ def test_the_baseline_gives_a_text_for_each_of_sams_masks(captioner, image, nois
         ("{model} {image} --point 1,38", "outside the image"),
         ("{model} {image} --point 1,2 --max-new-tokens 99", "room for 59 new tokens"),
         ("{model} {image} --point 1,2 --two-pass", "Add --baseline"),
+        ("{sam} {image} --point 1,2 --baseline missing", "The model folder missing does not exist"),
         ("{model} missing.png --point 1,2", "Cannot read missing.png"),
         ("{model} {shards}", "add --split train"),
         ("{pooling} {image} --point 1,2", "cannot caption a point"),

@@ -66,7 +66,8 @@ def sam():
 @functools.cache
 def language(kind="gpt2"):
     """GPT-2 has a tied head, biases and learned positions, and Llama none of them."""
-    keys = {"config_class": transformers.LlamaConfig, "intermediate_size": 48} if kind == "llama" else {}
+    keys = {"config_class": transformers.CONFIG_MAPPING[kind]}
+    keys |= {} if kind == "gpt2" else {"intermediate_size": 48, "num_key_value_heads": 2, "pad_token_id": None}
     return add_noise(write_language_model(new_folder(), [" ".join(WORDS)], num_hidden_layers=2, **keys))
 
 

@@ -1,0 +1,21 @@
+"""The one call that loads a region captioner."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from megatron_patch.runtime.quiet import silence_expected_warnings
+
+if TYPE_CHECKING:
+    from megatron_patch.inference.captioning.captioner import TrainedCaptioner
+
+
+def load_captioner(path: str | Path, device: str = "auto", dtype: torch.dtype = torch.float32) -> "TrainedCaptioner":
+    """From an export, a hub id, a checkpoint or a run folder. `dtype` is the language model's."""
+    silence_expected_warnings()  # before Megatron is imported
+    from megatron_patch.inference.captioning.captioner import TrainedCaptioner, open_captioner
+
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return TrainedCaptioner(open_captioner(str(path)), torch.device(device), dtype)
