@@ -1,4 +1,4 @@
-"""Trains a region captioner. It takes the arguments of `megatron-patch train`, and joins the ranks that torchrun starts."""
+"""Trains a region captioner. It takes the arguments of `megatron-patch train`, and joins torchrun's ranks."""
 
 import sys
 

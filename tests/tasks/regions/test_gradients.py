@@ -38,7 +38,12 @@ def compare(folder, settings, ranks):
         ("gpt2", PP2, 2),
         ("gpt2", "data.balance=false", 2),  # 3 regions against 8
         ("llama", f"{TP2} {EVERYTHING} train.recompute=full", 2),
-        ("gpt2", f"parallel.tensor=2 {EVERYTHING} train.micro_batch_size=2 parallel.overlap=true", 4),
+        pytest.param(
+            "gpt2",
+            f"parallel.tensor=2 {EVERYTHING} train.micro_batch_size=2 parallel.overlap=true",
+            4,
+            marks=pytest.mark.slow,
+        ),
         pytest.param("gpt2", f"{TP2} regions.cached_images=1 parallel.overlap=true", 4, marks=pytest.mark.slow),
         *(pytest.param(kind, TP2, 2, marks=pytest.mark.slow) for kind in ("qwen2", "qwen3", "phi3")),
         pytest.param("llama", f"{TP2} {PP2} train.micro_batch_size=2", 4, marks=pytest.mark.slow),
