@@ -60,7 +60,7 @@ def caption(
     if baseline and (task or dtype):
         raise UserError(f"--{'task' if task else 'dtype'} does not apply to the baseline. Remove it.")
     from megatron_patch.inference.outputs import free_folder, printable
-    from megatron_patch.inference.placement import placement
+    from megatron_patch.inference.placement import enough_memory, placement
 
     folder, (kind, where) = free_folder(out, "captions"), placement(device, dtype)
     from megatron_patch.inference.captioning import run
@@ -71,10 +71,11 @@ def caption(
         load = run.baseline_loader(model, baseline, two_pass, where)
     else:
         load = run.trained_loader(model, options, bool(points), kind, where)
-    if boxes or points:
-        lines = run.caption_image(load, Path(source), boxes, points, options, output)
-    else:
-        lines = run.caption_dataset(load, source, split, limit, options, output)
+    with enough_memory("Lower --chunk or --beams."):
+        if boxes or points:
+            lines = run.caption_image(load, Path(source), boxes, points, options, output)
+        else:
+            lines = run.caption_dataset(load, source, split, limit, options, output)
     typer.echo(printable("\n".join([*lines, f"Wrote {folder}."])))
 
 

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors import SafetensorError
 
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
 from megatron_patch.inference.pictures import not_thin
+from megatron_patch.models.region_captioner.config import require_words
 
 CROPS_PER_CALL = 64
 DESCRIBE = "Describe this image in a few words."  # for a chat model; any other captions unasked
@@ -44,9 +46,10 @@ class Baseline:
             else:
                 self._processor = transformers.AutoImageProcessor.from_pretrained(path, **safely)
                 self._tokenizer = transformers.AutoTokenizer.from_pretrained(path, **safely)
+            require_words(self._tokenizer, path)
             dtype = torch.float32 if torch.device(device).type == "cpu" else _half_type(config)
             self._model = model_class.from_pretrained(path, dtype=dtype).to(device)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             raise UserError(f"Cannot load the captioner {path}: {str(error).strip().splitlines()[0]}") from None
         self._chats = bool(getattr(self._processor, "chat_template", None))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import transformers
+from safetensors import SafetensorError
 
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
@@ -40,7 +41,7 @@ def load_segmenter(path: str, device: torch.device) -> Segmenter:
         sam, report = transformers.SamModel.from_pretrained(
             files, dtype=torch.float32, use_safetensors=True, output_loading_info=True
         )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot load the SAM {path}: {error}") from None
     if report["missing_keys"]:
         raise UserError(f"{path} lacks tensors such as {min(report['missing_keys'])}. Download it again.")

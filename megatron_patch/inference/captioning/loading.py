@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from megatron_patch.errors import UserError
+from megatron_patch.runtime.device import gpu_count
 from megatron_patch.runtime.quiet import silence_expected_warnings
 
 if TYPE_CHECKING:
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
 
 def load_captioner(path: str | Path, device: str = "auto", dtype: torch.dtype = torch.float32) -> "TrainedCaptioner":
     """From an export, a hub id, a checkpoint or a run folder. `dtype` is the language model's."""
+    if str(device).startswith("cuda") and not gpu_count():
+        raise UserError(f'device="{device}", but PyTorch sees no GPU. Use device="cpu", or check the driver.')
     silence_expected_warnings()  # before Megatron is imported
     from megatron_patch.inference.captioning.captioner import TrainedCaptioner, open_captioner
 

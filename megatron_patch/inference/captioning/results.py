@@ -14,6 +14,8 @@ from megatron_patch.data.masks import encode_mask
 from megatron_patch.inference.captioning.picture import draw_regions
 from megatron_patch.inference.captioning.regions import RegionCaption
 
+LONGEST_NAME = 56  #: characters of up to 4 bytes each, in a file name of at most 255
+
 
 @dataclass(frozen=True)
 class Output:
@@ -70,10 +72,10 @@ class Results:
 
 @contextmanager
 def open_results(output: Output, name: str, split: str | None) -> Iterator[Results]:
-    stem = re.sub(r"[^\w.-]+", "_", "-".join(filter(None, (name, split))))
+    stem = re.sub(r"[^\w.-]+", "_", "-".join(filter(None, (name[:LONGEST_NAME], split))))
     while (path := output.folder / f"infer-{stem}.json").exists():  # two datasets whose names differ only in symbols
         stem += "_"
-    with path.open("w", encoding="utf-8") as file:
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:  # an image's name may not be UTF-8
         file.write("[")
         yield Results(output, stem, split, file)
         file.write("\n]\n")

@@ -24,9 +24,10 @@ from megatron_patch.inference.captioning.options import Options
 from megatron_patch.inference.captioning.prompts import checked_box, checked_point
 from megatron_patch.inference.captioning.regions import Captioner
 from megatron_patch.inference.captioning.results import Output, open_results
-from megatron_patch.inference.outputs import progress
+from megatron_patch.inference.outputs import printable, progress
 from megatron_patch.inference.pictures import read_picture
 from megatron_patch.tasks.regions.encoder import read_image, require_regions
+from megatron_patch.tasks.regions.view import clip_box
 
 SUMMARY = "summary.json"
 #: Called once the input has been checked, so that a mistake shows before any weights load.
@@ -57,11 +58,12 @@ def caption_image(
     for point in points:
         checked_point(point, *image.size)
     labels = [(str(number), ()) for number in range(1, len(boxes) + len(points) + 1)]
+    counts = {"images": 1, "regions": len(labels), "boxes_clipped": clipped}
     captioner = load()
     with staged_folder(output.folder) as folder:
         with open_results(replace(output, folder=folder), path.stem, None) as results:
             results.add_image(image, path.name, captioner.each(image, boxes, points, options), labels)
-        write_json(folder / SUMMARY, {path.stem: {"images": 1, "regions": len(labels), "boxes_clipped": clipped}})
+        write_json(folder / SUMMARY, {printable(path.stem): counts})
     lines = [f"{number}. {text}" for number, text in enumerate(results.texts, 1)]
     return lines + [f"Boxes clipped to the image: {clipped}."] * bool(clipped)
 
@@ -94,6 +96,7 @@ def _caption_part(
 ) -> dict[str, Any]:
     references: list[list[str]] = []
     skipped: Counter[str] = Counter()
+    boxes = {"boxes_clipped": 0, "boxes_dropped": 0}  # `shard` leaves none of either, but other writers may
     log = SkipLog()
     indices = range(min(len(dataset), limit or len(dataset)))
     with open_results(output, name, split) as results:
@@ -112,14 +115,20 @@ def _caption_part(
                 skipped += log.count([Skipped(reason, "image", sample, detail)])
                 continue
             own = replace(options, task=options.task or record.task, seed=hash((options.seed, index)))
-            regions = captioner.each(image, [region.box for region in record.regions], (), own)
-            results.add_image(image, record.id, regions, [(region.id, region.phrases) for region in record.regions])
-            references += [list(region.phrases) for region in record.regions]
+            size = image.height, image.width
+            inside = [region for region in record.regions if clip_box(region.box, size)]
+            boxes["boxes_dropped"] += len(record.regions) - len(inside)
+            boxes["boxes_clipped"] += sum(clip_box(region.box, size) != tuple(region.box) for region in inside)
+            regions = captioner.each(image, [region.box for region in inside], (), own)
+            results.add_image(image, record.id, regions, [(region.id, region.phrases) for region in inside])
+            references += [list(region.phrases) for region in inside]
     scores = score(results.texts, references) if references else {}
-    return {"split": split, "images": results.images, "regions": len(references), "skipped": skipped, "scores": scores}
+    counts = {"images": results.images, "regions": len(references), **boxes, "skipped": skipped}
+    return {"split": split, **counts, "scores": scores}
 
 
 def _line(name: str, part: dict[str, Any]) -> str:
     skipped = f", {count} images skipped" if (count := part["skipped"].total()) else ""
+    boxes = "".join(f", {part[key]} {key.replace('_', ' ')}" for key in ("boxes_clipped", "boxes_dropped") if part[key])
     scores = "".join(f"  {metric} {value:.1f}" for metric, value in part["scores"].items())
-    return f"{name}: {part['regions']} regions of {part['images']} images{skipped}.{scores}"
+    return f"{name}: {part['regions']} regions of {part['images']} images{skipped}{boxes}.{scores}"

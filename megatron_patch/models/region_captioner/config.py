@@ -115,8 +115,7 @@ def read_tokenizer(files: Path, text_config: Any) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(files, config=text_config, trust_remote_code=False)
     except Exception as error:  # each backend has its own
         raise UserError(f"Cannot read the tokenizer in {files}: {error}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes when the files are missing
-        raise UserError(f"{files} has no tokenizer. Put the language model's tokenizer files there.")
+    require_words(tokenizer, files)
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer in {files} has no end token. Set eos_token in its tokenizer_config.json.")
     if (highest := max(tokenizer.get_vocab().values())) >= text_config.vocab_size:
@@ -125,6 +124,12 @@ def read_tokenizer(files: Path, text_config: Any) -> Any:
             f"vocab_size={text_config.vocab_size}. Resize the model's embeddings, or use its own tokenizer."
         )
     return tokenizer
+
+
+def require_words(tokenizer: Any, files: Path | str) -> None:
+    """When the files are missing, transformers makes a tokenizer of special tokens alone."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{files} has no tokenizer. Put the language model's tokenizer files there.")
 
 
 def read_architecture(config: CaptionerConfig) -> CaptionerArchitecture:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModel, SamVisionConfig, logging
 from transformers.models.sam.modeling_sam import SamVisionNeck
@@ -32,7 +33,7 @@ def load_encoder(folder: Path) -> tuple[Any, list[float], list[float]]:
         encoder, report = AutoModel.from_pretrained(
             folder, config=config, use_safetensors=True, output_loading_info=True, **_options(config)
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load regions.encoder from {folder}: {str(error).strip().splitlines()[0]}") from None
     if report["missing_keys"]:
         raise UserError(f"{folder} lacks tensors such as {min(report['missing_keys'])}. Download it again.")

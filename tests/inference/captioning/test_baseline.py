@@ -1,3 +1,5 @@
+import os
+import shutil
 import string
 
 import numpy as np
@@ -8,6 +10,9 @@ from PIL import Image
 
 from megatron_patch.errors import UserError
 from megatron_patch.inference.captioning.baseline import DESCRIBE, Baseline, tight_box
+from megatron_patch.inference.captioning.crops import load_segmenter
+from megatron_patch.models.region_captioner.encoders import load_encoder
+from tests.tasks.regions import building
 
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 600, 3), dtype=np.uint8))
 BOXES = [(10, 5, 40, 30), (100, 0, 170, 40), (300, 10, 330, 20)]
@@ -94,6 +99,21 @@ def test_a_captioner_that_takes_no_text(tmp_path):
     decoder.save_pretrained(tmp_path)
     with pytest.raises(UserError, match="gpt2 model, which does not write text about images"):
         Baseline(str(tmp_path), "cpu")
+
+
+def test_incomplete_downloads_are_named(blip, tmp_path):
+    loaders = {
+        blip: lambda folder: Baseline(str(folder), "cpu"),
+        building.sam(): lambda folder: load_segmenter(str(folder), torch.device("cpu")),
+        building.encoder(): load_encoder,
+    }
+    for number, (whole, load) in enumerate(loaders.items()):
+        os.truncate(shutil.copytree(whole, folder := tmp_path / str(number)) / "model.safetensors", 100)
+        with pytest.raises(UserError, match=f"Cannot load .*{folder}"):
+            load(folder)
+    shutil.copytree(blip, tmp_path / "mute", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(UserError, match="has no tokenizer"):  # or every caption would be empty
+        Baseline(str(tmp_path / "mute"), "cpu")
 
 
 def test_tight_boxes():

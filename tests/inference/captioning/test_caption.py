@@ -1,14 +1,20 @@
 import json
+import os
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from PIL import ExifTags, Image
 from pycocotools import mask as coco_masks
 
-from megatron_patch import load_captioner
+from megatron_patch import UserError, load_captioner
 from megatron_patch.cli.main import main
+from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.inference.captioning.baseline import Baseline
 from megatron_patch.inference.captioning.metrics import score
+from megatron_patch.inference.captioning.segmenter import Segmenter
 from tests.tasks.regions import building
 from tests.tasks.regions.reference import Reference
 
@@ -91,6 +97,36 @@ def test_a_dataset_is_captioned_with_its_tasks_and_scored(model, captioner, tmp_
     (summary,) = json.loads((tmp_path / "out/summary.json").read_text()).values()
     assert summary["scores"] == score(texts, references) and summary["scores"]["CIDEr-D"] > 0
     assert len(list(tmp_path.glob("out/*.png"))) == 1
+
+
+def test_a_datasets_bad_boxes_are_clipped_or_dropped_and_counted(model, tmp_path, monkeypatch, capsys):
+    """`shard` removes them, but another writer of shards may not."""
+    (part,) = require_dataset(building.shards(), "train").parts().values()
+    key, record = part.record(0)
+    boxes = [(5, 5, 5, 30), (60, 5, 70, 30), (40, 20, 60, 30), (1, 2, 30, 31)]
+    record = replace(record, regions=tuple(replace(record.regions[0], box=box) for box in boxes))
+    monkeypatch.setattr(type(part), "record", lambda *_: (key, record))
+    assert caption(model, building.shards(), "--split", "train", "--limit", 1, "--out", tmp_path) == 0
+    found = [entry["metadata"]["metadata_input_boxes"] for entry in entries(tmp_path)]
+    assert found == [[40, 20, 50, 30], [1, 2, 30, 31]]
+    assert "2 regions of 1 images, 1 boxes clipped, 2 boxes dropped." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [os.fsdecode(b"caf\xe9.png"), "\U00020000" * 62 + ".png"], ids=["latin-1", "long"])
+def test_an_image_may_have_any_name(name, model, image, tmp_path):
+    assert caption(model, shutil.copy(image, tmp_path / name), "--point", "1,2", "--out", tmp_path / "out") == 0
+    assert entries(tmp_path / "out")[0]["metadata"]["metadata_image_id"] == name
+
+
+def test_a_full_or_missing_gpu_is_named(model, image, tmp_path, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Segmenter, "segment", run_out)
+    assert "Lower --chunk" in caption(model, image, "--point", "1,2", "--out", tmp_path / "out")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UserError, match="sees no GPU"):
+        load_captioner(model, "cuda")
 
 
 def test_points_stand_in_for_boxes(captioner, image):
