@@ -89,7 +89,20 @@ def parts(kind="gpt2", variant="multitask_v2"):
 def captioner(kind="gpt2", variant="multitask_v2"):
     """An untrained export."""
     write_huggingface(open_start(parse_config(parts(kind, variant).split())), folder := new_folder())
-    return add_noise(folder)
+    rewrite_tensors(add_noise(folder), _keep_tokens_apart)
+    return folder
+
+
+def _keep_tokens_apart(tensors):
+    """Makes each token attend mostly to itself in a two-way transformer's first self-attention.
+
+    That one has no residual, so random weights average all tokens into nearly one. Later queries and keys then have
+    gradients that are small differences of large terms, which fp32 rounds by more than 1e-5, in the reference too.
+    """
+    for name in tensors:
+        if name.startswith("mask_decoder.") and name.endswith("layers.0.self_attn.k_proj.weight"):
+            tensors[name] = 2 * tensors[name] + 6 * tensors[name.replace("k_proj", "q_proj")]
+    return tensors
 
 
 def train(run, settings, ranks=1):

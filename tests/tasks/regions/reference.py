@@ -15,9 +15,10 @@ from tests.support import read_tensors
 
 
 class Reference(nn.Module):
-    def __init__(self, folder):
+    def __init__(self, folder, dtype=torch.float32):
         super().__init__()
-        config, self.values = json.loads((folder / "config.json").read_text()), read_tensors(folder)
+        config, self.dtype = json.loads((folder / "config.json").read_text()), dtype
+        self.values = {name: value.to(dtype) for name, value in read_tensors(folder).items()}
         self.design, text = config["design"], transformers.AutoConfig.for_model(**config["text_config"])
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=text)
         self.processor = transformers.SamProcessor(transformers.SamImageProcessor.from_pretrained(folder))
@@ -64,8 +65,8 @@ class Reference(nn.Module):
 
     def prefixes(self, image, task, **prompt):
         inputs = self.processor(image, **prompt, return_tensors="pt")
-        prompt = {name: inputs[name].float() for name in prompt}
-        features = self._features(inputs["pixel_values"])
+        prompt = {name: inputs[name].to(self.dtype) for name in prompt}
+        features = self._features(inputs["pixel_values"].to(self.dtype))
         if self.design["mixer"] == "roi_pool":
             scale = 1 / self.sam.config.vision_config.patch_size
             groups = roi_align(features, list(prompt["input_boxes"]), 6, scale, aligned=True).flatten(2).mT

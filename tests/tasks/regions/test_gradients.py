@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+import torch
 
 from tests.support import gradients
 from tests.tasks.regions import building
@@ -9,24 +10,38 @@ from tests.tasks.regions.reference import Reference
 TP2, PP2 = "parallel.tensor=2 parallel.sequence=true", "parallel.pipeline=2"
 EVERYTHING = "model.unfreeze=[tower,sam,language_model]"
 TRAINED = ("mask_decoder.additional_transformer.", "mask_decoder.caption_tokens.", "task_tokens.", "language_project.")
+ROUNDING = 5e-8  #: absolute; the largest gradients are 0.1 to 1
+WORST, KB = [], []  # TMP
 
 
 @functools.cache
 def reference_gradients(folder):
-    return Reference(folder).gradients(building.rows())
+    """In fp64, so that the rounding is all ours."""
+    return Reference(folder, torch.float64).gradients(building.rows())
 
 
-def compare(folder, settings, ranks):
+def compare(folder, settings, ranks, batches=None):
     """Returns the names of the tensors that train, and of all."""
     expected_loss, expected = reference_gradients(folder)
     loss, found = gradients(
-        f"model.path={folder} data.path={building.shards()} {building.BASE} {settings}".split(), ranks
+        f"model.path={folder} data.path={building.shards()} {building.BASE} {settings}".split(), ranks, batches
     )
     assert loss == pytest.approx(expected_loss, rel=1e-5)
-    # A key's bias has no gradient in theory, so its error is judged against the others' size.
-    floor = 1e-2 * max(expected[name].abs().max() for name in found)
-    errors = {n: (g - expected[n]).abs().max() / expected[n].abs().max().clamp(min=floor) for n, g in found.items()}
-    assert {name: float(error) for name, error in errors.items() if not error <= 1e-5} == {}
+    wrong = {}
+    for name, gradient in found.items():
+        error, size = (gradient - expected[name]).abs().max().item(), expected[name].abs().max().item()
+        # A key's bias cannot change a softmax without rotary positions, so its gradient is only rounding.
+        vanishes = name.endswith("k_proj.bias") and size < ROUNDING
+        if not error <= (ROUNDING if vanishes else 1e-5 * size):  # what the loss does not use must be exactly 0
+            wrong[name] = error, size
+        if size and not vanishes:
+            WORST.append((error / size, name))  # TMP
+        if vanishes:
+            KB.append(max(error, size))  # TMP
+    print("WORST", max(WORST), max(KB, default=0))
+    WORST.clear()
+    KB.clear()  # TMP
+    assert wrong == {}
     return set(found), set(expected)
 
 
@@ -58,6 +73,16 @@ def test_the_loss_and_every_gradient_equal_the_plain_reference(kind, settings, r
         assert names - trained == {"shared_image_embedding.positional_embedding"}
     else:
         assert trained == {name for name in names if name.startswith(TRAINED)}
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("", 2), pytest.param(TP2, 4, marks=pytest.mark.slow)])
+def test_a_data_parallel_rank_without_any_region(layout, ranks):
+    def all_on_the_first(task):
+        batches = task.loader(str(building.shards()), 0, 1).next_step().batches
+        return [*batches, *[None] * len(batches)]
+
+    settings = f"{layout} {EVERYTHING} train.micro_batch_size=2 train.recompute=full parallel.overlap=true"
+    compare(building.captioner(), settings, ranks, all_on_the_first)
 
 
 @pytest.mark.parametrize(
