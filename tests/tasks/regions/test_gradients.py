@@ -11,7 +11,6 @@ TP2, PP2 = "parallel.tensor=2 parallel.sequence=true", "parallel.pipeline=2"
 EVERYTHING = "model.unfreeze=[tower,sam,language_model]"
 TRAINED = ("mask_decoder.additional_transformer.", "mask_decoder.caption_tokens.", "task_tokens.", "language_project.")
 ROUNDING = 5e-8  #: absolute; the largest gradients are 0.1 to 1
-WORST, KB = [], []  # TMP
 
 
 @functools.cache
@@ -34,13 +33,6 @@ def compare(folder, settings, ranks, batches=None):
         vanishes = name.endswith("k_proj.bias") and size < ROUNDING
         if not error <= (ROUNDING if vanishes else 1e-5 * size):  # what the loss does not use must be exactly 0
             wrong[name] = error, size
-        if size and not vanishes:
-            WORST.append((error / size, name))  # TMP
-        if vanishes:
-            KB.append(max(error, size))  # TMP
-    print("WORST", max(WORST), max(KB, default=0))
-    WORST.clear()
-    KB.clear()  # TMP
     assert wrong == {}
     return set(found), set(expected)
 
