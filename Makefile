@@ -12,7 +12,7 @@ demo: .venv/installed
 	$(BIN)/megatron-patch demo
 
 test: .venv/installed $(TRANSFORMERS4)/installed
-	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest $(ARGS)
+	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/installed $(TRANSFORMERS4)/installed
 	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -m slow $(ARGS)

@@ -107,4 +107,4 @@ def test_each_example_recipe_parses_and_one_named_for_a_size_has_that_model(reci
     config = parse_config([str(recipe)])
     assert config != parse_config([])
     if recipe.stem.removesuffix("b").isdecimal():
-        assert f"-{recipe.stem.upper()}-" in config.model.path
+        assert f"-{recipe.stem.upper()}-" in f"{config.model.path}-"

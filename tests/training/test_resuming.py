@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megatron_patch import UserError
-from megatron_patch.checkpoint.manifest import Manifest, saved_checkpoints
+from megatron_patch.checkpoint.manifest import FORMAT_VERSION, Manifest, saved_checkpoints
 from megatron_patch.training.trainer import Trainer
 from tests.support import assert_same_tensors, edit_json, read_metrics, read_tensors, train, write_shards
 from toolkits.kill_and_resume import kill_and_resume
@@ -165,7 +165,7 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(model, chat_sha
 
 def test_a_checkpoint_from_a_later_release_is_not_taken_for_damage(model, chat_shards, unbroken, tmp_path):
     run = rewound_copy(unbroken, tmp_path, 2)
-    edit_json(saved_checkpoints(run)[2] / "checkpoint.json", format_version=2)
+    edit_json(saved_checkpoints(run)[2] / "checkpoint.json", format_version=FORMAT_VERSION + 1)
     with pytest.raises(UserError, match="Upgrade megatron-patch"):
         train(model, chat_shards, run, RUN)
 

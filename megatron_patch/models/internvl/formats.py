@@ -42,12 +42,12 @@ def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSo
             _write_native(earlier, files, in_memory)
         else:
             _write_original(earlier, files)
-    other = redescribed(source, files)
+    other = first_layers(redescribed(source, files), depth)
     other.config.by_columns = source.config.by_columns
     types = renamed_types(source.mapping, source.tensor_types, other.mapping)
     if other.architecture.decoder.tied and not to_native:  # OpenGVLab's class does not tie them again after loading
         types[other.mapping.head] = types[other.mapping.embedding]
-    return first_layers(replace(other, tensor_types=types), depth)
+    return replace(other, tensor_types=types)
 
 
 def adapt(model: Any) -> None:
