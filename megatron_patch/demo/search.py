@@ -111,7 +111,7 @@ def score(export: Path, scenes: list[Scene]) -> tuple[float, float, dict[str, An
         return fmean(each.success and _hits(each.box, scene) for each, scene in zip(results, scenes, strict=True))
 
     first_looks = [result.steps[0].best for result in guided]
-    control = fmean(_hits(look and look.box, scene) for look, scene in zip(first_looks, scenes, strict=True))
+    control = fmean(_hits(look.box if look else None, scene) for look, scene in zip(first_looks, scenes, strict=True))
     more = {
         "targets": len(scenes),
         "patches_with_cues": round(fmean(result.visited for result in guided), 1),

@@ -15,6 +15,9 @@ from PIL import Image
 PATCH, SPOT = 112, 56
 SIDE = 4 * PATCH
 TOWEL_SIDES = (22, 27)
+#: A spot is 2 x 2 cells of the locator's grid. This tiny model splits its confidence between them if a towel is centred
+#: where they meet, so centres keep this far from there.
+OFF_CENTRE = 5
 GROUND = (50, 50, 65)
 PLACES = {"sand": (200, 170, 50), "grass": (20, 130, 30), "clay": (160, 45, 20)}
 PLACE_SHAPES = ((3, 3), (4, 2), (2, 4))  #: in spots
@@ -66,7 +69,7 @@ def draw(wanted: str, rng: random.Random) -> tuple[np.ndarray, list[tuple[str, B
             continue
         colour = wanted if spot == target else rng.choice(list(COLOURS))
         width, height = rng.randint(*TOWEL_SIDES), rng.randint(*TOWEL_SIDES)
-        x, y = spot[0] + rng.randint(1, SPOT - width - 1), spot[1] + rng.randint(1, SPOT - height - 1)
+        x, y = spot[0] + _offset(width, rng), spot[1] + _offset(height, rng)
         towel, shade = pixels[y : y + height, x : x + width], np.array(_varied(COLOURS[colour], rng))
         if spot == target or (colour != wanted and rng.random() < STRIPED):
             towel[y % 2 :: 2], towel[1 - y % 2 :: 2] = shade, 255
@@ -97,6 +100,10 @@ def write_instances(path: Path, scenes: list[Scene]) -> None:
         "categories": [{"id": number, "name": name} for number, name in enumerate(names)],
     }
     path.write_text(json.dumps(content), encoding="utf-8")
+
+
+def _offset(length: int, rng: random.Random) -> int:
+    return rng.choice([at for at in range(1, SPOT - length) if abs(at + (length - SPOT) / 2) >= OFF_CENTRE])
 
 
 def _lay_out_places(rng: random.Random) -> dict[str, Box]:
