@@ -19,7 +19,7 @@ from megatron_patch.models.region_captioner.design import new_design
 from megatron_patch.models.region_captioner.encoders import load_encoder
 from megatron_patch.models.region_captioner.front import Front
 from megatron_patch.models.region_captioner.mapping import LANGUAGE, STORED, stored_name
-from megatron_patch.models.source import ModelSource
+from megatron_patch.models.source import ModelSource, read_transformers_config
 from megatron_patch.models.weights import stores_own_head
 
 #: Where SAM holds its frequencies. Files may have them under either name, or both.
@@ -32,7 +32,7 @@ def assemble(config: Config) -> ModelSource:
             raise UserError(f"model.{key} does not apply to a model around SAM. Remove the key.")
     design, files = new_design(config.regions), scratch_folder()
     vision, language = str(config.model.vision), str(config.model.language)
-    sam_config = _read_config(sam_files := fetch(vision, weights=False))
+    sam_config = read_transformers_config(sam_files := fetch(vision, weights=False))
     text_config = _read_language_config(language_files := fetch(language, weights=False))
     read_tokenizer(language_files, text_config).save_pretrained(files)
     read_processor(sam_files, sam_config).save_pretrained(files)
@@ -57,13 +57,6 @@ def assemble(config: Config) -> ModelSource:
     return assembled(files, tensors | _fresh_tensors(files, config.train.seed))
 
 
-def _read_config(files: Path) -> Any:
-    try:
-        return transformers.AutoConfig.from_pretrained(files, trust_remote_code=False)
-    except Exception as error:  # its validators raise many types
-        raise UserError(f"transformers cannot read {files / 'config.json'}: {error}") from None
-
-
 def _read_language_config(files: Path) -> Any:
     stored = read_json(files / "config.json")
     decoder_for(kind := stored.get("model_type"))
@@ -71,7 +64,7 @@ def _read_language_config(files: Path) -> Any:
         raise UserError(f"transformers has no {kind} model to write captions with. Choose another model.language.")
     if stored.get("quantization_config"):
         raise UserError(f"{files} is quantised. Give the unquantised model as model.language.")
-    return _read_config(files)
+    return read_transformers_config(files)
 
 
 def _as_json(config: Any) -> dict[str, Any]:

@@ -83,9 +83,10 @@ def serving_note(source: ModelSource) -> str | None:
     assert adapter is not None
     hosts = linear_modules(mapping)
     adapted = dict.fromkeys(part_of(hosts[module].key, mapping) for module in adapter.modules)
+    whole = dict.fromkeys(part_of(key, mapping) for key in adapter.trained)
     touched = [
         *(f"LoRA on the {part}" for part in adapted if part != "decoder"),
-        *(f"trained weights of the {part}" for part in dict.fromkeys(part_of(k, mapping) for k in adapter.trained)),
+        *([f"trained weights of the {', '.join(whole)}"] if whole else []),
         *(["new tokens"] if source.new_tokens else []),
     ]
     notes = []
