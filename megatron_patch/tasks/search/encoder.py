@@ -84,7 +84,7 @@ class SearchTaskEncoder(ChatTaskEncoder):
         sample = super().add_pixels(piece, {piece.query.image.member: crop})
         ((image_start, visual),) = piece.spans
         if owl := self._shape.encoder_config:
-            view = resize(crop, [owl["image_size"]] * 2, InterpolationMode.BICUBIC, antialias=True).contiguous()
+            view = resize(crop, [owl.image_size] * 2, InterpolationMode.BICUBIC, antialias=True).contiguous()
         else:
             view = token_grid(visual, self._shape.by_columns)
         state = int(np.flatnonzero(sample.target == self._shape.token_id)[-1])

@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from megatron_patch.config.locator import LocatorConfig
@@ -50,14 +50,15 @@ def training_queries(record: Record, config: LocatorConfig, rng: random.Random) 
                 elif absent:
                     subject = _Subject((rng.choice(absent),), ())
             window = _window_on(rng.choice(shown.regions).box, record.images[0], zoom, rng)
-        queries.append(_query(record, rng.choice(subject.names), subject.regions, window, config, rng))
+        queries.append(_query(record, rng.choice(subject.names), window, config, rng))
     return queries
 
 
 def validation_queries(record: Record, config: LocatorConfig, rng: random.Random) -> list[Query]:
-    """Every name, on the whole image."""
-    window, subjects = _whole(record.images[0]), _subjects(record, config)
-    return [_query(record, name, each.regions, window, config, rng) for each in subjects for name in each.names]
+    """Every name once, on the whole image. No box is left out, or finding that one would count as a miss."""
+    names = dict.fromkeys(name for subject in _subjects(record, config) for name in subject.names)
+    unlimited = replace(config, max_boxes=len(record.regions))
+    return [_query(record, name, _whole(record.images[0]), unlimited, rng) for name in names]
 
 
 def _subjects(record: Record, config: LocatorConfig) -> list[_Subject]:
@@ -93,9 +94,8 @@ def _window_on(box: Corners, image: ImageEntry, zoom: float, rng: random.Random)
     return left, top, right, bottom
 
 
-def _query(
-    record: Record, name: str, regions: tuple[Region, ...], window: Window, config: LocatorConfig, rng: random.Random
-) -> Query:
+def _query(record: Record, name: str, window: Window, config: LocatorConfig, rng: random.Random) -> Query:
+    regions = [region for region in record.regions if name.lower() in map(str.lower, region.phrases)]
     left, top, right, bottom = window
     width, height = right - left, bottom - top
     boxes, shown = [], []

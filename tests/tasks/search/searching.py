@@ -92,6 +92,13 @@ def encode(encoder, dataset, indices):
     return [each for n in indices for each in encode_record(encoder, dataset.record(n)[1], dataset.members(n))]
 
 
+def assert_near(actual, expected, name=""):
+    """To 1e-5 of the expected tensor's own largest entry."""
+    actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
+    assert actual.shape == expected.shape, name
+    assert (actual - expected).abs().max() <= 1e-5 * expected.abs().max(), name
+
+
 def giou(a, b):
     (ax0, ay0, ax1, ay1), (bx0, by0, bx1, by1) = ((x - w / 2, y - h / 2, x + w / 2, y + h / 2) for x, y, w, h in (a, b))
     both = max(min(ax1, bx1) - max(ax0, bx0), 0) * max(min(ay1, by1) - max(ay0, by0), 0)

@@ -21,6 +21,8 @@ LAYOUTS = {
     "tp2_sp": (2, "parallel.tensor=2 parallel.sequence=true"),
     "pp2": (2, "parallel.pipeline=2"),
     "dp2": (2, "parallel.overlap=true"),
+    "tp2": (2, "parallel.tensor=2"),
+    "pp2_recompute": (2, "parallel.pipeline=2 train.recompute=full"),
     "vpp2": (2, "parallel.pipeline=2 parallel.virtual_pipeline=2"),
     "tp2_sp_pp2": (4, "parallel.tensor=2 parallel.sequence=true parallel.pipeline=2"),
 }
@@ -116,6 +118,7 @@ def test_one_process_matches_transformers_with_the_heads(kind, step, locators, s
         *(slow(kind, WHOLE_MODEL, "tp2_sp_pp2") for kind in ("qwen3", "owl")),
         *(slow("internvl_v1", ADAPTED, layout) for layout in ("tp2_sp_pp2", "dp2")),
         slow("owl", WHOLE_MODEL, "dp2"),
+        *(slow("qwen", f"{ADAPTED} model.unfreeze=[projector]", layout) for layout in ("tp2", "pp2_recompute")),
     ],
 )
 def test_each_layout_matches_one_process(kind, tuning, layout, step):

@@ -12,7 +12,7 @@ from megatron_patch.inference.locating import load_locator
 from megatron_patch.models.locator.shape import LocatorShape
 from megatron_patch.tasks.search.encoder import SearchTaskEncoder
 from tests.data.families import family
-from tests.tasks.search.searching import encode_record
+from tests.tasks.search.searching import assert_near, encode_record
 
 CPU = torch.device("cpu")
 
@@ -32,8 +32,8 @@ def test_with_owl_vit_the_detector_is_transformers_own(locators, owl):
     (expected,) = processor.post_process_object_detection(output, threshold=0, target_sizes=[(70, 120)])
     order = expected["scores"].argsort(descending=True)
     boxes = expected["boxes"][order].numpy().clip(0, [120, 70, 120, 70])
-    np.testing.assert_allclose(found.confidences, expected["scores"][order], atol=1e-5)
-    np.testing.assert_allclose(found.boxes, np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), atol=1e-3)
+    assert_near(found.confidences, expected["scores"][order])
+    assert_near(found.boxes, np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]))
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "original", "native"])

@@ -6,7 +6,7 @@ from megatron_patch.models.locator.module import Prediction
 from megatron_patch.tasks.search.loss import term_counts, term_sums
 from megatron_patch.tasks.search.measures import measure
 from megatron_patch.tasks.search.targets import PackedMask, Target
-from tests.tasks.search.searching import mean_terms
+from tests.tasks.search.searching import assert_near, mean_terms
 
 ZERO = torch.zeros(())
 
@@ -39,7 +39,8 @@ def test_each_term_and_its_gradient_match_the_formula(seed):
             torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
             for value in (actual, expected)
         )
-        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
+        for pair in zip(ours, theirs, strict=True):
+            assert_near(*pair, name)
 
 
 def test_more_boxes_than_cells_and_a_diverged_model_do_not_crash():

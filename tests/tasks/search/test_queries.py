@@ -62,6 +62,15 @@ def test_absent_things_get_an_empty_mask_only_where_the_data_has_masks():
         assert {(q.name, q.window) for q in draw(image, 30, absent=0, zooms=[1])} == {("cat", (0, 0, 200, 100))}
 
 
+def test_a_name_finds_every_instance_that_has_it_whatever_their_other_names():
+    cups = region((0, 0, 50, 50), "cup"), region((100, 0, 150, 50), "Cup", "mug")
+    image = record("instances", *cups, absent=("MUG",))
+    asked = {(query.name.lower(), len(query.boxes), len(query.masks)) for query in draw(image, 40, zooms=[1])}
+    assert asked == {("cup", 2, 2), ("mug", 1, 1)}
+    validated = validation_queries(image, LocatorConfig(max_boxes=1), random.Random(0))
+    assert [(query.name, len(query.boxes)) for query in validated] == [("cup", 2), ("mug", 1)]
+
+
 def test_limits_crowds_and_skipped_names():
     people = [region((n, 0, n + 5, 5), "person") for n in range(7)]
     crowd = region((100, 50, 200, 100), "person", crowd=True)

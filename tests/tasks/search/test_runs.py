@@ -37,7 +37,7 @@ from tests.support import (
     run_settings,
     train,
 )
-from tests.tasks.search.searching import SMALL, encode
+from tests.tasks.search.searching import SMALL, assert_near, encode
 
 CPU = torch.device("cpu")
 STEPS = "train.steps=4 train.global_batch_size=2 run.save_every=2 run.export=last"
@@ -112,20 +112,22 @@ def test_boxes_and_heat_maps_agree_before_and_after_merging(
     confidences, order = logits.sigmoid().sort(descending=True)
     centres, sizes = boxes[order].split(2, dim=1)
     first, last = ((centres + side * sizes / 2).clamp(0, 1) * torch.tensor([84, 112]) for side in (-1, 1))
-    heat = resize_heat(heat, (112, 84))
     for model in (tmp_path / "export", checkpoint):
         locator, maps = load_locator(str(model), torch.float32, CPU), []
         locator.locator.heat.register_forward_hook(lambda _, __, logits, maps=maps: maps.append(logits[0]))
         found = locator.locate(Image.open(search_shards.parent / "b.png"), "The left one")
-        np.testing.assert_allclose(found.confidences, confidences, rtol=1e-4)
-        np.testing.assert_allclose(found.boxes, torch.cat([first, last - first], dim=1), atol=1e-3)
-        np.testing.assert_allclose(maps[0], outputs[2], atol=1e-5)  # before the clamp, which may leave only zeros
-        np.testing.assert_allclose(found.heat, heat.clamp(min=0), atol=1e-5)
+        assert_near(found.confidences, confidences)
+        assert_near(found.boxes, torch.cat([first, last - first], dim=1))
+        assert_near(maps[0], heat)  # before the clamp, which may leave only zeros
+        assert_near(found.heat, resize_heat(maps[0], (112, 84)).clamp(min=0))
 
 
 def test_the_export_is_a_plain_chat_model_with_the_logits_of_its_adapter(run, base):
     export = run / "hf"
-    assert read_tensors(export).keys() == read_tensors(base).keys()
+    ours, theirs = read_tensors(export), read_tensors(base)
+    assert ours.keys() == theirs.keys()
+    changed = {name.split(".")[-2] for name, value in theirs.items() if not torch.equal(ours[name], value)}
+    assert changed == {"q_proj", "v_proj", "embed_tokens", "lm_head"}  # Megatron holds the keys in the same matrix
     assert not any("lora" in name.lower() for name in read_tensors(export / "locator"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(export)
     token_id = read_json(export / "locator.json")["token_id"]
@@ -138,7 +140,7 @@ def test_the_export_is_a_plain_chat_model_with_the_logits_of_its_adapter(run, ba
     with torch.no_grad():
         before = load(base)(ids).logits
         unmerged = peft.PeftModel.from_pretrained(load(base), run / "adapter").eval()(ids).logits
-        torch.testing.assert_close(merged(ids).logits, unmerged, atol=1e-5, rtol=1e-5)
+        assert_near(merged(ids).logits, unmerged)
     assert (unmerged - before)[:, :-2, :token_id].abs().max() > 0.01
 
 
@@ -228,6 +230,21 @@ def test_a_grid_that_would_include_padding_is_refused(noisy_models, search_shard
     edit_json(untiled / "config.json", dynamic_image_size=False)
     with pytest.raises(UserError, match="pad_to_square=false"):
         train(untiled, search_shards, tmp_path / "run", "train.task=search data.pad_to_square=true")
+
+
+@pytest.mark.parametrize(
+    "damage", [{"hidden_size": "x"}, {"patch_size": 0}, {"num_attention_heads": 3}, {"hidden_act": "none"}]
+)
+def test_damaged_owl_vit_sizes_are_refused(damage, owl, base, locators, tmp_path):
+    (key,) = damage
+    config = shutil.copytree(owl, tmp_path / "owl") / "config.json"
+    edit_json(config, vision_config=read_json(config)["vision_config"] | damage)
+    with pytest.raises(UserError, match=f"config.json is damaged.*{key}"):
+        open_start(parse_config([f"model.path={base}", *SMALL, f"locator.encoder={config.parent}"]))
+    stored = shutil.copytree(locators("owl"), tmp_path / "hf") / "locator.json"
+    edit_json(stored, encoder_config=read_json(stored)["encoder_config"] | damage)
+    with pytest.raises(UserError, match=f"locator.json is damaged.*{key}"):
+        load_locator(str(stored.parent), torch.float32, CPU)
 
 
 def test_an_owl_vit_without_safetensors_is_refused_with_the_remedy(owl, base, search_shards, tmp_path):
