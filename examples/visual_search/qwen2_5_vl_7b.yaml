@@ -3,7 +3,7 @@ model:
   path: Qwen/Qwen2.5-VL-7B-Instruct
   unfreeze: [embeddings, head]
 locator:
-  encoder: google/owlvit-base-patch16  # null takes the grid from Qwen's own tower
+  encoder: google/owlvit-base-patch32  # null takes the grid from Qwen's own tower
   skip_names: ["*-other", "*-stuff", "ceiling-*", "floor-*", "wall-*", "window-*"]  # COCO-Stuff's hyphenated classes
 data:
   path: data/blend.yaml

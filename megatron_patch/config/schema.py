@@ -14,6 +14,7 @@ from megatron_patch.errors import UserError
 Precision = Literal["bf16", "fp32"]
 Recompute = Literal["none", "selective", "full"]
 Part = str  #: such as tower, projector, decoder, embeddings or head, or a module's name in transformers
+TASK_SECTIONS = {"regions": "regions", "search": "locator"}  #: the keys that only one task reads
 
 
 @dataclass

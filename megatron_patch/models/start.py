@@ -7,7 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter
-from megatron_patch.config.schema import Config, ModelConfig
+from megatron_patch.config.schema import TASK_SECTIONS, Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.locate import locate
@@ -43,6 +43,10 @@ def check_keys_fit(source: ModelSource, config: Config) -> None:
     lora, task = config.lora, source.location.task
     if config.train.task not in (None, task):
         raise UserError(f"train.task={config.train.task}, but this model is one for the {task} task. Remove the key.")
+    for other, section in TASK_SECTIONS.items():
+        if other != task and getattr(config, section) != getattr(Config(), section):
+            remedy = "Set train.task=search" if other == "search" else "Give a SAM as model.vision"
+            raise UserError(f"The {section} keys have no effect on the {task} task. {remedy}, or remove them.")
     if source.adapter:
         check_adapter_keys(source, config)
     elif lora.rank:

@@ -18,7 +18,7 @@ from megatron_patch.checkpoint.manifest import (
     saved_checkpoints,
 )
 from megatron_patch.config.data import TILE_KEYS
-from megatron_patch.config.schema import Config
+from megatron_patch.config.schema import TASK_SECTIONS, Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside
 from megatron_patch.models.locate import locate
@@ -41,7 +41,6 @@ START_KEYS = (
     "lora.path",
 )
 MODEL_KEYS = ("model.freeze", "model.unfreeze", "model.unfreeze_tower_blocks", *START_KEYS)
-TASK_SECTIONS = {"regions": "regions", "search": "locator"}
 SAMPLED_BYTES = 1 << 20
 
 

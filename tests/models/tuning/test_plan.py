@@ -102,3 +102,9 @@ def test_new_tokens_reach_a_tokenizer_and_config_that_transformers_saved(noisy_m
     assert json.loads((tmp_path / "export/config.json").read_text())["text_config"]["vocab_size"] == 310
     head = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "export").lm_head.weight
     torch.testing.assert_close(head[270:], head[:270].mean(dim=0).expand(40, -1))
+
+
+@pytest.mark.parametrize("key", ["locator.max_boxes=3", "regions.per_image=3"])
+def test_another_tasks_keys_are_refused(noisy_models, key):
+    with pytest.raises(UserError, match="no effect on the chat task"):
+        plan(noisy_models("qwen2_5_vl"), key)
