@@ -27,4 +27,4 @@ def locate_start(config: Config) -> Location:
     from megatron_patch.models.start import open_start  # it imports Megatron
 
     model = replace(model, init=model.init if model.vision else "random", projector=None)
-    return open_start(replace(config, model=model, lora=LoraConfig(path=adapter), train=Config().train)).location
+    return open_start(Config(model, config.data, lora=LoraConfig(path=adapter), regions=config.regions)).location
