@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,11 @@ def set_aside(path: Path, label: str) -> Path:
     """Renames it to NAME.LABEL, with a number if that is taken."""
     names = (path.with_name(f"{path.name}.{label}{number if number > 1 else ''}") for number in itertools.count(1))
     return path.rename(next(name for name in names if not name.exists()))
+
+
+def remove_matching(folder: Path, patterns: Iterable[str]) -> None:
+    for file in {file for pattern in patterns for file in folder.glob(pattern)}:
+        file.unlink()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -69,6 +69,10 @@ class TrainConfig:
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     task: Literal["chat", "regions", "search"] | None = None  #: by default the model's own
 
+    def check_task(self, own: str) -> None:
+        if self.task not in (None, own):
+            raise UserError(f"train.task={self.task}, but this model is one for the {own} task. Remove the key.")
+
 
 @dataclass
 class OptimizerConfig:

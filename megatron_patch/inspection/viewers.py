@@ -1,7 +1,6 @@
 """Chooses the task's encoder from the model, as training does."""
 
 from megatron_patch.config.schema import Config
-from megatron_patch.errors import UserError
 from megatron_patch.inspection.chat import ChatViewer
 from megatron_patch.inspection.views import Viewer
 from megatron_patch.models.describing import locate_start
@@ -14,8 +13,7 @@ def open_viewer(config: Config, training: bool) -> Viewer:
     """Without `training`, samples are shown as validation sees them."""
     location = locate_start(config)
     task = "search" if config.train.task == "search" and location.task == "chat" else location.task
-    if config.train.task not in (None, task):
-        raise UserError(f"train.task={config.train.task}, but this model is one for the {task} task. Remove the key.")
+    config.train.check_task(task)
     if task == "regions":
         return _region_viewer(location, config, training)
     inputs = location.family.inputs(location.files, config.data)

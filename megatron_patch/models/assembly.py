@@ -13,10 +13,11 @@ from megatron_patch.checkpoint.huggingface import Patches, SafetensorsFolder, St
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
+from megatron_patch.models.decoders.registry import decoder_for, name_in_rules
 from megatron_patch.models.locate import Location
 from megatron_patch.models.registry import family_of
 from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, read_config, untied
-from megatron_patch.models.weights import Routed, StoredWeights, check_tensors
+from megatron_patch.models.weights import Routed, StoredWeights, check_tensors, stores_own_head
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Supplied:
         if isinstance(each, Borrowed):
             return each.folder.read(each.name, region)
         return each.detach().reshape(as_rows(tuple(each.shape)))[region]
+
+
+def borrow_language(folder: SafetensorsFolder, model_type: str) -> tuple[dict[str, Borrowed], bool]:
+    """A language model's tensors under the names in its rules, and whether its head differs from its embedding."""
+    decoder, names = decoder_for(model_type), {name: name_in_rules(model_type, name) for name in folder.tensors}
+    tables = Mapping([], decoder.EMBEDDING, lambda name: names[name] or name, head=decoder.HEAD)
+    return {usual: Borrowed(folder, name) for name, usual in names.items() if usual}, stores_own_head(folder, tables)
 
 
 def scratch_folder() -> Path:

@@ -41,8 +41,7 @@ def open_start(config: Config, layers: int | None = None, probing: bool = False)
 def check_keys_fit(source: ModelSource, config: Config) -> None:
     """What a model stores need not be said again, but must not be contradicted."""
     lora, task = config.lora, source.location.task
-    if config.train.task not in (None, task):
-        raise UserError(f"train.task={config.train.task}, but this model is one for the {task} task. Remove the key.")
+    config.train.check_task(task)
     for other, section in TASK_SECTIONS.items():
         if other != task and getattr(config, section) != getattr(Config(), section):
             remedy = "Set train.task=search" if other == "search" else "Give a SAM as model.vision"

@@ -79,6 +79,11 @@ def open_dataset(
     return RepeatedBlend(path.name, parts, list(map(_samples_per_pass, entries, parts.values())))
 
 
+def held_out_split(data: str | Path, swap_red_blue: bool | None = None) -> str | None:
+    """val if it has samples, or else test."""
+    return next((name for name in ("val", "test") if open_dataset(data, name, swap_red_blue) is not None), None)
+
+
 def _free_name(name: str, taken: Container[str]) -> str:
     numbered = (f"{name} ({number})" for number in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)

@@ -10,8 +10,9 @@ import torch
 from torchvision.transforms.v2.functional import to_pil_image
 
 from megatron_patch.data.annotations import as_dataset, is_annotation_file
+from megatron_patch.data.browsing import as_skip
 from megatron_patch.data.datasets.base import Dataset
-from megatron_patch.data.datasets.opening import open_dataset, require_dataset
+from megatron_patch.data.datasets.opening import held_out_split, require_dataset
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.skips import Skip, SkipLog, Skipped, describe
 from megatron_patch.errors import UserError
@@ -74,7 +75,7 @@ def caption_dataset(
     """Without a `split`: all rows of an annotation file, or else a dataset's val split, or else its test split."""
     whole_file = split is None and is_annotation_file(data)
     with as_dataset(data, split="test" if whole_file else None) as shards:
-        split = split or next((name for name in ("val", "test") if open_dataset(shards, name) is not None), None)
+        split = split or held_out_split(shards)
         if split is None:
             raise UserError(f"{data} has no val or test split. To caption its training samples, add --split train.")
         parts = require_dataset(shards, split).parts()
@@ -109,10 +110,8 @@ def _caption_part(
                 entry = record.images[0]
                 image = to_pil_image(read_image(dataset.members(index), entry.member, (entry.height, entry.width)))
             except (Skip, MediaError) as error:
-                reason, detail = (
-                    (error.reason, error.detail) if isinstance(error, Skip) else ("bad_media", f"a file {error}")
-                )
-                skipped += log.count([Skipped(reason, "image", sample, detail)])
+                skip = as_skip(error)
+                skipped += log.count([Skipped(skip.reason, "image", sample, skip.detail)])
                 continue
             own = replace(options, task=options.task or record.task, seed=hash((options.seed, index)))
             size = image.height, image.width

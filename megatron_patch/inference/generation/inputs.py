@@ -6,7 +6,7 @@ from pathlib import Path
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.annotations import is_annotation_file
 from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples
-from megatron_patch.data.datasets.opening import open_dataset, require_dataset
+from megatron_patch.data.datasets.opening import held_out_split, require_dataset
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.row import Row, Source
@@ -22,7 +22,7 @@ def rows_of(data: str, split: str | None, media_roots: Sequence[Path], config: D
         return AnnotationSamples(Path(data).name, sources, media_roots, needs_answers=False)
     if media_roots:
         raise UserError(f"--media-root is for an annotation file, and {data} is none. Leave it out.")
-    split = split or next((name for name in ("val", "test") if open_dataset(data, name, config.swap_red_blue)), None)
+    split = split or held_out_split(data, config.swap_red_blue)
     if split is None:
         raise UserError(f"{data} has no val or test split. To answer its training samples, add --split train.")
     return DatasetSamples(require_dataset(data, split, config.swap_red_blue))

@@ -6,30 +6,37 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder, apply_patches, fetch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, write_json
-from megatron_patch.models.assembly import Borrowed, Supplied, patched_files, redescribed, renamed_types
+from megatron_patch.files import read_json, remove_matching, write_json
+from megatron_patch.models.assembly import (
+    Borrowed,
+    Supplied,
+    borrow_language,
+    patched_files,
+    redescribed,
+    renamed_types,
+)
 from megatron_patch.models.common.mapping import Mapping, prefixed
 from megatron_patch.models.common.processor import IMAGE_FILE, Keys, reading_files
-from megatron_patch.models.decoders.registry import decoder_for, name_in_rules
+from megatron_patch.models.decoders.registry import decoder_for
 from megatron_patch.models.internvl import styles
 from megatron_patch.models.internvl.changes import change, check_tile_size, resized_positions
 from megatron_patch.models.internvl.config import InternViTShape, read_architecture, read_config
 from megatron_patch.models.internvl.config_keys import language_kind, native_language_keys, native_model_keys
 from megatron_patch.models.internvl.encoders import Encoder, read_encoder
-from megatron_patch.models.internvl.input_settings import NORMALISATIONS, choice
+from megatron_patch.models.internvl.input_settings import choice
 from megatron_patch.models.internvl.mapping import NATIVE_PROJECTOR, build_mapping, projector_rules, tower_rules
 from megatron_patch.models.internvl.native_files import drop_tokenizer_code, finish_native_files, write_files
-from megatron_patch.models.internvl.processor_files import native_files
+from megatron_patch.models.internvl.processor_files import native_files, stored_statistics
 from megatron_patch.models.internvl.tiling import MERGE
 from megatron_patch.models.internvl.tokenizer import load_tokenizer
 from megatron_patch.models.locate import Location
 from megatron_patch.models.registry import family_of
-from megatron_patch.models.source import ModelSource
+from megatron_patch.models.source import ModelSource, untied
 from megatron_patch.models.tuning.tokens import add_tokens
-from megatron_patch.models.weights import StoredWeights, check_tensors, stores_own_head
+from megatron_patch.models.weights import StoredWeights, check_tensors
 
 TOKENS = (
     styles.IMAGE_START,
@@ -56,8 +63,7 @@ def assemble(config: Config) -> ModelSource:
         raise UserError(f"{language} is quantised. Give the unquantised model as model.language.")
     tower = encoder.keys | {"image_size": [_tile_size(encoder, keys.image_size)] * 2}
     files, described = patched_files(language, {}), native_model_keys(tower, native_language_keys(text))
-    for file in [file for pattern in ("*.py", "README.md", "chat_template.*") for file in files.glob(pattern)]:
-        file.unlink()
+    remove_matching(files, ("*.py", "README.md", "chat_template.*"))
     write_json(files / "config.json", described)
     read_architecture(read_config(files))  # refuses before the large downloads
     with reading_files(language):
@@ -96,21 +102,20 @@ def _template(language: Path, wanted: str | None) -> tuple[str, styles.Style | N
 
 def _processor_files(vision: Path, tower: Keys, template: str) -> dict[str, Keys | str]:
     stored = read_json(vision / IMAGE_FILE) if (vision / IMAGE_FILE).exists() else {}
-    mean, std = NORMALISATIONS["imagenet"]
-    mean, std = tuple(stored.get("image_mean", mean)), tuple(stored.get("image_std", std))
+    mean, std = stored_statistics(stored)
     return native_files(tower["image_size"][0], tower["patch_size"][0], mean, std, template)
 
 
 def _borrow_weights(files: Path, encoder: Encoder, kind: str, run: Config) -> ModelSource:
     """Each part's tensors are read under that part's own names."""
     vision, language = (SafetensorsFolder(fetch(str(p), weights=True)) for p in (run.model.vision, run.model.language))
-    decoder, names = decoder_for(kind), {name: name_in_rules(kind, name) for name in language.tensors}
-    if stores_own_head(language, Mapping([], decoder.EMBEDDING, lambda name: names[name] or name, head=decoder.HEAD)):
-        stored, untied = read_json(files / "config.json"), {"tie_word_embeddings": False}
-        write_json(files / "config.json", stored | untied | {"text_config": stored["text_config"] | untied})
+    decoder = decoder_for(kind)
+    borrowed, has_own_head = borrow_language(language, kind)
+    if has_own_head:
+        apply_patches(files, {"config.json": untied(files)})
     architecture = read_architecture(config := read_config(files))
     tower = architecture.tower
-    tensors: Tensors = {LANGUAGE + usual: Borrowed(language, name) for name, usual in names.items() if usual}
+    tensors: Tensors = {LANGUAGE + name: tensor for name, tensor in borrowed.items()}
     tensors |= _encoder_tensors(vision, encoder, tower.side)
     tensors |= _fresh_projector(tower, run.train.seed, config.dtype or torch.float32)
     rules = [

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_patch.checkpoint.huggingface import apply_patches
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, write_json
+from megatron_patch.files import read_json, remove_matching, write_json
 from megatron_patch.models.assembly import as_exported, patched_files, redescribed, renamed_types
 from megatron_patch.models.common.processor import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, read_template, reading_files
 from megatron_patch.models.internvl.changes import with_tile_size
@@ -35,8 +35,7 @@ def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSo
     depth = max(source.architecture.decoder.layers, source.architecture.tower.layers)  # it may have been cut
     named, source = source.location.files, with_tile_size(as_exported(source))
     earlier, files = source.location.files, patched_files(source.location.files, {})
-    for file in [file for pattern in _OF_ONE_FORMAT for file in files.glob(pattern)]:
-        file.unlink()
+    remove_matching(files, _OF_ONE_FORMAT)
     with reading_files(named):
         if to_native:
             _write_native(earlier, files, in_memory)

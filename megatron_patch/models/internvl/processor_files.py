@@ -42,9 +42,7 @@ class OriginalFiles:
             thumbnail=bool(config.get("use_thumbnail")),
             pad_to_square=bool(config.get("pad2square")),
         )
-        stored = processor.read_stored(folder).get(IMAGE_FILE, {})
-        mean, std = NORMALISATIONS["imagenet"]
-        mean, std = tuple(stored.get("image_mean", mean)), tuple(stored.get("image_std", std))
+        mean, std = stored_statistics(processor.read_stored(folder).get(IMAGE_FILE, {}))
         self.settings = InputSettings(tiling, mean, std, config.get("template"))
 
     def patches(self, run: InputSettings) -> dict[str, Keys]:
@@ -105,6 +103,12 @@ class NativeFiles:
 
 
 _RESCALING = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
+
+
+def stored_statistics(image_processor: Keys) -> tuple[Triple, Triple]:
+    """Its mean and deviation, or else ImageNet's."""
+    mean, std = NORMALISATIONS["imagenet"]
+    return tuple(image_processor.get("image_mean", mean)), tuple(image_processor.get("image_std", std))
 
 
 def native_processor_files(folder: Path) -> dict[str, Keys | str]:

@@ -11,16 +11,14 @@ from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
-from megatron_patch.models.assembly import Borrowed, assembled, scratch_folder
-from megatron_patch.models.common.mapping import Mapping
-from megatron_patch.models.decoders.registry import decoder_for, name_in_rules
+from megatron_patch.models.assembly import Borrowed, assembled, borrow_language, scratch_folder
+from megatron_patch.models.decoders.registry import decoder_for
 from megatron_patch.models.region_captioner.config import MODEL_TYPE, read_config, read_processor, read_tokenizer
 from megatron_patch.models.region_captioner.design import new_design
 from megatron_patch.models.region_captioner.encoders import load_encoder
 from megatron_patch.models.region_captioner.front import Front
 from megatron_patch.models.region_captioner.mapping import LANGUAGE, STORED, stored_name
 from megatron_patch.models.source import ModelSource, read_transformers_config
-from megatron_patch.models.weights import stores_own_head
 
 #: Where SAM holds its frequencies. Files may have them under either name, or both.
 _FREQUENCIES = ("shared_image_embedding.positional_embedding", "prompt_encoder.shared_embedding.positional_embedding")
@@ -81,10 +79,10 @@ def _sam_tensors(folder: SafetensorsFolder, config: Any) -> dict[str, Borrowed]:
 
 def _language_tensors(folder: SafetensorsFolder, config: Any) -> dict[str, Borrowed]:
     """Like transformers, it unties `config` if the files hold a head that differs from the embedding."""
-    decoder, names = decoder_for(config.model_type), {n: name_in_rules(config.model_type, n) for n in folder.tensors}
-    if stores_own_head(folder, Mapping([], decoder.EMBEDDING, lambda name: names[name] or name, head=decoder.HEAD)):
+    decoder = decoder_for(config.model_type)
+    tensors, has_own_head = borrow_language(folder, config.model_type)
+    if has_own_head:
         config.tie_word_embeddings = False
-    tensors = {usual: Borrowed(folder, name) for name, usual in names.items() if usual}
     if config.tie_word_embeddings and (head := tensors.pop(decoder.HEAD, None)):
         tensors.setdefault(decoder.EMBEDDING, head)
     return {LANGUAGE + name: tensor for name, tensor in tensors.items()}

@@ -11,7 +11,7 @@ from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, 
 from megatron_patch.checkpoint.manifest import is_megatron_checkpoint
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, staged_folder, write_json
+from megatron_patch.files import read_json, remove_matching, staged_folder, write_json
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, write_locator
 from megatron_patch.models.source import ModelSource
@@ -72,8 +72,7 @@ def write_adapter(source: ModelSource, destination: Path, dtype: str | None = No
         copy_descriptions(source.location.files, folder, source.patches)
         if keys := {key: value for key, value in read_json(folder / "config.json").items() if key in INPUT_KEYS}:
             write_json(folder / INPUT_FILE, keys)
-        for file in [file for pattern in BASE_FILES for file in folder.glob(pattern)]:
-            file.unlink()
+        remove_matching(folder, BASE_FILES)
         write_json(folder / ADAPTER_CONFIG, settings)
 
 
