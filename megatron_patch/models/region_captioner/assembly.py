@@ -25,8 +25,8 @@ _FREQUENCIES = ("shared_image_embedding.positional_embedding", "prompt_encoder.s
 
 
 def assemble(config: Config) -> ModelSource:
-    for key in ("projector", "image_size"):
-        if getattr(config.model, key):
+    for key in ("projector", "image_size", "select_layer"):
+        if getattr(config.model, key) is not None:
             raise UserError(f"model.{key} does not apply to a model around SAM. Remove the key.")
     design, files = new_design(config.regions), scratch_folder()
     vision, language = str(config.model.vision), str(config.model.language)
