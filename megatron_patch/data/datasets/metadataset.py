@@ -7,11 +7,8 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Literal
 
-from megatron.energon.epathlib import EPath
-from megatron.energon.flavors.webdataset.structs import DatasetSubset
-from megatron.energon.metadataset.metadataset_v2 import Subset
-
 from megatron_patch.data.datasets.storage import as_mapping, read_description, require_known_keys, resolve
+from megatron_patch.data.energon.internals import DatasetSubset, EPath, Subset
 from megatron_patch.data.sources.fields import show
 from megatron_patch.errors import UserError
 

@@ -7,14 +7,13 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.energon.epathlib import EPath
-
 from megatron_patch.data.annotations import COMPRESSED_TARS
 from megatron_patch.data.datasets.energon import META, is_energon_dataset
 from megatron_patch.data.datasets.raw_samples import read_by_suffix
 from megatron_patch.data.datasets.storage import expand_braces, resolve
 from megatron_patch.data.datasets.stored import Shard, Stored
 from megatron_patch.data.datasets.tar_index import index_tars
+from megatron_patch.data.energon.internals import EPath
 from megatron_patch.data.shards.format import SPLITS
 from megatron_patch.data.shards.pool import available_cores
 from megatron_patch.errors import UserError

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import yaml
 from braceexpand import braceexpand
-from megatron.energon.epathlib import EPath
 
+from megatron_patch.data.energon.internals import EPath
 from megatron_patch.data.sources.row import MAX_NESTING, MAX_ROW_VALUES
 from megatron_patch.errors import UserError, did_you_mean
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron.energon.epathlib import EPath
-
 from megatron_patch.data.datasets.foreign import ReadSample
+from megatron_patch.data.energon.internals import EPath
 from megatron_patch.data.shards.format import Part
 
 

@@ -7,11 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from megatron.energon.flavors.webdataset.itar import ITarFile, TarIndexReader
-from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
-from megatron.energon.flavors.webdataset.structs import ShardInfo
-
 from megatron_patch.data.datasets.stored import Stored
+from megatron_patch.data.energon.internals import ShardInfo, TarIndexReader, TarReader
 from megatron_patch.errors import UserError
 
 _OPEN_SHARDS = 16
@@ -24,17 +21,6 @@ _recent = threading.local()
 
 def spaced_indices(count: int, size: int) -> list[int]:
     return sorted({number * size // count for number in range(count if size else 0)})
-
-
-class _Reader(ShardInfosITarReader):
-    """Lets the filter see a file's size, which Energon's does not."""
-
-    def _get_itarfile_cached(self, tar_file_id: int) -> ITarFile:
-        self._tar = super()._get_itarfile_cached(tar_file_id)
-        return self._tar
-
-    def choose(self, wanted: Callable[[str, int], bool]) -> None:
-        self.part_filter = lambda name: wanted(name, self._tar.members[-1].size)
 
 
 class TarFiles:
@@ -86,15 +72,14 @@ class TarFiles:
         except OSError as error:
             raise self._unreadable(error) from None
 
-    def _reader(self) -> _Reader:
+    def _reader(self) -> TarReader:
         local = self._local
         if getattr(local, "pid", None) != os.getpid():
             # An inherited reader shares its file offsets with the parent, and even closing it could move them.
             local.inherited = getattr(local, "reader", None)
             infos = [ShardInfo(name=shard.name, path=shard.indexed_as, count=shard.count) for shard in self._shards]
-            local.reader = _Reader(self._root, infos, itar_cache_size=_OPEN_SHARDS)
-            paths = {shard.name: shard.path for shard in self._shards}  # it expects each index beside its tar
-            local.reader.tar_filepaths = [paths[name] for name in local.reader.tar_filenames]
+            local.reader = TarReader(self._root, infos, itar_cache_size=_OPEN_SHARDS)
+            local.reader.find_tars_at({shard.name: shard.path for shard in self._shards})
             local.pid, local.reads = os.getpid(), 0
         local.reads += 1
         if local.reads % _READS_PER_OPENING == 0:
@@ -106,8 +91,8 @@ class TarFiles:
         return UserError(f"A shard of {self._root} is missing or damaged ({error}). Copy or shard the dataset again.")
 
 
-def _note_use(reader: ShardInfosITarReader) -> None:
-    """Closes the files of the reader that was used longest ago. It opens them again when it needs them."""
+def _note_use(reader: TarReader) -> None:
+    """Closes the files of the reader that was used longest ago."""
     if getattr(_recent, "pid", None) != os.getpid():
         _recent.pid, _recent.readers = os.getpid(), weakref.WeakKeyDictionary()
     readers = _recent.readers
@@ -115,7 +100,4 @@ def _note_use(reader: ShardInfosITarReader) -> None:
     if len(readers) > _OPEN_DATASETS:
         oldest = next(iter(readers))
         del readers[oldest]
-        oldest.close()
-        indexes = oldest.cached_offset_reader.tar_index_reader_cache  # which `close` leaves open
-        while indexes:
-            indexes.popitem()[1].tar_index_reader.close()
+        oldest.close_with_indexes()

@@ -16,11 +16,10 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from megatron.energon.epathlib import EPath
-from megatron.energon.flavors.webdataset.config import skip_meta_re, split_name_re
 from rich.console import Console
 
 from megatron_patch.data.datasets.decoding import suffix_of
+from megatron_patch.data.energon.internals import EPath, skip_meta_re, split_name_re
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
 

@@ -30,10 +30,13 @@ class EnergonIndex:
         self._counts: dict[str, int] = {}  # a shard's place here is its id in the database
 
     def add_shard(self, name: str, spans: Sequence[SampleSpan]) -> None:
-        from megatron.energon.epathlib import EPath
-        from megatron.energon.flavors.webdataset.indexing import SqliteIndexWriter
-        from megatron.energon.flavors.webdataset.itar import TarIndexWriter
-        from megatron.energon.flavors.webdataset.prepare import IndexSample, IndexSamplePart
+        from megatron_patch.data.energon.internals import (
+            EPath,
+            IndexSample,
+            IndexSamplePart,
+            SqliteIndexWriter,
+            TarIndexWriter,
+        )
 
         with TarIndexWriter(EPath(self._root / name)) as offsets:
             for offset in (*(span.start for span in spans), spans[-1].end):

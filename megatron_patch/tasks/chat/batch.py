@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from megatron.energon import Batch as EnergonBatch
-from megatron.energon.edataclass import edataclass
+from megatron.energon import edataclass
 
 from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.models.common.labels import IGNORED

@@ -5,8 +5,7 @@ from dataclasses import field
 
 import numpy as np
 import torch
-from megatron.energon import Sample, VQASample
-from megatron.energon.edataclass import edataclass
+from megatron.energon import Sample, VQASample, edataclass
 from PIL import Image
 
 from megatron_patch.data.media.image import upright_rgb

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.energon import stateless
-from megatron.energon.edataclass import edataclass
+from megatron.energon import edataclass, stateless
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from megatron_patch.config.locator import LocatorConfig

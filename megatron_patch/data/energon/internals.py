@@ -1,0 +1,103 @@
+"""Everything that we use of Energon beyond what its top-level package exports. It is why Energon is pinned."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from megatron.energon import BaseWebdatasetFactory, Sample, SampleDecoder, WorkerConfig
+from megatron.energon.epathlib import EPath
+from megatron.energon.flavors.webdataset.config import skip_meta_re, split_name_re
+from megatron.energon.flavors.webdataset.field_access import FieldAccessError
+from megatron.energon.flavors.webdataset.indexing import SqliteIndexWriter
+from megatron.energon.flavors.webdataset.itar import ITarFile, TarIndexReader, TarIndexWriter
+from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
+from megatron.energon.flavors.webdataset.prepare import IndexSample, IndexSamplePart
+from megatron.energon.flavors.webdataset.structs import DatasetSubset, ShardInfo
+from megatron.energon.metadataset.metadataset_v2 import Subset
+
+__all__ = [
+    "DatasetSubset",
+    "EPath",
+    "FieldAccessError",
+    "IndexSample",
+    "IndexSamplePart",
+    "RawSample",
+    "ShardInfo",
+    "SqliteIndexWriter",
+    "Subset",
+    "TarIndexReader",
+    "TarIndexWriter",
+    "TarReader",
+    "handling_errors",
+    "index_in_split",
+    "skip_meta_re",
+    "split_name_re",
+    "typed_loader",
+    "undecoded",
+]
+
+#: Each file's bytes by what follows the key's dot, beside `__key__`, `__shard__`, `__restore_key__` and `__sources__`.
+type RawSample = dict[str, Any]
+type ErrorHandler = Callable[[Exception, Any, Any], None]
+
+
+class TarReader(ShardInfosITarReader):
+    """Lets the filter see a file's size, which Energon's does not."""
+
+    def _get_itarfile_cached(self, tar_file_id: int) -> ITarFile:
+        self._tar = super()._get_itarfile_cached(tar_file_id)
+        return self._tar
+
+    def choose(self, wanted: Callable[[str, int], bool]) -> None:
+        self.part_filter = lambda name: wanted(name, self._tar.members[-1].size)
+
+    def find_tars_at(self, paths: Mapping[str, EPath]) -> None:
+        """By the shards' names. Energon expects each tar beside its index."""
+        self.tar_filepaths = [paths[name] for name in self.tar_filenames]
+
+    def close_with_indexes(self) -> None:
+        """`close` leaves the indexes open. Any file is opened again when it is needed."""
+        self.close()
+        indexes = self.cached_offset_reader.tar_index_reader_cache
+        while indexes:
+            indexes.popitem()[1].tar_index_reader.close()
+
+
+def undecoded(factory: BaseWebdatasetFactory, indices: range | None = None) -> BaseWebdatasetFactory:
+    """A copy that yields a RawSample with all of its files, whatever dataset.yaml maps. `indices` narrows it."""
+    raw = copy.copy(factory)
+    raw.part_filter = None
+    raw.load_sample = lambda sample: sample
+    if indices is not None:
+        raw.subset = DatasetSubset(absolute_range=(indices.start, indices.stop))
+    return raw
+
+
+def typed_loader(factory: BaseWebdatasetFactory, decoder: SampleDecoder) -> Callable[[RawSample], Sample]:
+    """What dataset.yaml makes of a raw sample, but with this decoder even if it names another."""
+    typed = copy.copy(factory)
+    typed._decoder = decoder
+    is_mapped = factory.part_filter or (lambda name: True)
+
+    def load(raw: RawSample) -> Sample:
+        mapped = {name: value for name, value in raw.items() if not isinstance(value, bytes) or is_mapped(name)}
+        return typed.load_sample(mapped)
+
+    return load
+
+
+def index_in_split(sample: RawSample | Sample) -> int:
+    """Every restore key ends with it."""
+    return (sample["__restore_key__"] if isinstance(sample, dict) else sample.__restore_key__)[-1]
+
+
+@contextmanager
+def handling_errors(worker_config: WorkerConfig, handler: ErrorHandler) -> Iterator[None]:
+    """For the datasets that are built inside the block, each of which keeps the handler that it was built with."""
+    own = worker_config.global_error_handler
+    worker_config.global_error_handler = handler
+    try:
+        yield
+    finally:
+        worker_config.global_error_handler = own
