@@ -8,10 +8,17 @@ from megatron_patch.errors import UserError
 if TYPE_CHECKING:
     from megatron_patch.api import open_loader
     from megatron_patch.inference.captioning.loading import load_captioner
+    from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+    from megatron_patch.tasks.chat.sample import ChatMLSample
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "__version__", "load_captioner", "open_loader"]
-_HOMES = {"load_captioner": "inference.captioning.loading", "open_loader": "api"}
+__all__ = ["ChatMLSample", "ChatTaskEncoder", "UserError", "__version__", "load_captioner", "open_loader"]
+_HOMES = {
+    "ChatMLSample": "tasks.chat.sample",
+    "ChatTaskEncoder": "tasks.chat.encoder",
+    "load_captioner": "inference.captioning.loading",
+    "open_loader": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

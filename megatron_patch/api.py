@@ -11,10 +11,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from megatron_patch.config.data import DataConfig
-from megatron_patch.config.schema import Config, ModelConfig
+from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 from megatron_patch.runtime.device import select_device
@@ -37,22 +36,19 @@ def open_loader(
     max_pixels: int | None = None,
     seq_length: int | None = None,
     decode: str = "exact",
+    **keys: Any,
 ) -> Iterable["Batch"]:
     """Batches of `data` as `model` takes them. It needs no process group and never packs.
 
-    Without `seq_length`, a sample may be as long as the model's context.
+    Without `seq_length`, a sample may be as long as the model's context. `keys` are those of
+    `ChatTaskEncoder.from_pretrained`.
     """
     from megatron_patch.data.annotations import as_dataset
-    from megatron_patch.models.describing import locate_start
-    from megatron_patch.models.locate import context_length
     from megatron_patch.tasks.chat import loading
+    from megatron_patch.tasks.chat.pretrained import open_inputs
 
-    location = locate_start(Config(model=ModelConfig(path=str(model))))
-    length = context_length(location) if seq_length is None else seq_length
-    config = DataConfig(
-        shuffle=shuffle, packing=False, seq_length=length, workers=workers, max_pixels=max_pixels, decode=decode
-    )
-    inputs = location.family.inputs(location.files, config)
+    inputs, config = open_inputs(model, {"max_pixels": max_pixels, "seq_length": seq_length, "decode": decode, **keys})
+    config = replace(config, shuffle=shuffle, packing=False, workers=workers)
     with ExitStack() as cleanup:
         path = cleanup.enter_context(as_dataset(str(data)))
         loader = loading.open_loader(path, inputs, config, split=split, batch_size=batch_size, repeat=repeat)

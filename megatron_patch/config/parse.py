@@ -1,7 +1,7 @@
 """A YAML recipe and `key=value` arguments to a validated Config."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError, did_you_mean
 
@@ -42,6 +43,17 @@ def parse_config(arguments: Sequence[str]) -> Config:
             setattr(getattr(config, section), name, value)
         elif value is not None:
             getattr(getattr(config, section), name)[entry[0]] = value
+    config.validate()
+    return config
+
+
+def parse_data_keys(keys: Mapping[str, Any], known: Collection[str]) -> DataConfig:
+    """From a function's keywords: `data.*` keys without the prefix, whose values are read as on the command line."""
+    for name in keys:
+        if name not in known:
+            remedy = did_you_mean(name, known) or f" The keys read here are {', '.join(known)}."
+            raise UserError(f"Unknown key {name}.{remedy}")
+    config = DataConfig(**{name: _typed_value(f"data.{name}", str(value), "") for name, value in keys.items()})
     config.validate()
     return config
 

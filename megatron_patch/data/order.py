@@ -5,6 +5,11 @@ from hashlib import blake2b
 _ROUNDS = 6
 
 
+def draw_seed(seed: int, position: int) -> str:
+    """Of the random choices for the sample at a position: its answer, and its augmentation."""
+    return f"{seed}/{position}"
+
+
 def shuffled_index(index: int, size: int, key: str) -> int:
     """Element `index` of the permutation of range(size) that `key` selects.
 

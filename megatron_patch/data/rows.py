@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.order import draw_seed
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
 
@@ -102,7 +103,7 @@ class RowJobs[BatchT]:
                     members = {} if drawn.modality == "text" else self.dataset.members(drawn.index)
                     samples.append(self.encoder.add_pixels(piece, members))
                 except MediaError as error:
-                    skip = Skipped("bad_media", drawn.modality, drawn.sample, f"a file {error}")
+                    skip = Skipped.of(error, drawn.modality, drawn.sample)
                 outcomes.append((drawn.position, skip))
             if samples or keep_empty_rows:
                 packs.append(self.encoder.pack_selected_samples(samples))
@@ -114,8 +115,6 @@ class RowJobs[BatchT]:
         try:
             key, record = self.dataset.record(index)
             drawn = Drawn(position, index, describe(record), modality_of(record))
-            return Measured(drawn, self.encoder.tokenize(key, record, random.Random(f"{self.seed}/{position}")))
-        except Skip as skip:
-            return Measured(drawn, (), Skipped(skip.reason, drawn.modality, drawn.sample, skip.detail))
-        except MediaError as error:
-            return Measured(drawn, (), Skipped("bad_media", drawn.modality, drawn.sample, f"a file {error}"))
+            return Measured(drawn, self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position))))
+        except (Skip, MediaError) as error:
+            return Measured(drawn, (), Skipped.of(error, drawn.modality, drawn.sample))

@@ -1,9 +1,11 @@
 """Samples that are left out: why, how they are counted, and when there are too many."""
 
 import logging
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
+from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Record
 from megatron_patch.errors import UserError
 
@@ -11,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 #: The limit is a share of at least this many samples, so that a few early skips do not end a run.
 MIN_SAMPLES_JUDGED = 1000
+#: A stream has nothing else to give once it has brought this many more bad samples in a row than two rounds of them.
+_HOPELESS_RUN = 100
 
 _REMEDIES = {
     "too_long": "Raise data.seq_length, or lower data.max_pixels or data.video_max_frames",
@@ -24,8 +28,10 @@ _REMEDIES = {
 class Skip(Exception):
     """Raised for a sample that cannot be trained on. `reason` is a fixed name such as "too_long"."""
 
-    def __init__(self, reason: str, detail: str) -> None:
-        super().__init__(reason, detail)
+    def __init__(self, reason: str, detail: str, modality: str | None = None) -> None:
+        """`modality` is for a sample that has no record yet to tell it."""
+        super().__init__(reason, detail, modality)
+        self.modality = modality
         self.reason = reason
         self.detail = detail
 
@@ -39,6 +45,12 @@ class Skipped:
     modality: str  #: "text", "image", "video", or "unknown" when the record itself is unreadable
     sample: str  #: where the user finds it
     detail: str
+
+    @classmethod
+    def of(cls, error: Skip | MediaError, modality: str, sample: str) -> "Skipped":
+        if isinstance(error, MediaError):
+            return cls("bad_media", modality, sample, f"a file {error}")
+        return cls(error.reason, error.modality or modality, sample, error.detail)
 
     @property
     def counter(self) -> str:
@@ -101,3 +113,24 @@ class SkipLimit:
         example = self._examples[self._reasons.most_common(1)[0][0]]
         remedy = _REMEDIES.get(example.reason, "Correct or remove those samples")
         return f"The commonest cause is {example.reason}, as in {example.sample}: {example.detail}. {remedy}"
+
+
+class StreamLimit(SkipLimit):
+    """For a stream that does not say where its passes end. Each bad sample counts once, however often it returns."""
+
+    def __init__(self, max_share: float | None) -> None:
+        """None never stops."""
+        super().__init__(max_share or 0.0, samples_per_pass=sys.maxsize)
+        self._stops = max_share is not None
+        self._bad: set[str] = set()
+
+    def note(self, skip: Skipped | None) -> None:
+        if not self._stops:
+            return
+        if skip is None or skip.sample not in self._bad:
+            self._bad.update([skip.sample] if skip else [])
+            self.see(0, skip)
+            return
+        self._in_a_row += 1
+        if self._in_a_row > 2 * len(self._bad) + _HOPELESS_RUN:
+            raise UserError(f"Every sample was skipped, {self._in_a_row} in a row in one worker. {self._cause()}.")

@@ -10,7 +10,9 @@ import torch
 from PIL import Image
 
 from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.image import upright_rgb
 from megatron_patch.data.media.limits import check_size
+from megatron_patch.data.media.pixels import from_pillow
 from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
 from megatron_patch.data.sources.pickles import unpickle
@@ -53,11 +55,11 @@ def decode_file(name: str, content: bytes) -> Any:
         if suffix in JSON_SUFFIXES:
             return parse_row(content.decode("utf-8-sig"))
         if suffix in _PICKLE_SUFFIXES:
-            return _Plain().of(unpickle(content))
+            return plain(unpickle(content))
         if suffix == ".npy":
-            return _Plain().of(np.load(io.BytesIO(content), allow_pickle=False))
+            return plain(np.load(io.BytesIO(content), allow_pickle=False))
         if suffix == ".pth":
-            return _Plain().of(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+            return plain(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
     except (RowError, MediaError):
         raise
     except UnicodeDecodeError:
@@ -65,6 +67,11 @@ def decode_file(name: str, content: bytes) -> Any:
     except Exception as error:  # a damaged pickle can raise anything
         raise RowError("bad record", f"its .{name} file is not plain data ({type(error).__name__})") from None
     return content
+
+
+def plain(value: Any) -> Any:
+    """With lists for arrays, and a file's bytes for each picture. Raises RowError or MediaError."""
+    return _Plain().of(value)
 
 
 def encode_pixels(pixels: torch.Tensor) -> bytes:
@@ -91,6 +98,8 @@ class _Plain:
             return [self.of(item, depth + 1) for item in value]
         if isinstance(value, dict):
             return {str(self.of(key, depth + 1)): self.of(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, Image.Image):
+            return encode_pixels(from_pillow(upright_rgb(value)))
         if isinstance(value, torch.Tensor) and value.ndim >= 2:
             return _tensor_image(value.detach())
         if isinstance(value, torch.Tensor | np.ndarray):

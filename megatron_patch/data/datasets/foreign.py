@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from PIL import Image
 
-from megatron_patch.data.datasets.decoding import Files, encode_pixels
+from megatron_patch.data.datasets.decoding import Files, encode_pixels, plain
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import open_image, upright_turn
 from megatron_patch.data.media.limits import check_frame_count
@@ -15,11 +17,13 @@ from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntry
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.coordinates import Rotation
+from megatron_patch.data.sources.dialects import read_row
 from megatron_patch.data.sources.draft import Draft, Location
+from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.finishing import finish_record
 from megatron_patch.data.sources.row import RowError
 
-#: From a sample's key and files to its drafts, with every medium embedded. Raises RowError.
+#: From a sample's key and files to its drafts, with every medium embedded. Raises RowError or Skip.
 type ReadSample = Callable[[str, Files], Sequence[Draft]]
 
 _KEEPS_SIDES = (None, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.ROTATE_180)
@@ -37,12 +41,8 @@ class ForeignFormat:
         return f"{self.settings}/{self.swap_red_blue}"
 
     def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
-        try:
+        with skipping(origin[0]):
             return self._record(_as_one(self.read(key, files)), origin)
-        except RowError as error:
-            raise Skip(error.cause.replace(" ", "_"), f"{origin[0]}: {error.detail.rstrip('.')}") from None
-        except MediaError as error:
-            raise Skip("bad_media", f"{origin[0]}: a file {error}") from None
 
     def members(self, key: str, files: Files) -> Files:
         members: dict[str, bytes] = {}
@@ -63,6 +63,25 @@ class ForeignFormat:
                 info = check_video(members[names[0]])
                 videos.append(VideoEntry(names, True, info.width, info.height, info.frames, info.fps))
         return finish_record(draft, origin, images, videos, Counter())
+
+
+def record_of_row(row: Any, origin: tuple[str, str, int], swap_red_blue: bool = False) -> tuple[Record, Files]:
+    """A row of any dialect, with its media embedded, as a record and its members. Raises Skip."""
+    with skipping(origin[0]):
+        drafts = read_row(Fields(plain(row), "the sample"))
+    form = ForeignFormat(lambda key, files: drafts, "row", swap_red_blue)
+    return form.record("", {}, origin), form.members("", {})
+
+
+@contextmanager
+def skipping(place: str) -> Iterator[None]:
+    """What would reject a row in sharding skips a sample that is read in place."""
+    try:
+        yield
+    except RowError as error:
+        raise Skip(error.cause.replace(" ", "_"), f"{place}: {error.detail.rstrip('.')}") from None
+    except MediaError as error:
+        raise Skip("bad_media", f"{place}: a file {error}") from None
 
 
 def _as_one(drafts: Sequence[Draft]) -> Draft:

@@ -1,35 +1,29 @@
 """From `data.path` to a dataset."""
 
 import itertools
-import json
 import logging
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.blend import RepeatedBlend, Subset, WeightedBlend
-from megatron_patch.data.datasets.decoding import Files
 from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset
-from megatron_patch.data.datasets.foreign import ForeignFormat
+from megatron_patch.data.datasets.formats import SWAP, format_of, nothing_to_swap, swaps_red_blue
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
 from megatron_patch.data.datasets.raw import find_tars
 from megatron_patch.data.datasets.storage import resolve
 from megatron_patch.data.datasets.stored import Stored
 from megatron_patch.data.datasets.tar_files import spaced_indices
 from megatron_patch.data.datasets.tars import TarDataset
-from megatron_patch.data.record import Record
-from megatron_patch.data.shards.format import RECORD_MEMBER, SPLITS, Part
+from megatron_patch.data.shards.format import SPLITS, Part
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-SWAP = "swap_red_blue"
 _PROBED_SAMPLES = 32
-_BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def require_dataset(
@@ -71,7 +65,7 @@ def open_dataset(
         has_pai |= stored.is_pai
         parts[_free_name(dataset.name, parts)] = dataset
     if swap_red_blue and split == "train" and not has_pai:
-        raise UserError(f"data.{SWAP} is for Pai-Megatron-Patch's shards, and {data} has none. Remove the key.")
+        raise nothing_to_swap(data)
     if not entries or entries[0].measure is None:
         return next(iter(parts.values()), None)
     if entries[0].measure == "weight":
@@ -103,8 +97,10 @@ def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: 
         if entry.where:
             raise UserError(f"{entry.path} has no samples in its {entry.split} split. Set `split_part`, or remove it.")
         return None
-    swap = _swaps(stored, {**stored.subflavors, **entry.subflavors}, swap_red_blue)
-    tars = TarDataset(stored, ForeignFormat(stored.read, stored.settings, swap) if stored.read else _OwnFormat())
+    subflavors = {**stored.subflavors, **entry.subflavors}
+    if others := sorted(subflavors.keys() - {SWAP}):
+        logger.warning("The subflavors %s of %s have no effect.", ", ".join(others), stored.root)
+    tars = TarDataset(stored, format_of(stored, swaps_red_blue(stored.root, stored.is_pai, subflavors, swap_red_blue)))
     if stored.read:
         _require_readable(tars, stored)
     if entry.subset is None:
@@ -132,26 +128,6 @@ def _in_parts(whole: Dataset, listed: Sequence[Part], resampling: bool) -> Datas
     return RepeatedBlend(whole.name, parts, sizes)
 
 
-def _swaps(stored: Stored, subflavors: Mapping[str, Any], default: bool | None) -> bool:
-    if others := sorted(subflavors.keys() - {SWAP}):
-        logger.warning("The subflavors %s of %s have no effect.", ", ".join(others), stored.root)
-    swap = default if stored.is_pai else False
-    if SWAP in subflavors:
-        swap = _BOOLEANS.get(str(subflavors[SWAP]).lower())
-        if swap is None:
-            raise UserError(f"The subflavor {SWAP} of {stored.root} is {subflavors[SWAP]!r}. Give true or false.")
-        if swap and not stored.is_pai:
-            raise UserError(f"{SWAP} is for Pai-Megatron-Patch's shards, and {stored.root} has none. Remove it.")
-    if swap is None:
-        logger.warning(
-            "%s is read as stored, but Pai-Megatron-Patch's converter swaps red and blue. Look at it with "
-            "`megatron-patch inspect`, and set data.%s, or the subflavor of that name, to true or false.",
-            stored.root,
-            SWAP,
-        )
-    return bool(swap)
-
-
 def _require_readable(dataset: Dataset, stored: Stored) -> None:
     """In a blend, a small dataset of which nothing can be read would stay below the limit on skips."""
     failures: list[str] = []
@@ -174,17 +150,3 @@ def _samples_per_pass(entry: Entry, dataset: Dataset) -> int:
     if samples == 0:
         raise UserError(f"{entry.where}: so few repetitions of {len(dataset)} samples give none. Raise them.")
     return samples
-
-
-class _OwnFormat:
-    record_files = frozenset({RECORD_MEMBER})
-    identity = ""
-
-    def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
-        try:
-            return Record.from_json(json.loads(files[RECORD_MEMBER]))
-        except (KeyError, TypeError, ValueError) as error:
-            raise Skip("bad_record", f"{key}.json is not a record ({error!r})") from None
-
-    def members(self, key: str, files: Files) -> Files:
-        return files

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_patch.data.datasets.decoding import Files, decode_file, suffix_of
+from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.dialects import read_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.draft import Draft
@@ -65,6 +66,8 @@ def _image(value: Any) -> bytes:
 
 
 def _vqa_row(values: Values, key: str, files: Files) -> Values:
+    if (marked := str(values["context"]).count("<image>")) > 1:
+        raise Skip("media_mismatch", f"{key}: its question marks {marked} places for one image", "image")
     return {**values, "image": _image(values["image"])}
 
 

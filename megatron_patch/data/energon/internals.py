@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from megatron.energon import BaseWebdatasetFactory, Sample, SampleDecoder, WorkerConfig
+from megatron.energon import BaseWebdatasetFactory, CrudeSample, Sample, SampleDecoder, WorkerConfig
 from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.webdataset.config import skip_meta_re, split_name_re
 from megatron.energon.flavors.webdataset.field_access import FieldAccessError
@@ -19,6 +19,7 @@ from megatron.energon.metadataset.metadataset_v2 import Subset
 __all__ = [
     "DatasetSubset",
     "EPath",
+    "ErrorHandler",
     "FieldAccessError",
     "IndexSample",
     "IndexSamplePart",
@@ -67,7 +68,8 @@ class TarReader(ShardInfosITarReader):
 def undecoded(factory: BaseWebdatasetFactory, indices: range | None = None) -> BaseWebdatasetFactory:
     """A copy that yields a RawSample with all of its files, whatever dataset.yaml maps. `indices` narrows it."""
     raw = copy.copy(factory)
-    raw.part_filter = None
+    if factory.__sample_type__ is not CrudeSample:  # whose filter is the user's own
+        raw.part_filter = None
     raw.load_sample = lambda sample: sample
     if indices is not None:
         raw.subset = DatasetSubset(absolute_range=(indices.start, indices.stop))
@@ -87,9 +89,9 @@ def typed_loader(factory: BaseWebdatasetFactory, decoder: SampleDecoder) -> Call
     return load
 
 
-def index_in_split(sample: RawSample | Sample) -> int:
-    """Every restore key ends with it."""
-    return (sample["__restore_key__"] if isinstance(sample, dict) else sample.__restore_key__)[-1]
+def index_in_split(restore_key: tuple[Any, ...]) -> int:
+    """Each step puts its own part of a sample's key in front of the reader's."""
+    return restore_key[-1]
 
 
 @contextmanager

@@ -1,39 +1,49 @@
-"""The Energon task encoder of the chat task. Our loaders call its hooks, and so can Energon's own."""
+"""The task encoder of the chat task. Our loaders call these methods, and so do Energon's, through the hooks."""
 
 import math
 import random
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
-from megatron.energon import SkipSample, TaskEncoder, VQASample, stateless
+from megatron.energon import SkipSample, stateless
 
 from megatron_patch.data.arena import result_bytes
-from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
-from megatron_patch.data.skips import Skip, SkipLog, Skipped, modality_of
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.tasks.chat.energon_hooks import EnergonHooks
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.sample import ChatMLSample, EncodedSample, TokenizedSample, from_vqa
+from megatron_patch.tasks.chat.pretrained import open_inputs, refuse_sampler_keys
+from megatron_patch.tasks.chat.sample import EncodedSample, TokenizedSample
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer
 
 
-class ChatTaskEncoder(TaskEncoder):
+class ChatTaskEncoder(EnergonHooks):
     def __init__(self, inputs: ChatInputs, seq_length: int, augment: bool = True) -> None:
         """Without `augment`, no picture is degraded and no frame is chosen at random."""
         super().__init__()
-        self.skipped: Counter[str] = Counter()  #: by this process, under Energon's loaders, which count none
         self._inputs = inputs
         self._seq_length = seq_length
         self._records = RecordTokenizer(inputs, seq_length, augment)
-        self._skip_log = SkipLog()
         pad_id = inputs.tokenizer.pad_token_id
         self._pad_id = inputs.end_of_document_id if pad_id in (None, *inputs.placeholder_ids.values()) else pad_id
+
+    @classmethod
+    def from_pretrained(cls, model: str | Path, **keys: Any) -> Self:
+        """An encoder for Energon's loaders. `keys` are `data.*` keys without the prefix.
+
+        Without `seq_length`, a row may be as long as the model's context.
+        """
+        refuse_sampler_keys(keys)
+        inputs, config = open_inputs(model, keys)
+        encoder = cls(inputs, config.seq_length)
+        encoder.swap_red_blue, encoder.max_skipped = config.swap_red_blue, config.max_skipped
+        return encoder
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
         return self._records.tokenize(key, record, rng)
@@ -58,33 +68,15 @@ class ChatTaskEncoder(TaskEncoder):
             sample_lengths=[piece.length],
         )
 
-    @stateless(restore_seeds=True)
-    def preencode_sample(self, sample: ChatMLSample | VQASample) -> Iterator[TokenizedSample]:
-        modality = "image" if isinstance(sample, VQASample) else modality_of(sample.record)
-        try:
-            chat = from_vqa(sample) if isinstance(sample, VQASample) else sample
-            pieces = self.tokenize(chat.__key__, chat.record, random.Random(random.getrandbits(64)))
-        except (Skip, MediaError) as error:
-            raise self._count_skip(error, modality, sample.__key__) from None
-        for piece in pieces:
-            origin = {name: getattr(chat, name) for name in ("__restore_key__", "__subflavors__", "__sources__")}
-            yield replace(piece, members=chat.members, **origin)
-
     @stateless
     def select_samples_to_pack(self, samples: list[TokenizedSample]) -> list[list[TokenizedSample]]:
         packs = best_fit_packs([sample.length for sample in samples], self._seq_length)
         return [[samples[index] for index in pack] for pack in packs]
 
     @stateless
-    def postencode_sample(self, sample: TokenizedSample) -> EncodedSample:
-        try:
-            return self.add_pixels(sample, sample.members)
-        except MediaError as error:
-            modality = "video" if any(visual.modality == "video" for _, visual in sample.spans) else "image"
-            raise self._count_skip(error, modality, sample.__key__) from None
-
-    @stateless
     def pack_selected_samples(self, samples: list[EncodedSample]) -> EncodedSample:
+        if not samples and self._is_stream:  # only our sampler has planned around the row
+            raise SkipSample
         samples = samples or [self._filler()]
         return EncodedSample(
             __key__=",".join(sample.__key__ for sample in samples),
@@ -133,6 +125,9 @@ class ChatTaskEncoder(TaskEncoder):
             patch_format=form,
         )
 
+    def _stop_augmenting(self) -> None:
+        self._records = RecordTokenizer(self._inputs, self._seq_length, augment=False)
+
     def _patches(self, visuals: list[tuple[Visual, list[torch.Tensor]]], width: int) -> torch.Tensor:
         """Cut only now, so that they are written straight to where the trainer reads them."""
         counts = [math.prod(visual.grid) for visual, _ in visuals]
@@ -152,8 +147,3 @@ class ChatTaskEncoder(TaskEncoder):
             visuals=[],
             sample_lengths=[1],
         )
-
-    def _count_skip(self, error: Skip | MediaError, modality: str, key: str) -> SkipSample:
-        reason, detail = (error.reason, error.detail) if isinstance(error, Skip) else ("bad_media", f"a file {error}")
-        self.skipped += self._skip_log.count([Skipped(reason, modality, key, detail)])
-        return SkipSample()
