@@ -4,6 +4,7 @@ import itertools
 from dataclasses import fields
 from pathlib import Path
 
+import pytest
 import torch
 from megatron.energon import (
     WorkerConfig,
@@ -16,6 +17,11 @@ from megatron.energon import (
 from megatron_patch import ChatTaskEncoder, open_loader
 from tests.data.samples import encoded, picture, tiny_folder
 
+MARKS = [
+    pytest.mark.filterwarnings("ignore:.*pin_memory"),
+    pytest.mark.timeout(120),
+    pytest.mark.usefixtures("frozen_objects"),
+]
 #: Its header can be read, so it fails only once its pixels are needed.
 CUT_JPEG = encoded(picture(200, 200), "JPEG")[:900]
 

@@ -28,13 +28,9 @@ from tests.data.datasets.building import PAI_YAML, metadataset, pai_sample, png,
 from tests.data.datasets.test_no_code import Touch
 from tests.data.samples import encoded, picture, tiny_folder
 from tests.released.stored import RELEASES, expected, unpack
-from tests.tasks.chat.routes import CUT_JPEG, both_routes, by_key, documented, take, train_loader, val_loader
+from tests.tasks.chat.routes import CUT_JPEG, MARKS, both_routes, by_key, documented, take, train_loader, val_loader
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*pin_memory"),
-    pytest.mark.timeout(120),
-    pytest.mark.usefixtures("frozen_objects"),
-]
+pytestmark = MARKS
 CRUDE = {"__module__": "megatron.energon", "__class__": "CrudeWebdataset"}
 CAPTIONING = typed("CaptioningSample", image="png", caption="txt")
 VQA = typed("VQASample", image="png", context="json[q]", answers="json[a]", answer_weights="npy")
@@ -101,7 +97,8 @@ def pai(tmp_path_factory):
 @pytest.mark.parametrize(("release", "name"), [("b8c6f47", "chat"), ("3382108", "chat"), ("3382108", "objects")])
 def test_released_shards_give_the_tokens_that_their_release_read(released, release, name):
     root = released[release]
-    batches, _ = both_routes(root / "shards" / name, root / "models/chat")
+    batches, encoder = both_routes(root / "shards" / name, root / "models/chat")
+    assert encoder.counts["stripped_reasoning"] == (name == "objects")
     then = expected(release)["shards"][f"shards/{name}"]["train"]["samples"]
     tokens = {batch.__key__[0]: " ".join(map(str, batch.text[0].tolist())) for batch in batches}
     assert tokens == {sample["key"]: sample["tokens"] for sample in then}

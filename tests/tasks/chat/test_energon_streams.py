@@ -18,6 +18,7 @@ from tests.data.samples import exchange, picture, shard, tiny_folder, write_vide
 from tests.support import ROOT
 from tests.tasks.chat.routes import (
     CUT_JPEG,
+    MARKS,
     both_routes,
     by_key,
     content,
@@ -28,11 +29,7 @@ from tests.tasks.chat.routes import (
     worker_config,
 )
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*pin_memory"),
-    pytest.mark.timeout(120),
-    pytest.mark.usefixtures("frozen_objects"),
-]
+pytestmark = MARKS
 
 
 @pytest.fixture(scope="module")
