@@ -28,15 +28,22 @@ from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
 from tests.models.internvl.building import write_internvl
+from tests.models.smolvlm.building import write_smolvlm
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ["qwen2_vl", "qwen2_5_vl"]
+WRITERS = {
+    "internvl": write_internvl,
+    "internvl_chat": write_internvl,
+    "idefics3": write_smolvlm,
+    "smolvlm": write_smolvlm,
+}
 
 
 def noisy_model(folder, family="qwen2_5_vl", dtype=torch.float32, **settings):
     """Fresh biases are 0 and norms 1, which would hide a swapped or unreduced one."""
     settings = {"num_hidden_layers": 4, "torch_dtype": str(dtype).removeprefix("torch."), **settings}
-    (write_internvl if family.startswith("internvl") else write_tiny_model)(folder, family, **settings)
+    WRITERS.get(family, write_tiny_model)(folder, family, **settings)
     generator = torch.Generator().manual_seed(1)
     rewrite_tensors(
         folder,

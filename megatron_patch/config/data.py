@@ -38,8 +38,8 @@ class DataConfig:
     swap_red_blue: bool | None = None  #: for Pai-Megatron-Patch's shards; None reads them as stored, with a warning
     streams: int | None = None  #: fixed for a run's life; None gives one per row of the global batch
     resampling: bool = False  #: draws the datasets of a meta file by the square roots of their sizes
+    max_tiles: int | None = None  #: not counting the whole view; None takes the checkpoint's, and shrinks to fit a row
     # For InternVL. None takes the checkpoint's setting.
-    max_tiles: int | None = None  #: not counting the thumbnail; None also shrinks the setting to fit a row
     min_tiles: int | None = None
     thumbnail: bool | None = None  #: adds the whole image after its tiles
     pad_to_square: bool | None = None  #: for pictures that are not tiled

@@ -21,6 +21,7 @@ _REMEDIES = {
     "no_labels": "Give each conversation an assistant turn",
     "bad_media": "Replace or remove those files",
     "wrong_kind": "Give data for this task: `shard --as regions` writes regions, and plain `shard` conversations",
+    "no_video": "Train a model that takes video, or leave those samples out",
     "no_regions": "Give those images larger regions, or narrow the jitter",
 }
 

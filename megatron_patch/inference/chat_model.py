@@ -117,8 +117,17 @@ class ChatModel:
             return cross_entropy(logits[0].float(), target).item()
 
         pieces = list(map(tokenized, answers))
-        smallest = min(pieces, key=_end_of_images)
-        return [loss(_with_images_of(smallest, piece)) for piece in pieces]
+        smallest = min(pieces, key=self._end_of_images)
+        return [loss(self._with_images_of(smallest, piece)) for piece in pieces]
+
+    def _end_of_images(self, piece: TokenizedSample) -> int:
+        return int(np.flatnonzero(piece.ids == self.inputs.placeholder_ids["image"]).max(initial=-1)) + 1
+
+    def _with_images_of(self, other: TokenizedSample, piece: TokenizedSample) -> TokenizedSample:
+        """Both have the same question."""
+        head, tail = slice(self._end_of_images(other)), slice(self._end_of_images(piece), None)
+        ids, labelled = np.r_[other.ids[head], piece.ids[tail]], np.r_[other.labelled[head], piece.labelled[tail]]
+        return replace(other, ids=ids, labelled=labelled)
 
     def _fitted(self, encode: Callable[[ChatTaskEncoder], TokenizedSample]) -> TokenizedSample:
         try:
@@ -138,8 +147,10 @@ class ChatModel:
         stops = self.model.generation_config.eos_token_id
         end = next((place for place, token in enumerate(ids) if token in stops), len(ids))
         decode = lambda ids: self.inputs.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # noqa: E731
-        text, reasoning = decode(ids[:end]), None
-        if decode(prompt.text[-8:].tolist()).rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
+        text, reasoning, asked = decode(ids[:end]), None, decode(prompt.text[-32:].tolist())
+        if (header := self.encoder.generation_prompt).endswith(":") and asked.endswith(header):
+            text = text.removeprefix(" ")  # the template's, which the model writes
+        if asked.rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
             thought, _, text = text.partition("</think>")
             text, reasoning = text.lstrip("\n"), thought.strip().removeprefix("<think>").lstrip()
         return Answer(text, reasoning, min(end + 1, len(ids)), end < len(ids))
@@ -164,14 +175,3 @@ def question_about(
     entries = tuple(ImageEntry(name, *picture.size) for name, picture in named.items())
     members: dict[str, Member] = {name: from_pillow(picture) for name, picture in named.items()}
     return Record("1", "the question", 1, "chat", (turn,), entries), members
-
-
-def _end_of_images(piece: TokenizedSample) -> int:
-    return max((start + visual.tokens for start, visual in piece.spans), default=0)
-
-
-def _with_images_of(other: TokenizedSample, piece: TokenizedSample) -> TokenizedSample:
-    """Both have the same question."""
-    head, tail = slice(_end_of_images(other)), slice(_end_of_images(piece), None)
-    ids, labelled = np.r_[other.ids[head], piece.ids[tail]], np.r_[other.labelled[head], piece.labelled[tail]]
-    return replace(other, ids=ids, labelled=labelled)

@@ -71,7 +71,7 @@ class LocatorModel:
         sample = self._encoder.add_pixels(piece, members)
         body = self.chat.model.model
         given: dict[str, Any] = {}  # to the decoder: its embeddings hold the tower's features
-        with body.language_model.register_forward_pre_hook(lambda _, __, keys: given.update(keys), with_kwargs=True):
+        with body.get_decoder().register_forward_pre_hook(lambda _, __, keys: given.update(keys), with_kwargs=True):
             hidden = body(**self.chat.arguments([sample]), use_cache=False).last_hidden_state[0]
         features = given["inputs_embeds"][0]
         return predict(self.locator, sample.questions, [True], hidden, features, torch.arange(len(hidden)))[0]

@@ -48,6 +48,8 @@ FAMILIES = {
     "qwen3_vl": Family("qwen3_vl", "Qwen3VLInputs"),
     "internvl": Family("internvl", "InternVLInputs", marks=("<video>",)),
     "internvl_chat": Family("internvl", "InternVLInputs", marks=("<video>",)),
+    "idefics3": Family("smolvlm", "SmolVLMInputs"),
+    "smolvlm": Family("smolvlm", "SmolVLMInputs"),
     "region_captioner": Family("region_captioner", None, task="regions"),
 }
 #: Any chat model may have a locator: the folder under models/, its tensors' prefix, and their folder in an export.

@@ -11,6 +11,7 @@ from megatron_patch.demo.tiny import CHAT_TEMPLATE
 from megatron_patch.models.registry import family_of
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from tests.data.samples import tiny_folder
+from tests.models.smolvlm.building import write_smolvlm
 
 SIDE = 56  # of an InternVL tile, which then has four tokens
 UNTILED = {"dynamic_image_size": False}
@@ -34,6 +35,8 @@ def patch(folder, patches):
 def family_folder(name):
     """Shared, so copy it before changing it."""
     folder = tiny_folder().with_name(name)
+    if name == "smolvlm":
+        return write_smolvlm(folder, side=96, patch=16)
     shutil.copytree(tiny_folder(), folder, ignore=shutil.ignore_patterns("*.safetensors"))
     if name in ("original", "native"):
         return _as_internvl(folder, native=name == "native")

@@ -23,7 +23,10 @@ def processed(files, messages, prompt=True, **media):
 def generated(model, files, messages, tokens, options=None, **media):
     """The text, and the length of its prompt."""
     tokenizer, inputs = processed(files, messages, **media)
-    stops, length = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]), inputs["input_ids"].shape[1]
+    stops, length = (
+        tokenizer.convert_tokens_to_ids([tokenizer.eos_token, "<|endoftext|>"]),
+        inputs["input_ids"].shape[1],
+    )
     with torch.no_grad():
         ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, eos_token_id=stops, **options or {})
     return tokenizer.decode([each for each in ids[0, length:].tolist() if each not in stops]), length

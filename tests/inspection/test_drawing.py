@@ -32,7 +32,7 @@ def assert_on_object(picture, box):
     assert box == pytest.approx(extent(green > blue + 20), abs=1.5)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "original", "native"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "original", "native", "smolvlm"])
 def test_boxes_and_points(inspect, tmp_path, family):
     objects = {"ref": [MARKUP], "bbox": [OBJECT, [X1, Y1]], "image_id": [1, 1]}
     answer = "<ref-object><bbox> ends at <bbox>"

@@ -49,3 +49,30 @@ class PatchFormat:
         mean, std = (torch.tensor(values, device=patches.device).view(3, 1, 1) for values in (self.mean, self.std))
         levels = patches.view(len(patches), 3, -1, self.patch_size**2)
         return ((levels - mean) / std).expand(-1, -1, self.temporal_patch_size, -1).flatten(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileFormat(PatchFormat):
+    """Whole tiles, of images and videos alike in the order of their placeholders, and positions on one axis."""
+
+    patches: int  #: along each side of a tile
+    merge: int  #: along each side of a token
+
+    def media_arguments(self, batch: Patches) -> dict[str, Any]:
+        tiles = self.tiles(batch)
+        return {"pixel_values": tiles} if len(tiles) else {}
+
+    def packed_positions(self, restarting: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return restarting
+
+    def tiles(self, batch: Patches) -> torch.Tensor:
+        """float32 [tiles, 3, side, side]"""
+        size, merge, side = self.patch_size, self.merge, self.patches * self.patch_size
+        in_video = batch.video_input_mask[batch.image_input_mask | batch.video_input_mask].repeat_interleave(merge**2)
+        if not len(in_video):
+            return torch.empty(0, 3, side, side)
+        patches = batch.imgs.new_empty(len(in_video), batch.imgs.shape[1])
+        patches[~in_video], patches[in_video] = batch.imgs, batch.videos
+        tokens = self.patches // merge
+        cells = self.normalised(patches).view(-1, tokens, tokens, merge, merge, 3, size, size)
+        return cells.permute(0, 5, 1, 3, 6, 2, 4, 7).reshape(-1, 3, side, side)

@@ -18,6 +18,7 @@ class Visual:
     seconds_per_grid: float = 0.0  #: between two steps of a video's time axis, at the rate actually sampled
     source_frames: int | None = None  #: in a video file, as the record gives them
     timestamps: tuple[float, ...] = ()  #: of a video's chosen frames, in seconds
+    duration: float = 0.0  #: of the whole video, in seconds, for a family that writes it
     tiles: tuple[int, int] | None = None  #: the columns and rows that `size` is cut into. A thumbnail may follow them
     padded: bool = False  #: whether it is centred on a square before it is resized
     jpeg_qualities: tuple[int, ...] = ()  #: of the round trip that augments each tile or frame

@@ -1,14 +1,19 @@
 """The files in which a checkpoint keeps its chat template and the settings of its image and video processors."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from transformers import ProcessorMixin
 
+from megatron_patch.data.record import Settings
 from megatron_patch.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 IMAGE_FILE = "preprocessor_config.json"
 VIDEO_FILE = "video_preprocessor_config.json"
@@ -42,8 +47,11 @@ def read_stored(folder: Path) -> dict[str, Keys]:
     return {file.name: json.loads(file.read_bytes()) for file in files if file.is_file()}
 
 
-def place_patches(stored: dict[str, Keys], image: Keys, video: Keys, new_video_file: Keys) -> dict[str, Keys]:
-    """File name -> top-level keys to set, so that the two processors change by these keys wherever they are stored."""
+def place_patches(stored: dict[str, Keys], image: Keys, video: Keys, new_video_file: Keys | None) -> dict[str, Keys]:
+    """File name -> top-level keys to set, so that the two processors change by these keys wherever they are stored.
+
+    `new_video_file` is None for a model that takes no video.
+    """
     nested = stored.get(NESTED_FILE, {})
     changes = {"image_processor": image, "video_processor": video}
     patches = {NESTED_FILE: {key: nested[key] | keys for key, keys in changes.items() if keys and key in nested}}
@@ -51,7 +59,7 @@ def place_patches(stored: dict[str, Keys], image: Keys, video: Keys, new_video_f
         patches[IMAGE_FILE] = image
     if VIDEO_FILE in stored:
         patches[VIDEO_FILE] = video
-    elif "video_processor" not in nested and (image or video):
+    elif new_video_file is not None and "video_processor" not in nested and (image or video):
         # Videos took their settings from the image file, and now need a whole file of their own.
         inherited = {k: v for k, v in stored.get(IMAGE_FILE, {}).items() if k not in ("image_processor_type", "size")}
         patches[VIDEO_FILE] = inherited | new_video_file | video
@@ -69,3 +77,12 @@ def pixel_statistics(processor: Any) -> tuple[Triple, Triple]:
     if not processor.do_normalize:
         return per_channel(0.0), per_channel(1.0)
     return per_channel(processor.image_mean), per_channel(processor.image_std)
+
+
+def warn_of_unused(settings: Settings | None) -> None:
+    """For the families that ignore a meta file's settings."""
+    if settings and (settings.max_tiles or settings.augment):
+        _warn_once("A dataset sets max_dynamic_patch or data_augment. They are for InternVL, and have no effect here.")
+
+
+_warn_once = cache(logger.warning)

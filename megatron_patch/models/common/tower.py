@@ -57,6 +57,11 @@ class Tower(MegatronModule, ABC):
         It may be several times as wide. The decoder's first layers then each add a further part to their output.
         """
 
+    def by_square(self, table: Tensor, side: int) -> Tensor:
+        """[side * side, hidden], row by row -> in the order in which patches arrive"""
+        merge = self.shape.merge
+        return table.view(side // merge, merge, side // merge, merge, -1).transpose(1, 2).flatten(0, 3)
+
     def padding(self, rows: int) -> list[int]:
         """The segment, if any, that `transform` appends to this many rows so that they divide over the ranks."""
         padding = -rows % self.tp_group.size() if self.config.sequence_parallel else 0

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.media.patch_format import PatchFormat
+from megatron_patch.data.media.patch_format import PatchFormat, TileFormat
 from megatron_patch.data.media.pixels import Member, patchify
 from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
@@ -30,7 +30,7 @@ from megatron_patch.models.internvl.styles import (
     arranged,
     chat_template,
 )
-from megatron_patch.models.internvl.tiles import TileFormat, load_tiles
+from megatron_patch.models.internvl.tiles import load_tiles
 from megatron_patch.models.internvl.tiling import MERGE
 from megatron_patch.models.internvl.tokenizer import load_tokenizer
 
@@ -74,8 +74,9 @@ class InternVLInputs:
         self.control_ids = frozenset(added[name] for name in (*needed, *others) if name in added)
 
         self.pixel_mean, self.pixel_std = _in_levels(self.settings.mean), _in_levels(self.settings.std)
+        patch = self._tiling.patch_size
         self.patch_format: PatchFormat = TileFormat(
-            self._tiling.patch_size, 1, self.pixel_mean, self.pixel_std, side=self._tiling.side
+            patch, 1, self.pixel_mean, self.pixel_std, patches=self._tiling.side // patch, merge=MERGE
         )
 
     def arrange(self, turns: list[Turn]) -> list[Turn]:

@@ -1,18 +1,15 @@
-"""A visual's pixels as square tiles, and a batch's patches as the tiles that transformers takes."""
+"""A visual's pixels as square tiles."""
 
 import io
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import torch
 from PIL import Image
 
-from megatron_patch.data.media.patch_format import Patches, PatchFormat
 from megatron_patch.data.media.pixels import Member, from_pillow, resized, source_frames, to_pillow
 from megatron_patch.data.media.visual import Visual
-from megatron_patch.models.internvl.tiling import MERGE, Tiling
+from megatron_patch.models.internvl.tiling import Tiling
 
 
 def load_tiles(
@@ -60,23 +57,3 @@ def _on_square(picture: torch.Tensor, background: tuple[int, ...]) -> torch.Tens
     square = Image.new("RGB", (side, side), background)
     square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
     return from_pillow(square)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TileFormat(PatchFormat):
-    """Whole tiles, of images and videos alike in the order of their placeholders, and positions on one axis."""
-
-    side: int
-
-    def media_arguments(self, batch: Patches) -> dict[str, Any]:
-        in_video = batch.video_input_mask[batch.image_input_mask | batch.video_input_mask].repeat_interleave(MERGE**2)
-        if not len(in_video):
-            return {}
-        patches = batch.imgs.new_empty(len(in_video), batch.imgs.shape[1])
-        patches[~in_video], patches[in_video] = batch.imgs, batch.videos
-        size, tokens = self.patch_size, self.side // self.patch_size // MERGE
-        cells = self.normalised(patches).view(-1, tokens, tokens, MERGE, MERGE, 3, size, size)
-        return {"pixel_values": cells.permute(0, 5, 1, 3, 6, 2, 4, 7).reshape(-1, 3, self.side, self.side)}
-
-    def packed_positions(self, restarting: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return restarting

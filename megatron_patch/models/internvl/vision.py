@@ -82,8 +82,7 @@ class InternViT(Tower):
         width, merge, squares = shape.hidden, shape.merge, shape.side // shape.merge
         patches = torch.cat([self.patch_embedding(frames.patches) for frames in media if frames.grids])
         first, grid = self.positions.view(-1, width).split([1, shape.side**2])
-        by_square = grid.view(squares, merge, squares, merge, width).transpose(1, 2).reshape(-1, width)
-        tiles = patches.view(-1, shape.side**2, width) + by_square
+        tiles = patches.view(-1, shape.side**2, width) + self.by_square(grid, shape.side)
         hidden = torch.cat([(self.class_token + first).expand(len(tiles), 1, width), tiles], dim=1)
         (output,) = self.transform(hidden.flatten(0, 1), self._plan(*hidden.shape[:2]))
         cells = output.view_as(hidden)[:, 1:].unflatten(1, (squares, squares, merge**2))

@@ -1,9 +1,7 @@
 """What the chat task needs from Qwen2-VL: tokenizer and template, media to patches, and positions."""
 
-import logging
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +15,11 @@ from megatron_patch.data.media.pixels import Member, load_frames, patchify
 from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.processor import read_template, reading_files
+from megatron_patch.models.common.processor import read_template, reading_files, warn_of_unused
 from megatron_patch.models.grounding.forms import BoxTokens, Grounding
 from megatron_patch.models.qwen2_vl.budgets import Budgets
 from megatron_patch.models.qwen2_vl.positions import mrope_positions
 from megatron_patch.models.qwen2_vl.processor_files import ProcessorFiles
-
-logger = logging.getLogger(__name__)
 
 
 class Qwen2VLInputs:
@@ -33,7 +29,7 @@ class Qwen2VLInputs:
 
     def __init__(self, folder: Path, data: DataConfig) -> None:
         data.validate()
-        data.refuse(TILE_KEYS, "it is for InternVL. Remove it; data.max_pixels sizes this model's images")
+        data.refuse(TILE_KEYS, "it is for models that cut tiles. Remove it; data.max_pixels sizes this model's images")
         folder = Path(folder)
         with reading_files(folder):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -74,8 +70,8 @@ class Qwen2VLInputs:
         settings: Settings | None = None,
         rng: random.Random | None = None,
     ) -> Iterator[list[Visual]]:
-        if entries and settings and (settings.max_tiles or settings.augment):
-            _warn_of_unused_settings()
+        if entries:
+            warn_of_unused(settings)
         budgets: Budgets | None = self.budgets
         while budgets is not None:
             visuals = [budgets.plan(entry) for entry in entries]
@@ -102,11 +98,6 @@ class Qwen2VLInputs:
     def _time_scale(self, vision_config: Any) -> float | None:
         """Positions per second of video. Qwen2-VL counts frames instead."""
         return None
-
-
-@cache
-def _warn_of_unused_settings() -> None:
-    logger.warning("A dataset sets max_dynamic_patch or data_augment. They are for InternVL, and have no effect here.")
 
 
 _CONFIG_KEYS = {

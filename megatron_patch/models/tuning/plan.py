@@ -68,7 +68,9 @@ def trained_in_full(source: ModelSource, keys: ModelConfig, adapted: bool) -> se
     trained |= set(source.adapter.trained if source.adapter else ())
     trained -= frozen_by_user(mapping, keys)
     if count := keys.unfreeze_tower_blocks:
-        blocks = {key: tower_block(key) for key, part in parts.items() if part == "tower"}
+        blocks = {
+            key: tower_block(key, source.architecture.tower.layers) for key, part in parts.items() if part == "tower"
+        }
         numbers = sorted({block for block in blocks.values() if block is not None})
         if count > len(numbers):
             raise UserError(f"model.unfreeze_tower_blocks={count}, but the tower has {len(numbers)} blocks to train.")
@@ -96,8 +98,9 @@ def _rates(source: ModelSource, config: Config, trained: set[str]) -> dict[str, 
             rates[key], named_by[key] = optimizer.rates[word], (word, keys)
     for key in trained:
         if part_of(key, mapping) == "tower":
-            block = tower_block(key)  # None for the embedding, which comes before block 0
-            rates[key] *= optimizer.tower_decay ** (source.architecture.tower.layers - (-1 if block is None else block))
+            depth = source.architecture.tower.layers
+            block = tower_block(key, depth)  # None for the embedding, which comes before block 0
+            rates[key] *= optimizer.tower_decay ** (depth - (-1 if block is None else block))
     return rates
 
 

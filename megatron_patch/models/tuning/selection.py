@@ -26,7 +26,10 @@ def part_of(key: str, mapping: Mapping) -> str:
     return parts[prefix] if prefix else key.split(".")[0]
 
 
-def tower_block(key: str) -> int | None:
+def tower_block(key: str, depth: int) -> int | None:
+    """A norm after the last block counts as part of it."""
+    if key.startswith("tower.blocks.final_layernorm."):
+        return depth - 1
     found = re.match(r"tower\.(?!projector\.).*?\.(\d+)\.", key)
     return int(found[1]) if found else None
 

@@ -56,6 +56,11 @@ class ChatTaskEncoder(EnergonHooks):
         """The tokens that end an answer. The first is the one that training puts there."""
         return self._records.stop_ids()
 
+    @property
+    def generation_prompt(self) -> str:
+        """What the template writes to ask for an answer. Empty without a template."""
+        return self._records.generation_prompt()
+
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
         target = np.full(piece.length, IGNORED)
         target[:-1] = np.where(piece.labelled[1:], piece.ids[1:], IGNORED)

@@ -44,10 +44,10 @@ def _mark_turn(turn: Turn, thinks: bool, texts: list[str]) -> MarkedTurn:
     reasoning = _mark(turn.reasoning, _OUTER_NEWLINES, texts) if answer and turn.reasoning else None
     thought = len(texts)
     parts = list(turn.parts)
-    # An answer starts and ends with a mark, from which its header and its end token are found.
+    # An answer ends with a mark, from which its end token is found.
     if not parts or (answer and isinstance(parts[-1], Slot)):
         parts.append("")
-    if answer and isinstance(parts[0], Slot):
+    if answer and thinks and isinstance(parts[0], Slot):  # parts the template's <think> block from the medium
         parts.insert(0, "")
     marked: list[tuple[str, str]] = []
     for place, part in enumerate(parts):

@@ -87,9 +87,9 @@ class ChatTemplate:
 
     def _answer_range(self, rendered: str, after: int, marks: list[int]) -> tuple[int, int]:
         start = rendered.index(MARK.format(marks[0]))
-        header = self._generation_prompt.partition("<think>")[0] if self._thinks else ""
+        header = self.generation_prompt.partition("<think>")[0]
         if header and (place := rendered.rfind(header, after, start)) >= 0:
-            start = place + _shared_length(rendered[place:start], self._generation_prompt)
+            start = place + _shared_length(rendered[place:start], self.generation_prompt)
         last = MARK.format(marks[-1])
         end_token = self._splitter.search(rendered, rendered.index(last) + len(last))
         if end_token is None or end_token[0] not in self._control_tokens:
@@ -109,7 +109,7 @@ class ChatTemplate:
         return _without_labels_around_media(items)
 
     @cached_property
-    def _generation_prompt(self) -> str:
+    def generation_prompt(self) -> str:
         with_prompt, without = (self._render(_ONE_EXCHANGE[:1], prompt) for prompt in (True, False))
         return with_prompt[_shared_length(with_prompt, without) :]
 

@@ -55,6 +55,9 @@ class RecordTokenizer:
         piece.labelled[:] = False
         return piece
 
+    def generation_prompt(self) -> str:
+        return self._template.generation_prompt if self._inputs.chat_template else ""
+
     def stop_ids(self) -> tuple[int, ...]:
         inputs = self._inputs
         ids = [self._template.end_of_turn_id()] if inputs.chat_template else []

@@ -85,7 +85,8 @@ class SearchTaskEncoder(ChatTaskEncoder):
         if owl := self._shape.encoder_config:
             view = resize(crop, [owl.image_size] * 2, InterpolationMode.BICUBIC, antialias=True).contiguous()
         else:
-            view = token_grid(visual, self._shape.by_columns)
+            places = np.flatnonzero(piece.ids == self._inputs.placeholder_ids["image"])  # text may part the tiles
+            view = torch.from_numpy(places - image_start)[token_grid(visual, self._shape.by_columns)]
         state = int(np.flatnonzero(sample.target == self._shape.token_id)[-1])
         question = Question(state, image_start, view, build_target(piece.query, self._config.mask_side))
         return SearchSample(**_fields(sample), questions=[question])

@@ -16,7 +16,7 @@ from tests.models.internvl.building import original_tensors
 from tests.models.tuning.peers import load, write_peft_adapter
 from tests.support import edit_json, read_tensors, rewrite_tensors, train
 
-FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl"]
+FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm"]
 TOKENS = 10
 WIDE, TALL = picture(170, 60), picture(64, 130, seed=1)
 FRAMES = [picture(64, 64, seed) for seed in range(4)]
@@ -30,7 +30,7 @@ ROWS = [
 ]
 VIDEO = {
     "videos": [np.stack(FRAMES)],
-    "video_metadata": [VideoMetadata(4, fps=2, frames_indices=list(range(4)))],
+    "video_metadata": [VideoMetadata(4, fps=2, duration=2.0, frames_indices=list(range(4)))],
     "do_sample_frames": False,
 }
 EARLIER = [message("system", "Be brief."), message("user", "image", "Hi"), message("assistant", "Hello")]
@@ -86,6 +86,14 @@ def test_an_adapter_equals_peft(lively, command, tmp_path, family):
     base = lively(family)
     model = write_peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "v_proj", "down_proj"])
     assert command("generate", "adapter", *ASK) == shown(model, base) != shown(load(base), base)
+
+
+def test_the_space_after_smolvlms_header_is_no_part_of_the_answer(noisy_models, command, answer_rows, tmp_path):
+    data = write_rows(tmp_path / "train.jsonl", [exchange("<image>What?", "7", images=["wide.png"])] * 2)
+    settings = "train.steps=12 train.global_batch_size=2 data.packing=false data.max_tiles=1 optimizer.lr=1e-2"
+    train(noisy_models("idefics3"), data, tmp_path / "run", settings)
+    assert shown(load(tmp_path / "run/hf"), tmp_path / "run/hf") == " 7\n"
+    assert command("generate", "run/hf", *ASK) == "7\n"
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "internvl_chat"])

@@ -36,7 +36,7 @@ def test_with_owl_vit_the_detector_is_transformers_own(locators, owl):
     assert_near(found.boxes, np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]))
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "original", "native"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "original", "native", "smolvlm"])
 def test_each_cell_of_the_grid_is_the_token_that_shows_that_place_in_the_crop(name):
     inputs, _ = family(name)
     inputs.tokenizer.add_tokens(["[LOC]"])
@@ -52,7 +52,10 @@ def test_each_cell_of_the_grid_is_the_token_that_shows_that_place_in_the_crop(na
     assert visual.tiles is None if name.startswith("qwen") else (visual.tiles, visual.grid[0]) == ((3, 2), 7)
     assert batch.text[0, question.state + 1] == shape.token_id
     assert batch.image_input_mask[0].nonzero()[0] == question.image_start
-    colours = batch.imgs.view(visual.tokens, 4, 3, -1).float().mean(dim=(1, 3))[question.view] / 255
+    feature_rows = batch.image_input_mask[0].cumsum(0)[question.image_start + question.view] - 1
+    assert batch.image_input_mask[0, question.image_start + question.view].all()
+    colours = batch.imgs.unflatten(1, (3, -1)).float().mean(dim=2).view(visual.tokens, -1, 3).mean(dim=1)
+    colours = colours[feature_rows] / 255
     down, across = (0.5 + (torch.arange(count) + 0.5) / count / 2 for count in question.view.shape)
     torch.testing.assert_close(colours[..., 0], across.expand_as(question.view), atol=0.005, rtol=0)
     torch.testing.assert_close(colours[..., 1], down[:, None].expand_as(question.view), atol=0.005, rtol=0)
