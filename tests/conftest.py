@@ -21,6 +21,10 @@ LAZY_IMPORTS = (
     "megatron.core.extensions.transformer_engine_spec_provider",
     "megatron_patch.models.qwen2_5_vl.inputs",
     "megatron_patch.models.qwen2_5_vl.model",
+    "megatron_patch.models.smolvlm.inputs",
+    "megatron_patch.verification.run",
+    "transformers.models.auto.processing_auto",
+    "transformers.models.qwen2_5_vl.processing_qwen2_5_vl",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
     "transformers.models.qwen2_vl.modeling_qwen2_vl",
 )

@@ -23,7 +23,7 @@ def verify(
         float | None, typer.Option(min=0, metavar="X", help="The relative error allowed: 1e-4 in fp32, 0.1 in bf16.")
     ] = None,
 ) -> None:
-    """Compare logits, loss and every gradient with transformers, in a parallel layout."""
+    """Compare token ids, labels, pixels, logits, loss and every gradient with transformers, in a parallel layout."""
     from megatron_patch import api
     from megatron_patch.config.parse import parse_config
 

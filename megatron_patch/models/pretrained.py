@@ -24,12 +24,17 @@ def load_pretrained(source: ModelSource, dtype: torch.dtype, device: torch.devic
     return model.to(device)
 
 
+def own_files(source: ModelSource) -> SafetensorsFolder | None:
+    """The tensor files that hold the model just as it is, if there are any."""
+    folder = source.weights.folder if isinstance(source.weights, StoredWeights) else None
+    return folder if isinstance(folder, SafetensorsFolder) and folder.path == source.location.folder else None
+
+
 def _load(source: ModelSource, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(source.config)]
     options = {"config": copy.deepcopy(source.config), "dtype": dtype}
-    folder = source.weights.folder if isinstance(source.weights, StoredWeights) else None
-    if isinstance(folder, SafetensorsFolder) and folder.path == source.location.folder:
+    if folder := own_files(source):
         return model_class.from_pretrained(folder.path, **options)
     tensors = huggingface_tensors(source, str(dtype).removeprefix("torch."))
     state = {name: tensor for name, tensor in tensors if not name.startswith(f"{LOCATOR}.")}

@@ -49,46 +49,70 @@ def compare(
     peer: Callable[..., Reference] = compute_reference,
 ) -> Errors:
     """`batches` are a whole global batch, on every rank. `as_reference` holds the same samples in other rows."""
-    source, everyone = task.source, groups.everyone
-    reference = Reference(0.0, torch.empty(0), {})
-    if everyone.rank() == 0:
-        reference = peer(source, as_reference or batches, DTYPES[groups.layout.precision], groups.device)
-    everyone.barrier().wait()
+    dtype = DTYPES[groups.layout.precision]
+    reference = reference_on_first_rank(
+        groups, lambda: peer(task.source, as_reference or batches, dtype, groups.device)
+    )
+    return OurStep(task, groups, batches).errors(reference)
 
-    engine = Engine(task, groups)
-    optimizer = Optimizer(engine, task.config.optimizer)
-    optimizer.load_weights(source.weights)
-    count = len(batches) // groups.layout.data
-    first = groups.megatron.dp.rank() * count
-    labels = [int((batch.target != IGNORED).sum()) for batch in batches]
-    micro_batches = share(prepare(task, batches[first : first + count], groups.device), groups)
-    if groups.layout.overlap:  # Megatron only overlaps from the second step on
-        engine.forward_backward(micro_batches)
-    logits = _watch_logits(engine, [sum(labels[:index]) for index in range(first, first + count)])
-    loss = sum(from_all_ranks(everyone, engine.forward_backward(micro_batches).item())) / sum(labels)
 
-    ours: dict[str, Pieces] = defaultdict(list)
-    rules = {rule.key: rule for rule in source.mapping.rules} | {k: r for k, (r, _) in engine.tuning.added.items()}
-    for block in optimizer.gradient_blocks():
-        for name, region, view in rules[block.key].overlaps(block.global_offset, block.data):
-            ours[name].append((region, view))
-    trained = {name for names in from_all_ranks(everyone, list(ours)) for name in names}
-    yardsticks = _yardsticks(source)
-    gradients = {
-        name: _error(
-            reference.gradients.get(name), ours[name], groups, reference.gradients.get(yardsticks.get(name, ""))
+def reference_on_first_rank(groups: Groups, compute: Callable[[], Reference]) -> Reference:
+    """The other ranks wait, and get an empty one."""
+    reference = compute() if groups.everyone.rank() == 0 else Reference(0.0, torch.empty(0), {})
+    groups.everyone.barrier().wait()
+    return reference
+
+
+class OurStep:
+    """A forward and backward pass on all ranks, each of which keeps its own pieces of the results."""
+
+    def __init__(self, task: ChatTask, groups: Groups, batches: list[Batch]) -> None:
+        source, everyone = task.source, groups.everyone
+        self._groups, self._yardsticks = groups, _yardsticks(source)
+        engine = Engine(task, groups)
+        optimizer = Optimizer(engine, task.config.optimizer)
+        optimizer.load_weights(source.weights)
+        count = len(batches) // groups.layout.data
+        first = groups.megatron.dp.rank() * count
+        labels = [int((batch.target != IGNORED).sum()) for batch in batches]
+        micro_batches = share(prepare(task, batches[first : first + count], groups.device), groups)
+        if groups.layout.overlap:  # Megatron only overlaps from the second step on
+            engine.forward_backward(micro_batches)
+        self._logits = _watch_logits(engine, [sum(labels[:index]) for index in range(first, first + count)])
+        self._loss = sum(from_all_ranks(everyone, engine.forward_backward(micro_batches).item())) / sum(labels)
+
+        self._gradients: dict[str, Pieces] = defaultdict(list)
+        rules = {rule.key: rule for rule in source.mapping.rules} | {k: r for k, (r, _) in engine.tuning.added.items()}
+        for block in optimizer.gradient_blocks():
+            for name, region, view in rules[block.key].overlaps(block.global_offset, block.data):
+                self._gradients[name].append((region, view))
+        self._trained = sorted({name for names in from_all_ranks(everyone, list(self._gradients)) for name in names})
+        self._norm = optimizer.gradient_norm()
+
+    def errors(self, reference: Reference) -> Errors:
+        groups, expected, gradients = self._groups, reference.gradients, {}
+        for name in self._trained:
+            scale = expected.get(self._yardsticks.get(name, ""))
+            gradients[name] = _error(expected.get(name), self._gradients[name], groups, scale)
+        loss, norm = on_first_rank(
+            groups.everyone, lambda: (reference.loss, math.hypot(*(expected[n].double().norm() for n in self._trained)))
         )
-        for name in sorted(trained)
-    }
-    expected_loss, expected_norm = on_first_rank(
-        everyone, lambda: (reference.loss, math.hypot(*(reference.gradients[n].double().norm() for n in trained)))
-    )
-    return Errors(
-        loss=_ratio(abs(loss - expected_loss), expected_loss),
-        logits=_error(reference.logits, logits, groups),
-        gradient_norm=_ratio(abs(optimizer.gradient_norm() - expected_norm), expected_norm),
-        gradients=gradients,
-    )
+        return Errors(
+            loss=_ratio(abs(self._loss - loss), loss),
+            logits=_error(reference.logits, self._logits, groups),
+            gradient_norm=_ratio(abs(self._norm - norm), norm),
+            gradients=gradients,
+        )
+
+    def rounding(self, rounded: Reference, exact: Reference) -> float:
+        """The worst error of the reference itself, in fp32 against fp64, among the gradients that are compared."""
+
+        def error(name: str) -> float:
+            difference = rounded.gradients[name] - exact.gradients[name]
+            scale = exact.gradients[self._yardsticks.get(name, name)]
+            return _ratio(difference.abs().max().item(), scale.abs().max().item())
+
+        return on_first_rank(self._groups.everyone, lambda: max(map(error, self._trained)))
 
 
 def _yardsticks(source: ModelSource) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """What transformers computes. It loads the weights itself, and works out the positions itself."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +8,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.models.assembly import Supplied
-from megatron_patch.models.conversion import in_format
-from megatron_patch.models.pretrained import load_pretrained
+from megatron_patch.models.conversion import huggingface_tensors
+from megatron_patch.models.pretrained import load_pretrained, own_files
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import read_factors
 from megatron_patch.models.tuning.rows import row_rules
-from megatron_patch.models.weights import StoredWeights
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
 
 
@@ -26,21 +23,39 @@ class Reference:
     gradients: dict[str, torch.Tensor]  #: by the names in the mapping
 
 
-def compute_reference(source: ModelSource, batches: list[Batch], dtype: torch.dtype, device: torch.device) -> Reference:
-    transformers.logging.set_verbosity_error()  # it lists every tensor beyond a cut
+def compute_reference(
+    source: ModelSource, batches: list[Batch], dtype: torch.dtype, device: torch.device, recompute: bool = False
+) -> Reference:
+    transformers.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False  # on by default, for the patch embedding's convolution
-    native = in_format(source, "transformers", in_memory=True)
-    model = load_pretrained(native, dtype, device)
+    family = source.location.family
+    # A family's own reference is for a format that transformers cannot read.
+    foreign = family.has("reference") and family.module("reference").applies(source.config)
+    if foreign:
+        model = family.module("reference").load(source, *_stored_tensors(source), dtype).to(device)
+    else:
+        model = load_pretrained(source, dtype, device)
+    if recompute:
+        model.train().gradient_checkpointing_enable()
     loss, logits = run_batches(model, batches, device)
     gradients = {
-        native.mapping.usual_name(name): torch.zeros(weight.shape) if weight.grad is None else weight.grad.cpu()
+        name: torch.zeros(weight.shape) if weight.grad is None else weight.grad.cpu()
         for name, weight in model.named_parameters()
     }
-    if native.mapping is not source.mapping:  # the other format's names, by way of the Megatron tensors
-        fill = StoredWeights(native.mapping, Supplied(dict(gradients))).fill
-        fused = ((rule, read_whole(fill, rule.key, rule.shape)) for rule in source.mapping.rules)
-        gradients = {name: part for rule, tensor in fused for name, part in rule.split(tensor).items()}
+    if foreign:
+        names = [name for rule in source.mapping.rules for name in rule.sources]
+        gradients = {name: family.module("reference").as_stored(name, source.config, gradients) for name in names}
+    else:
+        gradients = {source.mapping.usual_name(name): gradient for name, gradient in gradients.items()}
     return Reference(loss, logits, gradients | dict(_added_gradients(source, gradients)))
+
+
+def _stored_tensors(source: ModelSource) -> tuple[list[str], Callable[[str], torch.Tensor]]:
+    """Their names, and what reads one: from the model's files or, if it has none as it is, from its export."""
+    if folder := own_files(source):
+        return list(folder.tensors), folder.read
+    tensors = dict(huggingface_tensors(source))
+    return list(tensors), tensors.pop
 
 
 def run_batches(model: Any, batches: list[Batch], device: torch.device) -> tuple[float, torch.Tensor]:
@@ -50,10 +65,13 @@ def run_batches(model: Any, batches: list[Batch], device: torch.device) -> tuple
     for batch in batches:
         arguments = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.to_transformers().items()}
         output = model(**arguments, num_items_in_batch=labels)
-        output.loss.backward()
         loss += output.loss.item()
-        predicts_label = F.pad(arguments["labels"][:, 1:] != IGNORED, (0, 1))
-        logits.append(output.logits.detach()[predicts_label].cpu())
+        following = F.pad(arguments["labels"][:, 1:], (0, 1), value=IGNORED)
+        predicting = output.logits[following != IGNORED]
+        # torch's fp32 softmax adds up a vocabulary term by term on a CPU, and loses the many tiny terms of a trained
+        # model. That alone puts errors of 1e-3 into SmolVLM's gradients, so they start from the same loss in fp64.
+        (F.cross_entropy(predicting.double(), following[following != IGNORED], reduction="sum") / labels).backward()
+        logits.append(predicting.detach().cpu())
     return loss, torch.cat(logits)
 
 

@@ -1,58 +1,89 @@
 """`verify` on one rank."""
 
-import itertools
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import transformers
 
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import as_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
+from megatron_patch.runtime.groups import Groups, init_groups, on_first_rank, patient_group
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.chat.batch import Batch
-from megatron_patch.tasks.chat.loading import open_loader
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.verification.compare import Errors, compare
-from megatron_patch.verification.probe import MEDIA, probe_samples
+from megatron_patch.verification.compare import Errors, OurStep, reference_on_first_rank
+from megatron_patch.verification.inputs import InputReport, compare_inputs
+from megatron_patch.verification.probe import MEDIA
+from megatron_patch.verification.reference import Reference, compute_reference
+from megatron_patch.verification.rows import first_rows, global_batch
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
+#: A trained tower magnifies fp32's rounding on some pictures. An error above this is never put down to that.
+ROUNDING_AT_MOST = 2e-3
+MOST_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of one global batch."""
+
+    errors: Errors
+    rounding: float | None = None  #: if the errors are against transformers in fp64, its own worst error in fp32
 
 
 @dataclass(frozen=True)
 class Verdict:
     layout: Layout
-    errors: Errors
+    inputs: InputReport
+    comparisons: list[Comparison]  #: the last one counts. The others' rows were beyond fp32 for transformers too
     tolerance: float
 
     @property
+    def errors(self) -> Errors:
+        return self.comparisons[-1].errors
+
+    @property
     def passed(self) -> bool:
-        return self.errors.worst <= self.tolerance
+        return self.errors.worst <= self.tolerance and not self.inputs.differences
 
     def __str__(self) -> str:
-        errors = self.errors
+        errors, lines = self.errors, [str(self.inputs)]
+        for number, each in enumerate(self.comparisons, 1):
+            if each.rounding is not None:
+                lines.append(
+                    f"Batch {number} was near the tolerance. Against transformers in fp64 our worst error is "
+                    f"{each.errors.worst:.1e}, and its own in fp32 is {each.rounding:.1e}."
+                )
         ranked = sorted(errors.gradients.items(), key=lambda item: -item[1])
         failing = [item for item in ranked if item[1] > self.tolerance]
         word = "PASS" if self.passed else "FAIL"
-        lines = [
-            f"Relative error against transformers at {self.layout}",
+        batch = f", on batch {len(self.comparisons)}" if len(self.comparisons) > 1 else ""
+        but = ", and the inputs differ" if self.inputs.differences else ""
+        lines += [
+            f"Relative error against transformers at {self.layout}{batch}",
             f"  loss           {errors.loss:.1e}",
             f"  logits         {errors.logits:.1e}",
             f"  gradient norm  {errors.gradient_norm:.1e}",
             f"  gradients of {len(ranked)} tensors, {len(failing)} above the tolerance; the worst:",
             *(f"                 {error:.1e}  {name}" for name, error in failing[:10] or ranked[:1]),
-            f"{word}: the worst is {errors.worst:.1e}, the tolerance {self.tolerance:.0e}.",
+            f"{word}: the worst is {errors.worst:.1e}, the tolerance {self.tolerance:.0e}{but}.",
         ]
         return "\n".join(lines)
 
 
 def run_verification(config: Config, device: str, layers: int | None, tolerance: float | None) -> Verdict:
+    transformers.logging.set_verbosity_error()  # it lists every tensor beyond a cut, and advises on its own defaults
     everyone = patient_group()
     # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = config.train.micro_batch_size * max(1, everyone.size() // config.parallel.replica_size)
-    rows = round_up(len(MEDIA), rows_at_once)
-    train = replace(config.train, global_batch_size=rows)
+    train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))
     config = replace(config, train=train, model=replace(config.model, drop_path=None))
     source = open_start(config, layers, probing=True)
     if source.location.task != "chat":
@@ -60,17 +91,31 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
             f"transformers has no model for the {source.location.task} task to compare with. Give a chat model."
         )
     layout = plan_layout(config, source.architecture, device, everyone.size())
-    task = ChatTask(source, config)
-    batches = on_first_rank(everyone, lambda: _global_batch(task))
-    errors = compare(task, init_groups(layout, everyone, config.runtime.timeout_minutes), batches)
-    return Verdict(layout, errors, TOLERANCES[layout.precision] if tolerance is None else tolerance)
+    task, path = ChatTask(source, config), config.data.path
+    tolerance = TOLERANCES[layout.precision] if tolerance is None else tolerance
+    with ExitStack() as cleanup:
+        shards = on_first_rank(everyone, lambda: path and cleanup.enter_context(as_dataset(path)))
+        inputs = on_first_rank(everyone, lambda: compare_inputs(task, first_rows(task, shards)))
+        groups, comparisons = init_groups(layout, everyone, config.runtime.timeout_minutes), []
+        for number in range(MOST_BATCHES):
+            batches = on_first_rank(everyone, partial(global_batch, task, shards, number))
+            comparisons.append(last := _compare(task, groups, batches, tolerance))
+            # Rows on which the reference's own rounding takes half the tolerance cannot tell a fault from noise.
+            if last.errors.worst <= tolerance or (last.rounding or 0.0) < tolerance / 2:
+                break
+    return Verdict(layout, inputs, comparisons, tolerance)
 
 
-def _global_batch(task: ChatTask) -> list[Batch]:
-    data, rows, size = task.config.data, task.config.train.global_batch_size, task.config.train.micro_batch_size
-    if data.path is None:
-        encoder = task.encoder(training=False)
-        return [encoder.batch(list(some)) for some in itertools.batched(probe_samples(encoder, rows), size)]
-    with as_dataset(data.path) as path:
-        loader = open_loader(path, task.inputs, replace(data, workers=0), split="train", batch_size=size, repeat=True)
-        return list(itertools.islice(loader, rows // size))
+def _compare(task: ChatTask, groups: Groups, batches: list[Batch], tolerance: float) -> Comparison:
+    def reference(dtype: torch.dtype, recompute: bool) -> Reference:
+        compute = partial(compute_reference, task.source, batches, dtype, groups.device, recompute)
+        return reference_on_first_rank(groups, compute)
+
+    layout = groups.layout
+    expected = reference(DTYPES[layout.precision], recompute=layout.recompute == "full")
+    step = OurStep(task, groups, batches)
+    errors = step.errors(expected)
+    if layout.precision != "fp32" or not tolerance < errors.worst < ROUNDING_AT_MOST:
+        return Comparison(errors)
+    exact = reference(torch.float64, recompute=True)
+    return Comparison(step.errors(exact), step.rounding(expected, exact))

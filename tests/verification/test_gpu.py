@@ -32,6 +32,18 @@ def test_matches_transformers(noisy_models, family, settings, ranks, precision):
     assert verdict.passed, str(verdict)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        pytest.param(settings, ranks, marks=pytest.mark.gpu(count=ranks))
+        for settings, ranks in [("", 1), ("lora.rank=4 data.max_tiles=1", 1), ("parallel.tensor=3", 3)]
+    ],
+)
+def test_smolvlm_matches_transformers(noisy_models, settings, ranks, precision):
+    test_matches_transformers(noisy_models, "smolvlm", settings, ranks, precision)
+
+
 @pytest.mark.gpu
 def test_a_run_moves_from_the_cpu_to_a_gpu(noisy_models, chat_shards, tmp_path):
     model, settings = noisy_models("qwen2_5_vl"), "train.precision=fp32 optimizer.schedule=constant optimizer.eps=1e-5"

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, copy_to_tensor_model_parallel_region
 from torch import Tensor
 
-#: Logits computed at a time: about a CPU's last cache, or enough to fill a GPU.
-CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 26}
+#: Logits computed at a time on a GPU: enough to fill it.
+CHUNK_LOGITS = {"cuda": 1 << 26}
+#: All that a CPU gets. For a few labels its matrix multiply adds a chunk's terms one by one, and loses the tiny ones.
 MIN_CHUNK_COLUMNS = 1024
 #: How much of the softmax is kept for the backward pass. The rest is computed again there.
 KEPT_BYTES = 1 << 29

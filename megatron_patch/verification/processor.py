@@ -1,0 +1,183 @@
+"""A row as transformers' processor prepares it, with its labels worked out from the template's own text."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers.image_utils import load_image
+from transformers.video_utils import VideoMetadata
+
+from megatron_patch.data.media.image import open_image, upright_rgb
+from megatron_patch.data.media.pixels import Member, to_pillow
+from megatron_patch.data.media.video import decode_frames
+from megatron_patch.data.media.visual import Visual
+from megatron_patch.data.record import Record, Slot, Turn, VideoEntry
+from megatron_patch.models.assembly import patched_files
+from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.source import ModelSource
+from megatron_patch.tasks.chat.inputs import ChatInputs
+
+_COMPARED = ("input_ids", "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
+
+
+class NotComparable(Exception):
+    """transformers has no answer for this. The message says why."""
+
+
+class Processor:
+    def __init__(self, source: ModelSource, inputs: ChatInputs) -> None:
+        """Of `inputs` it takes what transformers has no rule for: the text of boxes, and how a document ends."""
+        files, family = patched_files(source.location.files, inputs.export_patches()), source.location.family
+        self._inputs, self._patch = inputs, source.architecture.tower.patch
+        try:
+            if family.has("reference") and family.module("reference").applies(source.config):
+                self._processor = family.module("reference").OriginalProcessor.from_files(files, inputs)
+            else:
+                self._processor = transformers.AutoProcessor.from_pretrained(files, trust_remote_code=False)
+            self._tokenizer = self._processor.tokenizer
+        except (OSError, ValueError, ImportError, AttributeError) as error:
+            raise NotComparable(str(error).strip().splitlines()[0]) from None
+        self._processor.chat_template = self._processor.chat_template or self._tokenizer.chat_template
+
+    def __call__(
+        self, record: Record, members: Mapping[str, Member], visuals: list[Visual]
+    ) -> tuple[dict[str, torch.Tensor], set[str]]:
+        """The model's arguments, and notes on what was not taken as it is."""
+        notes: set[str] = set()
+        turns = self._written(record, visuals)
+        images = [_image(members[image.member], notes) for image in record.images]
+        planned = [visual for visual in visuals if visual.modality == "video"]
+        videos = [self._video(*each, members, notes) for each in zip(record.videos, planned, strict=True)]
+        if record.kind == "document":
+            text = self._document(turns)
+        else:
+            turns = self._inputs.arrange(turns)
+            text = self._render(turns)
+        expected = self._process(text, images, videos, [visual.modality for visual in visuals])
+
+        if record.kind == "document":
+            end = torch.tensor([[self._inputs.end_of_document_id]])
+            expected["input_ids"] = torch.cat([expected["input_ids"], end], dim=1)
+        if any(isinstance(part, Slot) for turn in turns if turn.role == "assistant" for part in turn.parts):
+            notes.add("labels not compared, since media stand in the text that is trained")
+        elif record.kind == "document":
+            expected["labels"] = expected["input_ids"].clone()
+            expected["labels"][0, 0] = IGNORED  # nothing predicts it
+        else:
+            expected["labels"] = self._labels(turns, text, expected["input_ids"])
+        return expected, notes
+
+    def _written(self, record: Record, visuals: list[Visual]) -> list[Turn]:
+        images = [visual for visual in visuals if visual.modality == "image"]
+        turns = [*record.turns, *(Turn("assistant", (answer,)) for answer in record.answers)]
+        turns = [Turn(turn.role, self._inputs.grounding.write(turn.parts, images), turn.reasoning) for turn in turns]
+        control = self._tokenizer.convert_ids_to_tokens(list(self._inputs.control_ids)) + list(self._inputs.media_marks)
+        texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
+        if spelt := next((token for token in control for text in texts if token in text), None):
+            raise NotComparable(f"its text spells {spelt}, which stays text here but not in transformers")
+        return turns
+
+    def _render(self, turns: list[Turn], prompt: bool = False) -> str:
+        messages = []
+        for turn in turns:
+            parts = turn.parts or ("",)
+            content = [{"type": p.modality} if isinstance(p, Slot) else {"type": "text", "text": p} for p in parts]
+            reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+            messages.append({"role": turn.role, "content": content, **reasoning})
+        return self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+
+    def _document(self, turns: list[Turn]) -> str:
+        """Its text, with what the template writes for each medium."""
+        if not self._processor.chat_template:
+            raise NotComparable("the model has no chat template")
+        text = self._tokenizer.decode(list(self._inputs.start_ids))
+        for part in (part for turn in turns for part in turn.parts):
+            if isinstance(part, Slot):
+                part = self._render([Turn("user", ("[[", part, "]]"))]).partition("[[")[2].partition("]]")[0].strip()
+            text += str(part)
+        return text
+
+    def _process(self, text: str, images: list[Any], videos: list[Any], order: list[Any]) -> dict[str, torch.Tensor]:
+        processor, media = self._processor, dict[str, Any]()
+        if images:
+            media["images"] = images
+        if videos:
+            frames, metadata = map(list, zip(*videos, strict=True))
+            media |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+        has_bos = bool(self._tokenizer.bos_token) and text.startswith(self._tokenizer.bos_token)
+        try:
+            result = processor(text=[text], add_special_tokens=not has_bos, return_tensors="pt", **media)
+        except (ValueError, RuntimeError) as error:
+            raise NotComparable(f"transformers' processor cannot take it: {str(error).splitlines()[0]}") from None
+        expected = {name: result[name] for name in _COMPARED if name in result}
+        if "pixel_values" in expected and expected["pixel_values"].ndim == 5:  # [1, tiles, 3, side, side]
+            if videos:  # a video's frames would replace the images' tiles, and pad the other videos
+                expected["pixel_values"] = self._tiles_one_by_one(images, [frames for frames, _ in videos], order)
+            seen = expected["pixel_values"].shape[-1] // self._patch * self._patch  # the model drops the rest
+            expected["pixel_values"] = expected["pixel_values"][..., :seen, :seen]
+        return expected
+
+    def _tiles_one_by_one(self, images: list[Any], videos: list[Any], order: list[str]) -> torch.Tensor:
+        waiting = {"image": iter(images), "video": iter(videos)}
+        processors = {"image": self._processor.image_processor, "video": self._processor.video_processor}
+        results = [processors[kind]([next(waiting[kind])], return_tensors="pt") for kind in order]
+        return torch.cat([result["pixel_values"] for result in results], dim=1)
+
+    def _labels(self, turns: list[Turn], text: str, ids: torch.Tensor) -> torch.Tensor:
+        """What follows each generation prompt, up to and with the token that ends a turn."""
+        end_token = self._end_of_turn()
+        plain = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        labels, end_id = torch.full_like(ids, IGNORED), self._tokenizer.convert_tokens_to_ids(end_token)
+        # The processor has expanded the media, so answers are found again by counting back from their end tokens.
+        ends = (ids[0] == end_id).nonzero()[:, 0].tolist()
+        for number in (number for number, turn in enumerate(turns) if turn.role == "assistant"):
+            if number == 0:
+                raise NotComparable("it starts with an answer, for which no template has a prompt")
+            start = len(os.path.commonprefix([self._render(turns[:number], prompt=True), text]))  # noqa: RUF071
+            stop = text.index(end_token, start) + len(end_token)
+            count = sum(first < stop and last > start for first, last in plain["offset_mapping"])
+            end = ends[text.count(end_token, 0, stop) - 1] + 1
+            labels[0, end - count : end] = ids[0, end - count : end]
+        return labels
+
+    def _end_of_turn(self) -> str:
+        after = self._render([Turn("user", ("?",)), Turn("assistant", ("[[]]",))]).partition("[[]]")[2]
+        added = self._tokenizer.added_tokens_decoder
+        return next(added[i].content for i in self._tokenizer.encode(after, add_special_tokens=False) if i in added)
+
+    def _video(
+        self, video: VideoEntry, ours: Visual, members: Mapping[str, Member], notes: set[str]
+    ) -> tuple[np.ndarray, VideoMetadata]:
+        """Its frames. The processor chooses those of a whole file; for a clip or a list it has no rule."""
+        sampler = self._processor.video_processor
+        fps = video.fps or sampler.fps or 1
+        metadata = VideoMetadata(video.frames, fps, video.width, video.height, duration=video.frames / fps)
+        if ours.frame_indices is None:
+            metadata.frames_indices = [video.members.index(name) for name in ours.members]
+            return np.stack([np.asarray(_image(members[name], notes)) for name in ours.members]), metadata
+        metadata.frames_indices = list(ours.frame_indices)
+        try:
+            if video.clip is None:
+                chosen = sampler.sample_frames(metadata, fps=sampler.fps)
+                # Rounding sometimes gives its range one index more, at the very end.
+                surplus = len(chosen) == len(ours.frame_indices) + 1 and chosen[-1] >= video.frames - 1
+                metadata.frames_indices = chosen.tolist()[: -1 if surplus else None]
+        except (ValueError, ZeroDivisionError, TypeError):
+            notes.add("the processor cannot sample its video, and was given our frames")
+        member = members[video.members[0]]
+        assert isinstance(member, bytes)
+        return np.stack(list(decode_frames(member, metadata.frames_indices))), metadata
+
+
+def _image(member: Member, notes: set[str]) -> Image.Image:
+    if isinstance(member, torch.Tensor):
+        return to_pillow(member)
+    with open_image(member) as image:
+        if not (image.has_transparency_data or image.mode.startswith("I")):
+            return load_image(image)
+        notes.add("a transparent or 16-bit image was first converted as in training, which transformers does not do")
+        return upright_rgb(image)

@@ -1,0 +1,55 @@
+"""The rows that `verify` runs: the user's first ones, or made-up ones."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+
+from megatron_patch.data.datasets.opening import require_dataset
+from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.skips import Skip
+from megatron_patch.errors import UserError
+from megatron_patch.tasks.chat.batch import Batch
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.loading import open_loader
+from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.verification.probe import MEDIA, Row, probe_rows, probe_samples
+
+#: Made-up rows shrink to this length if they can, since SmolVLM enlarges every image until it takes gigabytes.
+PROBE_LENGTH = 512
+
+
+def first_rows(task: ChatTask, shards: str | None) -> list[Row]:
+    if shards is None:
+        return probe_rows(len(MEDIA), _takes_video(task))
+    dataset, rows = require_dataset(shards, "train", task.config.data.swap_red_blue), []
+    for position in range(min(task.config.train.global_batch_size, len(dataset))):
+        index = dataset.index_at(position, seed=None)
+        with contextlib.suppress(Skip, MediaError):  # the loader reports it
+            rows.append(Row(*dataset.record(index), dataset.members(index)))
+    return rows
+
+
+def global_batch(task: ChatTask, shards: str | None, number: int) -> list[Batch]:
+    """The micro-batches of the global batch with this number, from 0."""
+    rows, size = task.config.train.global_batch_size, task.config.train.micro_batch_size
+    if shards is None:
+        return _made_up(task, seed=number)
+    data = replace(task.config.data, workers=0, shuffle=False)
+    loader = open_loader(shards, task.inputs, data, split="train", batch_size=size, repeat=True)
+    return list(itertools.islice(loader, number * rows // size, (number + 1) * rows // size))
+
+
+def _made_up(task: ChatTask, seed: int, length: int = PROBE_LENGTH) -> list[Batch]:
+    train, longest = task.config.train, task.config.data.seq_length
+    encoder = ChatTaskEncoder(task.inputs, min(length, longest), augment=False)
+    try:
+        samples = probe_samples(encoder, train.global_batch_size, _takes_video(task), seed)
+    except UserError:
+        if length >= longest:
+            raise
+        return _made_up(task, seed, 2 * length)
+    return [encoder.batch(list(some)) for some in itertools.batched(samples, train.micro_batch_size)]
+
+
+def _takes_video(task: ChatTask) -> bool:
+    return "video" in task.inputs.placeholder_ids
