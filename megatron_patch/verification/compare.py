@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.models.common.head import LossHead
-from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
@@ -19,7 +18,7 @@ from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
-from megatron_patch.verification.reference import Reference, compute_reference
+from megatron_patch.verification.reference import Reference
 
 FLOOR = 1e-7  #: stands in for the scale of a gradient that is zero in theory
 
@@ -41,21 +40,6 @@ class Errors:
         return max(self.loss, self.logits, self.gradient_norm, *self.gradients.values())
 
 
-def compare(
-    task: ChatTask,
-    groups: Groups,
-    batches: list[Batch],
-    as_reference: list[Batch] | None = None,
-    peer: Callable[..., Reference] = compute_reference,
-) -> Errors:
-    """`batches` are a whole global batch, on every rank. `as_reference` holds the same samples in other rows."""
-    dtype = DTYPES[groups.layout.precision]
-    reference = reference_on_first_rank(
-        groups, lambda: peer(task.source, as_reference or batches, dtype, groups.device)
-    )
-    return OurStep(task, groups, batches).errors(reference)
-
-
 def reference_on_first_rank(groups: Groups, compute: Callable[[], Reference]) -> Reference:
     """The other ranks wait, and get an empty one."""
     reference = compute() if groups.everyone.rank() == 0 else Reference(0.0, torch.empty(0), {})
@@ -64,7 +48,10 @@ def reference_on_first_rank(groups: Groups, compute: Callable[[], Reference]) ->
 
 
 class OurStep:
-    """A forward and backward pass on all ranks, each of which keeps its own pieces of the results."""
+    """A forward and backward pass on all ranks, each of which keeps its own pieces of the results.
+
+    `batches` are a whole global batch, on every rank.
+    """
 
     def __init__(self, task: ChatTask, groups: Groups, batches: list[Batch]) -> None:
         source, everyone = task.source, groups.everyone

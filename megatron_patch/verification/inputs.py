@@ -13,6 +13,7 @@ from megatron_patch.data.skips import Skip, describe
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.tasks.chat.template import shared_length
 from megatron_patch.verification.probe import Row
 from megatron_patch.verification.processor import NotComparable, Processor
 
@@ -60,6 +61,8 @@ def compare_inputs(task: ChatTask, rows: list[Row]) -> InputReport:
             continue
         report.compared += 1
         report.notes.update(notes)
+        if stored.settings != record.settings:
+            report.notes["compared without its dataset's own max_dynamic_patch and data_augment"] += 1
         if difference := _first_difference(found, expected, inputs.tokenizer):
             report.differences.append(f"{describe(record)}: {difference}")
     return report
@@ -68,10 +71,12 @@ def compare_inputs(task: ChatTask, rows: list[Row]) -> InputReport:
 def _first_difference(found: dict[str, Any], expected: dict[str, torch.Tensor], tokenizer: Any) -> str | None:
     ours, theirs = found["input_ids"][0].tolist(), expected["input_ids"][0].tolist()
     if ours != theirs:
-        pairs = enumerate(zip([*ours, None], [*theirs, None], strict=False))
-        place = next(place for place, (one, other) in pairs if one != other)
-        ours, theirs = (tokenizer.decode(ids[place : place + 6]) for ids in (ours, theirs))
-        return f"from token {place} on we have {ours!r}, and transformers {theirs!r}"
+        place = shared_length(ours, theirs)
+        from_there = [tokenizer.decode(ids[place : place + 6]) for ids in (ours, theirs)]
+        difference = f"from token {place} on we have {from_there[0]!r}, and transformers {from_there[1]!r}"
+        if "".join(tokenizer.decode(ours).split()) == "".join(tokenizer.decode(theirs).split()):
+            difference += ". Training keeps whitespace that a template strips, so strip it from the row"
+        return difference
     if "labels" in expected and len(differing := (found["labels"] != expected["labels"]).nonzero()):
         place = int(differing[0, 1])
         verb = "is not trained, but should be" if found["labels"][0, place] == IGNORED else "must not be trained"

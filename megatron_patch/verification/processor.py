@@ -1,6 +1,5 @@
 """A row as transformers' processor prepares it, with its labels worked out from the template's own text."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +19,8 @@ from megatron_patch.models.assembly import patched_files
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.source import ModelSource
 from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.template import shared_length
+from megatron_patch.tasks.chat.tokens import TextTokenizer
 
 _COMPARED = ("input_ids", "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
 
@@ -33,6 +34,7 @@ class Processor:
         """Of `inputs` it takes what transformers has no rule for: the text of boxes, and how a document ends."""
         files, family = patched_files(source.location.files, inputs.export_patches()), source.location.family
         self._inputs, self._patch = inputs, source.architecture.tower.patch
+        self._control = [*TextTokenizer(inputs).control_tokens, *inputs.media_marks]
         try:
             if family.has("reference") and family.module("reference").applies(source.config):
                 self._processor = family.module("reference").OriginalProcessor.from_files(files, inputs)
@@ -75,9 +77,8 @@ class Processor:
         images = [visual for visual in visuals if visual.modality == "image"]
         turns = [*record.turns, *(Turn("assistant", (answer,)) for answer in record.answers)]
         turns = [Turn(turn.role, self._inputs.grounding.write(turn.parts, images), turn.reasoning) for turn in turns]
-        control = self._tokenizer.convert_ids_to_tokens(list(self._inputs.control_ids)) + list(self._inputs.media_marks)
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
-        if spelt := next((token for token in control for text in texts if token in text), None):
+        if spelt := next((token for token in self._control for text in texts if token in text), None):
             raise NotComparable(f"its text spells {spelt}, which stays text here but not in transformers")
         return turns
 
@@ -129,25 +130,25 @@ class Processor:
 
     def _labels(self, turns: list[Turn], text: str, ids: torch.Tensor) -> torch.Tensor:
         """What follows each generation prompt, up to and with the token that ends a turn."""
-        end_token = self._end_of_turn()
-        plain = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        labels, end_id = torch.full_like(ids, IGNORED), self._tokenizer.convert_tokens_to_ids(end_token)
+        end_id, plain = self._end_of_turn(), self._tokenizer.encode(text, add_special_tokens=False)
+        labels = torch.full_like(ids, IGNORED)
         # The processor has expanded the media, so answers are found again by counting back from their end tokens.
         ends = (ids[0] == end_id).nonzero()[:, 0].tolist()
         for number in (number for number, turn in enumerate(turns) if turn.role == "assistant"):
             if number == 0:
                 raise NotComparable("it starts with an answer, for which no template has a prompt")
-            start = len(os.path.commonprefix([self._render(turns[:number], prompt=True), text]))  # noqa: RUF071
-            stop = text.index(end_token, start) + len(end_token)
-            count = sum(first < stop and last > start for first, last in plain["offset_mapping"])
-            end = ends[text.count(end_token, 0, stop) - 1] + 1
-            labels[0, end - count : end] = ids[0, end - count : end]
+            prompt = self._tokenizer.encode(self._render(turns[:number], prompt=True), add_special_tokens=False)
+            start = shared_length(prompt, plain)
+            stop = plain.index(end_id, start) + 1
+            end = ends[plain[:stop].count(end_id) - 1] + 1
+            answer = slice(end - (stop - start), end)
+            labels[0, answer] = ids[0, answer]
         return labels
 
-    def _end_of_turn(self) -> str:
+    def _end_of_turn(self) -> int:
         after = self._render([Turn("user", ("?",)), Turn("assistant", ("[[]]",))]).partition("[[]]")[2]
         added = self._tokenizer.added_tokens_decoder
-        return next(added[i].content for i in self._tokenizer.encode(after, add_special_tokens=False) if i in added)
+        return next(token for token in self._tokenizer.encode(after, add_special_tokens=False) if token in added)
 
     def _video(
         self, video: VideoEntry, ours: Visual, members: Mapping[str, Member], notes: set[str]

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from megatron_patch.data.datasets.opening import require_dataset
@@ -16,6 +18,7 @@ from megatron_patch.verification.probe import MEDIA, Row, probe_rows, probe_samp
 
 #: Made-up rows shrink to this length if they can, since SmolVLM enlarges every image until it takes gigabytes.
 PROBE_LENGTH = 512
+MOST_BATCHES = 3
 
 
 def first_rows(task: ChatTask, shards: str | None) -> list[Row]:
@@ -29,14 +32,16 @@ def first_rows(task: ChatTask, shards: str | None) -> list[Row]:
     return rows
 
 
-def global_batch(task: ChatTask, shards: str | None, number: int) -> list[Batch]:
-    """The micro-batches of the global batch with this number, from 0."""
-    rows, size = task.config.train.global_batch_size, task.config.train.micro_batch_size
+def global_batches(task: ChatTask, shards: str | None) -> Iterator[list[Batch]]:
+    """The micro-batches of each of the first few, as far as they bring other rows."""
     if shards is None:
-        return _made_up(task, seed=number)
+        yield from (_made_up(task, seed) for seed in range(MOST_BATCHES))
+        return
+    rows, size = task.config.train.global_batch_size, task.config.train.micro_batch_size
     data = replace(task.config.data, workers=0, shuffle=False)
+    count = min(MOST_BATCHES, math.ceil(len(require_dataset(shards, "train", data.swap_red_blue)) / rows))
     loader = open_loader(shards, task.inputs, data, split="train", batch_size=size, repeat=True)
-    return list(itertools.islice(loader, number * rows // size, (number + 1) * rows // size))
+    yield from map(list, itertools.islice(itertools.batched(loader, rows // size), count))
 
 
 def _made_up(task: ChatTask, seed: int, length: int = PROBE_LENGTH) -> list[Batch]:

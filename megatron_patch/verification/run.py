@@ -22,12 +22,11 @@ from megatron_patch.verification.compare import Errors, OurStep, reference_on_fi
 from megatron_patch.verification.inputs import InputReport, compare_inputs
 from megatron_patch.verification.probe import MEDIA
 from megatron_patch.verification.reference import Reference, compute_reference
-from megatron_patch.verification.rows import first_rows, global_batch
+from megatron_patch.verification.rows import first_rows, global_batches
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
 #: A trained tower magnifies fp32's rounding on some pictures. An error above this is never put down to that.
 ROUNDING_AT_MOST = 2e-3
-MOST_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,11 @@ class Comparison:
 
     errors: Errors
     rounding: float | None = None  #: if the errors are against transformers in fp64, its own worst error in fp32
+
+    def is_only_noise(self, tolerance: float) -> bool:
+        """Whether we missed, on rows where the reference's own rounding is near both the tolerance and our error."""
+        rounding = self.rounding or 0.0
+        return rounding >= tolerance / 2 and tolerance < self.errors.worst <= 5 * rounding
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,9 @@ class Verdict:
         failing = [item for item in ranked if item[1] > self.tolerance]
         word = "PASS" if self.passed else "FAIL"
         batch = f", on batch {len(self.comparisons)}" if len(self.comparisons) > 1 else ""
-        but = ", and the inputs differ" if self.inputs.differences else ""
+        but = "" if self.inputs.compared else ", but no row's inputs could be compared"
+        if self.inputs.differences:
+            but = ", and the inputs differ"
         lines += [
             f"Relative error against transformers at {self.layout}{batch}",
             f"  loss           {errors.loss:.1e}",
@@ -97,11 +103,10 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
         shards = on_first_rank(everyone, lambda: path and cleanup.enter_context(as_dataset(path)))
         inputs = on_first_rank(everyone, lambda: compare_inputs(task, first_rows(task, shards)))
         groups, comparisons = init_groups(layout, everyone, config.runtime.timeout_minutes), []
-        for number in range(MOST_BATCHES):
-            batches = on_first_rank(everyone, partial(global_batch, task, shards, number))
-            comparisons.append(last := _compare(task, groups, batches, tolerance))
-            # Rows on which the reference's own rounding takes half the tolerance cannot tell a fault from noise.
-            if last.errors.worst <= tolerance or (last.rounding or 0.0) < tolerance / 2:
+        upcoming = global_batches(task, shards)
+        while batches := on_first_rank(everyone, lambda: next(upcoming, None)):
+            comparisons.append(_compare(task, groups, batches, tolerance))
+            if not comparisons[-1].is_only_noise(tolerance):
                 break
     return Verdict(layout, inputs, comparisons, tolerance)
 

@@ -175,3 +175,28 @@ def test_a_small_fault_is_not_put_down_to_rounding(noisy_models, monkeypatch):
 def test_rows_beyond_the_references_own_rounding_are_replaced_but_never_excused(noisy_models, rows):
     verdict = verify(noisy_models("internvl_chat"), f"data.path={rows} {SMALL}", 1, layers=1, tolerance=1e-8)
     assert len({each.errors.loss for each in verdict.comparisons}) == 3 and not verdict.passed
+
+
+def test_an_error_far_above_the_references_rounding_gets_no_other_rows(noisy_models, monkeypatch):
+    monkeypatch.setitem(stack.ACTIVATIONS, "quick_gelu", lambda x: x * torch.sigmoid(1.7025 * x))
+    assert len(verify(noisy_models("qwen2_vl"), "", 1, tolerance=1e-8).comparisons) == 1
+
+
+def test_a_thinking_template_passes_unless_it_strips_what_training_keeps(noisy_models, fixtures, tmp_path):
+    model = shutil.copytree(noisy_models("qwen3_vl"), tmp_path / "model")
+    thinking = (fixtures / "models/Qwen3.5-0.8B/chat_template.jinja").read_text()
+    patch(model, {"chat_template.json": {"chat_template": thinking}})
+    rows = [
+        {"query": "r", "response": "k", "history": [["q", "yes"]]},
+        exchange("q", "<think>\nhm\n</think>\n\nk"),
+        exchange("trailing ", "k"),
+    ]
+    verdict = verify(model, f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", 1, layers=1)
+    (difference,) = verdict.inputs.differences
+    assert "row 3" in difference and "strip it from the row" in difference
+
+
+def test_the_verdict_says_when_no_inputs_were_compared(noisy_models, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [exchange("Say <|im_start|>", "No")])
+    verdict = verify(noisy_models("idefics3"), f"data.path={data} model.freeze=[tower,projector]", 1, layers=1)
+    assert verdict.passed and str(verdict).endswith("no row's inputs could be compared.")

@@ -16,8 +16,9 @@ from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.run import open_start
-from megatron_patch.verification.compare import compare
+from megatron_patch.verification.compare import OurStep, reference_on_first_rank
 from megatron_patch.verification.probe import probe_samples
+from megatron_patch.verification.reference import compute_reference
 from tests.support import FAMILIES, noisy_model, read_tensors, write_shards
 
 TP2_SP = "parallel.tensor=2 parallel.sequence=true"
@@ -53,6 +54,13 @@ FURTHER_LAYOUTS = {
 def verify(model, settings, nproc, **options):
     config = parse_config([f"model.path={model}", "runtime.device=cpu", "train.micro_batch_size=2", *settings.split()])
     return api.verify(config, nproc, **options)
+
+
+def compare(task, groups, batches, as_reference=None, peer=compute_reference):
+    """`as_reference` holds the same samples in other rows."""
+    compute = functools.partial(peer, task.source, as_reference or batches, torch.float32, groups.device)
+    reference = reference_on_first_rank(groups, compute)
+    return OurStep(task, groups, batches).errors(reference)
 
 
 def assert_matches(errors, model, without=()):
@@ -142,7 +150,6 @@ def test_packs_match_transformers_on_single_samples(noisy_models, family, settin
 
 
 def test_a_head_that_works_in_many_chunks_and_keeps_only_some_matches(noisy_models, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", {})
     monkeypatch.setattr(head, "MIN_CHUNK_COLUMNS", 25)
     monkeypatch.setattr(head, "KEPT_BYTES", 10_000)
     model = noisy_models("qwen2_5_vl", tie_word_embeddings=True)

@@ -9,7 +9,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, copy_to_tensor_m
 from torch import Tensor
 
 #: Logits computed at a time on a GPU: enough to fill it.
-CHUNK_LOGITS = {"cuda": 1 << 26}
+GPU_CHUNK_LOGITS = 1 << 26
 #: All that a CPU gets. For a few labels its matrix multiply adds a chunk's terms one by one, and loses the tiny ones.
 MIN_CHUNK_COLUMNS = 1024
 #: How much of the softmax is kept for the backward pass. The rest is computed again there.
@@ -51,7 +51,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         """`learnt` only takes the gradient of its rows, which the weight already holds."""
         ctx.head, ctx.learnt, rows, group = head, learnt, head.real_rows, head.tp_group
-        width = max(MIN_CHUNK_COLUMNS, CHUNK_LOGITS.get(hidden.device.type, 0) // max(len(hidden), 1))
+        width = max(MIN_CHUNK_COLUMNS, GPU_CHUNK_LOGITS // max(len(hidden), 1) if hidden.is_cuda else 0)
         ctx.chunks = [slice(start, min(start + width, rows)) for start in range(0, rows, width)]
         ctx.kept, ctx.weight, room = {}, weight, KEPT_BYTES if any(ctx.needs_input_grad) else 0
         normaliser = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)

@@ -89,7 +89,7 @@ class ChatTemplate:
         start = rendered.index(MARK.format(marks[0]))
         header = self.generation_prompt.partition("<think>")[0]
         if header and (place := rendered.rfind(header, after, start)) >= 0:
-            start = place + _shared_length(rendered[place:start], self.generation_prompt)
+            start = place + shared_length(rendered[place:start], self.generation_prompt)
         last = MARK.format(marks[-1])
         end_token = self._splitter.search(rendered, rendered.index(last) + len(last))
         if end_token is None or end_token[0] not in self._control_tokens:
@@ -111,7 +111,7 @@ class ChatTemplate:
     @cached_property
     def generation_prompt(self) -> str:
         with_prompt, without = (self._render(_ONE_EXCHANGE[:1], prompt) for prompt in (True, False))
-        return with_prompt[_shared_length(with_prompt, without) :]
+        return with_prompt[shared_length(with_prompt, without) :]
 
     def _render(self, turns: Sequence[MarkedTurn], prompt: bool) -> str:
         if not self._inputs.chat_template:
@@ -138,7 +138,7 @@ class ChatTemplate:
             )
 
 
-def _shared_length(one: str, other: str) -> int:
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return sum(takewhile(bool, map(operator.eq, one, other)))
 
 

@@ -26,7 +26,7 @@ TP3_SP = "parallel.tensor=3 parallel.sequence=true"
     ("family", "settings", "nproc"),
     [
         ("idefics3", "", 1),
-        ("idefics3", "parallel.tensor=3 data.max_tiles=1", 3),
+        ("idefics3", "parallel.tensor=3 data.max_tiles=4", 3),
         ("smolvlm", f"{TP3_SP} parallel.pipeline=2 train.recompute=full", 6),
         ("smolvlm", f"{TP3_SP} parallel.vision=data", 3),
         ("smolvlm", "parallel.context=2 parallel.overlap=true train.micro_batch_size=1", 4),

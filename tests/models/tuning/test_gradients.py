@@ -15,10 +15,10 @@ from megatron_patch.runtime.groups import init_groups, patient_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.verification.compare import compare
 from megatron_patch.verification.probe import probe_samples
 from tests.models.tuning.peers import peft_reference, write_peft_adapter
 from tests.support import read_tensors, train
+from tests.verification.test_parity import compare
 
 TP2_SP = "parallel.tensor=2 parallel.sequence=true"
 # No k_proj, and no gate_proj: Megatron fuses them with modules that are adapted.
