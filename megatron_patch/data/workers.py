@@ -5,11 +5,9 @@ signals that ask a run to save and stop.
 """
 
 import contextlib
-import ctypes
 import io
 import os
 import pickle
-import platform
 import queue
 import signal
 import socket
@@ -27,9 +25,9 @@ import torch
 
 from megatron_patch.data.arena import Arena, Block
 from megatron_patch.errors import UserError
+from megatron_patch.runtime.allocator import keep_freed_memory
 from megatron_patch.runtime.signals import STOP_SIGNALS
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
 _KEPT_BYTES = 2**28
 
 
@@ -139,7 +137,7 @@ def _serve(target: object, connection: socket.socket, arena: Arena, parent: int)
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         torch.set_num_threads(1)
-        _keep_freed_memory()
+        keep_freed_memory(_KEPT_BYTES)
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         while True:
             method, arguments, returned = _receive(connection)
@@ -154,13 +152,6 @@ def _serve(target: object, connection: socket.socket, arena: Arena, parent: int)
             _send(connection, _pack(reply, arena))
     finally:
         os._exit(0)  # never return into the parent's code or run its exit handlers
-
-
-def _keep_freed_memory() -> None:
-    """glibc gives large blocks back to the kernel at once, so each picture would fault all of its pages in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, _KEPT_BYTES)
 
 
 def _exit_with(parent: int) -> None:

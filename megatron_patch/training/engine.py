@@ -14,6 +14,7 @@ from megatron_patch.checkpoint.blocks import placements
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.tuning.apply import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
+from megatron_patch.runtime.allocator import keep_freed_memory
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 
@@ -22,6 +23,8 @@ class Engine:
     def __init__(self, task: Task, groups: Groups) -> None:
         self.task, self.groups = task, groups
         layout = groups.layout
+        if layout.device == "cpu":
+            keep_freed_memory()
         self.stages: list[Any] = [task.build_model(groups, chunk) for chunk in range(layout.virtual_pipeline)]
         self.tuning = plan_tuning(task.source, task.config)
         for stage in self.stages:
