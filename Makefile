@@ -4,9 +4,12 @@ BIN := .venv/bin
 # Many servers still pin transformers 4. The tests load exports with it too, from a folder of its own.
 TRANSFORMERS4 := .venv/transformers4
 
-.PHONY: install demo test test-slow test-gpu gpu lint
+.PHONY: install example demo test test-slow test-gpu gpu lint
 
 install: .venv/installed
+
+example: .venv/installed
+	$(BIN)/python examples/smolvlm/fashion.py $(ARGS)
 
 demo: .venv/installed
 	$(BIN)/megatron-patch demo

@@ -16,7 +16,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.runtime.device import select_device
 from megatron_patch.runtime.launch import Launch, RankError, run_ranks
 from megatron_patch.runtime.quiet import silence_expected_warnings
-from toolkits.benchmarks.measure import Timing, describe_machine, print_comparison
+from toolkits.benchmarks.measure import Timing, describe_machine, print_comparison, run_in_turn
 
 OURS, FLOOR = "megatron-patch", "its matrix multiplies alone"
 PEERS = {
@@ -97,16 +97,12 @@ def measure(name: str, options: argparse.Namespace, device: str) -> Result:
         step = step_contenders.our_step(task, batches, device)
     else:
         step = step_contenders.peer_step(task, batches, device, way)
-    first, seconds = step(), []
-    for _ in range(options.runs):
-        start = _now(device)
-        step()
-        seconds.append(_now(device) - start)
+    first, seconds = step(), time_steps(step, options.runs, device)
     peak, counts = measuring.peak_memory_bytes(device), [task.micro_batch(batch) for batch in batches]
     return Result(
         first,
-        tuple(seconds),
-        _floor_seconds(step, device, options.profile) if name == OURS and options.runs else 0.0,
+        seconds,
+        floor_seconds(step, device, options.profile) if name == OURS and options.runs else 0.0,
         peak,
         sum(each.tokens for each in counts),
         sum(each.labelled for each in counts),
@@ -115,13 +111,17 @@ def measure(name: str, options: argparse.Namespace, device: str) -> Result:
     )
 
 
+def time_steps(step: Callable[[], object], runs: int, device: str) -> tuple[float, ...]:
+    return run_in_turn({"": step}, runs, clock=functools.partial(_now, device), warm_ups=0)[""].seconds
+
+
 def _now(device: str) -> float:
     if device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def _floor_seconds(step: Callable[[], object], device: str, show: bool) -> float:
+def floor_seconds(step: Callable[[], object], device: str, show: bool) -> float:
     """The time inside matrix multiplies and attention kernels, in one profiled step."""
     with torch.profiler.profile() as profile:
         step()
