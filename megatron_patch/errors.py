@@ -12,3 +12,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the closest choice, with a leading space; empty if none is close."""
     closest = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {closest[0]}?" if closest else ""
+
+
+def storage_error(error: OSError) -> UserError:
+    """For a failure of the file system that no closer handler has explained."""
+    where, cause = error.filename or "a file", error.strerror or error
+    return UserError(f"Cannot read or write {where}: {cause}. Check the path, its rights and the free space.")

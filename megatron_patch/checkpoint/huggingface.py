@@ -1,11 +1,9 @@
-"""The files of a Hugging Face checkpoint."""
+"""Finding a Hugging Face checkpoint, and reading and writing its tensors."""
 
 import re
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,12 +18,6 @@ SINGLE_FILE = "model.safetensors"
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 SHARD_BYTES = 1 << 30  # an export holds one file's tensors in memory
 FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
-# Weights in any format, and what a Trainer leaves beside them.
-_NOT_COPIED = re.compile(
-    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|index\.json)|(trainer_state|adapter_config)\.json|\..*"
-)
-
-Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set
 
 
 def is_hub_id(path: str) -> bool:
@@ -57,29 +49,6 @@ def fetch(path: str, *, weights: bool) -> Path:
 def is_adapter(folder: Path) -> bool:
     """Some trainers leave a config.json beside an adapter, but no model's weights."""
     return (folder / ADAPTER_CONFIG).exists() and not any((folder / name).exists() for name in (SINGLE_FILE, INDEX))
-
-
-def merge_patches(earlier: Patches, later: Patches) -> Patches:
-    return {name: earlier.get(name, {}) | later.get(name, {}) for name in earlier | later}
-
-
-def copy_descriptions(source: Path, destination: Path, patches: Patches) -> None:
-    """Copies config, tokenizer, template and processor files byte for byte, but for the keys in `patches`."""
-    destination.mkdir(exist_ok=True)
-    for file in [*source.iterdir(), *source.glob("additional_chat_templates/*.jinja")]:
-        if file.is_file() and not _NOT_COPIED.fullmatch(file.name):
-            copy = destination / file.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-    apply_patches(destination, patches)
-
-
-def apply_patches(folder: Path, patches: Patches) -> None:
-    for name, keys in patches.items():
-        file = folder / name
-        content = read_json(file) if file.exists() else {}
-        if content | keys != content:
-            write_json(file, content | keys)
 
 
 @dataclass(frozen=True)

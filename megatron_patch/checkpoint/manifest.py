@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_patch.checkpoint.huggingface import Patches, SafetensorsFolder, StoredTensor, copy_descriptions
+from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder, StoredTensor
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping

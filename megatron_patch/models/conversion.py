@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.descriptions import copy_descriptions
 from megatron_patch.checkpoint.distributed import write_lazily
-from megatron_patch.checkpoint.huggingface import copy_descriptions, write_safetensors
+from megatron_patch.checkpoint.huggingface import write_safetensors
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError

@@ -10,8 +10,9 @@ from typing import Any
 from transformers import AutoConfig
 
 from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.checkpoint.distributed import TensorReader
-from megatron_patch.checkpoint.huggingface import Patches, SafetensorsFolder
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json

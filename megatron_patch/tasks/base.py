@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.models.source import ModelSource

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 
+from megatron_patch.checkpoint.descriptions import copy_descriptions
 from megatron_patch.checkpoint.distributed import FROZEN, write_blocks
-from megatron_patch.checkpoint.huggingface import copy_descriptions
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checkpoint_path, checksums, saved_checkpoints
 from megatron_patch.config.schema import RunConfig
 from megatron_patch.errors import UserError

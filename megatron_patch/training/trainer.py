@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_patch.checkpoint.huggingface import merge_patches
+from megatron_patch.checkpoint.descriptions import merge_patches
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import Step

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.huggingface import SafetensorsFolder, apply_patches, fetch
+from megatron_patch.checkpoint.descriptions import apply_patches
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, remove_matching, write_json

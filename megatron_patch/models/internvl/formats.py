@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.huggingface import apply_patches
+from megatron_patch.checkpoint.descriptions import apply_patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, remove_matching, write_json
 from megatron_patch.models.assembly import as_exported, patched_files, redescribed, renamed_types

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.huggingface import apply_patches
+from megatron_patch.checkpoint.descriptions import apply_patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json, write_text
 from megatron_patch.models.common.processor import Keys

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, copy_descriptions, write_tensor_file
+from megatron_patch.checkpoint.descriptions import copy_descriptions
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, write_tensor_file
 from megatron_patch.checkpoint.manifest import is_megatron_checkpoint
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError

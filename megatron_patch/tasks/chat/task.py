@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
 from megatron_patch.data.exchange import between_loaders
 from megatron_patch.data.loader import StepLoader

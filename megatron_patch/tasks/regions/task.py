@@ -8,7 +8,7 @@ from typing import cast
 
 import torch
 
-from megatron_patch.checkpoint.huggingface import Patches
+from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.exchange import between_loaders

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata, load_video
 
-from megatron_patch.checkpoint.huggingface import apply_patches
+from megatron_patch.checkpoint.descriptions import apply_patches
 from megatron_patch.data.record import VideoEntry
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
