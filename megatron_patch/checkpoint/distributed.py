@@ -57,7 +57,7 @@ class TensorReader:
     """Reads any blocks of a checkpoint's tensors, with no process group."""
 
     def __init__(self, folder: Path) -> None:
-        self._reader = _Reader(folder)
+        self.folder, self._reader = folder, _Reader(folder)
         self._frozen = TensorReader(folder / FROZEN) if (folder / FROZEN).is_dir() else None
 
     def __contains__(self, key: str) -> bool:

@@ -72,6 +72,9 @@ class Routed:
     def __init__(self, own: MappedWeights, rest: Weights) -> None:
         self._own, self._rest = own, rest
 
+    def holder(self, key: str) -> Weights:
+        return self._own if key in self._own.rules else self._rest
+
     def fill(self, blocks: Iterable["ShardedTensor"]) -> None:
         blocks = list(blocks)
         self._own.fill(block for block in blocks if block.key in self._own.rules)

@@ -38,6 +38,9 @@ class WithRows:
         """`shapes` are the tables' in `base`, `ids` all the new tokens, and `rows` gives a table's replacements."""
         self._base, self._shapes, self._ids, self._rows = base, shapes, ids, rows
 
+    def holder(self, key: str) -> Weights:
+        return self if key in self._shapes or key.startswith(ROWS) else self._base
+
     def fill(self, blocks: Iterable[ShardedTensor]) -> None:
         others = []
         for block in blocks:
