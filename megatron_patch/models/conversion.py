@@ -11,6 +11,7 @@ import torch
 from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.descriptions import copy_descriptions
 from megatron_patch.checkpoint.distributed import write_lazily
+from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import write_safetensors
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
@@ -28,8 +29,13 @@ def write_megatron(source: ModelSource, destination: Path) -> None:
         key: torch.empty(rule.shape, dtype=_exact_type(source, rule, stored), device="meta")
         for key, rule in rules.items()
     }
+
+    def read(key: str) -> torch.Tensor:
+        rule, dtype = rules[key], outlines[key].dtype
+        return finite_as(" or ".join(rule.sources), read_whole(fill, key, rule.shape, _wide_enough(dtype)), dtype)
+
     with staged_folder(destination) as folder:
-        write_lazily(outlines, lambda key: read_whole(fill, key, rules[key].shape, outlines[key].dtype), folder)
+        write_lazily(outlines, read, folder)
         copy_descriptions(source.location.files, folder / DESCRIPTIONS, {})
         Manifest(source.tensor_types, source.patches, checksums(folder, folder.rglob("*"))).write(folder)
 
@@ -78,11 +84,16 @@ def _rules(source: ModelSource, locator: bool) -> list[Rule]:
 def _tensors(source: ModelSource, dtype: str | None, rules: list[Rule]) -> Iterator[tuple[str, torch.Tensor]]:
     stored = _stored_names(source)
     for rule in rules:
-        exact = getattr(torch, dtype) if dtype else _exact_type(source, rule, stored)
+        exact = _wide_enough(getattr(torch, dtype) if dtype else _exact_type(source, rule, stored))
         for name, tensor in rule.split(read_whole(source.weights.fill, rule.key, rule.shape, exact)).items():
             for copy, stored_name in enumerate(stored[name]):
                 wanted = getattr(torch, dtype or source.tensor_types[stored_name])
-                yield stored_name, tensor.to(wanted, copy=copy > 0)
+                yield stored_name, finite_as(stored_name, tensor.clone() if copy else tensor, wanted)
+
+
+def _wide_enough(dtype: torch.dtype) -> torch.dtype:
+    """To read in, so that a value too large for float16 can be told from one that was infinite."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def _stored_names(source: ModelSource) -> dict[str, list[str]]:
