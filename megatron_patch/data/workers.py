@@ -29,27 +29,30 @@ from megatron_patch.runtime.allocator import keep_freed_memory
 from megatron_patch.runtime.signals import STOP_SIGNALS
 
 _KEPT_BYTES = 2**28
+_DYING_SECONDS = 10
+_LONGEST_WAIT = 2e6  # seconds; `poll` counts milliseconds in 32 bits
 
 
 class Workers:
-    """With a count of 0, a job runs in this process when its result is asked for."""
+    """With a count of 0, a job runs in this process when its result is asked for.
 
-    def __init__(self, target: object, count: int) -> None:
+    A job that takes longer than `timeout_seconds` in its worker fails, and so do all others from then on.
+    """
+
+    def __init__(self, target: object, count: int, timeout_seconds: float | None = None) -> None:
         self.count = count
         self._target = target
-        self._idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
+        self._pool = _Pool()
         self._threads = ThreadPoolExecutor(max(count, 1), thread_name_prefix="loader")
-        processes: list[_Process] = []
-        self.close = weakref.finalize(self, _stop, os.getpid(), processes, self._threads)
+        self.close = weakref.finalize(self, _stop, os.getpid(), self._pool, self._threads)
         for _ in range(count):
-            processes.append(_Process(target))
-            self._idle.put(processes[-1])
+            self._pool.add(_Process(target, timeout_seconds))
 
     def submit(self, method: str, *arguments: object) -> Callable[[], Any]:
         """Starts `target.method(*arguments)`. Call the result once, to wait for its value."""
         if self.count == 0:
             return partial(getattr(self._target, method), *arguments)
-        return self._threads.submit(_call_idle, self._idle, method, arguments).result
+        return self._threads.submit(self._pool.call, method, arguments).result
 
 
 def run_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:
@@ -84,8 +87,9 @@ def keep_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:
 
 
 class _Process:
-    def __init__(self, target: object) -> None:
+    def __init__(self, target: object, timeout_seconds: float | None) -> None:
         self.socket, theirs = socket.socketpair()
+        self.socket.settimeout(timeout_seconds and min(timeout_seconds, _LONGEST_WAIT))
         self._arena = Arena()
         parent = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has set them to be ignored
@@ -102,6 +106,11 @@ class _Process:
         try:
             _send(self.socket, (method, arguments, self._arena.take_dropped()))
             reply, blocks = _receive(self.socket)
+        except TimeoutError:
+            raise _Stalled(
+                f"Loader worker {self.pid} did not answer for {self.socket.gettimeout():g} seconds, and was ended. "
+                "Check that the data's storage responds. If a batch can take that long, raise runtime.timeout_minutes."
+            ) from None
         except (EOFError, OSError, pickle.UnpicklingError):
             raise UserError(
                 f"Loader worker {self.pid} died, most likely for lack of memory or in a media decoder. "
@@ -112,24 +121,59 @@ class _Process:
             raise error
         return result
 
+    def kill(self) -> None:
+        """Also wakes the thread that waits for it, even if the worker hangs in the kernel and cannot die yet."""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
-def _call_idle(idle: queue.SimpleQueue[_Process], method: str, arguments: tuple[object, ...]) -> Any:
-    process = idle.get()
-    try:
-        return process.call(method, arguments)
-    finally:
-        idle.put(process)
+    def reap(self, deadline: float) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(self.pid, os.WNOHANG)[0] == 0 and time.monotonic() < deadline:
+                time.sleep(0.002)
+        self.socket.close()
 
 
-def _stop(owner: int, processes: list[_Process], threads: ThreadPoolExecutor) -> None:
+class _Stalled(UserError):
+    pass
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.processes: list[_Process] = []
+        self._idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
+        self._stall: str | None = None
+
+    def add(self, process: _Process) -> None:
+        self.processes.append(process)
+        self._idle.put(process)
+
+    def call(self, method: str, arguments: tuple[object, ...]) -> Any:
+        process = self._idle.get()
+        try:
+            return process.call(method, arguments)
+        except UserError as error:
+            if isinstance(error, _Stalled) and self._stall is None:
+                self._stall = str(error)
+                self.kill()
+            raise UserError(self._stall or str(error)) from None
+        finally:
+            self._idle.put(process)
+
+    def kill(self) -> None:
+        for process in self.processes:
+            process.kill()
+
+
+def _stop(owner: int, pool: _Pool, threads: ThreadPoolExecutor) -> None:
     if os.getpid() != owner:  # a forked copy
         return
     threads.shutdown(wait=False, cancel_futures=True)
-    for process in processes:
-        with contextlib.suppress(ProcessLookupError, ChildProcessError):
-            os.kill(process.pid, signal.SIGKILL)
-            os.waitpid(process.pid, 0)
-        process.socket.close()
+    pool.kill()
+    deadline = time.monotonic() + _DYING_SECONDS
+    for process in pool.processes:
+        process.reap(deadline)
 
 
 def _serve(target: object, connection: socket.socket, arena: Arena, parent: int) -> NoReturn:

@@ -78,6 +78,28 @@ def test_failures_reach_the_caller():
                 workers.submit("die")()
 
 
+def test_a_stalled_worker_is_ended_and_no_later_job_waits_for_it():
+    with closing(Workers(Jobs(), 1, timeout_seconds=1)) as workers:
+        pid = workers.submit("run", os.getpid)()
+        os.kill(pid, signal.SIGSTOP)
+        began = time.monotonic()
+        for wait in [workers.submit("run", os.getpid) for _ in range(20)]:
+            with pytest.raises(UserError, match=r"did not answer for 1 seconds.*runtime\.timeout_minutes"):
+                wait()
+        assert time.monotonic() - began < 10
+        assert os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status == signal.SIGKILL
+
+
+def test_closing_wakes_whoever_waits_for_a_stalled_worker():
+    read, write = os.pipe()
+    workers = Workers(Jobs(), 1, timeout_seconds=1e15)
+    wait = workers.submit("announce_and_wait", write)
+    assert os.read(read, 1) == b"x"
+    workers.close()
+    with pytest.raises(UserError, match="died"):
+        wait(timeout=10)
+
+
 def test_workers_ignore_the_signals_that_stop_a_run():
     with closing(Workers(Jobs(), 1)) as workers:
         pid = workers.submit("run", os.getpid)()
