@@ -16,7 +16,6 @@ from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.shards.samples import SampleMaker, Task
 from megatron_patch.data.shards.tars import MediaFile, TarSample
 from megatron_patch.data.skips import Skip, describe
-from megatron_patch.data.sources.media_files import MediaFinder
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
 
@@ -106,8 +105,7 @@ class AnnotationSamples:
             raise UserError(f"data.resampling is for a meta file or its shards, which {name} is not. Remove the key.")
         self._name, self._sources, self._resampling = name, sources, resampling
         self._part_names = [source.listed_as or name for source in sources]
-        finders = [(source.path, MediaFinder(source, media_roots, len(sources) > 1)) for source in sources]
-        self._make = SampleMaker(finders, needs_answers=needs_answers)
+        self._make = SampleMaker.of(sources, media_roots, needs_answers=needs_answers)
         self.parts = {part: Part() for part in self._part_names}
 
     def choose(self, limit: int | None) -> Iterator[Task]:

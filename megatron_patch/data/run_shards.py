@@ -1,6 +1,8 @@
 """The shards that a run makes for itself when `data.path` is an annotation file."""
 
 import hashlib
+import json
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -8,36 +10,135 @@ from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.annotations import is_annotation_file
-from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.data.shards.format import read_marker
+from megatron_patch.data.shards.media_list import MEDIA_LIST, changed_in_list, changed_in_rows
+from megatron_patch.data.shards.report import is_failed_run
+from megatron_patch.data.shards.samples import SampleMaker
+from megatron_patch.data.shards.write import write_dataset, written_paths
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.errors import UserError
 
-Stamp = dict[str, Any]  #: what the shards were made from, as JSON
+#: What the shards were made from, as JSON. `path` is as it was typed, and `identity` is the digests of the annotations
+#: followed by the validation fraction. Early releases stored no more. `file` is the absolute path, and `content`
+#: identifies the shards themselves.
+Stamp = dict[str, Any]
+
+_OTHER_DATA = "This run cannot resume on other data: {}. Change it back, or use a new run.dir."
 
 
 def run_dataset(
     config: DataConfig, shards: Path, before: Stamp | None, note: Callable[[Stamp | None], None], resuming: bool
 ) -> str:
     """`data.path`, or the folder `shards` with its rows. `before` is what `note` was last given in this run."""
+    if current := current_shards(config, shards, before, resuming):
+        return current
+    assert config.path is not None
+    source, place = Path(config.path), shards.resolve()
+    stamp = {"path": config.path, "file": str(_absolute(source)), "identity": _identity(source, config)}
+    is_first = not resuming and _is_vacant(place)
+    fresh = place if is_first else place.with_name(f".{place.name}.partial-{os.getpid()}")
+    splits_by_row = bool(resuming and before and "content" not in before)  # as the release that began the run did
+    try:
+        report = write_dataset(
+            [source],
+            fresh,
+            val_fraction=config.val_fraction,
+            split_by_row=splits_by_row,
+            lists_media=True,
+            keeps_rejections=is_first,
+        )
+        stamp["content"] = _content(fresh)
+        if resuming and before and before.get("content", stamp["content"]) != stamp["content"]:
+            raise UserError(_OTHER_DATA.format(f"{shards} is gone, and the media of {source} are not as they were"))
+        if not is_first:
+            shutil.rmtree(place, ignore_errors=True)  # `current_shards` found nothing in it that the run did not write
+        note(before if splits_by_row else stamp)
+        fresh.rename(place)
+    finally:
+        if not is_first:
+            shutil.rmtree(fresh, ignore_errors=True)
+    print(report.summary(), flush=True)
+    return str(shards)
+
+
+def current_shards(config: DataConfig, shards: Path, before: Stamp | None, resuming: bool) -> str | None:
+    """The dataset to train on, or None if `run_dataset` has to shard first. It refuses alike, and writes nothing."""
     assert config.path is not None
     source = Path(config.path)
-    if before and before["path"] == config.path and not source.exists() and shards.exists():
-        return str(shards)
-    if not is_annotation_file(config.path):
+    is_gone = bool(before and _names_the_same(config.path, before) and not source.exists() and not _is_vacant(shards))
+    if not is_gone and not is_annotation_file(config.path):
         return config.path
-    listed = (file for each in open_sources([source], ()) for file in (each.path, *each.companions))
-    identity = [*map(_digest, dict.fromkeys([source, *listed])), config.val_fraction]
-    if before and before["identity"] != identity and resuming:
+    if before is None and resuming:
+        raise UserError(_OTHER_DATA.format(f"it began on a dataset, and data.path is now the annotation file {source}"))
+    if before:
+        change = _change(config, shards, before, is_gone)
+        if change and (resuming or is_gone):
+            raise UserError(_OTHER_DATA.format(change))
+        if not change and not _is_vacant(shards):
+            return str(shards)
+    _require_replaceable(shards, before, source)
+    return None
+
+
+def _change(config: DataConfig, shards: Path, before: Stamp, is_gone: bool) -> str | None:
+    """Why the shards are not those of the data as it is now."""
+    source = Path(str(config.path))
+    if config.val_fraction != before["identity"][-1]:
+        return f"data.val_fraction changed since {source} was sharded, from {before['identity'][-1]}"
+    if not is_gone and _identity(source, config) != before["identity"]:
+        return f"{source} changed since it was sharded, or a file that goes with it did"
+    if _is_vacant(shards):
+        return None
+    if "content" in before and _content(shards) != before["content"]:
+        return f"{shards} is not what this run wrote there"
+    changed = None
+    if "file" in before and (shards / MEDIA_LIST).exists():
+        was_in = Path(before["file"]).parent
+        changed = changed_in_list(shards, was_in, was_in if is_gone else _absolute(source).parent)
+    elif not is_gone:
+        sources = open_sources([source], ())
+        changed = changed_in_rows(shards, sources, SampleMaker.of(sources, ()))
+    return f"{changed} changed since {source} was sharded" if changed else None
+
+
+def _require_replaceable(shards: Path, before: Stamp | None, source: Path) -> None:
+    if _absolute(source).is_relative_to(shards.resolve()):
+        raise UserError(f"{source} lies in {shards}, where the run writes its shards. Move it, or change run.dir.")
+    if _is_vacant(shards):
+        return
+    if not (before and (shards / MEDIA_LIST).exists() and before.get("content", "") == _content(shards)):
         raise UserError(
-            f"This run cannot resume on other data: {source} or data.val_fraction changed since it was sharded, "
-            "or a file that goes with it did. Change it back, or use a new run.dir."
+            f"{shards} is in the way of the shards of {source}, and nothing shows that this run wrote it. "
+            "Move it away, or choose another run.dir."
         )
-    if not (before and before["identity"] == identity and shards.exists()):
-        note(None)
-        shutil.rmtree(shards, ignore_errors=True)
-        print(write_dataset([source], shards, val_fraction=config.val_fraction).summary(), flush=True)
-        note({"path": config.path, "identity": identity})
-    return str(shards)
+    if others := sorted(set(shards.rglob("*")) - written_paths(shards)):
+        raise UserError(
+            f"{source} has to be sharded again, but {shards} holds {others[0].relative_to(shards)}, which this run "
+            "did not write. Move that away, or choose another run.dir."
+        )
+
+
+def _is_vacant(shards: Path) -> bool:
+    return not shards.exists() or (shards.is_dir() and not any(shards.iterdir())) or is_failed_run(shards)
+
+
+def _names_the_same(path: str, before: Stamp) -> bool:
+    return path == before["path"] or _absolute(Path(path)) == _absolute(Path(before.get("file", before["path"])))
+
+
+def _absolute(file: Path) -> Path:
+    """A link to a file is not followed, since media are looked for beside the link."""
+    return file.parent.resolve() / file.name
+
+
+def _identity(source: Path, config: DataConfig) -> list[str | float]:
+    listed = (file for each in open_sources([source], ()) for file in (each.path, *each.companions))
+    return [*map(_digest, dict.fromkeys([source, *listed])), config.val_fraction]
+
+
+def _content(shards: Path) -> str:
+    """The marker's checksums cover every sample."""
+    return hashlib.sha256(json.dumps(read_marker(shards)).encode()).hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -117,7 +117,7 @@ def test_a_run_shards_once_and_notices_a_changed_meta_file_or_dataset(tmp_path):
         return open_dataset(run_dataset(config, tmp_path / "shards", notes[-1], notes.append, resuming), "train")
 
     assert len(dataset(resuming=False)) == len(dataset(resuming=True)) == 2
-    assert len(notes) == 3
+    assert len(notes) == 2
     for changed in ((3, {}), (2, {"repeat_time": 2})):
         meta_file(tmp_path, a=changed)
         with pytest.raises(UserError, match="cannot resume on other data"):

@@ -14,6 +14,8 @@ import yaml
 from megatron_patch.data.shards.format import RECORD_MEMBER, SPLITS
 from megatron_patch.data.shards.tars import SampleSpan
 
+META = ".nv-meta"
+META_FILES = ("index.sqlite", "index.uuid", "split.yaml", "dataset.yaml", ".info.json")
 # A sample type of Energon's own, so that its tools read the dataset without this package.
 _DATASET_YAML = {
     "sample_type": {"__module__": "megatron.energon", "__class__": "TextSample"},
@@ -25,7 +27,7 @@ class EnergonIndex:
     """Energon takes seconds to import, so it is not imported until a shard is complete."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._meta = root, root / ".nv-meta"
+        self._root, self._meta = root, root / META
         self._database: Any = None
         self._counts: dict[str, int] = {}  # a shard's place here is its id in the database
 

@@ -51,12 +51,19 @@ def listed_parts(marker: Mapping[str, Any], split: str, samples: int) -> list[Pa
     return parts
 
 
-def write_marker(root: Path, version: int, samples: Mapping[str, int], parts: Mapping[str, Sequence[Part]]) -> None:
+def write_marker(
+    root: Path,
+    version: int,
+    samples: Mapping[str, int],
+    parts: Mapping[str, Sequence[Part]],
+    checksums: Mapping[str, int],
+) -> None:
     """`version` is what the records need."""
     repeated = any(part.repeats > 1 for listed in parts.values() for part in listed)
     marker: dict[str, Any] = {
         "format_version": max(version, 2 if repeated else 1),
         "samples": {split: count for split, count in samples.items() if count or split != "test"},
+        "checksums": checksums,
     }
     if parts:
         marker["parts"] = {split: list(map(asdict, listed)) for split, listed in parts.items()}

@@ -1,18 +1,22 @@
 """One row to its samples: read it, find its media and decode them fully. This is the workers' job."""
 
 import functools
+import hashlib
 import json
+import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import check_image, open_image, upright_turn
 from megatron_patch.data.media.limits import MAX_FRAMES
 from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, RegionTask, Settings, VideoEntry
+from megatron_patch.data.shards import checksums
 from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
 from megatron_patch.data.sources.coordinates import Rotation
@@ -25,11 +29,9 @@ from megatron_patch.data.sources.json_text import parse_row
 from megatron_patch.data.sources.media_fields import VIDEO_SUFFIXES
 from megatron_patch.data.sources.media_files import MediaFinder, frames_in
 from megatron_patch.data.sources.remarks import typed_control_tokens
-from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Row, RowError
+from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Row, RowError, Source
 
 CHECKS_REMEMBERED = 4096  #: files; rows about the same image or video are mostly neighbours
-
-Members = dict[str, bytes | MediaFile]
 
 
 class Task(NamedTuple):
@@ -50,15 +52,29 @@ class Outcome:
     regions: int = 0
     split: str | None = None  #: if the row names one
     format_version: int = 1
+    digests: Sequence[bytes] = ()  #: of its media
+    files: Sequence[tuple[MediaFile, bytes]] = ()  #: that its media came from, with their digests
 
 
 class _Checked(NamedTuple):
+    digest: bytes
+    crc: int
     suffix: str
     width: int
     height: int
     frames: int = 1
     fps: float | None = None
     rotation: Rotation = None
+
+
+@dataclass
+class _Media:
+    """Those of one sample."""
+
+    members: dict[str, bytes | MediaFile] = field(default_factory=dict)
+    crcs: dict[str, int] = field(default_factory=dict)
+    digests: list[bytes] = field(default_factory=list)
+    files: list[tuple[MediaFile, bytes]] = field(default_factory=list)
 
 
 class SampleMaker:
@@ -73,30 +89,30 @@ class SampleMaker:
         self._needs_answers = needs_answers
         self._check_file = functools.lru_cache(CHECKS_REMEMBERED)(_check)
 
+    @classmethod
+    def of(cls, sources: Sequence[Source], media_roots: Sequence[Path], **options: Any) -> Self:
+        return cls([(source.path, MediaFinder(source, media_roots, len(sources) > 1)) for source in sources], **options)
+
     def __call__(self, task: Task) -> Outcome:
         path, finder = self._sources[task.source]
-        content, row_id = task.row.content, task.row.id
+        row_id = task.row.id
         changes: Counter[str] = Counter()
         try:
-            if isinstance(content, RowError):
-                raise content
-            row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
-            row.needs_answer = self._needs_answers
+            row = self._fields(task)
             row_id = take_id(row)
             origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
-            if task.row.settings:
-                follow_row_rules(row, changes)
-            drafts = read_row(row, self._as_regions)
+            drafts = self._drafts(task, row, changes)
             records, samples = [], []
             for index, draft in enumerate(drafts):
-                members: Members = {}
-                record = self._record(draft, origin, finder, members, changes)
+                media = _Media()
+                record = self._record(draft, origin, finder, media, changes)
                 if any(kept.container and video.fps for kept, video in zip(record.videos, draft.videos, strict=True)):
                     row.unused.add("fps")
                 region_task = record.task and (self._region_task or record.task)
                 records.append(replace(record, settings=task.row.settings or Settings(), task=region_task))
-                key = f"{task.source:03d}-{task.number:09d}-{index}"
-                samples.append(tar_sample(key, {RECORD_MEMBER: _stored(records[-1]), **members}))
+                stored = _stored(records[-1])
+                sums = checksums.ENTRY.pack(zlib.crc32(stored), checksums.of_media(media.crcs))
+                samples.append(tar_sample(_key(task, index), {RECORD_MEMBER: stored, **media.members}, sums))
         except RowError as error:
             return Outcome(row_id, error=error)
         return Outcome(
@@ -109,34 +125,66 @@ class SampleMaker:
             regions=len(records[0].regions),
             split=drafts[0].split,
             format_version=max(record.format_version for record in records),
+            digests=media.digests,  # a row's samples have the same media
+            files=media.files,
         )
 
+    def named_files(self, task: Task) -> Iterator[tuple[str, dict[str, Path]]]:
+        """The keys of a row's samples, each with the files that can be found for its members. None is opened."""
+        finder = self._sources[task.source][1]
+        with suppress(RowError):
+            for index, draft in enumerate(self._drafts(task, self._fields(task), Counter())):
+                named: dict[str, Location | Path] = {f"image{n}": each.location for n, each in enumerate(draft.images)}
+                for number, video in enumerate(draft.videos):
+                    with suppress(RowError, OSError):
+                        found = _find_video(video, finder)
+                        if isinstance(found, Path | bytes):
+                            named[f"video{number}"] = found
+                        else:
+                            named |= {f"video{number}_frame{n}": frame for n, frame in enumerate(found)}
+                files = {}
+                for stem, location in named.items():
+                    with suppress(RowError):
+                        files[stem] = location if isinstance(location, Path) else finder.find(location)
+                yield _key(task, index), {stem: file for stem, file in files.items() if isinstance(file, Path)}
+
+    def _fields(self, task: Task) -> Fields:
+        content = task.row.content
+        if isinstance(content, RowError):
+            raise content
+        row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
+        row.needs_answer = self._needs_answers
+        return row
+
+    def _drafts(self, task: Task, row: Fields, changes: Counter[str]) -> Sequence[Draft]:
+        if task.row.settings:
+            follow_row_rules(row, changes)
+        return read_row(row, self._as_regions)
+
     def _record(
-        self, draft: Draft, origin: Origin, finder: MediaFinder, members: Members, changes: Counter[str]
+        self, draft: Draft, origin: Origin, finder: MediaFinder, media: _Media, changes: Counter[str]
     ) -> Record:
         try:
             images = [
-                self._image(f"image{index}", finder.find(image.location), members)
+                self._image(f"image{index}", finder.find(image.location), media)
                 for index, image in enumerate(draft.images)
             ]
-            videos = [self._video(f"video{index}", video, finder, members) for index, video in enumerate(draft.videos)]
+            videos = [self._video(f"video{index}", video, finder, media) for index, video in enumerate(draft.videos)]
         except OSError as error:
             raise RowError("unreadable media", f"{error.filename}: {error.strerror}. Check the file.") from None
         return finish_record(draft, origin, images, videos, changes)
 
-    def _image(self, stem: str, found: Path | bytes, members: Members) -> tuple[ImageEntry, Rotation]:
-        member, checked = self._add(stem, found, members, video=False)
+    def _image(self, stem: str, found: Path | bytes, media: _Media) -> tuple[ImageEntry, Rotation]:
+        member, checked = self._add(stem, found, media, video=False)
         return ImageEntry(member, checked.width, checked.height), checked.rotation
 
-    def _video(self, stem: str, video: VideoRef, finder: MediaFinder, members: Members) -> VideoEntry:
-        frames: Sequence[Location | Path]
-        if isinstance(video.location, tuple):
-            frames = video.location
-        elif isinstance(found := finder.find(video.location), Path) and found.is_dir():
-            frames = frames_in(found)
-        else:
-            member, checked = self._add(stem, found, members, video=True)
+    def _video(self, stem: str, video: VideoRef, finder: MediaFinder, media: _Media) -> VideoEntry:
+        frames = _find_video(video, finder)
+        if isinstance(frames, Path | bytes):
+            member, checked = self._add(stem, frames, media, video=True)
             return VideoEntry((member,), True, checked.width, checked.height, checked.frames, checked.fps)
+        if isinstance(frames[0], Path):  # a folder, which may gain or lose frames
+            media.files.append((MediaFile.at(frames[0].parent), digest_of_frames(frames)))
         if len(frames) > MAX_FRAMES:
             raise RowError(
                 "unusable media", f"{_name(frames[0])} starts {len(frames):,} frames. Give at most {MAX_FRAMES:,}."
@@ -144,7 +192,7 @@ class SampleMaker:
         entries: list[ImageEntry] = []
         for index, frame in enumerate(frames):
             found = frame if isinstance(frame, Path) else finder.find(frame)
-            entries.append(entry := self._image(f"{stem}_frame{index}", found, members)[0])
+            entries.append(entry := self._image(f"{stem}_frame{index}", found, media)[0])
             if (entry.width, entry.height) != (entries[0].width, entries[0].height):
                 raise RowError(
                     "unusable media",
@@ -154,15 +202,39 @@ class SampleMaker:
         names = tuple(entry.member for entry in entries)
         return VideoEntry(names, False, entries[0].width, entries[0].height, len(entries), video.fps)
 
-    def _add(self, stem: str, found: Path | bytes, members: Members, video: bool) -> tuple[str, _Checked]:
+    def _add(self, stem: str, found: Path | bytes, media: _Media, video: bool) -> tuple[str, _Checked]:
         content = found if isinstance(found, bytes) else _media_file(found, video)
         try:
             checked = _check(content, video) if isinstance(content, bytes) else self._check_file(content, video)
         except MediaError as error:
             name = f"the embedded {stem}" if isinstance(found, bytes) else found
             raise RowError(f"media that {error.reason}", f"{name} {error}. Replace it, or remove the row.") from None
-        members[stem + checked.suffix] = content
+        media.members[stem + checked.suffix], media.crcs[stem + checked.suffix] = content, checked.crc
+        media.digests.append(checked.digest)
+        if isinstance(content, MediaFile):
+            media.files.append((content, checked.digest))
         return stem + checked.suffix, checked
+
+
+def digest_of(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def digest_of_frames(frames: Sequence[Location | Path]) -> bytes:
+    """Of the names in a folder."""
+    return digest_of(ascii([Path(str(frame)).name for frame in frames]).encode())
+
+
+def _key(task: Task, index: int) -> str:
+    return f"{task.source:03d}-{task.number:09d}-{index}"
+
+
+def _find_video(video: VideoRef, finder: MediaFinder) -> Path | bytes | Sequence[Location | Path]:
+    """A container, or the frames."""
+    if isinstance(video.location, tuple):
+        return video.location
+    found = finder.find(video.location)
+    return frames_in(found) if isinstance(found, Path) and found.is_dir() else found
 
 
 def _stored(record: Record) -> bytes:
@@ -180,21 +252,23 @@ def _name(frame: Location | Path) -> str:
 def _media_file(path: Path, video: bool) -> MediaFile:
     if not path.is_file():
         raise RowError("unusable media", f"{path} is not a file. Give the path of the image or video itself.")
-    status, limit = path.stat(), MAX_VIDEO_BYTES if video else MAX_IMAGE_BYTES
-    if status.st_size > limit:
+    file, limit = MediaFile.at(path), MAX_VIDEO_BYTES if video else MAX_IMAGE_BYTES
+    if file.size > limit:
         raise RowError("unusable media", f"{path} is larger than {limit >> 20:,} MiB. Shrink it, or cut it up.")
-    return MediaFile(str(path), status.st_size, status.st_mtime_ns)
+    return file
 
 
 def _check(content: bytes | MediaFile, video: bool) -> _Checked:
     """Other readers pick a decoder by suffix, and some decoders unpickle, so a user's suffix is never just copied."""
     data = content if isinstance(content, bytes) else Path(content.path).read_bytes()
+    sums = digest_of(data), zlib.crc32(data)
     if video:
         info = check_video(data)
         suffix = "" if isinstance(content, bytes) else Path(content.path).suffix.lower()
-        return _Checked(suffix if suffix in VIDEO_SUFFIXES else ".bin", info.width, info.height, info.frames, info.fps)
+        suffix = suffix if suffix in VIDEO_SUFFIXES else ".bin"
+        return _Checked(*sums, suffix, info.width, info.height, info.frames, info.fps)
     width, height = check_image(data)
     with open_image(data) as image:
         suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{image.format}".lower()
         untagged = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it again to look
-        return _Checked(suffix, width, height, rotation=None if untagged else upright_turn(image))
+        return _Checked(*sums, suffix, width, height, rotation=None if untagged else upright_turn(image))

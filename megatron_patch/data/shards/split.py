@@ -1,49 +1,98 @@
-"""Gives each row its split. Validation rows are chosen while streaming, before their number is known."""
+"""Chooses the rows that are held out for validation. Rows that share an image or a video stay together."""
 
 import itertools
 import math
 import random
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
-from megatron_patch.data.shards.format import Part
-from megatron_patch.data.shards.samples import Outcome, Task
+import numpy as np
+
+from megatron_patch.data.shards.samples import digest_of
 from megatron_patch.data.sources.row import Source
+from megatron_patch.errors import UserError
 
 
-class Splitter:
-    def __init__(self, sources: Sequence[Source], val_fraction: float, forced: str | None) -> None:
-        self._sources, self._forced = sources, forced
-        # A meta file's datasets each start afresh, so a file that is listed twice holds out the same rows twice.
-        shared = assign_splits(val_fraction)
-        self._drawn = [shared if source.listed_as is None else assign_splits(val_fraction) for source in sources]
-        self._parts: dict[str, dict[tuple[int, str | None], Part]] = defaultdict(dict)
+class Holdout:
+    """Hears of every training row before it chooses, since the last one may show two images that were apart."""
 
-    def place(self, task: Task, outcome: Outcome) -> str:
-        """Call it for each written row in turn. A part's rows must follow one another within their split."""
-        split = self._forced or outcome.split or "train"
-        if split == "train":
-            split = next(self._drawn[task.source])
-        source, name = self._sources[task.source], task.row.part
-        first = Part(name or source.path.name, repeats=source.repeats if split == "train" else 1)
-        self._parts[split].setdefault((task.source, name), first).samples += len(outcome.samples)
-        return split
+    def __init__(self, sources: Sequence[Source], fraction: float) -> None:
+        self._sources = sources
+        # Each dataset of a meta file gives its own share.
+        shared = assign_splits(fraction)
+        self._draws = [shared if source.listed_as is None else assign_splits(fraction) for source in sources]
+        self._datasets, self._drawn = array("i"), array("b")  # for each row
+        self._media, self._shown_by = array("q"), array("i")  # the start of each medium's digest, and its row
 
-    def parts(self) -> dict[str, list[Part]]:
-        """Of the splits in which a row named its part."""
-        named = (split for split, parts in self._parts.items() if any(name is not None for _, name in parts))
-        return {split: list(self._parts[split].values()) for split in named}
+    def add(self, source: int, number: int, digests: Iterable[bytes]) -> None:
+        is_listed = self._sources[source].listed_as is not None
+        if is_listed:  # a file may be listed twice
+            digests = [*digests, digest_of(ascii((self._sources[source].path, number)).encode())]
+        for digest in digests:
+            self._media.frombytes(digest[: self._media.itemsize])
+            self._shown_by.append(len(self._drawn))
+        self._datasets.append(source if is_listed else -1)
+        self._drawn.append(next(self._draws[source]) == "val")
+
+    def choose(self) -> np.ndarray:
+        """Whether each row is held out."""
+        first_rows, drawn = self._first_rows(), np.asarray(self._drawn, dtype=bool)
+        groups = np.unique(first_rows)  # each is known by its first row
+        sizes, quotas = np.bincount(first_rows), np.bincount(first_rows, drawn)
+        datasets = np.asarray(self._datasets)[groups]
+        held_out = np.zeros_like(drawn)
+        for dataset in np.unique(datasets):
+            own = groups[datasets == dataset]
+            held_out[own[_fill(sizes[own], drawn[own], quotas[own].sum())]] = True
+        if drawn.any() and not held_out.any():
+            if len(groups) == 1:
+                raise UserError(
+                    f"No rows of {self._sources[0].path} can be held out for validation: all {len(drawn):,} are joined "
+                    "by the images or videos that they share. Leave the validation fraction out, or add other media."
+                )
+            held_out[groups[_fill(sizes[groups], drawn[groups], drawn.sum())]] = True
+        return held_out[first_rows]
+
+    def _first_rows(self) -> np.ndarray:
+        """For each row, the first one that it is joined to by a chain of shared media."""
+        earlier = array("i", range(len(self._drawn)))
+
+        def first(row: int) -> int:
+            while earlier[row] != row:
+                earlier[row] = earlier[earlier[row]]
+                row = earlier[row]
+            return row
+
+        order = np.argsort(self._media)
+        media, rows = np.asarray(self._media)[order], np.asarray(self._shown_by)[order]
+        same = media[1:] == media[:-1]
+        for one, other in zip(rows[1:][same].data, rows[:-1][same].data, strict=True):
+            low, high = sorted((first(one), first(other)))
+            earlier[high] = low
+        return np.fromiter(map(first, range(len(earlier))), np.int32)
+
+
+def _fill(sizes: np.ndarray, drawn: np.ndarray, quota: float) -> list[int]:
+    """Groups whose rows come near the quota: first those that were drawn, then others. The largest always trains."""
+    others = np.argsort(-sizes, kind="stable")[1:].tolist()
+    smallest = others[-1:]
+    random.Random(0).shuffle(others)
+    others.sort(key=lambda group: not drawn[group])
+    taken, left = [], quota
+    for group in others:
+        if sizes[group] < 2 * left:
+            taken.append(group)
+            left -= sizes[group]
+    return smallest if quota and not taken else taken
 
 
 def assign_splits(val_fraction: float) -> Iterator[str]:
-    """The split of each row in turn; the same on every run.
+    """The split of each row in turn, if none shared its media; the same on every run.
 
     One row of every 1 / val_fraction is held out, at a random place so that data in a repeating order is sampled
     fairly. The first row trains and the second validates, so that neither split of a small set is empty.
     """
-    if val_fraction == 0:
-        yield from itertools.repeat("train")
     period = 1 / Fraction(str(val_fraction))
     chance = random.Random(0)
     for block in itertools.count():

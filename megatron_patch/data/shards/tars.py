@@ -3,10 +3,12 @@
 import os
 import shutil
 import tarfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from megatron_patch.data.shards import checksums
 from megatron_patch.errors import UserError
 
 SHARD_SAMPLES = 10_000
@@ -19,11 +21,18 @@ class MediaFile(NamedTuple):
     path: str
     size: int
     modified_ns: int
+    changed_ns: int  #: which no copy can carry over
+
+    @classmethod
+    def at(cls, path: Path) -> "MediaFile":
+        status = path.stat()
+        return cls(str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class TarSample(NamedTuple):
     key: str
     members: list[tuple[str, bytes, bytes | MediaFile]]  #: name, tar header, content
+    checksums: bytes
 
 
 class SampleSpan(NamedTuple):
@@ -33,14 +42,14 @@ class SampleSpan(NamedTuple):
     members: list[tuple[str, int, int]]  #: name, offset of the content, size
 
 
-def tar_sample(key: str, contents: Mapping[str, bytes | MediaFile]) -> TarSample:
+def tar_sample(key: str, contents: Mapping[str, bytes | MediaFile], sums: bytes) -> TarSample:
     """Workers make the headers, which would otherwise take half the time of the one process that writes."""
     members = []
     for name, content in contents.items():
         header = tarfile.TarInfo(f"{key}.{name}")  # with no owner or time, so that equal inputs give equal shards
         header.size = len(content) if isinstance(content, bytes) else content.size
         members.append((name, header.tobuf(tarfile.USTAR_FORMAT), content))
-    return TarSample(key, members)
+    return TarSample(key, members, sums)
 
 
 class SplitWriter:
@@ -50,7 +59,9 @@ class SplitWriter:
         self._root, self._split, self._on_shard = root, split, on_shard
         self._file: BinaryIO | None = None
         self._spans: list[SampleSpan] = []
+        self._sums = bytearray()
         self.shards: list[str] = []
+        self.checksums: dict[str, int] = {}  #: of each shard's file of checksums
         self.samples = 0
 
     def add(self, sample: TarSample) -> None:
@@ -65,6 +76,7 @@ class SplitWriter:
             places.append((name, offset, size))
             offset += size + self._file.write(bytes(-size % tarfile.BLOCKSIZE))
         self._spans.append(SampleSpan(sample.key, start, offset, places))
+        self._sums += sample.checksums
         self.samples += 1
         if len(self._spans) >= SHARD_SAMPLES or offset >= SHARD_BYTES:
             self.finish_shard()
@@ -74,7 +86,9 @@ class SplitWriter:
             self._file.write(bytes(2 * tarfile.BLOCKSIZE))  # the end of a tar archive
             self.close()
             self._on_shard(self.shards[-1], self._spans)
-            self._spans = []
+            (self._root / (self.shards[-1] + checksums.SUFFIX)).write_bytes(self._sums)
+            self.checksums[self.shards[-1]] = zlib.crc32(self._sums)
+            self._spans, self._sums = [], bytearray()
 
     def close(self) -> None:
         file, self._file = self._file, None

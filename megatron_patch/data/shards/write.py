@@ -1,28 +1,32 @@
 """Annotation files to an Energon dataset that appears whole or not at all."""
 
 import itertools
+import pickle
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
-from typing import get_args
+from tempfile import TemporaryFile
+from typing import NamedTuple, get_args
 
 from megatron_patch.data.record import RegionTask
-from megatron_patch.data.shards.energon_index import EnergonIndex
-from megatron_patch.data.shards.format import SPLITS, write_marker
+from megatron_patch.data.shards import checksums
+from megatron_patch.data.shards.energon_index import META, META_FILES, EnergonIndex
+from megatron_patch.data.shards.format import MARKER_NAME, SPLITS, Part, read_marker, write_marker
+from megatron_patch.data.shards.media_list import MEDIA_LIST, list_media
 from megatron_patch.data.shards.pool import WorkerDied, available_cores, run_in_order
 from megatron_patch.data.shards.progress import show_progress
 from megatron_patch.data.shards.report import REJECTED_NAME, ShardReport, is_failed_run
-from megatron_patch.data.shards.samples import SampleMaker, Task
-from megatron_patch.data.shards.split import Splitter
-from megatron_patch.data.shards.tars import SplitWriter
+from megatron_patch.data.shards.samples import Outcome, SampleMaker, Task
+from megatron_patch.data.shards.split import Holdout
+from megatron_patch.data.shards.tars import SplitWriter, TarSample
 from megatron_patch.data.sources.inputs import open_sources
-from megatron_patch.data.sources.media_files import MediaFinder
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder
 
-__all__ = ["ShardReport", "write_dataset"]
+__all__ = ["ShardReport", "write_dataset", "written_paths"]
 
 
 def write_dataset(
@@ -37,11 +41,16 @@ def write_dataset(
     split: str | None = None,
     as_regions: bool = False,
     region_task: RegionTask | None = None,
+    split_by_row: bool = False,
+    lists_media: bool = False,
+    keeps_rejections: bool = True,
 ) -> ShardReport:
     """Shards the inputs' rows in order. `workers` defaults to one for each core; 0 works in this process.
 
     `split` and `region_task` replace what the inputs say. `as_regions` writes captions as regions of the whole image.
-    If more than the share `max_rejected` of the rows is rejected, this fails, and `out` holds only their list.
+    If more than the share `max_rejected` of the rows is rejected, this fails, and `out` holds only their list,
+    or nothing without `keeps_rejections`. `lists_media` notes the files that the media came from.
+    `split_by_row` holds out rows whatever their media, as early releases did.
     """
     workers = available_cores() if workers is None else workers
     _check_options(val_fraction, media_roots, max_rejected, workers)
@@ -57,21 +66,24 @@ def write_dataset(
         if out.is_mount():
             raise UserError(f"{out} is a mount point, which cannot be replaced at once. Name a folder inside it.")
         sources = open_sources(inputs, media_roots, as_regions)
-        finders = [(source.path, MediaFinder(source, media_roots, len(sources) > 1)) for source in sources]
+        maker = SampleMaker.of(sources, media_roots, as_regions=as_regions, region_task=region_task)
         if retry:
             (out / REJECTED_NAME).unlink()
         with staged_folder(out) as staging:
-            run = _Run(
-                sources, SampleMaker(finders, as_regions, region_task), Splitter(sources, val_fraction, split), staging
-            )
-            with closing(run):
-                run.write_rows(workers, progress)
+            run = _Run(sources, staging, split)
+            with closing(run), closing(run.read_rows(maker, workers, progress, lists_media)) as rows:
+                if val_fraction:
+                    run.write_holding_out(rows, val_fraction, split_by_row)
+                else:
+                    run.write(rows)
                 report = run.report
                 if region_task and report.written and not report.regions:
                     raise UserError("--task is for regions, and the inputs have none. For captions, add --as regions.")
                 usable = report.written > 0 and report.rejected / report.read <= max_rejected
                 if usable:
                     run.finish()
+            if not usable and not keeps_rejections:
+                raise _too_many_rejected(report, "`megatron-patch shard`", max_rejected)
             if not usable:
                 _keep_only_rejections(staging)
     except (OSError, sqlite3.OperationalError) as error:
@@ -81,34 +93,54 @@ def write_dataset(
     except MemoryError:
         raise UserError(f"Cannot make {out}: out of memory. No dataset was written. Allow more memory.") from None
     if not usable:
-        raise _too_many_rejected(report, out, max_rejected)
+        raise _too_many_rejected(report, str(out / REJECTED_NAME), max_rejected)
     return report
 
 
+def written_paths(root: Path) -> set[Path]:
+    """All that `write_dataset` may have put in a folder."""
+    shards = (read_marker(root) or {}).get("checksums", ())
+    names = [shard + suffix for shard in shards for suffix in ("", ".idx", checksums.SUFFIX)]
+    names += [MARKER_NAME, REJECTED_NAME, MEDIA_LIST, META, *(f"{META}/{name}" for name in META_FILES)]
+    return {root / name for name in names}
+
+
+class _Placed(NamedTuple):
+    split: str
+    source: int
+    part: str | None
+    samples: Sequence[TarSample]
+
+
 class _Run:
-    def __init__(self, sources: Sequence[Source], make: SampleMaker, splitter: Splitter, root: Path) -> None:
-        self._sources, self._make, self._splitter, self._root = sources, make, splitter, root
+    def __init__(self, sources: Sequence[Source], root: Path, split: str | None) -> None:
+        self._sources, self._root, self._forced_split = sources, root, split
         self._format_version = 1
         self._index = EnergonIndex(root)
         self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in SPLITS}
+        self._parts: dict[str, dict[tuple[int, str | None], Part]] = defaultdict(dict)
         self.report = ShardReport()
 
-    def write_rows(self, workers: int, progress: bool) -> None:
+    def read_rows(
+        self, make: SampleMaker, workers: int, progress: bool, lists_media: bool
+    ) -> Generator[tuple[Task, Outcome]]:
+        """Those that are not rejected."""
         sizes = [source.path.stat().st_size + 1 for source in self._sources]
         starts = [0, *itertools.accumulate(sizes)]
         with (
             (self._root / REJECTED_NAME).open("w", encoding="utf-8", errors="backslashreplace") as log,
+            (self._root / MEDIA_LIST).open("w") if lists_media else nullcontext() as listing,
             show_progress(self.report, progress) as update,
-            closing(run_in_order(self._make, self._tasks(), workers)) as outcomes,
+            closing(run_in_order(make, self._tasks(), workers)) as outcomes,
         ):
             try:
                 for task, outcome in outcomes:
                     if outcome.error:
                         self.report.count_rejected(self._sources[task.source].path, task, outcome, log)
                     else:
-                        writer = self._writers[self._splitter.place(task, outcome)]
-                        for sample in outcome.samples:
-                            writer.add(sample)
+                        yield task, outcome
+                        if listing:
+                            list_media(outcome.files, listing)
                         self.report.count_written(outcome)
                         self._format_version = max(self._format_version, outcome.format_version)
                     update((starts[task.source] + task.row.progress * sizes[task.source]) / starts[-1])
@@ -119,14 +151,45 @@ class _Run:
                     "out of memory or in a decoder. No dataset was written. Try fewer --workers, or check those rows."
                 ) from None
 
+    def write(self, rows: Iterable[tuple[Task, Outcome]]) -> None:
+        for task, outcome in rows:
+            self._add(self._placed(task, outcome))
+
+    def write_holding_out(self, rows: Iterable[tuple[Task, Outcome]], fraction: float, by_row: bool) -> None:
+        """The rows wait in a file until all are known. Their media files are copied only then."""
+        holdout = Holdout(self._sources, fraction)
+        with TemporaryFile(dir=self._root) as waiting:
+            for task, outcome in rows:
+                pickle.dump(row := self._placed(task, outcome), waiting)
+                if row.split == "train":
+                    holdout.add(task.source, task.number, () if by_row else outcome.digests)
+            held_out = iter(holdout.choose())
+            waiting.seek(0)
+            for _ in range(self.report.written):
+                row = pickle.load(waiting)
+                self._add(row._replace(split="val") if row.split == "train" and next(held_out) else row)
+
+    def _placed(self, task: Task, outcome: Outcome) -> _Placed:
+        return _Placed(self._forced_split or outcome.split or "train", task.source, task.row.part, outcome.samples)
+
+    def _add(self, row: _Placed) -> None:
+        """A part's rows must follow one another within their split."""
+        source = self._sources[row.source]
+        first = Part(row.part or source.path.name, repeats=source.repeats if row.split == "train" else 1)
+        self._parts[row.split].setdefault((row.source, row.part), first).samples += len(row.samples)
+        for sample in row.samples:
+            self._writers[row.split].add(sample)
+
     def finish(self) -> None:
         for writer in self._writers.values():
             writer.finish_shard()
         samples = {split: writer.samples for split, writer in self._writers.items()}
         self.report.train, self.report.val, self.report.test = (samples[split] for split in SPLITS)
-        self.report.parts = self._splitter.parts()
+        named = (split for split, parts in self._parts.items() if any(name is not None for _, name in parts))
+        self.report.parts = {split: list(self._parts[split].values()) for split in named}
         self._index.finish({split: writer.shards for split, writer in self._writers.items()})
-        write_marker(self._root, self._format_version, samples, self.report.parts)
+        sums = {shard: crc for writer in self._writers.values() for shard, crc in writer.checksums.items()}
+        write_marker(self._root, self._format_version, samples, self.report.parts, sums)
 
     def close(self) -> None:
         with ExitStack() as stack:  # on a full disk, closing one may fail too
@@ -166,7 +229,7 @@ def _keep_only_rejections(root: Path) -> None:
             path.unlink()
 
 
-def _too_many_rejected(report: ShardReport, out: Path, max_rejected: float) -> UserError:
+def _too_many_rejected(report: ShardReport, lister: str, max_rejected: float) -> UserError:
     cause, count = report.causes.most_common(1)[0]
     verdict, remedy = "No row is usable", "Correct them"
     if report.written:
@@ -174,6 +237,6 @@ def _too_many_rejected(report: ShardReport, out: Path, max_rejected: float) -> U
         remedy = "Correct them, or raise the limit with `shard --max-rejected`"
     return UserError(
         f"{verdict}, so no dataset was kept. {report.row_counts()}\n"
-        f"{out / REJECTED_NAME} lists the rejected rows. {remedy}, and run again.\n"
+        f"{lister} lists the rejected rows. {remedy}, and run again.\n"
         f"The commonest cause is {cause} ({count}). {report.examples[cause]}"
     )

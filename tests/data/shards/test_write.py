@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sqlite3
+import zlib
 from contextlib import closing
 
 import pytest
@@ -44,7 +45,8 @@ def test_rows_keep_their_order_and_workers_change_no_byte(annotations, tmp_path)
     assert (train, val) == (sorted(train), sorted(val))
     assert sorted(train + val) == list(range(1, 41))
     assert (report.train, report.val, len(val)) == (30, 10, 10)
-    assert read_marker(out) == {"format_version": 1, "samples": {"train": 30, "val": 10}}
+    checksums = {path.stem: zlib.crc32(path.read_bytes()) for path in out.glob("*.tar.crc")}
+    assert read_marker(out) == {"format_version": 1, "samples": {"train": 30, "val": 10}, "checksums": checksums}
     alone, _ = shard_files(tmp_path, annotations, val_fraction=0.25)
     assert len(shards := list(out.glob("*.tar"))) == 7
     assert all(shard.read_bytes() == (alone / shard.name).read_bytes() for shard in shards)

@@ -1,0 +1,146 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.data.datasets.opening import open_dataset
+from megatron_patch.data.run_shards import current_shards, run_dataset
+from megatron_patch.data.shards.media_list import MEDIA_LIST
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.errors import UserError
+from tests.data.samples import exchange, picture
+from tests.data.shards.sharding import write_rows
+
+MEDIA = ("0.bmp", "2.bmp", "frames/1.bmp")
+
+
+class Run:
+    """A run's folder and stamp, beside a folder of data whose pictures all have one size in bytes."""
+
+    def __init__(self, root):
+        self.data, self.folder, self.stamp, self.notes = root / "data", root / "run", None, 0
+        self.path, self.shards = self.data / "rows.jsonl", self.folder / "shards"
+        (self.data / "frames").mkdir(parents=True)
+        self.folder.mkdir()
+        for seed, name in enumerate(("1.bmp", "frames/0.bmp", *MEDIA)):
+            picture(32, 32, seed).save(self.data / name)
+        rows = [exchange("Q", "A", image=f"{n}.bmp") for n in (0, 0, 1, 2)] + [exchange("Q", "A", video="frames")]
+        write_rows(self.path, rows)
+
+    def note(self, stamp):
+        self.stamp, self.notes = json.loads(json.dumps(stamp)), self.notes + 1
+
+    def start(self, resuming, path=None, **keys):
+        config = DataConfig(path=str(path or self.path), **keys)
+        return run_dataset(config, self.shards, self.stamp, self.note, resuming)
+
+    def resumes_untouched(self, path=None, **keys):
+        before = self.state()
+        return self.start(True, path, **keys) == str(self.shards) and self.state() == before
+
+    def refuses(self, match, resuming, path=None, **keys):
+        before = self.state()
+        with pytest.raises(UserError, match=match):
+            current_shards(DataConfig(path=str(path or self.path), **keys), self.shards, self.stamp, resuming)
+        with pytest.raises(UserError, match=match):
+            self.start(resuming, path, **keys)
+        assert self.state() == before
+
+    def state(self):
+        return self.notes, {path: path.is_file() and path.read_bytes() for path in self.folder.rglob("*")}
+
+    def as_of_an_early_release(self):
+        self.stamp = {key: self.stamp[key] for key in ("path", "identity")}
+        (self.shards / MEDIA_LIST).unlink()
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron_patch.data.shards.write.available_cores", lambda: 0)
+    return Run(tmp_path)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_resume_refuses_other_media_but_not_touched_or_missing_ones(run, early):
+    run.start(False, val_fraction=0.3)
+    if early:
+        run.as_of_an_early_release()
+    for path in (run.data / name for name in MEDIA):
+        content, status = path.read_bytes(), path.stat()
+        picture(32, 32, 99).save(path)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        run.refuses(f"other data: {path} changed", True, val_fraction=0.3)
+        path.write_bytes(content)
+    picture(32, 32).save(run.data / "frames/2.bmp")
+    run.refuses("frames.* changed", True, val_fraction=0.3)
+    shutil.rmtree(run.data / "frames")
+    (run.data / "1.bmp").unlink()
+    assert run.resumes_untouched(val_fraction=0.3)
+
+
+def test_the_annotations_may_be_named_otherwise_or_be_moved_or_gone(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(run.data)
+    run.start(False, "rows.jsonl")
+    monkeypatch.chdir(tmp_path)
+    assert run.resumes_untouched() and run.resumes_untouched("data/rows.jsonl")
+    copy = shutil.copytree(run.data, tmp_path / "copy")
+    assert run.resumes_untouched(copy / "rows.jsonl")
+    picture(32, 32, 99).save(copy / "1.bmp")
+    run.refuses("copy/1.bmp changed", True, copy / "rows.jsonl")
+    run.path.unlink()
+    assert run.resumes_untouched()
+    run.refuses("val_fraction changed", True, val_fraction=0.5)
+    assert run.start(True, "typo.jsonl") == "typo.jsonl"
+    picture(32, 32, 99).save(run.data / "1.bmp")
+    run.refuses("1.bmp changed", True)
+
+
+def test_a_run_without_a_checkpoint_replaces_its_own_shards_and_nothing_else(run):
+    assert current_shards(DataConfig(path=str(run.path)), run.shards, None, False) is None
+    write_dataset([run.path], run.shards, workers=0)
+    run.refuses("nothing shows that this run wrote it", False)
+    shutil.rmtree(run.shards)
+    run.start(False)
+    picture(32, 32, 99).save(run.data / "0.bmp")
+    for name in ("notes.txt", "train-000001.tar", ".nv-meta/mine.yaml"):
+        (run.shards / name).write_text("mine")
+        run.refuses(f"holds {name}", False)
+        (run.shards / name).unlink()
+    inside = write_rows(run.shards / "rows.jsonl", [{"text": "x"}])
+    run.refuses("lies in", False, inside)
+    inside.unlink()
+
+    before = run.state()
+    with pytest.raises(UserError, match="No row is usable"):
+        run.start(False, write_rows(run.data / "bad.jsonl", [exchange("Q", "A", image="gone.png")]))
+    assert run.state() == before
+    assert open_dataset(run.start(False), "train").members(0)["image0.bmp"] == (run.data / "0.bmp").read_bytes()
+    assert [path.name for path in run.folder.iterdir()] == ["shards"]
+
+    shutil.rmtree(run.shards)
+    write_dataset([run.path], run.shards, workers=0, val_fraction=0.3)
+    run.refuses("is not what this run wrote", True)
+    run.refuses("nothing shows", False)
+
+
+def test_removed_shards_are_made_again_only_as_they_were(run):
+    fingerprint = open_dataset(run.start(False), "train").fingerprint()
+    shutil.rmtree(run.shards)
+    assert open_dataset(run.start(True), "train").fingerprint() == fingerprint
+    shutil.rmtree(run.shards)
+    picture(32, 32, 99).save(run.data / "1.bmp")
+    before = run.state()
+    with pytest.raises(UserError, match="not as they were"):
+        run.start(True)
+    assert run.state() == before
+
+
+def test_an_early_run_keeps_its_split_when_its_shards_are_made_again(run):
+    run.start(False, val_fraction=0.2)
+    run.as_of_an_early_release()
+    shutil.rmtree(run.shards)
+    held_out = open_dataset(run.start(True, val_fraction=0.2), "val")
+    assert [held_out.record(index)[1].row for index in range(len(held_out))] == [2]
+    assert run.resumes_untouched(val_fraction=0.2)
