@@ -49,10 +49,10 @@ class StackShape:
 
 @dataclass(frozen=True)
 class RotaryScaling:
-    kind: str = "default"  #: or linear, dynamic, llama3, longrope
+    kind: str = "default"  #: or linear, dynamic, llama3, longrope, yarn
     factor: float = 1.0
     original_length: int = 0
-    turns: tuple[float, float] = (0.0, 0.0)  #: llama3 blends between these numbers of turns in the original length
+    frequencies: tuple[float, ...] = ()  #: of the kinds that do not depend on a sample's length
     short: tuple[float, ...] = ()  #: longrope's divisor of each frequency, for samples within the original length
     long: tuple[float, ...] = ()  #: and for longer ones
     magnitude: float = 1.0  #: multiplies the rotated queries and keys

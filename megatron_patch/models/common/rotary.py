@@ -1,7 +1,5 @@
 """A decoder's rotary frequencies, under each kind of scaling."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -24,16 +22,11 @@ class RotaryTable:
 
     def _fixed_frequencies(self, periods: Tensor) -> tuple[Tensor, Tensor]:
         """For samples within the original length, and for longer ones."""
-        scaling, frequencies = self.scaling, 1.0 / periods
+        scaling = self.scaling
         if scaling.kind == "longrope":
             short, long = (1.0 / (torch.tensor(factors) * periods) for factors in (scaling.short, scaling.long))
             return short, long
-        if scaling.kind == "linear":
-            frequencies = frequencies / scaling.factor
-        elif scaling.kind == "llama3":  # slow frequencies are divided, fast ones kept, and those between blended
-            low, high = scaling.turns
-            kept = ((scaling.original_length * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
-            frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+        frequencies = torch.tensor(scaling.frequencies, dtype=torch.float32) if scaling.frequencies else 1.0 / periods
         return frequencies, frequencies
 
     def _frequencies(self, extents: Tensor) -> Tensor:

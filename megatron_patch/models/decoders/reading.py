@@ -1,7 +1,10 @@
 """What the decoders of Llama's kind share: RMSNorm, a gated MLP and rotary positions, under the same config keys."""
 
 import math
+from contextlib import suppress
 from typing import Any
+
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import DecoderShape, RotaryScaling
@@ -27,7 +30,7 @@ def read_llama_like(
             f"partial_rotary_factor={rotated}": rotated != 1 and not partial_rotary,
         }
     )
-    scaling = _read_scaling(rope, config.max_position_embeddings)
+    scaling = _read_scaling(config)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     if rope_axes is not None and 2 * len(rope_axes) != head_dim:
         raise UserError(f"mrope_section in config.json adds up to {len(rope_axes)}, not half the head size {head_dim}.")
@@ -52,17 +55,30 @@ def read_llama_like(
     )
 
 
-def _read_scaling(rope: dict[str, Any], longest: int) -> RotaryScaling:
+def _read_scaling(config: Any) -> RotaryScaling:
+    rope, longest = config.rope_parameters, config.max_position_embeddings
+    refuse({"rope_parameters for each kind of layer": "rope_type" not in rope})
     kind, factor = rope["rope_type"], rope.get("factor")
     if kind == "default":
         return RotaryScaling()
-    if kind in ("linear", "dynamic"):
+    if kind == "dynamic":
         return RotaryScaling(kind, rope["factor"], longest)
-    refuse({f"rotary scaling of type {kind}": kind not in ("llama3", "longrope")})
+    if kind in ("linear", "llama3", "yarn"):
+        return _fixed_scaling(kind, config)
+    refuse({f"rotary scaling of type {kind}": kind != "longrope"})
     original = rope["original_max_position_embeddings"]
-    if kind == "llama3":
-        return RotaryScaling(kind, rope["factor"], original, turns=(rope["low_freq_factor"], rope["high_freq_factor"]))
     if (magnitude := rope.get("attention_factor")) is None:
         magnitude = math.sqrt(1 + math.log(max(factor or longest / original, 1)) / math.log(original))
     short, long = (tuple(map(float, rope[key])) for key in ("short_factor", "long_factor"))
     return RotaryScaling(kind, original_length=original, short=short, long=long, magnitude=magnitude)
+
+
+def _fixed_scaling(kind: str, config: Any) -> RotaryScaling:
+    with suppress(TypeError, ValueError, ArithmeticError):  # transformers only warns of odd values
+        frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
+        if all(0 < value < math.inf for value in (magnitude, *frequencies.tolist())):
+            return RotaryScaling(kind, frequencies=tuple(frequencies.tolist()), magnitude=magnitude)
+    raise UserError(
+        f"config.json asks for the rotary scaling {config.rope_parameters}, which gives no usable frequencies. "
+        "Give numbers above 0, such as a factor of 4.0."
+    )

@@ -44,6 +44,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.5, "high_fr
 LONG = {"type": "su", "short_factor": [1.0, 1.1, 1.3, 1.5], "long_factor": [1.2, 2.0, 4.0, 7.0]}
 PHI3 = SIZES | {"model_type": "phi3", "max_position_embeddings": 64, "original_max_position_embeddings": ORIGINAL}
 LLAMA = SIZES | {"model_type": "llama"}
+YARN = {"factor": 4.0, "original_max_position_embeddings": ORIGINAL}
 CASES = {
     "qwen2": SIZES | {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": SIZES | {"model_type": "qwen3", "head_dim": 12, "attention_bias": True},
@@ -52,6 +53,13 @@ CASES = {
     "llama, llama3": LLAMA
     | {"mlp_bias": True, "max_position_embeddings": 64}
     | {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": ORIGINAL}},
+    "qwen2, yarn": SIZES | {"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4.0}},
+    "qwen3, yarn": SIZES
+    | {"model_type": "qwen3", "head_dim": 12, "max_position_embeddings": 64}
+    | {"rope_parameters": YARN | {"rope_type": "yarn", "beta_fast": 2, "beta_slow": 0.25, "truncate": False}},
+    "llama, yarn": LLAMA | {"rope_scaling": YARN | {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5}},
+    "internlm2, yarn": SIZES
+    | {"model_type": "internlm2", "rope_scaling": YARN | {"type": "yarn", "attention_factor": 1.3}},
     "internlm2, dynamic": SIZES | {"model_type": "internlm2", "rope_scaling": {"type": "dynamic", "factor": 2.0}},
     "phi3, long": PHI3 | {"rope_scaling": LONG, "sliding_window": max(LENGTHS)},
     "phi3, partial": PHI3 | {"partial_rotary_factor": 0.5},
@@ -180,7 +188,8 @@ def test_the_rules_give_back_every_tensor(case):
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        (LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rotary scaling of type yarn"),
+        (LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": 0.0}}, "no usable frequencies"),
+        (LLAMA | {"rope_scaling": {"rope_type": "yarn", "factor": "4"}}, "no usable frequencies"),
         (CASES["internlm2, dynamic"] | {"rope_scaling": {"type": "spiral", "factor": 2.0}}, "type spiral"),
         (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         (LLAMA | {"hidden_act": "relu"}, "hidden_act=relu"),
