@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -23,6 +24,15 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+def is_image(path: Path) -> bool:
+    """By its header alone."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS):
+            return True
+    except Exception as error:  # Pillow's decoders raise many types on damaged files
+        return not isinstance(error, UnidentifiedImageError | PermissionError)
 
 
 def check_image(data: bytes) -> tuple[int, int]:

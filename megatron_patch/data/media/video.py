@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
@@ -27,6 +29,15 @@ class VideoInfo:
     height: int
     frames: int  #: as decoded, whatever the header says
     fps: float
+
+
+def is_video(path: Path) -> bool:
+    """By its header alone."""
+    try:
+        with path.open("rb") as file, av.open(file, "r", container_options={"format_whitelist": _CONTAINERS}) as opened:
+            return bool(opened.streams.video)
+    except (av.FFmpegError, OSError, ValueError):
+        return False
 
 
 def check_video(data: bytes) -> VideoInfo:
@@ -102,6 +113,12 @@ def _open_video(data: bytes) -> Iterator[tuple[InputContainer, VideoStream]]:
 
 def _upright_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarray:
     # Not PyAV's shared converter: its threads do not survive a fork, and a worker would wait for them for ever.
-    rgb = converter.reformat(frame, format="rgb24", threads=1)
-    # Both the display matrix and rot90 count anticlockwise.
-    return np.rot90(rgb.to_ndarray(), round(frame.rotation / 90))
+    pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    # Not `frame.side_data`, a cycle that would keep the frame's pixels until the next garbage collection.
+    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+        return pixels
+    # The stored pixel (x, y) is shown at (a x + c y, b x + d y). Other angles go to the nearest quarter turn.
+    a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()
+    if abs(b) + abs(c) > abs(a) + abs(d):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

@@ -1,3 +1,6 @@
+import io
+
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -27,6 +30,43 @@ def test_rotation_turns_pixels_and_size(tmp_path, degrees):
     info = check_video(data)
     assert (info.width, info.height) == upright.size
     assert np.abs(next(decode_frames(data, [0])).astype(int) - np.array(upright)).mean() < 8
+
+
+def with_display_matrix(degrees, hflip, vflip, form, codec):
+    file = io.BytesIO()
+    with av.open(file, "w", format=form) as container:
+        stream = container.add_stream(codec, rate=10, width=64, height=48, options={"g": "3"})
+        stream.codec_context.thread_count = 1
+        stream.set_display_rotation(degrees, hflip=hflip, vflip=vflip)
+        for frame in FRAMES:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame).reformat(format="yuv420p", threads=1)))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def filtered(frame, filters):
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add_buffer(width=frame.width, height=frame.height, format="rgb24", time_base=frame.time_base)
+    graph.link_nodes(source, *(graph.add(*each) for each in filters), graph.add("buffersink")).configure()
+    graph.push(frame.reformat(format="rgb24", threads=1))
+    return graph.pull().to_ndarray()
+
+
+@pytest.mark.parametrize(("form", "codec"), [("mp4", "libx264"), ("matroska", "mpeg4")])
+@pytest.mark.parametrize("flip", [None, "hflip", "vflip"])
+@pytest.mark.parametrize("turns", range(4))
+def test_every_orientation_is_that_of_ffmpegs_filters(turns, flip, form, codec):
+    """FFmpeg defines a display matrix as an anticlockwise turn, and then the flips."""
+    data = with_display_matrix(90 * turns, flip == "hflip", flip == "vflip", form, codec)
+    with av.open(io.BytesIO(data)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        filters = [("transpose", "cclock")] * turns + [(flip or "null",)]
+        shown = np.stack([filtered(frame, filters) for frame in container.decode(video=0)])
+    info = check_video(data)
+    assert (info.frames, info.height, info.width) == shown.shape[:3]
+    for total in (None, info.frames):  # in order, and by seeking
+        assert np.array_equal(list(decode_frames(data, [1, 7], total)), shown[[1, 7]])
 
 
 def test_a_title_in_an_old_encoding_does_no_harm(tmp_path):
