@@ -1,6 +1,8 @@
 """The error that users see as a message rather than a traceback."""
 
 import difflib
+import os
+import re
 from collections.abc import Iterable
 
 
@@ -12,6 +14,18 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the closest choice, with a leading space; empty if none is close."""
     closest = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {closest[0]}?" if closest else ""
+
+
+def os_error_in(error: BaseException) -> OSError | None:
+    """The failure of the file system that `error` is, or that a library reports in a type of its own."""
+    if isinstance(error, OSError):
+        return error
+    if isinstance(error, UserError):
+        return None
+    if code := re.search(r"\(os error (\d+)\)", str(error)):  # Rust's wording, from safetensors and tokenizers
+        return OSError(int(code[1]), os.strerror(int(code[1])))
+    # torch.save fails once more as it closes its file.
+    return error.__context__ if type(error) is RuntimeError and isinstance(error.__context__, OSError) else None
 
 
 def storage_error(error: OSError) -> UserError:

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from megatron_patch.files import writing
+
 
 class DemoTask(StrEnum):
     chat = "chat"
@@ -21,4 +23,5 @@ def demo(
     ] = None,
 ) -> None:
     """Run the whole job offline: draw data, shard it, train a tiny model on two ranks, and test the export."""
-    importlib.import_module(f"megatron_patch.demo.{task.value}").run_demo(out)
+    with writing(out or Path("runs")):
+        importlib.import_module(f"megatron_patch.demo.{task.value}").run_demo(out)

@@ -37,7 +37,9 @@ def generate(
     temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = Decoding.temperature,
     top_p: Annotated[float, typer.Option(metavar="P", help="Sample from this much of the mass.")] = Decoding.top_p,
     top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from this many tokens.")] = None,
-    repetition_penalty: Annotated[float, typer.Option(metavar="R", help="1 is none.")] = Decoding.repetition_penalty,
+    repetition_penalty: Annotated[  # further out, it would make logits infinite or all alike
+        float, typer.Option(min=1e-3, max=1e3, metavar="R", help="1 is none.")
+    ] = Decoding.repetition_penalty,
     seed: Annotated[int, typer.Option(metavar="N", help="For sampling.")] = Decoding.seed,
     base: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The base of a PEFT adapter. By default the one it names.")
@@ -54,11 +56,13 @@ def generate(
     if data is not None and (image or video):
         raise UserError("The rows of --data name their own media. Leave out --image and --video.")
 
+    from megatron_patch.inference.guarding import Inputs
     from megatron_patch.inference.outputs import free_file, json_lines, printable
     from megatron_patch.inference.placement import placement
 
-    given = [Path(data)] if data else [*(image or []), *(video or [])]
-    out = free_file(out, overwrite, "answers.jsonl", given) if data is not None or out else None
+    roots = media_root or []
+    inputs = Inputs(files=[*(image or []), *(video or [])], models=[model, base], data=data, media_roots=roots)
+    out = free_file(out, overwrite, "answers.jsonl", inputs) if data is not None or out else None
     where = placement(device, dtype)
 
     from megatron_patch.inference.chat_model import open_chat_model
@@ -66,7 +70,6 @@ def generate(
     from megatron_patch.inference.generation.questions import Wording
     from megatron_patch.inference.generation.run import Job, answer_dataset, answers
 
-    roots = media_root or []
     if data is not None and out is not None:
         chat = open_chat_model(model, *where, base=base, settings=settings or [])
         job = Job(chat, decoding, Wording(prompt, system), batch_size)

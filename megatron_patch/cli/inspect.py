@@ -1,5 +1,6 @@
 """`megatron-patch inspect`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -28,8 +29,16 @@ def inspect(
     """Show what a model will see of a dataset: a summary, and an HTML page of samples."""
     from megatron_patch import api
     from megatron_patch.config.parse import parse_config
+    from megatron_patch.inference.guarding import Inputs
+    from megatron_patch.inference.outputs import free_file
 
-    config = parse_config([*(settings or []), *([f"model.path={model}"] if model else []), f"data.path={data}"])
-    limit, roots = None if every else samples, media_root or []
+    settings, roots = settings or [], media_root or []
+    config = parse_config([*settings, *([f"model.path={model}"] if model else []), f"data.path={data}"])
+    parts = (config.model.vision, config.model.language, config.model.projector, config.regions.encoder)
+    files = [Path(each) for each in (*settings[:1], *parts) if each]  # a recipe comes first, and a part may be a file
+    models = [config.model.path, config.lora.path, *parts]
+    inputs = Inputs(files=files, models=models, data=config.data.path, media_roots=roots)
+    out = free_file(out, overwrite, "inspect.html", inputs)
+    limit, show = None if every else min(samples, sys.maxsize), min(show, sys.maxsize)
     summary, page = api.inspect(config, out, overwrite, split=split, limit=limit, cards=show, media_roots=roots)
     typer.echo(f"{summary}\n\nWrote {page}.")

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import NoReturn
 
 import typer
 
@@ -16,9 +17,10 @@ from megatron_patch.cli.inspect import inspect
 from megatron_patch.cli.options import keys_and_defaults
 from megatron_patch.cli.search import search
 from megatron_patch.cli.shard import shard
+from megatron_patch.cli.stopping import exit_on_sigterm
 from megatron_patch.cli.train import train
 from megatron_patch.cli.verify import verify
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, os_error_in, storage_error
 from megatron_patch.runtime.quiet import silence_expected_warnings
 
 SECONDS_FOR_FIRST_RANK = 10
@@ -45,9 +47,18 @@ app.command()(search)
 def main(arguments: Sequence[str] | None = None) -> None:
     silence_expected_warnings()
     try:
-        app(arguments, prog_name="megatron-patch")
+        with exit_on_sigterm():
+            app(arguments, prog_name="megatron-patch")
     except UserError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            # Every rank of a launcher has the same complaint. It stops the others once the first has made it.
-            time.sleep(SECONDS_FOR_FIRST_RANK)
-        sys.exit(f"error: {error}")
+        _fail(error)
+    except Exception as error:
+        if cause := os_error_in(error):
+            _fail(storage_error(cause))
+        raise
+
+
+def _fail(error: UserError) -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # Every rank of a launcher has the same complaint. It stops the others once the first has made it.
+        time.sleep(SECONDS_FOR_FIRST_RANK)
+    sys.exit(f"error: {error}")

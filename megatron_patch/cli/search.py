@@ -79,6 +79,7 @@ def search(
     out, where = free_folder(out, "search"), placement(device, dtype)
 
     from megatron_patch.inference.chat_model import open_chat_model
+    from megatron_patch.inference.lengths import check_answer_length
     from megatron_patch.inference.locating import load_locator
     from megatron_patch.inference.pictures import read_picture
     from megatron_patch.inference.search import run
@@ -92,6 +93,7 @@ def search(
     thresholds = replace(stored_settings(locator.chat.source.location.files), **chosen)
     searcher = run.Searcher(locator.locate, locator.ask, thresholds)
     answering = Answerer(chat or locator.chat, protocol, max_new_tokens)
+    check_answer_length(answering.model, max_new_tokens)
     with enough_memory("Use a smaller image, or give an --answerer a lower data.seq_length."):
         if image is None:
             lines = run.run_benchmark(

@@ -6,15 +6,18 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import track
 
 from megatron_patch.errors import UserError
-from megatron_patch.files import require_free
+from megatron_patch.files import real_path, require_free, require_room, writing
+
+if TYPE_CHECKING:
+    from megatron_patch.inference.guarding import Inputs
 
 logger = logging.getLogger(__name__)
 
@@ -22,54 +25,56 @@ logger = logging.getLogger(__name__)
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def free_file(out: Path | None, overwrite: bool, default: str, inputs: Iterable[Path] = ()) -> Path:
+def free_file(out: Path | None, overwrite: bool, default: str, inputs: "Inputs | None" = None) -> Path:
     """Without `out`, the first free one of NAME.SUFFIX, NAME-2.SUFFIX and so on. It is never one of the `inputs`."""
     out = out or (Path(default) if overwrite else _next_free(Path(default)))
-    with _writing(out):
-        if not out.exists():
-            return out
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. Name a file, such as {out / default}.")
-    if not out.is_file():
-        raise UserError(f"{out} is a pipe or a device. Name a file with --out.")
-    for given in inputs:
-        with suppress(OSError):  # whoever reads it says what is wrong with it
-            if out.samefile(given):
-                raise UserError(f"The output would replace {given} itself. Choose another file with --out.")
-    if not overwrite:
-        raise UserError(f"{out} already exists. Choose another name, or pass --overwrite.")
+    with writing(out):
+        present = real_path(out) if not out.exists() else out  # /dev/stdout has no real path
+        if present.is_dir():
+            raise UserError(f"{out} is a folder. Name a file, such as {out / default}.")
+        if present.exists() and not present.is_file():
+            raise UserError(f"{out} is a pipe or a device. Name a file with --out.")
+        require_room(out, real_path(out.parent))
+    if present.exists():
+        if inputs:
+            inputs.refuse_to_replace(present)
+        if not overwrite:
+            raise UserError(f"{out} already exists. Choose another name, or pass --overwrite.")
     return out
 
 
 def free_folder(out: Path | None, default: str) -> Path:
-    folder = out or _next_free(Path(default))
-    with _writing(folder):
-        require_free(folder)
-        nearest = next(parent for parent in folder.resolve().parents if parent.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise UserError(f"Cannot make a folder in {nearest}. Choose another with --out.")
+    require_free(folder := out or _next_free(Path(default)))
     return folder
 
 
 @contextmanager
 def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function that writes one line. The file takes its name at the end; an interrupted one is kept."""
-    staging = _next_free(path.with_name(f"{path.stem}.partial{path.suffix}"))
-    with _writing(path):
+    staging, whole = _next_free(path.with_name(f"{path.stem}.partial{path.suffix}")), 0
+
+    def write(line: dict[str, Any]) -> None:
+        nonlocal whole
+        file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        file.flush()
+        whole = file.tell()
+
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = staging.open("x", buffering=1, encoding="utf-8", errors="backslashreplace")
-    try:
-        with file:
-            yield lambda line: print(json.dumps(line, ensure_ascii=False), file=file)
-    except BaseException:
-        if staging.stat().st_size:
-            logger.warning("The lines so far are in %s.", staging)
-        else:
-            staging.unlink()
-        raise
-    if path.exists() and not overwrite:  # such as by a run on another GPU
-        raise UserError(f"{path} was written by something else meanwhile. This run's lines are all in {staging}.")
-    staging.replace(path)
+        file = staging.open("xb")
+        try:
+            with file:
+                yield write
+        except BaseException:
+            if whole:
+                os.truncate(staging, whole)  # a full disk leaves half a line
+                logger.warning("The lines so far are in %s.", staging)
+            else:
+                staging.unlink()
+            raise
+        if path.exists() and not overwrite:  # such as by a run on another GPU
+            raise UserError(f"{path} was written by something else meanwhile. This run's lines are all in {staging}.")
+        staging.replace(path)
 
 
 def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
@@ -80,14 +85,6 @@ def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Ite
 def printable(text: str) -> str:
     """What a dataset or a model wrote must not steer the terminal."""
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another name with --out.") from None
 
 
 def _next_free(path: Path) -> Path:

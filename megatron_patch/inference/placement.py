@@ -23,3 +23,7 @@ def enough_memory(remedy: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise UserError(f"The GPU ran out of memory. {remedy}") from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise UserError(f"This machine ran out of memory. {remedy}") from None

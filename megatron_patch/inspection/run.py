@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.errors import UserError
-from megatron_patch.files import write_text
+from megatron_patch.data.shards.pool import available_cores
+from megatron_patch.files import write_text, writing
+from megatron_patch.inference.guarding import Inputs
 from megatron_patch.inference.outputs import free_file
 from megatron_patch.inspection.chat import ChatViewer
 from megatron_patch.inspection.page import render_page
@@ -19,7 +20,7 @@ from megatron_patch.tasks.chat.inputs import ChatInputs
 
 def page_path(out: Path | None, overwrite: bool, inputs: Sequence[Path] = ()) -> Path:
     """By default the first free one of inspect.html, inspect-2.html and so on."""
-    return free_file(out, overwrite, "inspect.html", inputs)
+    return free_file(out, overwrite, "inspect.html", Inputs(files=inputs))
 
 
 def run_inspection(
@@ -35,12 +36,10 @@ def run_inspection(
 ) -> Summary:
     viewer = inputs if isinstance(inputs, Viewer) else ChatViewer(inputs, ChatTaskEncoder(inputs, config.seq_length))
     survey = Survey(open_samples(config, split, media_roots), viewer.encoder, type(viewer))
-    survey.run(limit, cards, config.workers)
+    survey.run(limit, cards, min(config.workers, 2 * available_cores()))
     summary = summarise(survey, config)
     html = render_page(survey, summary, viewer, data=str(config.path), model=model, cards=cards)
-    try:
+    with writing(page):
         page.parent.mkdir(parents=True, exist_ok=True)
         write_text(page, html.encode(errors="backslashreplace").decode())
-    except OSError as error:
-        raise UserError(f"Cannot write {page}: {error.strerror}. Choose another file with --out.") from None
     return summary

@@ -19,10 +19,12 @@ from megatron_patch.inference.pictures import not_thin
 from megatron_patch.models.region_captioner.config import require_words
 
 CROPS_PER_CALL = 64
+NEW_TOKENS = 20
 DESCRIBE = "Describe this image in a few words."  # for a chat model; any other captions unasked
 FIRST_QUESTION = "What is this?"
 SECOND_QUESTION = "Describe the {answer} in the image."
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_USUAL_CONTEXT = 2048  # for a model that states none
 _LEAST_SIDE = 4  # processors mistake a shorter side for the colours
 
 
@@ -51,9 +53,12 @@ class Baseline:
             self._model = model_class.from_pretrained(path, dtype=dtype).to(device)
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             raise UserError(f"Cannot load the captioner {path}: {str(error).strip().splitlines()[0]}") from None
+        self._context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", _USUAL_CONTEXT)
         self._chats = bool(getattr(self._processor, "chat_template", None))
 
-    def describe(self, image: Image.Image, masks: np.ndarray, beams: int = 1, max_new_tokens: int = 20) -> list[str]:
+    def describe(
+        self, image: Image.Image, masks: np.ndarray, beams: int = 1, max_new_tokens: int = NEW_TOKENS
+    ) -> list[str]:
         """One text for each of the masks, which are bool [n, height, width]."""
         decoding = {"num_beams": beams, "max_new_tokens": max_new_tokens, "do_sample": False}
         boxes = [tight_box(mask) for mask in masks]
@@ -91,6 +96,9 @@ class Baseline:
             words = {"text": [question] * len(crops)} if question else {}
             inputs = self._processor(images=crops, return_tensors="pt", **words)
         inputs = inputs.to(self._model.device, self._model.dtype)
+        room = max(self._context - (inputs["input_ids"].shape[1] if "input_ids" in inputs else 1), NEW_TOKENS)
+        if (wanted := decoding["max_new_tokens"]) > room:
+            raise UserError(f"The captioner has room for {room} new tokens, not {wanted}. Ask for fewer.")
         given = self._decode(inputs["input_ids"]) if "input_ids" in inputs else [""] * len(crops)
         # Some models repeat what they were given, with other special tokens, and some do not.
         written = self._decode(self._model.generate(**inputs, **decoding))

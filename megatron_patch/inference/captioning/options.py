@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from megatron_patch.errors import UserError
 
+MOST_BEAMS = 256  # each holds its own keys and values
+
 
 class CaptionTask(StrEnum):
     caption = "caption"
@@ -33,6 +35,8 @@ class Options:
         for name in ("beams", "chunk", "max_new_tokens"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise UserError(f"{name} must be at least 1, not {value}.")
+        if self.beams > MOST_BEAMS:
+            raise UserError(f"beams must be at most {MOST_BEAMS}, not {self.beams}.")
         for name, choices in (("task", CaptionTask), ("prompt", BoxPrompt)):
             if (value := getattr(self, name)) is not None and value not in choices:
                 raise UserError(f"There is no {name} {value!r}. Choose from {', '.join(choices)}.")

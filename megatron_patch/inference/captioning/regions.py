@@ -1,6 +1,5 @@
 """What the trained captioner and the baseline share: prompts, chunks and SAM's masks."""
 
-import itertools
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -70,7 +69,8 @@ class Captioner(ABC):
         ]
         seen, rng = self.segmenter.look(image), random.Random(options.seed)
         describe = self.describer(seen, options)
-        for chunk in (list(chunk) for kind in given for chunk in itertools.batched(kind, options.chunk)):
+        size = options.chunk
+        for chunk in (kind[start : start + size] for kind in given for start in range(0, len(kind), size)):
             used = self._stand_ins(seen, chunk, options.prompt, rng) if len(chunk[0]) == 4 else chunk
             masks, scores = self.segmenter.segment(seen, used)
             for own, prompt, texts, own_masks, own_scores in zip(

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from megatron_patch.inference.chat_model import Answer, ChatModel
 from megatron_patch.inference.decoding import Decoding
 from megatron_patch.inference.generation.questions import Question, Wording, question_of
 from megatron_patch.inference.generation.scoring import Scores, judge
+from megatron_patch.inference.lengths import check_answer_length
 from megatron_patch.inference.outputs import json_lines, printable, progress
 from megatron_patch.inference.placement import enough_memory
 from megatron_patch.tasks.chat.sample import EncodedSample
@@ -69,6 +71,7 @@ class Report:
 
 def answer_dataset(job: Job, samples: Samples, out: Path, limit: int | None = None, overwrite: bool = False) -> Report:
     """Writes one line for each of the first `limit` rows, also for those that cannot be asked."""
+    limit = limit and min(limit, sys.maxsize)
     report, handles = Report(), itertools.islice(samples.choose(None), limit)
     with json_lines(out, overwrite) as write:
         for row in answers(job, map(samples.load, progress(handles, "Answering", limit or samples.known_size))):
@@ -80,7 +83,10 @@ def answer_dataset(job: Job, samples: Samples, out: Path, limit: int | None = No
 
 
 def answers(job: Job, rows: Iterable[Sequence[Sample]]) -> Iterator[Row]:
-    for batch in itertools.batched((_prepare(job, samples) for samples in rows), job.batch_size):
+    check_answer_length(job.model, job.decoding.max_new_tokens)
+    prepared = (_prepare(job, samples) for samples in rows)
+    # Not itertools.batched, which allocates a whole batch first.
+    while batch := list(itertools.islice(prepared, min(job.batch_size, sys.maxsize))):
         asked = [(row, row.prompt) for row in batch if row.prompt is not None]
         for (row, _), answer in zip(asked, _generate(job, [prompt for _, prompt in asked]), strict=True):
             row.line |= _fields(row, answer, job.model)

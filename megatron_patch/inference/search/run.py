@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from megatron_patch.errors import UserError
-from megatron_patch.files import staged_folder, write_json
+from megatron_patch.files import staged_folder, write_json, writing
 from megatron_patch.inference.outputs import json_lines, printable, progress
 from megatron_patch.inference.pictures import read_picture
 from megatron_patch.inference.search.algorithm import Ask, Locate, SearchResult, search
@@ -87,7 +87,8 @@ def run_benchmark(
                 continue
             write(lines[-1])
             if number <= pictures:
-                save_pictures(image, [find(name) for name, _ in case.targets], out, f"question-{number}-")
+                with writing(out):
+                    save_pictures(image, [find(name) for name, _ in case.targets], out, f"question-{number}-")
         if not lines:
             raise UserError(f"No question could be asked. {faults[-1]}")
     method = {"protocol": answerer.protocol, "given_objects": given_objects, "settings": asdict(searcher.settings)}

@@ -1,6 +1,7 @@
 """The search's thresholds. It imports nothing heavy, since the command's help needs it."""
 
 import math
+import sys
 from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from pathlib import Path
@@ -36,8 +37,8 @@ class SearchSettings:
         ranges |= dict.fromkeys(("smallest_side", "max_zoom", "max_patches"), (1, math.inf))
         for name, (least, most) in ranges.items():
             value = getattr(self, name)
-            if not isinstance(value, int | float) or not least <= value <= most:
-                bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most:g}"
+            if not isinstance(value, int | float) or not least <= value <= min(most, sys.float_info.max):
+                bounds = f"of at least {least}, and finite" if most == math.inf else f"from {least} to {most:g}"
                 raise UserError(f"{name} must be a number {bounds}, not {value!r}.")
         if self.cues not in list(Cues):
             raise UserError(f"cues must be one of {', '.join(Cues)}, not {self.cues!r}.")

@@ -119,3 +119,8 @@ def test_incomplete_downloads_are_named(blip, tmp_path):
 def test_tight_boxes():
     given = [(10, 5, 40, 30), (0, 0, 0, 0), (7, 7, 8, 8), (599, 39, 600, 40)]
     assert list(map(tight_box, masks_of(given))) == [(10, 5, 40, 30), (0, 0, 2, 2), (7, 7, 9, 9), (598, 38, 600, 40)]
+
+
+def test_more_tokens_than_the_captioner_has_positions_are_refused(blip):
+    with pytest.raises(UserError, match="room for 511 new tokens"):
+        Baseline(str(blip), "cpu").describe(IMAGE, masks_of(BOXES), max_new_tokens=10**18)

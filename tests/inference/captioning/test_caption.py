@@ -15,6 +15,7 @@ from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.inference.captioning.baseline import Baseline
 from megatron_patch.inference.captioning.metrics import score
 from megatron_patch.inference.captioning.segmenter import Segmenter
+from tests.storage import full_disk
 from tests.tasks.regions import building
 from tests.tasks.regions.reference import Reference
 
@@ -54,7 +55,7 @@ def entries(folder):
 
 @pytest.mark.parametrize("options", [{}, {"beams": 3}, {"prompt": "random_point_in_mask"}], ids=str)
 def test_captions_do_not_depend_on_the_chunk_size(options, captioner, image):
-    alone, *others = (captioner.caption(image, BOXES, POINTS, chunk=chunk, **options) for chunk in (1, 4, 8))
+    alone, *others = (captioner.caption(image, BOXES, POINTS, chunk=chunk, **options) for chunk in (1, 4, 10**18))
     assert len({len(region.text.split()) for region in alone}) > 1, "the texts of a chunk must end at different times"
     for regions in others:
         assert [(each.candidates, each.point) for each in regions] == [(each.candidates, each.point) for each in alone]
@@ -127,6 +128,12 @@ def test_a_full_or_missing_gpu_is_named(model, image, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(UserError, match="sees no GPU"):
         load_captioner(model, "cuda")
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(model, image, tmp_path):
+    with full_disk(5000):
+        assert "out: File too large" in caption(model, image, "--point", "1,2", "--out", tmp_path / "out")
+    assert not any(tmp_path.iterdir())
 
 
 def test_points_stand_in_for_boxes(captioner, image):

@@ -12,6 +12,7 @@ from megatron_patch.inference.search.settings import SearchSettings
 from tests.data.samples import picture
 from tests.inference.peers import read_lines
 from tests.inference.search.scripted import write_case
+from tests.storage import full_disk
 from tests.tasks.search.searching import write_locator
 
 #: An untrained locator is never sure, and its guesses never count.
@@ -80,6 +81,20 @@ def test_running_out_of_memory_is_no_traceback(command, locator, monkeypatch, tm
     monkeypatch.setattr(LocatorModel, "locate", locate)
     picture(9, 9).save(tmp_path / "a.png")
     assert "ran out of memory" in command("search", locator, "a.png", "--object", "cup")
+
+
+@pytest.mark.parametrize("arguments", ["bench/a.png --object cup", "bench --given-objects"])
+def test_a_full_disk_is_named(command, locator, tmp_path, arguments):
+    write_case(tmp_path / "bench", "a", picture(160, 120), bbox=[[5, 5, 20, 20]])
+    with full_disk(10_000):
+        assert "search: File too large" in command("search", locator, *arguments.split(), "--max-patches", 1)
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_huge_settings_end_at_once(search):
+    flags = ("--smallest-side", "--max-zoom", "--max-patches", "--cue-threshold", "--cue-minimum", "--pictures")
+    _, result = search("--object", "cup", *(word for flag in flags for word in (flag, 10**18)))
+    assert result["searches"][0]["visited"] == 1
 
 
 def test_a_benchmark(command, locator, tmp_path):
