@@ -136,23 +136,30 @@ def convert(
     require_free(destination)
     if adapter and format:
         raise UserError("--adapter writes PEFT's format, so --format does not apply. Keep one.")
+    from megatron_patch.checkpoint.huggingface import fetch, is_adapter
     from megatron_patch.models.conversion import in_format, write_huggingface, write_megatron
+    from megatron_patch.models.notes import conversion_notes
     from megatron_patch.models.start import open_path
     from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
 
-    model = open_path(source, base)
+    # A checkpoint holds its base's weights itself, so there `base` only changes what its adapter will name.
+    moved = base if adapter and not is_adapter(fetch(source, weights=False)) else None
+    model = open_path(source, None if moved else base)
+    notes = conversion_notes(source, model)
     if adapter:
-        write_adapter(model, destination, dtype)
-        if note := serving_note(model):
-            print(note)
-        return "PEFT adapter"
-    if model.location.manifest or model.adapter or format:
+        write_adapter(model, destination, dtype, base=moved)
+        kind, notes = "PEFT adapter", [*notes, *filter(None, [serving_note(model)])]
+    elif model.location.manifest or model.adapter or format:
         write_huggingface(in_format(model, format) if format else model, destination, dtype)
-        return "Hugging Face"
-    if dtype:
+        kind = "Hugging Face"
+    elif dtype:
         raise UserError("--dtype applies to an export. A Megatron checkpoint keeps each tensor's type.")
-    write_megatron(model, destination)
-    return "Megatron"
+    else:
+        write_megatron(model, destination)
+        kind = "Megatron"
+    for note in notes:
+        print(note)
+    return kind
 
 
 def _plan_launch(config: Config, nproc: int | None) -> "Launch":

@@ -34,7 +34,7 @@ def convert(
         Format | None, typer.Option(case_sensitive=False, help="Export InternVL in this format. By default its own.")
     ] = None,
     base: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The base of a PEFT adapter. By default the one it names.")
+        str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it is not the one that it names.")
     ] = None,
 ) -> None:
     """Convert Hugging Face to Megatron or back. The direction is detected, and an adapter is merged."""

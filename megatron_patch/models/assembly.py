@@ -1,11 +1,14 @@
 """Models that exist in no one folder: made of other models' tensors, fresh ones, and files written for them."""
 
 import functools
+import itertools
 import multiprocessing.util
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -46,6 +49,12 @@ class Supplied:
         if isinstance(each, Borrowed):
             return each.folder.read(each.name, region)
         return each.detach().reshape(as_rows(tuple(each.shape)))[region]
+
+    def read_many(self, names: Iterable[str]) -> Iterator[torch.Tensor]:
+        supplied: Iterable[Any] = map(self._supplied.__getitem__, names)
+        for folder, group in itertools.groupby(supplied, lambda each: isinstance(each, Borrowed) and each.folder):
+            some = list(group)
+            yield from folder.read_many(each.name for each in some) if folder else (each.detach() for each in some)
 
 
 def borrow_language(folder: SafetensorsFolder, model_type: str) -> tuple[dict[str, Borrowed], bool]:

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from megatron_patch.checkpoint.huggingface import fetch, is_adapter
+from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id
 from megatron_patch.config.schema import Config, LoraConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import Location, locate
 
 
 def locate_start(config: Config) -> Location:
-    """As `open_start` resolves it, but for a new locator. Only a model from parts needs its weights."""
+    """As `open_start` resolves it, but for a new locator. Only parts and an adapter's local base are read."""
     model, adapter = config.model, config.lora.path
     if not (model.path or model.vision or adapter):
         raise UserError("Name the model with --model, or its parts with model.vision and model.language.")
@@ -26,5 +26,19 @@ def locate_start(config: Config) -> Location:
 
     from megatron_patch.models.start import open_start  # it imports Megatron
 
-    model = replace(model, init=model.init if model.vision else "random", projector=None)
-    return open_start(Config(model, config.data, lora=LoraConfig(path=adapter), regions=config.regions)).location
+    reads_weights = model.vision or (not (adapter and model.path) and _checks_local_base(str(adapter or model.path)))
+    model = replace(model, init=model.init if reads_weights else "random", projector=None)
+    start = Config(model, config.data, lora=LoraConfig(path=adapter), regions=config.regions)
+    return open_start(start, alone=True).location
+
+
+def _checks_local_base(path: str) -> bool:
+    """Whether it is an adapter that knows its base's weights, and those need no download."""
+    from megatron_patch.models.start import adapter_base
+    from megatron_patch.models.tuning.peft_config import read_peft_config
+    from megatron_patch.models.tuning.peft_files import base_fingerprint
+
+    if not is_adapter(folder := fetch(path, weights=False)):
+        return False
+    is_local = not is_hub_id(adapter_base(path, read_peft_config(folder)))
+    return is_local and base_fingerprint(fetch(path, weights=True)) is not None

@@ -1,6 +1,9 @@
 """A digest of all of a model's weights, which tells whether two folders hold the same model."""
 
+import itertools
+import math
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -16,6 +19,7 @@ from megatron_patch.models.tuning.rows import WithRows
 from megatron_patch.models.weights import Routed, StoredWeights, Weights
 from megatron_patch.runtime.groups import from_all_ranks, patient_group
 
+_VALUES_AT_A_TIME = 1 << 27  #: mapped by one thread
 #: By holder and key. A model and those made from it share their holders, so each tensor is read once.
 _DIGESTS: weakref.WeakKeyDictionary[Weights, dict[str, str]] = weakref.WeakKeyDictionary()
 
@@ -65,20 +69,31 @@ def _digests_from_all_ranks(held: list[tuple[Rule, Weights]]) -> dict[str, str]:
 
 def _digests(held: list[tuple[Rule, Weights]]) -> dict[str, str]:
     """Files are mapped and hashed in place, by as many threads as torch loads them with."""
-    stored = [(rule, holder) for rule, holder in held if isinstance(holder, StoredWeights)]
+    digests, pending = {}, []
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        pending = {rule.key: threads.submit(_stored_digest, rule, holder) for rule, holder in stored}
-        computed = {rule.key: _computed_digest(rule, holder) for rule, holder in held if rule.key not in pending}
-        return computed | {key: digest.result() for key, digest in pending.items()}
+        for holder in dict.fromkeys(holder for _, holder in held):
+            rules = [rule for rule, its in held if its is holder]
+            if isinstance(holder, StoredWeights):
+                pending += [threads.submit(_stored_digests, holder, some) for some in _batches(rules)]
+            else:
+                digests |= {rule.key: _computed_digest(holder, rule) for rule in rules}
+        return digests | {key: digest for some in pending for key, digest in some.result().items()}
 
 
-def _stored_digest(rule: Rule, holder: StoredWeights) -> str:
-    return " ".join(_digest(holder.folder.read(holder.names[name])) for name in rule.sources)
+def _batches(rules: list[Rule]) -> Iterator[list[Rule]]:
+    ends = itertools.accumulate(math.prod(rule.shape) for rule in rules)
+    for _, some in itertools.groupby(zip(rules, ends, strict=True), lambda pair: pair[1] // _VALUES_AT_A_TIME):
+        yield [rule for rule, _ in some]
 
 
-def _computed_digest(rule: Rule, holder: Weights) -> str:
+def _stored_digests(holder: StoredWeights, rules: list[Rule]) -> dict[str, str]:
+    digests = map(_digest, holder.folder.read_many(holder.names[name] for rule in rules for name in rule.sources))
+    return {rule.key: " ".join(itertools.islice(digests, len(rule.sources))) for rule in rules}
+
+
+def _computed_digest(holder: Weights, rule: Rule) -> str:
     return " ".join(map(_digest, rule.split(read_whole(holder.fill, rule.key, rule.shape)).values()))
 
 
 def _digest(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype}:{xxhash.xxh3_128_hexdigest(tensor.contiguous().view(torch.uint8).numpy().data)}"
+    return f"{tensor.dtype}:{xxhash.xxh3_128_hexdigest(tensor.flatten().contiguous().view(torch.uint8).numpy().data)}"

@@ -34,7 +34,7 @@ def _load(source: ModelSource, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(source.config)]
     options = {"config": copy.deepcopy(source.config), "dtype": dtype}
-    if folder := own_files(source):
+    if (folder := own_files(source)) and not folder.lacks_index:
         return model_class.from_pretrained(folder.path, **options)
     tensors = huggingface_tensors(source, str(dtype).removeprefix("torch."))
     state = {name: tensor for name, tensor in tensors if not name.startswith(f"{LOCATOR}.")}

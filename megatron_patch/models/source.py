@@ -84,6 +84,11 @@ def _open_megatron(location: Location, config: Any, manifest: Manifest) -> Model
 
 
 def _open_huggingface(location: Location, config: Any) -> ModelSource:
+    if named := getattr(config, "transformers_weights", None):
+        raise UserError(
+            f"{location.files / 'config.json'} has transformers_weights={named}, which is not supported. "
+            "Remove the key, and give that file the usual name: model.safetensors, or model.safetensors.index.json."
+        )
     stored, patches = SafetensorsFolder(location.folder), {}
     if location.task == "search":
         stored.tensors |= SafetensorsFolder(location.folder / LOCATOR).tensors

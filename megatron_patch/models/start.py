@@ -6,21 +6,31 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.huggingface import fetch, is_adapter
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch, holds_model, is_adapter, is_hub_id
 from megatron_patch.config.schema import TASK_SECTIONS, Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
 from megatron_patch.models.registry import LOCATOR, family_for_parts
 from megatron_patch.models.source import ModelSource, first_layers, open_model
+from megatron_patch.models.tuning.base import OWN_BASE
 from megatron_patch.models.tuning.lora import add_adapter, check_adapter_keys, merged, search_defaults
-from megatron_patch.models.tuning.peft_import import adapter_base, with_adapter
+from megatron_patch.models.tuning.peft_config import PeftConfig, read_peft_config
+from megatron_patch.models.tuning.peft_files import base_fingerprint
+from megatron_patch.models.tuning.peft_import import with_adapter
 from megatron_patch.models.tuning.tokens import add_tokens
 
+_NAME_ANOTHER = "--base, or model.path beside lora.path,"
 
-def open_start(config: Config, layers: int | None = None, probing: bool = False) -> ModelSource:
-    """`layers` keeps only the first ones of each stack. When `probing`, a new adapter is noisy and none drops out."""
-    source, base = _open_named(config)
+
+def open_start(config: Config, layers: int | None = None, probing: bool = False, alone: bool = False) -> ModelSource:
+    """`layers` keeps only the first ones of each stack. When `probing`, a new adapter is noisy and none drops out.
+
+    If there are ranks, all must call it, unless it is `alone`.
+    """
+    together = dist.is_initialized() and not alone
+    source, base = _open_named(config, together)
     if not config.model.vision and (source.adapter is None or config.lora.rank == 0):
         source = replace(merged(source), new_tokens=())  # an earlier run's are now like any others
     if config.train.task == "search" and source.location.task == "chat":
@@ -33,7 +43,10 @@ def open_start(config: Config, layers: int | None = None, probing: bool = False)
     if source.adapter is None and config.lora.rank:
         # An adapter's run would otherwise leave a projector that was just drawn at random as it is.
         fresh = config.model.vision and not config.model.projector and source.location.task != "regions"
-        source = add_adapter(source, config, base, noisy=probing, in_full=["projector"] if fresh else [])
+        source = add_adapter(source, config, noisy=probing, in_full=["projector"] if fresh else [])
+        if base:
+            known = fingerprint(base) if together and not probing else None
+            source = _naming_base(source, str(config.model.path), base, known)
     check_keys_fit(source, config)
     return replace(source, adapter=replace(source.adapter, dropout=0.0)) if probing and source.adapter else source
 
@@ -59,22 +72,55 @@ def open_trained(path: str, base: str | None = None) -> ModelSource:
     return as_exported(open_path(path, base))
 
 
-def open_path(path: str, base: str | None = None, random_seed: int | None = None) -> ModelSource:
-    """`base` replaces the base model that an adapter names."""
-    if is_adapter(folder := fetch(path, weights=False)):
-        base = base or adapter_base(folder)
-        try:
-            source = None if is_adapter(Path(base)) else open_path(base, None, random_seed)
-            if source is None or source.adapter:
-                raise UserError(f"{base} has an adapter of its own.")
-        except UserError as error:
-            raise UserError(
-                f"{error} It is the base of the adapter {path}; --base or model.path names another."
-            ) from None
-        plain = replace(as_exported(source), new_tokens=())
-        return with_adapter(plain, _lasting(base, source), fetch(path, weights=True))
+def open_path(
+    path: str, base: str | None = None, random_seed: int | None = None, together: bool = False
+) -> ModelSource:
+    """`base` replaces the base model that an adapter names. With `together`, all ranks call it and share the work."""
+    if is_adapter(fetch(path, weights=False)):
+        return _open_adapter(path, base, random_seed, together)
     if base is not None:
-        raise UserError(f"{path} has no adapter_config.json. Give the folder of a PEFT adapter, or no base.")
+        raise UserError(f"{path} has no {ADAPTER_CONFIG}. Give the folder of a PEFT adapter, or no base.")
+    return _open_plain(path, random_seed)
+
+
+def adapter_base(path: str, config: PeftConfig) -> str:
+    """As transformers finds it: a local folder that also holds a model is its own adapter's base."""
+    folder, named = fetch(path, weights=False), config.base_model_name_or_path
+    if not is_hub_id(path) and holds_model(folder):
+        return path
+    if not named:
+        raise UserError(f"{folder / ADAPTER_CONFIG} names no base model. Give one with --base, or as model.path.")
+    own = folder / OWN_BASE  # found here, wherever the adapter has been copied
+    return str(own) if Path(named).name == OWN_BASE and (own / "config.json").exists() else named
+
+
+def _open_adapter(path: str, given: str | None, random_seed: int | None, together: bool) -> ModelSource:
+    config = read_peft_config(folder := fetch(path, weights=True))
+    name = given or adapter_base(path, config)
+    revision = config.revision if name == config.base_model_name_or_path else None
+    try:
+        files = fetch(name, weights=False, revision=revision)
+        if is_adapter(files) and not (files.samefile(folder) and holds_model(files)):
+            raise UserError(f"{name} has an adapter of its own.")
+        if revision:
+            files = fetch(name, weights=random_seed is None, revision=revision)
+        base = _open_plain(str(files) if revision else name, random_seed)
+        if base.adapter:
+            raise UserError(f"{name} has an adapter of its own.")
+    except UserError as error:
+        raise UserError(f"{error} It is the base of the adapter {path}; {_NAME_ANOTHER} names another.") from None
+    expected = None if given or random_seed is not None else base_fingerprint(folder)
+    known = fingerprint(base, together=together) if expected or (together and random_seed is None) else None
+    if expected and expected != known:
+        raise UserError(
+            f"The adapter {path} was trained on other weights than {name} holds now. Use {_NAME_ANOTHER} "
+            "to name the base that it was trained on, or to apply it to these weights all the same."
+        )
+    source = with_adapter(replace(as_exported(base), new_tokens=()), folder, config)
+    return source if random_seed is not None else _naming_base(source, name, base, known)
+
+
+def _open_plain(path: str, random_seed: int | None) -> ModelSource:
     location = locate(path, weights=random_seed is None)
     if location.manifest:
         share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -84,19 +130,22 @@ def open_path(path: str, base: str | None = None, random_seed: int | None = None
     return open_model(location, random_seed=random_seed)
 
 
-def _open_named(config: Config) -> tuple[ModelSource, str | None]:
-    """The model, and what a new adapter would name as its base."""
+def _open_named(config: Config, together: bool) -> tuple[ModelSource, ModelSource | None]:
+    """The model, and the one that a new adapter would have as its base."""
     model = config.model
     if model.vision:
+        for key, part in (("vision", model.vision), ("language", model.language)):
+            if part and is_adapter(fetch(part, weights=False)):
+                raise UserError(f"model.{key}={part} has an {ADAPTER_CONFIG}. Merge that adapter with PEFT first.")
         return family_for_parts(fetch(model.vision, weights=False)).module("assembly").assemble(config), None
     path = config.lora.path or model.path
     if path is None:
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
-    stored = open_path(path, model.path if config.lora.path else None, seed)
+    stored = open_path(path, model.path if config.lora.path else None, seed, together)
     source = _changed(as_exported(stored), model)
     can_be_base = source.location.task != "regions" and seed is None and not source.in_memory
-    return source, _lasting(path, stored) if can_be_base else None
+    return source, stored if can_be_base else None
 
 
 def _changed(source: ModelSource, keys: ModelConfig) -> ModelSource:
@@ -111,6 +160,13 @@ def _changed(source: ModelSource, keys: ModelConfig) -> ModelSource:
     return source
 
 
-def _lasting(path: str, source: ModelSource) -> str:
-    """Means the same from another working directory, and after a run that it names has gone on."""
-    return str((Path(path) if source.in_memory else source.location.folder).resolve()) if Path(path).exists() else path
+def _naming_base(source: ModelSource, name: str, base: ModelSource, known: str | None) -> ModelSource:
+    """So that it means the same from another working directory, and after a run or a hub repository has gone on.
+
+    `known` is the base's fingerprint. A dry run spares itself that, and an export works it out if there is none.
+    """
+    assert source.adapter is not None
+    folder = fetch(name, weights=False) if base.in_memory else base.location.folder
+    on_hub = is_hub_id(name) and not (base.in_memory or base.location.manifest)
+    path, revision = (name, folder.name) if on_hub else (str(folder.resolve()), None)
+    return replace(source, adapter=replace(source.adapter, base=path, revision=revision, fingerprint=known))

@@ -2,14 +2,14 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
 from megatron_patch.checkpoint.huggingface import FLOAT_TYPES, StoredTensor
-from megatron_patch.checkpoint.mapping import Region, Shape, as_rows
+from megatron_patch.checkpoint.mapping import Region, Rule, Shape, as_rows
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
 
@@ -23,10 +23,16 @@ class Weights(Protocol):
     def fill(self, blocks: Iterable["ShardedTensor"]) -> None: ...
 
 
+class SomeWeights(Weights, Protocol):
+    rules: dict[str, Rule]  #: of the tensors that it has, by key
+
+
 class TensorFolder(Protocol):
     tensors: dict[str, StoredTensor]
 
     def read(self, name: str, region: Region = ...) -> torch.Tensor: ...
+
+    def read_many(self, names: Iterable[str]) -> Iterator[torch.Tensor]: ...
 
 
 class MappedWeights(ABC):
@@ -69,7 +75,7 @@ class StoredWeights(MappedWeights):
 class Routed:
     """The tensors that `own` has rules for, and all others from `rest`."""
 
-    def __init__(self, own: MappedWeights, rest: Weights) -> None:
+    def __init__(self, own: SomeWeights, rest: Weights) -> None:
         self._own, self._rest = own, rest
 
     def holder(self, key: str) -> Weights:
@@ -108,7 +114,9 @@ def stores_own_head(folder: TensorFolder, mapping: Mapping) -> bool:
     return not all(torch.equal(folder.read(head, piece), folder.read(embedding, piece)) for piece in pieces)
 
 
-def check_names(names: Iterable[str], mapping: Mapping, tied: bool, where: Path | str) -> dict[str, Shape]:
+def check_names(
+    names: Iterable[str], mapping: Mapping, tied: bool, where: Path | str, config: str = "config.json"
+) -> dict[str, Shape]:
     """Every stored tensor has a rule, and every rule its tensors. Returns the shape expected under each stored name."""
     expected = {
         name: shape[::-1] if rule.transposed else shape
@@ -124,22 +132,24 @@ def check_names(names: Iterable[str], mapping: Mapping, tied: bool, where: Path 
         expected[mapping.head] = expected[mapping.embedding]
         missing -= {mapping.embedding} if mapping.head in stored else set()
     if unknown := sorted(stored[name] for name in stored.keys() - expected.keys()):
-        raise UserError(f"{where} holds tensors that its config.json has no place for: {_some(unknown)}.")
+        raise UserError(f"{where} holds tensors that its {config} has no place for: {_some(unknown)}.")
     if missing == {mapping.head}:
         raise UserError(
             f"{where} contradicts itself: config.json says tie_word_embeddings=false, but there is no {mapping.head}. "
             "If the head was tied to the embedding, set tie_word_embeddings to true."
         )
     if missing:
-        raise UserError(f"{where} lacks tensors that its config.json needs: {_some(sorted(missing))}.")
+        raise UserError(f"{where} lacks tensors that its {config} needs: {_some(sorted(missing))}.")
     return {name: expected[usual] for usual, name in stored.items()}
 
 
-def check_tensors(folder: TensorFolder, mapping: Mapping, tied: bool, where: Path | str) -> None:
-    for name, shape in check_names(folder.tensors, mapping, tied, where).items():
+def check_tensors(
+    folder: TensorFolder, mapping: Mapping, tied: bool, where: Path | str, config: str = "config.json"
+) -> None:
+    for name, shape in check_names(folder.tensors, mapping, tied, where, config).items():
         stored = folder.tensors[name]
         if stored.shape != shape:
-            raise UserError(f"In {where}, {name} has shape {stored.shape}, but config.json implies {shape}.")
+            raise UserError(f"In {where}, {name} has shape {stored.shape}, but {config} implies {shape}.")
         if stored.dtype not in FLOAT_TYPES.values():
             raise UserError(f"In {where}, {name} has type {stored.dtype}. Use a checkpoint that is not quantised.")
 

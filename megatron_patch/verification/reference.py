@@ -81,7 +81,7 @@ def _added_gradients(source: ModelSource, gradients: dict[str, torch.Tensor]) ->
         yield rule.rows[0].name, gradients[table.rows[0].name][list(source.new_tokens)]
     if source.adapter:
         for module in source.adapter.modules:
-            merged = source.adapter.scale * gradients[f"{module}.weight"].double()
+            merged = source.adapter.scale_of(module) * gradients[f"{module}.weight"].double()
             a, b = read_factors(source, module, tuple(merged.shape))
             yield f"{module}.lora_A.weight", b.T.double() @ merged
             yield f"{module}.lora_B.weight", merged @ a.T.double()

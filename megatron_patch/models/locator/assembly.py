@@ -38,11 +38,6 @@ def attach(source: ModelSource, config: Config) -> ModelSource:
 
 
 def _pretrained(folder: Path, names: list[str]) -> dict[str, Borrowed]:
-    if not any(folder.glob("*.safetensors")):
-        raise UserError(
-            f"locator.encoder: {folder} has no safetensors. Load it as OwlViTForObjectDetection, write it to a folder "
-            "with save_pretrained, and give that folder."
-        )
     stored = SafetensorsFolder(folder)
     theirs = {
         name: there + name.removeprefix(here)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from megatron_patch.checkpoint.mapping import Rule, rename
@@ -21,21 +21,28 @@ class Adapter:
     modules: tuple[str, ...]  #: by the names in the rules
     base: str | None  #: the model that it adapts; None if that was assembled or drawn at random
     trained: tuple[str, ...] = ()  #: the Megatron keys of tensors that were trained in full beside it
+    ranks: dict[str, int] = field(default_factory=dict)  #: of the modules that differ from `rank`
+    alphas: dict[str, float] = field(default_factory=dict)  #: and from `alpha`
+    revision: str | None = None  #: the commit of a base on the hub
+    fingerprint: str | None = None  #: of the base's weights
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Adapter":
         return replace(cls(**stored), modules=tuple(stored["modules"]), trained=tuple(stored["trained"]))
 
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
+    def rank_of(self, module: str) -> int:
+        return self.ranks.get(module, self.rank)
+
+    def scale_of(self, module: str) -> float:
+        return self.alphas.get(module, self.alpha) / self.rank_of(module)
 
     def rules(self, mapping: Mapping) -> Iterator[tuple[Rule, Rule]]:
         """(a rule for A or B, the rule of the matrix that it adapts). Both are whole on every rank."""
         hosts = linear_modules(mapping)
         for module in self.modules:
             outputs, inputs = hosts[module].sources[f"{module}.weight"]
-            for factor, shape in (("A", (self.rank, inputs)), ("B", (outputs, self.rank))):
+            rank = self.rank_of(module)
+            for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                 yield rename(factor_key(module, factor), f"{module}.lora_{factor}.weight", shape), hosts[module]
 
 

@@ -51,7 +51,7 @@ class LoraBranch(Addition):
         """`blocks` are this rank's of the layer's weight."""
         super().__init__(groups)
         weight = linear.weight
-        self.scale, self.dropout = adapter.scale, adapter.dropout
+        self.dropout = adapter.dropout
         self.splits_outputs, self.splits_inputs = (weight.shape[axis] < rule.shape[axis] for axis in (0, 1))
         self.sequence = (self.splits_outputs or self.splits_inputs) and linear.config.sequence_parallel
         self.columns = slice(blocks[0].global_offset[1], blocks[0].global_offset[1] + weight.shape[1])
@@ -60,15 +60,17 @@ class LoraBranch(Addition):
         self.own_tokens |= getattr(weight, "sequence_parallel", False)
         self.a: list[Tensor] = []
         self.b: list[Tensor] = []
+        self.scales: list[float] = []
         starts, stacked = {}, 0
         for name, (outputs, inputs) in rule.sources.items():
             if (module := name.removesuffix(".weight")) in adapter.modules:
-                a = self.add(factor_key(module, "A"), (adapter.rank, inputs), weight)
-                b = self.add(factor_key(module, "B"), (outputs, adapter.rank), weight)
+                a = self.add(factor_key(module, "A"), (adapter.rank_of(module), inputs), weight)
+                b = self.add(factor_key(module, "B"), (outputs, adapter.rank_of(module)), weight)
                 a.sum_gradients_across_tp_domain = self.own_tokens or self.splits_inputs
                 b.sum_gradients_across_tp_domain = self.own_tokens or self.splits_outputs
                 self.a.append(a)
                 self.b.append(b)
+                self.scales.append(adapter.scale_of(module))
                 starts[name], stacked = stacked, stacked + outputs
         self.padding = rule.shape[1] - inputs
         # For each row of the weight, its row among the stacked Bs, or the row of zeros after them.
@@ -96,8 +98,10 @@ class LoraBranch(Addition):
             narrow = tp.reduce_scatter_to_sequence_parallel_region(narrow, group)
         elif self.splits_inputs:
             narrow = tp.reduce_from_tensor_model_parallel_region(narrow, group)
-        b = F.pad(torch.block_diag(*self.b), (0, 0, 0, 1)).index_select(0, self.rows)
-        return torch.addmm(outputs.flatten(0, -2), narrow.flatten(0, -2), b.T, alpha=self.scale).view(outputs.shape)
+        shared = self.scales[0]  # addmm applies it without a rounding
+        scaled = (b if scale == shared else b * (scale / shared) for b, scale in zip(self.b, self.scales, strict=True))
+        b = F.pad(torch.block_diag(*scaled), (0, 0, 0, 1)).index_select(0, self.rows)
+        return torch.addmm(outputs.flatten(0, -2), narrow.flatten(0, -2), b.T, alpha=shared).view(outputs.shape)
 
     def _dropped(self, inputs: Tensor) -> Tensor:
         if not (self.training and self.dropout):

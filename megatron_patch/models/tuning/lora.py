@@ -16,16 +16,13 @@ from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, factor_key, linear_modules
+from megatron_patch.models.tuning.peft_config import ALL_LINEAR
 from megatron_patch.models.tuning.plan import frozen_by_user, trained_in_full
 from megatron_patch.models.tuning.selection import UNUSED, is_within, part_of, select_all
 from megatron_patch.models.weights import INITIAL_STD, MappedWeights, Routed
 
-ALL_LINEAR = "all-linear"  # PEFT's word
 
-
-def add_adapter(
-    source: ModelSource, config: Config, base: str | None, noisy: bool = False, in_full: Sequence[str] = ()
-) -> ModelSource:
+def add_adapter(source: ModelSource, config: Config, noisy: bool = False, in_full: Sequence[str] = ()) -> ModelSource:
     """B starts at zero, so that the model is unchanged, unless it is `noisy`: then A has a gradient to check.
 
     The parts `in_full` train beside it, unless the user froze them.
@@ -34,7 +31,7 @@ def add_adapter(
     assert keys.rank
     whole = select_all(in_full, source.mapping, "") - frozen_by_user(source.mapping, config.model)
     alpha = 2 * keys.rank if keys.alpha is None else keys.alpha
-    adapter = Adapter(keys.rank, alpha, keys.dropout or 0.0, (), base, trained=tuple(sorted(whole)))
+    adapter = Adapter(keys.rank, alpha, keys.dropout or 0.0, (), base=None, trained=tuple(sorted(whole)))
     adapter = replace(adapter, modules=_target_modules(replace(source, adapter=adapter), config))
     factors = replace(source.mapping, rules=[rule for rule, _ in adapter.rules(source.mapping)])
     return replace(source, adapter=adapter, weights=Routed(_Fresh(factors, config.train.seed, noisy), source.weights))
@@ -120,13 +117,15 @@ class _Fresh(MappedWeights):
 
 
 def merged(source: ModelSource) -> ModelSource:
-    return replace(source, adapter=None, weights=_Merged(source)) if source.adapter else source
+    if source.adapter is None:
+        return source
+    return replace(source, adapter=None, weights=Routed(_Merged(source), source.weights))
 
 
 def read_factors(source: ModelSource, module: str, shape: Shape) -> tuple[torch.Tensor, torch.Tensor]:
     """A and B of the module whose weight is [outputs, inputs]."""
     assert source.adapter is not None
-    rank = source.adapter.rank
+    rank = source.adapter.rank_of(module)
     return (
         read_whole(source.weights.fill, factor_key(module, "A"), (rank, shape[1])),
         read_whole(source.weights.fill, factor_key(module, "B"), (shape[0], rank)),
@@ -138,20 +137,20 @@ class _Merged:
 
     def __init__(self, source: ModelSource) -> None:
         assert source.adapter is not None
-        self._source, self._scale = source, source.adapter.scale
+        self._source, self._adapter = source, source.adapter
         self._names = {f"{module}.weight" for module in source.adapter.modules}
-        self._rules = {rule.key: rule for rule in source.mapping.rules if self._names & rule.sources.keys()}
+        self.rules = {rule.key: rule for rule in source.mapping.rules if self._names & rule.sources.keys()}
 
     def fill(self, blocks: Iterable[ShardedTensor]) -> None:
         blocks = list(blocks)
         self._source.weights.fill(blocks)
-        for block in (block for block in blocks if block.key in self._rules):
-            rule = self._rules[block.key]
+        for block in blocks:
+            rule = self.rules[block.key]
             factors = {
                 name: read_factors(self._source, name.removesuffix(".weight"), rule.sources[name])
                 for name in self._names & rule.sources.keys()
             }
             for name, (rows, columns), view in rule.overlaps(block.global_offset, block.data):
                 if name in factors:
-                    a, b = factors[name]
-                    view.copy_(view.float() + (self._scale * (b[rows] @ a[:, columns])).to(view.device))
+                    (a, b), scale = factors[name], self._adapter.scale_of(name.removesuffix(".weight"))
+                    view.copy_(view.float() + (scale * (b[rows] @ a[:, columns])).to(view.device))

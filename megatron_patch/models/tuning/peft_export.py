@@ -8,8 +8,8 @@ import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.descriptions import copy_descriptions
+from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, write_tensor_file
-from megatron_patch.checkpoint.manifest import is_megatron_checkpoint
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, remove_matching, staged_folder, write_json
@@ -17,64 +17,99 @@ from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, write_locator
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
+from megatron_patch.models.tuning.base import OWN_BASE, lasting_base, write_own_base
+from megatron_patch.models.tuning.peft_files import FINGERPRINT_KEY, PREFIX
 from megatron_patch.models.tuning.rows import row_rules
-from megatron_patch.models.tuning.selection import EMBEDDING_KEY, PARTS, part_of
+from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of, transformers_rules
 
-PREFIX = "base_model.model."
 #: Beside a config.json, transformers would look for the whole model's weights here.
-BASE_FILES = ("config.json", "generation_config.json", "README.md", "*.py")
+BASE_FILES = ("config.json", "*.py")
 #: OpenGVLab's format has its processor's settings in config.json, so an adapter keeps them in this file.
 INPUT_FILE = "input_settings.json"
 INPUT_KEYS = ("template", "dynamic_image_size", "min_dynamic_patch", "max_dynamic_patch", "use_thumbnail", "pad2square")
 
 
-def write_adapter(source: ModelSource, destination: Path, dtype: str | None = None) -> None:
-    """LoRA factors and new rows are fp32, and fully trained modules keep their types, unless `dtype` is given."""
-    adapter, mapping = source.adapter, source.mapping
-    if adapter is None:
+def write_adapter(
+    source: ModelSource,
+    destination: Path,
+    dtype: str | None = None,
+    *,
+    final: Path | None = None,
+    base: str | None = None,
+) -> None:
+    """LoRA factors and new rows are fp32, and fully trained modules keep their types, unless `dtype` is given.
+
+    `final` is what the caller will rename the folder to, and `base` where the adapter's base has moved.
+    """
+    if source.adapter is None:
         raise UserError(f"{source.location.folder} has no adapter: it was not trained with lora.rank.")
-    if adapter.base is None:
+    if source.adapter.base is None:
         raise UserError(
             "This model began from parts or at random, so PEFT has no base for an adapter. Export it whole."
         )
-    rows, (saved, loose) = _new_rows(source, adapter), _trained_in_full(mapping, adapter)
-    small = [rule for rule, _ in [*adapter.rules(mapping), *rows]]
-    tensors = {
-        name: read_whole(source.weights.fill, rule.key, rule.shape).to(getattr(torch, dtype or "float32"))
-        for rule in small
-        for name in rule.sources
-    }
-    tensors |= _whole_tensors(source, saved, loose, dtype)
-    biases = [module for module in adapter.modules if f"{module}.bias" in loose]
-    tensors |= {f"{module}.base_layer.bias": tensors.pop(f"{module}.bias") for module in biases}
-    if tied := source.architecture.decoder.tied and EMBEDDING_KEY in adapter.trained:
-        tensors[mapping.head] = tensors[mapping.embedding].clone()
-    settings: dict[str, Any] = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": adapter.base,
-        "inference_mode": True,
-        "r": adapter.rank,
-        "lora_alpha": int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha,
-        "lora_dropout": adapter.dropout,
-        "bias": "lora_only" if biases else "none",
-        "target_modules": _target_names(mapping, adapter),
-        "modules_to_save": [_live_module(f"{module}.weight", mapping) for module in saved] or None,
-    }
-    # These two only where they are needed, since older releases of PEFT do not know them.
-    if rows:
-        ids = list(source.new_tokens)
-        settings["trainable_token_indices"] = {_live_module(next(iter(t.sources)), mapping): ids for _, t in rows}
-    if tied:
-        settings["ensure_weight_tying"] = True
+    tensors, settings = _tensors_and_settings(source, source.adapter, dtype)
+    lasting = lasting_base(source, base)
     with staged_folder(destination) as folder:
-        write_tensor_file({PREFIX + mapping.live_name(name): t for name, t in tensors.items()}, folder / ADAPTER_FILE)
+        adapter = lasting or write_own_base(source, folder, final or destination)
+        named = {PREFIX + source.mapping.live_name(name): tensor for name, tensor in tensors.items()}
+        metadata = {FINGERPRINT_KEY: adapter.fingerprint} if adapter.fingerprint else None
+        write_tensor_file(named, folder / ADAPTER_FILE, metadata)
         write_locator(source, folder, dtype)
         copy_descriptions(source.location.files, folder, source.patches)
         if keys := {key: value for key, value in read_json(folder / "config.json").items() if key in INPUT_KEYS}:
             write_json(folder / INPUT_FILE, keys)
         remove_matching(folder, BASE_FILES)
-        write_json(folder / ADAPTER_CONFIG, settings)
+        origin = {"base_model_name_or_path": adapter.base, "revision": adapter.revision}
+        write_json(folder / ADAPTER_CONFIG, settings | origin)
+    if not lasting:
+        print(
+            f"note: the adapter holds a copy of its base, in {(final or destination) / OWN_BASE}, because PEFT could "
+            f"not count on finding those weights in {source.adapter.base}."
+        )
+
+
+def _tensors_and_settings(
+    source: ModelSource, adapter: Adapter, dtype: str | None
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The tensors by their names in the rules, and the config but for its base."""
+    mapping = source.mapping
+    rows, (saved, loose) = _new_rows(source, adapter), _trained_in_full(mapping, adapter)
+    small_type = getattr(torch, dtype or "float32")
+    tensors = {
+        name: finite_as(name, read_whole(source.weights.fill, rule.key, rule.shape), small_type)
+        for rule, _ in [*adapter.rules(mapping), *rows]
+        for name in rule.sources
+    }
+    tensors |= _whole_tensors(source, saved, loose, dtype)
+    wrapped = [(m, kind) for m in adapter.modules for kind in ("weight", "bias") if f"{m}.{kind}" in loose]
+    tensors |= {f"{module}.base_layer.{kind}": tensors.pop(f"{module}.{kind}") for module, kind in wrapped}
+    if tied := source.architecture.decoder.tied and EMBEDDING_KEY in adapter.trained:
+        tensors[mapping.head] = tensors[mapping.embedding].clone()
+    settings: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "inference_mode": True,
+        "r": adapter.rank,
+        "lora_alpha": _plainest(adapter.alpha),
+        "lora_dropout": adapter.dropout,
+        "bias": "lora_only" if any(kind == "bias" for _, kind in wrapped) else "none",
+        "target_modules": _target_names(mapping, adapter),
+        "modules_to_save": [_live_module(f"{module}.weight", mapping) for module in saved] or None,
+    }
+    # These only where they are needed, since older releases of PEFT do not know them all.
+    for key, values in (("rank_pattern", adapter.ranks), ("alpha_pattern", adapter.alphas)):
+        if values:
+            settings[key] = {_live_module(f"{m}.weight", mapping): _plainest(value) for m, value in values.items()}
+    if rows:
+        ids = list(source.new_tokens)
+        settings["trainable_token_indices"] = {_live_module(next(iter(t.sources)), mapping): ids for _, t in rows}
+    if tied:
+        settings["ensure_weight_tying"] = True
+    return tensors, settings
+
+
+def _plainest(number: float) -> float:
+    return int(number) if float(number).is_integer() else number
 
 
 def serving_note(source: ModelSource) -> str | None:
@@ -88,15 +123,11 @@ def serving_note(source: ModelSource) -> str | None:
         *(f"LoRA on the {part}" for part in adapted if part != "decoder"),
         *([f"trained weights of the {', '.join(whole)}"] if whole else []),
         *(["new tokens"] if source.new_tokens else []),
+        *(["ranks or alphas that differ by module"] if adapter.ranks or adapter.alphas else []),
     ]
-    notes = []
-    if touched:
-        notes.append(
-            f"the adapter holds {' and '.join(touched)}. PEFT loads that; for a server, use the merged export."
-        )
-    if adapter.base and is_megatron_checkpoint(Path(adapter.base)):
-        notes.append(f"its base is the Megatron checkpoint {adapter.base}. For PEFT, export that with `convert`.")
-    return "\n".join(f"note: {note}" for note in notes) or None
+    if not touched:
+        return None
+    return f"note: the adapter holds {' and '.join(touched)}. PEFT loads that; for a server, use the merged export."
 
 
 def _new_rows(source: ModelSource, adapter: Adapter) -> list[tuple[Rule, Rule]]:
@@ -105,7 +136,7 @@ def _new_rows(source: ModelSource, adapter: Adapter) -> list[tuple[Rule, Rule]]:
 
 def _trained_in_full(mapping: Mapping, adapter: Adapter) -> tuple[list[str], set[str]]:
     """(modules that PEFT stores whole, single tensors). A module with an adapter in it cannot be one of the first."""
-    trained = (rule for rule in mapping.rules if rule.key in adapter.trained and rule.key.startswith(tuple(PARTS)))
+    trained = (rule for rule in transformers_rules(mapping) if rule.key in adapter.trained)
     owners = {name: name.rpartition(".")[0] for rule in trained for name in rule.sources}
     loose = {name for name, owner in owners.items() if any(_inside(f"{m}.", [owner]) for m in adapter.modules)}
     whole = dict.fromkeys(owner for name, owner in owners.items() if name not in loose)

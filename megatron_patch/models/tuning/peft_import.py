@@ -1,170 +1,216 @@
 """Reading an adapter in PEFT's format on top of its base model."""
 
-import math
 import re
-import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from pydantic import BaseModel, ValidationError
 
 from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, SafetensorsFolder
-from megatron_patch.config.types import Count, Fraction, Positive
+from megatron_patch.checkpoint.descriptions import apply_patches, overlay_descriptions
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, SafetensorsFolder
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
-from megatron_patch.models.assembly import Borrowed, Supplied, assembled, patched_files
+from megatron_patch.models.assembly import Borrowed, Supplied, assembled, patched_files, scratch_folder
+from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.registry import LOCATOR, LOCATOR_FILE
 from megatron_patch.models.source import ModelSource, untied
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
-from megatron_patch.models.tuning.peft_export import INPUT_FILE, INPUT_KEYS, PREFIX
+from megatron_patch.models.tuning.peft_config import PeftConfig
+from megatron_patch.models.tuning.peft_export import INPUT_FILE, INPUT_KEYS
+from megatron_patch.models.tuning.peft_files import AdapterTensors, read_adapter_tensors
 from megatron_patch.models.tuning.rows import row_rules, tables
-from megatron_patch.models.tuning.selection import EMBEDDING_KEY
+from megatron_patch.models.tuning.selection import transformers_rules
 from megatron_patch.models.tuning.tokens import fitting_tokenizer, mean_row, vocab_patch, with_rows
 from megatron_patch.models.weights import Routed, StoredWeights, check_tensors
 
-#: Settings that change what an adapter computes.
-_UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern", "target_parameters"),
-    *("layer_replication", "alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
-)
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  #: the other initialisations also change its weights
-
-_ADAPTERS_OWN = (
-    "*token*.json",
-    "*.model",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-    "*processor*.json",
-    LOCATOR_FILE,
-)
-
 type Tensors = dict[str, torch.Tensor | Borrowed]
+type Naming = Callable[[str], str]  #: a tensor's name in the rules -> the one that an adapter's config goes by
 
 
-class _Numbers(BaseModel):
-    """With PEFT's defaults."""
+def with_adapter(base: ModelSource, folder: Path, config: PeftConfig) -> ModelSource:
+    """The adapter of the result names no base yet."""
+    mapping = base.mapping
+    tensors = read_adapter_tensors(folder, mapping)
+    # A config's patterns were written for the names that its factors have, unless those were renamed since.
+    namings: list[Naming] = [str, mapping.live_name] if tensors.earlier_names else [mapping.live_name]
+    modules = _adapted_modules(mapping, tensors, config, namings, folder)
+    saved = _saved_tensors(base, tensors, config, namings, folder)
 
-    r: Count = 8
-    lora_alpha: Positive = 8
-    lora_dropout: Fraction = 0.0
-
-
-def adapter_base(folder: Path) -> str:
-    if not (base := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")):
-        raise UserError(f"{folder / ADAPTER_CONFIG} names no base model. Give one with --base, or as model.path.")
-    return str(base)
-
-
-def with_adapter(base: ModelSource, base_path: str, folder: Path) -> ModelSource:
-    settings = _read_settings(folder)
-    if not (folder / ADAPTER_FILE).exists():
-        raise UserError(f"{folder} has no {ADAPTER_FILE}. If its weights are pickled, save them again with PEFT.")
-    stored = SafetensorsFolder(folder, ADAPTER_FILE)
-    named: Tensors = {
-        base.mapping.usual_name(re.sub(r"(\.token_adapter)?\.base_layer\.", ".", name.removeprefix(PREFIX))): Borrowed(
-            stored, name
-        )
-        for name in stored.tensors
-    }
-    factors = {name: each for name, each in named.items() if ".lora_" in name}
-    rows = {name: each for name, each in named.items() if ".token_adapter." in name}
-    whole = {name: each for name, each in named.items() if name not in factors | rows}
-
-    source = _with_whole_tensors(base, folder, whole)
-    trained = [rule.key for rule in source.mapping.rules if whole.keys() & rule.sources.keys()]
-    source = _with_token_rows(source, folder, settings.get("trainable_token_indices"), rows)
+    source, whole = _with_whole_tensors(base, folder, tensors, saved, config)
+    trained = [rule.key for rule in source.mapping.rules if whole & rule.sources.keys()]
+    source = _with_token_rows(source, folder, config.trainable_token_indices, dict(tensors.rows))
     if (folder / "tokenizer_config.json").exists():
         fitting_tokenizer(source, folder)
-    hosts, modules = linear_modules(source.mapping), {re.sub(r"\.lora_.*", "", name) for name in factors}
-    if unknown := sorted(modules - hosts.keys()):
-        raise UserError(
-            f"{folder} adapts {unknown[0]}, which is no linear layer in the decoder, tower or projector of "
-            f"{base_path}. Check that this is its base, or merge it with PEFT first."
-        )
-    rank, alpha = settings["r"], settings["lora_alpha"]
+
+    rank, alpha = config.r, config.plain_alpha(config.lora_alpha, config.r)
+    own = {module: config.rank_and_alpha([_module(module, naming) for naming in namings]) for module in modules}
     adapter = Adapter(
-        rank=rank,
-        alpha=alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha,  # the same scale
-        dropout=settings["lora_dropout"],
-        modules=tuple(module for module in hosts if module in modules),
-        base=base_path,
+        rank,
+        alpha,
+        config.lora_dropout,
+        modules,
+        base=None,
         trained=tuple(trained),
+        ranks={module: value for module, (value, _) in own.items() if value != rank},
+        alphas={module: value for module, (_, value) in own.items() if value != alpha},
     )
-    own = replace(source.mapping, rules=[rule for rule, _ in adapter.rules(source.mapping)], usual_name=str)
-    check_tensors(Supplied(factors), own, False, folder)
-    return replace(source, adapter=adapter, weights=Routed(StoredWeights(own, Supplied(factors)), source.weights))
+    rules = replace(source.mapping, rules=[rule for rule, _ in adapter.rules(source.mapping)], usual_name=str)
+    check_tensors(factors := Supplied(dict(tensors.factors)), rules, False, folder, ADAPTER_CONFIG)
+    return replace(source, adapter=adapter, weights=Routed(StoredWeights(rules, factors), source.weights))
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / ADAPTER_CONFIG
-    if not path.exists():
-        raise UserError(f"{folder} has no {ADAPTER_CONFIG}. Give the folder of a PEFT adapter.")
-    settings = read_json(path)
-    found = [key for key in _UNSUPPORTED if settings.get(key)]
-    found += ["peft_type"] * (str(settings.get("peft_type")).upper() != "LORA")
-    found += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in _KEEP_THE_BASE)
-    if found:
+def _module(module: str, naming: Naming) -> str:
+    return naming(f"{module}.weight").removesuffix(".weight")
+
+
+def _adapted_modules(
+    mapping: Mapping, tensors: AdapterTensors, config: PeftConfig, namings: list[Naming], folder: Path
+) -> tuple[str, ...]:
+    """Those that have factors. They must be just the ones that the config selects."""
+    hosts, stored = linear_modules(mapping), {re.sub(r"\.lora_.*", "", name) for name in tensors.factors}
+    if unknown := sorted(stored - hosts.keys()):
+        raise UserError(f"{folder} adapts {unknown[0]}, {_why_unknown(unknown[0], mapping)}")
+    shapes = {name: shape for rule in transformers_rules(mapping) for name, shape in rule.sources.items()}
+    matrices = {mapping.head, *(name for name, shape in shapes.items() if len(shape) > 1)}
+    adaptable = [name.removesuffix(".weight") for name in matrices if name.endswith(".weight")]
+    selections = [{m for m in adaptable if config.adapts(_module(m, naming), m in hosts)} for naming in namings]
+    selected = min(selections, key=lambda selection: len(selection ^ stored))
+    if missing := sorted(selected - stored):
         raise UserError(
-            f"{path} has {found[0]}={settings.get(found[0])}, and only plain LoRA is supported. "
-            "Merge it with PEFT, and give the merged model."
+            f"{folder} has no factors for {len(missing)} of the {len(selected)} modules that its {ADAPTER_CONFIG} "
+            f"selects, such as {_module(missing[0], namings[0])}. Save the adapter again, or, if those were never "
+            "adapted, take them out of target_modules."
         )
-    try:
-        return settings | _Numbers.model_validate(settings).model_dump()
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError(f"{path} has {fault['loc'][0]}={fault['input']!r}. {fault['msg']}.") from None
+    if unselected := sorted(stored - selected):
+        raise UserError(
+            f"{folder} has factors for {_module(unselected[0], namings[0])}, but target_modules, exclude_modules, "
+            f"layers_to_transform or modules_to_save in its {ADAPTER_CONFIG} leave that module out, and so would "
+            "PEFT. Correct the config, or remove those factors."
+        )
+    return tuple(module for module in hosts if module in stored)
 
 
-def _with_whole_tensors(base: ModelSource, folder: Path, whole: Tensors) -> ModelSource:
-    """The base under the adapter's tokenizer and processor files, with the modules that the adapter saved whole."""
-    mapping, decoder = base.mapping, base.architecture.decoder
-    inputs = read_json(folder / INPUT_FILE) if (folder / INPUT_FILE).exists() else {}
-    files = patched_files(
-        base.location.files, {"config.json": {key: inputs[key] for key in INPUT_KEYS if key in inputs}}
+def _why_unknown(module: str, mapping: Mapping) -> str:
+    if within_stack := re.fullmatch(r"(.*\.)([^.]+\.\d+\..*)", module):
+        prefix, ending = within_stack.groups()
+        alike = (_module(host, mapping.live_name) for host in linear_modules(mapping))
+        if found := sorted((host for host in alike if host.endswith(f".{ending}")), key=len):
+            return (
+                f"but its base calls that module {found[0]}. The names have the prefix {prefix} because the adapter "
+                "was saved from a part of the model, or from a wrapper around it. Save it from the whole model."
+            )
+    return (
+        "which is no linear layer in the decoder, tower or projector of its base. Check that this is its base, "
+        "or merge it with PEFT first."
     )
-    for file in {file for pattern in _ADAPTERS_OWN for file in folder.glob(pattern)}:
-        shutil.copyfile(file, files / file.name)
-    given = Supplied(whole)
-    saved_tables = {name: given.read(name) for name in (mapping.embedding, mapping.head) if name in whole}
-    if saved_tables and (vocab := len(next(iter(saved_tables.values())))) != decoder.vocab:
-        files = patched_files(files, vocab_patch(files, vocab))
-    if decoder.tied and saved_tables:
-        (table,) = tables(mapping)
-        original = read_whole(base.weights.fill, EMBEDDING_KEY, table.shape)[: decoder.vocab]
-        embedding, head = (saved_tables.get(name, original) for name in (mapping.embedding, mapping.head))
-        if torch.equal(embedding, head):
-            whole.pop(mapping.head, None)
-            whole[mapping.embedding] = embedding
-        else:  # PEFT trains copies of the two apart, unless it is told to keep them tied
-            files = patched_files(files, {"config.json": untied(files)})
+
+
+def _saved_tensors(
+    base: ModelSource, tensors: AdapterTensors, config: PeftConfig, namings: list[Naming], folder: Path
+) -> set[str]:
+    """Those of `modules_to_save`, of which PEFT trains a copy. The files must hold them."""
+    mapping = base.mapping
+    names = {mapping.head, *(name for rule in transformers_rules(mapping) for name in rule.sources)}
+    saved = {name for name in names if any(config.saves(naming(name)) for naming in namings)}
+    needed = saved | tensors.originals.keys()
+    if base.architecture.decoder.tied and config.ensure_weight_tying and mapping.embedding in tensors.whole:
+        needed -= {mapping.head}
+    if missing := sorted(needed - tensors.whole.keys()):
+        raise UserError(
+            f"{folder} lacks the trained copy of {namings[0](missing[0])}, which lies in one of its modules_to_save. "
+            f"Save the adapter again, or, if that module did not train, take it out of {ADAPTER_CONFIG}."
+        )
+    return saved | tensors.originals.keys()
+
+
+def _with_whole_tensors(
+    base: ModelSource, folder: Path, tensors: AdapterTensors, saved: set[str], config: PeftConfig
+) -> tuple[ModelSource, set[str]]:
+    """The base under the adapter's tokenizer and processor files, with the tensors that it saved whole; their names."""
+    mapping, decoder = base.mapping, base.architecture.decoder
+    whole: Tensors = dict(tensors.whole)
+    overlay_descriptions(base.location.files, folder, files := scratch_folder())
+    inputs = read_json(folder / INPUT_FILE) if (folder / INPUT_FILE).exists() else {}
+    apply_patches(files, {"config.json": {key: inputs[key] for key in INPUT_KEYS if key in inputs}})
+    given, pair = Supplied(whole).tensors, (mapping.embedding, mapping.head)
+    if sizes := [given[name].shape[0] for name in pair if name in whole]:
+        if decoder.tied:
+            embedding, head = _tied_tables(base, tensors, saved, config, sizes[0], folder)
             whole |= {mapping.embedding: embedding, mapping.head: head}
+            if torch.equal(embedding, head):
+                del whole[mapping.head]
+            else:
+                files = patched_files(files, {"config.json": untied(files)})
+        elif sizes[0] != decoder.vocab:
+            whole |= {name: _base_table(base, name, sizes[0], folder) for name in pair if name not in whole}
+        if sizes[0] != decoder.vocab:
+            files = patched_files(files, vocab_patch(files, sizes[0]))
     for rule in mapping.rules:  # a fused tensor is replaced as one
         if whole.keys() & rule.sources.keys() and rule.sources.keys() - whole.keys():
             fused = read_whole(base.weights.fill, rule.key, rule.shape)
             whole |= {name: tensor for name, tensor in rule.split(fused).items() if name not in whole}
     heads = SafetensorsFolder(folder / LOCATOR) if (folder / LOCATOR_FILE).exists() else None
     beside: Tensors = {name: Borrowed(heads, name) for name in heads.tensors} if heads else {}
-    return assembled(files, whole | beside, base, where=folder)
+    return assembled(files, whole | beside, base, where=folder), set(whole)
 
 
-def _with_token_rows(source: ModelSource, folder: Path, indices: Any, rows: Tensors) -> ModelSource:
-    if not rows:
+def _tied_tables(
+    base: ModelSource, tensors: AdapterTensors, saved: set[str], config: PeftConfig, vocab: int, folder: Path
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The embedding and the head. PEFT trains a copy of each that is `saved`; the other keeps the shared table."""
+    pair = (base.mapping.embedding, base.mapping.head)
+    stored, originals = (
+        {name: kind[name].folder.read(kind[name].name) for name in pair if name in kind}
+        for kind in (tensors.whole, tensors.originals)
+    )
+    copies = {} if config.ensure_weight_tying else {name: stored[name] for name in pair if name in saved}
+    if len(copies) == len(pair):
+        return copies[pair[0]], copies[pair[1]]
+    # Of several values for the shared table, the last that PEFT loads stays.
+    values = [*originals.values(), *(table for name, table in stored.items() if name not in copies)]
+    (unsaved, *_) = (name for name in pair if name not in copies)
+    shared = values[-1] if values else _base_table(base, unsaved, vocab, folder)
+    return copies.get(pair[0], shared), copies.get(pair[1], shared)
+
+
+def _base_table(base: ModelSource, name: str, vocab: int, folder: Path) -> torch.Tensor:
+    """The base's embedding or head, cut to `vocab` rows as resize_token_embeddings cuts it."""
+    mapping, decoder = base.mapping, base.architecture.decoder
+    if vocab > decoder.vocab:
+        part = "head" if name == mapping.head else "embedding"
+        raise UserError(
+            f"{folder} holds a {'tied ' * decoder.tied}table that was resized from {decoder.vocab} to {vocab} rows, "
+            f"but it came without its {part}, so that {mapping.live_name(name)} has no values for the new rows. "
+            "Save the adapter with save_embedding_layers=True, or with both tables in modules_to_save."
+        )
+    (table,) = (rule for rule in tables(mapping) if name in rule.sources or decoder.tied)
+    return read_whole(base.weights.fill, table.key, table.shape)[:vocab]
+
+
+def _with_token_rows(
+    source: ModelSource, folder: Path, indices: list[int] | dict[str, list[int]], rows: Tensors
+) -> ModelSource:
+    if not (rows or indices):
         return source
-    lists = list(indices.values()) if isinstance(indices, dict) else [indices]
-    if not lists[0] or any(each != lists[0] for each in lists):
+    mapping, tied = source.mapping, source.architecture.decoder.tied
+    by_module = indices if isinstance(indices, dict) else {mapping.embedding.removesuffix(".weight"): indices}
+    ids = tuple(next(iter(by_module.values()), ()))
+    listed = {
+        name
+        for name in (mapping.embedding, mapping.head)
+        for spelling in (name, mapping.live_name(name))
+        if f".{spelling}".endswith(tuple(f".{module}.weight" for module in by_module))
+    }
+    if not ids or any(tuple(each) != ids for each in by_module.values()) or (tied and mapping.embedding not in listed):
         raise UserError(
             f"In {folder}, trainable_token_indices must list the same tokens for the embedding and the head."
         )
-    ids, given = tuple(lists[0]), Supplied(rows)
-    rules = {table.key: rule for rule, table in row_rules(source.mapping, ids) if rule.sources.keys() & rows.keys()}
-    if source.architecture.decoder.tied:  # the head's would be a copy
-        head = source.mapping.head.removesuffix("weight")
-        given = Supplied({name: each for name, each in rows.items() if not name.startswith(head)})
-    check_tensors(given, replace(source.mapping, rules=list(rules.values()), usual_name=str), False, folder)
+    rules = {table.key: rule for rule, table in row_rules(mapping, ids) if listed & table.sources.keys()}
+    head = mapping.head.removesuffix("weight")  # if tied, its rows would be a copy
+    given = Supplied({name: each for name, each in rows.items() if not (tied and name.startswith(head))})
+    check_tensors(given, replace(mapping, rules=list(rules.values()), usual_name=str), False, folder, ADAPTER_CONFIG)
 
     def stored_rows(table: str) -> dict[int, torch.Tensor]:
         grown = range(source.architecture.decoder.vocab, max(ids) + 1)

@@ -26,6 +26,11 @@ def part_of(key: str, mapping: Mapping) -> str:
     return parts[prefix] if prefix else key.split(".")[0]
 
 
+def transformers_rules(mapping: Mapping) -> list[Rule]:
+    """Those of the model that transformers builds, without what a task attaches to it."""
+    return [rule for rule in mapping.rules if rule.key.startswith(tuple(PARTS))]
+
+
 def tower_block(key: str, depth: int) -> int | None:
     """A norm after the last block counts as part of it."""
     if key.startswith("tower.blocks.final_layernorm."):
