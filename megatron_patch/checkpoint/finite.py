@@ -12,12 +12,12 @@ def finite_as(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
         return cast
     if not _is_finite(tensor):
         raise UserError(
-            f"{name} holds NaN or infinite values, so the model is broken and was not written. "
+            f"{name} holds NaN or infinite values, so the model is broken. "
             "If a run diverged, take an earlier checkpoint, or train again with a lower optimizer.lr."
         )
     raise UserError(
         f"{name} holds values up to {tensor.abs().max().item():.3g}, which {str(dtype).removeprefix('torch.')} cannot "
-        "hold, so the model was not written. Use `convert` with --dtype bfloat16 or --dtype float32."
+        "hold. Choose --dtype bfloat16 or --dtype float32; `megatron-patch convert` takes it for an export."
     )
 
 

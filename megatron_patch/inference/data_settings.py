@@ -1,10 +1,6 @@
 """The `data.*` keys that a trained model is used with."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
-
-import yaml
 
 from megatron_patch.config.data import TILE_KEYS, DataConfig
 from megatron_patch.config.parse import parse_config
@@ -30,22 +26,5 @@ def check_settings(settings: Sequence[str]) -> None:
 
 
 def data_settings(path: str, source: ModelSource, settings: Sequence[str] = ()) -> DataConfig:
-    """The model's files hold all its training's settings but two, which its run folder has while it lies there."""
-    defaults = {"seq_length": context_length(source.location)} | _of_run(Path(path))
-    return parse_config([*(f"data.{key}={value}" for key, value in defaults.items()), *settings]).data
-
-
-def _of_run(model: Path) -> dict[str, Any]:
-    """`model` may be the run folder, its hf/ or adapter/, or one of its checkpoints."""
-    if not model.is_dir():
-        return {}
-    run = model.resolve()
-    if run.name in ("hf", "adapter", "checkpoints"):
-        run = run.parent
-    elif run.parent.name == "checkpoints":
-        run = run.parent.parent
-    try:
-        data = yaml.safe_load((run / "config.yaml").read_bytes())["data"]
-        return {key: data[key] for key in ("seq_length", "decode")}
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
-        return {}
+    """A model is shown what its own files ask for, as under a server, wherever it lies."""
+    return parse_config([f"data.seq_length={context_length(source.location)}", *settings]).data

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.checkpoint.descriptions import copy_descriptions
+from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
 from megatron_patch.checkpoint.distributed import write_lazily
 from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import write_safetensors
@@ -17,7 +17,10 @@ from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, staged_folder
+from megatron_patch.models.export_files import write_descriptions
+from megatron_patch.models.provenance import write_provenance
 from megatron_patch.models.registry import LOCATOR
+from megatron_patch.models.rounding import rounding_note
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import merged
 
@@ -40,15 +43,37 @@ def write_megatron(source: ModelSource, destination: Path) -> None:
         Manifest(source.tensor_types, source.patches, checksums(folder, folder.rglob("*"))).write(folder)
 
 
-def write_huggingface(source: ModelSource, destination: Path, dtype: str | None = None) -> None:
+def write_huggingface(
+    source: ModelSource, destination: Path, dtype: str | None = None, format: str | None = None
+) -> None:
     """Merges any adapter. Keeps the source's tensor names and, unless `dtype` is given, each tensor's type."""
+    manifest = source.location.manifest
+    if manifest and not (manifest.training or source.adapter or format):  # `convert` made it: back as it came
+        with staged_folder(destination) as folder:
+            copy_descriptions(source.location.files, folder, _write_tensors(source, folder, dtype))
+        return
+    served = in_format(source, format) if format else merged(source)
+    if served.location.family.has("formats"):
+        served = served.location.family.module("formats").for_servers(served)
+    with staged_folder(destination) as folder:
+        write_descriptions(served.location.files, folder, _write_tensors(served, folder, dtype))
+        write_provenance(source, folder)
+    stored = _stored_names(source)
+    types = {
+        rule.key: getattr(torch, dtype) if dtype else _exact_type(source, rule, stored) for rule in source.mapping.rules
+    }
+    if note := rounding_note(source, types):
+        print(note, flush=True)
+
+
+def _write_tensors(source: ModelSource, folder: Path, dtype: str | None) -> Patches:
+    """Returns the patches for the files that describe them."""
+    write_safetensors(_tensors(source, dtype, _rules(source, locator=False)), folder)
+    write_locator(source, folder, dtype)
     patches = dict(source.patches)
     if dtype:
         patches["config.json"] = patches.get("config.json", {}) | _type_keys(source, dtype)
-    with staged_folder(destination) as folder:
-        write_safetensors(_tensors(merged(source), dtype, _rules(source, locator=False)), folder)
-        write_locator(source, folder, dtype)
-        copy_descriptions(source.location.files, folder, patches)
+    return patches
 
 
 def write_locator(source: ModelSource, folder: Path, dtype: str | None) -> None:

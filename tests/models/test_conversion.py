@@ -175,7 +175,7 @@ def test_tensors_that_contradict_the_config_are_named(copy_of, tmp_path, change,
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "mrope_section": [2, 3, 3]}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "spiral", "mrope_section": [2, 3, 3]}}, "spiral"),
         ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
     ],

@@ -4,23 +4,22 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from transformers import ProcessorMixin
-
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE, PROCESSOR_FILES, VIDEO_FILE
+from megatron_patch.checkpoint.processors import Keys, read_templates
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.record import Settings
 from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-IMAGE_FILE = "preprocessor_config.json"
-VIDEO_FILE = "video_preprocessor_config.json"
-NESTED_FILE = "processor_config.json"
+NO_ROW = 2**40  #: a `seq_length` that nothing fills
 
 type Triple = tuple[float, float, float]
-type Keys = dict[str, Any]
 
 
 @contextmanager
@@ -36,14 +35,18 @@ def reading_files(folder: Path) -> Iterator[None]:
         ) from None
 
 
-def read_template(folder: Path, tokenizer: Any) -> str | None:
-    template = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or tokenizer.chat_template
-    return template.get("default") if isinstance(template, dict) else template
+def read_template(folder: Path) -> str | None:
+    return read_templates(folder).get("default")
+
+
+def without_row(data: DataConfig) -> DataConfig:
+    """Under these keys no budget is cut down to fit a row, so each is the user's or else the checkpoint's."""
+    return replace(data, seq_length=NO_ROW)
 
 
 def read_stored(folder: Path) -> dict[str, Keys]:
     """Read at the start, because the folder may be gone by the time of the export."""
-    files = (folder / name for name in (IMAGE_FILE, VIDEO_FILE, NESTED_FILE))
+    files = (folder / name for name in PROCESSOR_FILES)
     return {file.name: json.loads(file.read_bytes()) for file in files if file.is_file()}
 
 

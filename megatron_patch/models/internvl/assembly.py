@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.descriptions import apply_patches
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, TEMPLATE_FILES, apply_patches
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
@@ -20,7 +20,7 @@ from megatron_patch.models.assembly import (
     renamed_types,
 )
 from megatron_patch.models.common.mapping import Mapping, prefixed
-from megatron_patch.models.common.processor import IMAGE_FILE, Keys, reading_files
+from megatron_patch.models.common.processor import Keys, reading_files
 from megatron_patch.models.decoders.registry import decoder_for
 from megatron_patch.models.internvl import styles
 from megatron_patch.models.internvl.changes import change, check_tile_size, resized_positions
@@ -64,7 +64,7 @@ def assemble(config: Config) -> ModelSource:
         raise UserError(f"{language} is quantised. Give the unquantised model as model.language.")
     tower = encoder.keys | {"image_size": [_tile_size(encoder, keys.image_size)] * 2}
     files, described = patched_files(language, {}), native_model_keys(tower, native_language_keys(text))
-    remove_matching(files, ("*.py", "README.md", "chat_template.*"))
+    remove_matching(files, ("*.py", *TEMPLATE_FILES))
     write_json(files / "config.json", described)
     read_architecture(read_config(files))  # refuses before the large downloads
     with reading_files(language):

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE
 from megatron_patch.config.schema import ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
@@ -23,15 +24,30 @@ from megatron_patch.models.internvl.tiling import MERGE
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.weights import Routed, StoredWeights, check_tensors
 
+DROPPED_BLOCKS = "dropped_tower_blocks"  #: in config.json: how many an export left out after the select layer
+
 
 def change(source: ModelSource, keys: ModelConfig) -> ModelSource:
     changed = with_tile_size(source, keys.image_size)
-    if keys.select_layer not in (None, source.config.vision_feature_layer):
+    if (selected := _select_layer(source, keys.select_layer)) not in (None, source.config.vision_feature_layer):
         key = "select_layer" if source.config.original_language else "vision_feature_layer"
-        changed = redescribed(changed, patched_files(changed.location.files, {"config.json": {key: keys.select_layer}}))
+        changed = redescribed(changed, patched_files(changed.location.files, {"config.json": {key: selected}}))
     if keys.projector:
         changed = _with_projector(changed, Path(keys.projector))
     return source if changed is source else replace(changed, in_memory=True)
+
+
+def _select_layer(source: ModelSource, wanted: int | None) -> int | None:
+    """It counts from the end of the whole tower, so that a recipe means the same for an export that was cut."""
+    dropped = read_json(source.location.files / "config.json").get(DROPPED_BLOCKS, 0)
+    if wanted is None or wanted >= 0:
+        return wanted
+    if wanted + dropped >= 0:
+        raise UserError(
+            f"model.select_layer={wanted} needs blocks that this export no longer has: it ends at {-1 - dropped}. "
+            "Remove the key, or start from the run's checkpoint, which has them all."
+        )
+    return wanted + dropped
 
 
 def check_tile_size(size: int, patch: int) -> None:
@@ -61,12 +77,12 @@ def with_tile_size(source: ModelSource, size: int | None = None) -> ModelSource:
     stored, side = processor.read_stored(files), size // tower.patch
     if source.config.original_language:
         keys = {"force_image_size": size, "vision_config": config["vision_config"] | {"image_size": size}}
-        patches = {processor.IMAGE_FILE: {"size": size, "crop_size": size}} if processor.IMAGE_FILE in stored else {}
+        patches = {IMAGE_FILE: {"size": size, "crop_size": size}} if IMAGE_FILE in stored else {}
     else:
         tokens, picture = {"image_seq_length": (side // MERGE) ** 2}, {"size": {"height": size, "width": size}}
         keys = tokens | {"vision_config": config["vision_config"] | {"image_size": [size, size]}}
         patches = processor.place_patches(stored, picture, picture, {"video_processor_type": "InternVLVideoProcessor"})
-        patches[processor.NESTED_FILE] = patches.get(processor.NESTED_FILE, {}) | tokens
+        patches[NESTED_FILE] = patches.get(NESTED_FILE, {}) | tokens
     (rule,) = (rule for rule in source.mapping.rules if rule.key == POSITIONS_KEY)
     ((name, table),) = rule.split(read_whole(source.weights.fill, rule.key, rule.shape)).items()
     tensors = {name: resized_positions(table, side)}

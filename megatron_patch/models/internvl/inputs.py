@@ -4,11 +4,11 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from megatron_patch.checkpoint.descriptions import LEGACY_TEMPLATE_FILE, Patches
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.media.patch_format import PatchFormat, TileFormat
 from megatron_patch.data.media.pixels import Member, patchify
@@ -16,7 +16,8 @@ from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
-from megatron_patch.models.common.processor import Triple, reading_files
+from megatron_patch.models.common.processor import Triple, reading_files, without_row
+from megatron_patch.models.common.stopping import StopTokens
 from megatron_patch.models.grounding.forms import BoxTags, Grounding
 from megatron_patch.models.internvl.input_settings import for_run
 from megatron_patch.models.internvl.processor_files import NativeFiles, OriginalFiles
@@ -29,6 +30,7 @@ from megatron_patch.models.internvl.styles import (
     adds_bos,
     arranged,
     chat_template,
+    text_template,
 )
 from megatron_patch.models.internvl.tiles import load_tiles
 from megatron_patch.models.internvl.tiling import MERGE
@@ -46,8 +48,10 @@ class InternVLInputs:
         with reading_files(folder):
             self.tokenizer = tokenizer = load_tokenizer(folder)
             original = read_json(folder / "config.json").get("model_type") == "internvl_chat"
-            self._files = OriginalFiles(folder) if original else NativeFiles(folder, tokenizer)
+            self._files = OriginalFiles(folder) if original else NativeFiles(folder)
+            self._stops = StopTokens(folder)
         self.settings = for_run(self._files.settings, data)
+        self._exported = for_run(self._files.settings, without_row(data))
         self._tiling = self.settings.tiling
         self._style = style = STYLES[self.settings.style] if self.settings.style else None
 
@@ -109,8 +113,15 @@ class InternVLInputs:
     def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         return np.tile(np.arange(len(ids), dtype=np.int64), (3, 1))
 
-    def export_patches(self) -> dict[str, dict[str, Any]]:
+    def training_patches(self) -> Patches:
         return self._files.patches(self.settings)
+
+    def export_patches(self) -> Patches:
+        patches = self._files.patches(self._exported)
+        if self.settings.style != self._files.settings.style:  # servers read a template, not config.json's name for it
+            template = text_template(str(self.settings.style), self.tokenizer.decode(list(self.start_ids)))
+            patches[LEGACY_TEMPLATE_FILE] = {"chat_template": template}
+        return patches | self._stops.patches(self.tokenizer, self.chat_template, self.end_of_document_id)
 
 
 def _in_levels(shares: Triple) -> Triple:

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.checkpoint.descriptions import apply_patches
+from megatron_patch.checkpoint.processors import Keys
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json, write_text
-from megatron_patch.models.common.processor import Keys
 from megatron_patch.models.internvl.processor_files import NATIVE_TOKENS
 from megatron_patch.models.internvl.styles import CONTEXT, VIDEO, Style, adds_bos
 from megatron_patch.models.internvl.tokenizer import load_tokenizer

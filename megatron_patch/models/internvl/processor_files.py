@@ -1,6 +1,5 @@
 """Where each format keeps its input settings: read for training, and patched for the export."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,16 +7,16 @@ from typing import Any
 from PIL.Image import Resampling
 from transformers import AutoConfig, GotOcr2ImageProcessor, InternVLVideoProcessor, ProcessorMixin
 
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE, VIDEO_FILE
+from megatron_patch.checkpoint.processors import Keys
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.common import processor
-from megatron_patch.models.common.processor import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, Keys, Triple
+from megatron_patch.models.common.processor import Triple
 from megatron_patch.models.internvl import styles
 from megatron_patch.models.internvl.input_settings import NORMALISATIONS, InputSettings, choice
 from megatron_patch.models.internvl.tiling import Tiling
 from megatron_patch.models.internvl.tokenizer import load_tokenizer
-
-logger = logging.getLogger(__name__)
 
 #: The keys of tokenizer_config.json from which transformers' processor takes its tokens.
 NATIVE_TOKENS = {
@@ -54,11 +53,11 @@ class OriginalFiles:
 
 
 class NativeFiles:
-    def __init__(self, folder: Path, tokenizer: Any) -> None:
+    def __init__(self, folder: Path) -> None:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         image, self._video = (kind.from_pretrained(folder) for kind in (GotOcr2ImageProcessor, InternVLVideoProcessor))
         self._stored = processor.read_stored(folder)
-        self.template = processor.read_template(folder, tokenizer)
+        self.template = processor.read_template(folder)
         self._folder, self._context_id = folder, config.image_token_id
         tiling = Tiling(
             side=config.vision_config.image_size[0],
@@ -115,8 +114,13 @@ def native_processor_files(folder: Path) -> dict[str, Keys | str]:
     """The processor's files, by name, for the transformers form of an original checkpoint."""
     settings = OriginalFiles(folder).settings
     tiling = settings.tiling
-    if tiling.pad_to_square or (tiling.tiled and not tiling.thumbnail):
-        logger.warning("transformers' processor always adds a thumbnail and never pads, unlike this model.")
+    lacks_thumbnail = tiling.tiled and tiling.max_tiles > 1 and not tiling.thumbnail
+    if tiling.pad_to_square or lacks_thumbnail:
+        key = "pad2square=true" if tiling.pad_to_square else "use_thumbnail=false"
+        raise UserError(
+            f"This model has {key} in config.json, but transformers' processor never pads and always adds a "
+            "thumbnail, so it would show the model other pictures. Export it in its own format."
+        )
     style = choice("The template in the model's config.json", settings.style, styles.STYLES)
     tokenizer = load_tokenizer(folder)
     bos = tokenizer.bos_token if styles.STYLES[style].starts_with_bos(tokenizer) else ""
@@ -130,10 +134,13 @@ def native_files(side: int, patch_size: int, mean: Triple, std: Triple, template
 
 def original_settings(folder: Path) -> dict[str, Keys]:
     """File name -> the keys about inputs, for the original form of a checkpoint in transformers' format."""
-    settings = NativeFiles(folder, load_tokenizer(folder)).settings
-    if settings.style is None:
-        logger.warning("OpenGVLab's format cannot hold this model's chat template, and gets internvl2_5.")
-        settings = replace(settings, style="internvl2_5")
+    files = NativeFiles(folder)
+    if files.template and files.settings.style is None:
+        raise UserError(
+            f"This model has a chat template of its own, and OpenGVLab's format can only name one of "
+            f"{', '.join(styles.STYLES)}, so it would give the model other prompts. Export it in its own format."
+        )
+    settings = replace(files.settings, style=files.settings.style or "internvl2_5")
     side = settings.tiling.side
     picture = {"feature_extractor_type": "CLIPFeatureExtractor", "size": side, "crop_size": side}
     return {

@@ -100,6 +100,11 @@ def with_media(text_template: str, newline: bool = True) -> str:
 
 
 def chat_template(style_name: str, bos: str = "", newline: bool = True) -> str:
+    return with_media(text_template(style_name, bos), newline)
+
+
+def text_template(style_name: str, bos: str) -> str:
+    """For messages whose content is one text."""
     style = STYLES[style_name]
     end = style.end_token + style.after_end
     before_role, after_role = style.header.split("{}")
@@ -116,7 +121,7 @@ def chat_template(style_name: str, bos: str = "", newline: bool = True) -> str:
         _write(_quoted(style.header.format("assistant"))),
         "{%- endif -%}",
     ]
-    return with_media("\n".join(lines), newline)
+    return "\n".join(lines)
 
 
 def style_of(template: str | None) -> str | None:

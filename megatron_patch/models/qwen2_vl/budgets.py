@@ -11,6 +11,7 @@ from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import ImageEntry, VideoEntry
 
 ROW_SHARE = 0.9  #: of a row that one image or video may fill by default, as transformers' `max_video_tokens` has it
+FLOOR_MARGIN = 1.05  #: the processor never caps a frame below this many times the least pixels
 _SHRINK_STEP = 0.9
 
 
@@ -30,6 +31,7 @@ class Budgets:
     max_listed_frames: int  #: kept of a list of frames
     fps: float
     max_video_tokens: int | None  #: when set, a video's frames share ROW_SHARE of this many tokens
+    num_frames: int | None  #: when set, this many are sampled from a video file, whatever its length
 
     @property
     def token_side(self) -> int:
@@ -68,13 +70,15 @@ class Budgets:
         if self.max_video_tokens is not None:
             total_pixels = int(self.max_video_tokens * self.token_side * self.token_side * ROW_SHARE)
             share = total_pixels * self.temporal_patch_size // frames
-            max_pixels = max(min(max_pixels, share), int(self.frame_min_pixels * 1.05))
+            max_pixels = max(min(max_pixels, share), int(self.frame_min_pixels * FLOOR_MARGIN))
         return smart_resize(*source, self.token_side, self.frame_min_pixels, max_pixels)
 
     def _sample_frames(self, video: VideoEntry) -> tuple[int, ...]:
         """Places among the frames that are shown."""
         total, group = len(video.shown), self.temporal_patch_size
         most = self.max_frames if video.container else self.max_listed_frames
+        if self.num_frames and video.container and total >= group:
+            return self._spread(min(self.num_frames, most), total)
         # Whoever made a list of frames has sampled them already.
         if total < group or (not video.container and total <= most):
             return tuple(range(total))

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.data import TILE_KEYS, DataConfig
 from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member, load_frames, patchify
 from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.processor import read_template, reading_files, warn_of_unused
+from megatron_patch.models.common.processor import read_template, reading_files, warn_of_unused, without_row
+from megatron_patch.models.common.stopping import StopTokens
 from megatron_patch.models.grounding.forms import BoxTokens, Grounding
 from megatron_patch.models.qwen2_vl.budgets import Budgets
 from megatron_patch.models.qwen2_vl.positions import mrope_positions
@@ -35,7 +37,8 @@ class Qwen2VLInputs:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._files = self._files_class(folder, config.vision_config)
-            self.chat_template = read_template(folder, self.tokenizer)
+            self.chat_template = read_template(folder)
+            self._stops = StopTokens(folder)
 
         added = self.tokenizer.get_added_vocab()
         for name, key in _CONFIG_KEYS.items():
@@ -50,6 +53,7 @@ class Qwen2VLInputs:
         self.control_ids = frozenset(added[name] for name in _CONTROL_TOKENS if name in added)
 
         self.budgets, self._shrinking = self._files.budgets(data)
+        self._exported_budgets, _ = self._files.budgets(without_row(data))
         self._fast = data.decode == "fast"
         self.pixel_mean, self.pixel_std = self._files.mean, self._files.std
         self._tokens_per_second = self._time_scale(config.vision_config)
@@ -92,8 +96,12 @@ class Qwen2VLInputs:
     def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         return mrope_positions(len(ids), spans, self.budgets.merge_size, self._tokens_per_second)
 
-    def export_patches(self) -> dict[str, dict[str, Any]]:
+    def training_patches(self) -> Patches:
         return self._files.patches(self.budgets)
+
+    def export_patches(self) -> Patches:
+        stops = self._stops.patches(self.tokenizer, self.chat_template, self.end_of_document_id)
+        return self._files.patches(self._exported_budgets) | stops
 
     def _time_scale(self, vision_config: Any) -> float | None:
         """Positions per second of video. Qwen2-VL counts frames instead."""

@@ -9,8 +9,8 @@ from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.processor import pixel_statistics, place_patches, read_stored
-from megatron_patch.models.qwen2_vl.budgets import ROW_SHARE, Budgets, Shrinking
+from megatron_patch.models.common.processor import NO_ROW, pixel_statistics, place_patches, read_stored
+from megatron_patch.models.qwen2_vl.budgets import FLOOR_MARGIN, ROW_SHARE, Budgets, Shrinking
 
 _DEFAULT_FPS = 2.0
 FRAME_TOKENS = 128  # by default, a long video loses frames rather than go below this many tokens per time step
@@ -24,6 +24,9 @@ class ProcessorFiles:
         self._image = Qwen2VLImageProcessor.from_pretrained(folder)
         self._video = self.video_class.from_pretrained(folder)
         self._stored = read_stored(folder)
+        # With both keys transformers samples nothing. A class's own default rate gives way to a stored number.
+        has_rate = self.video_class.get_video_processor_dict(folder)[0].get("fps")
+        self._num_frames = None if has_rate else self._video.num_frames
         self.mean, self.std = pixel_statistics(self._image)
         if pixel_statistics(self._video) != (self.mean, self.std):
             raise UserError(
@@ -65,7 +68,7 @@ class ProcessorFiles:
         if data.video_max_pixels is None:
             frame_tokens = min(frame_tokens, max(FRAME_TOKENS, video.size["shortest_edge"] // token_pixels))
         frames_in_row = max(video.min_frames, group, row_tokens // max(frame_tokens, 1) * group)
-        own_cap = video.max_video_tokens if getattr(video, "cap_pixels_per_frame", None) else data.seq_length
+        num_frames = self._fixed_frames(data)
         budgets = Budgets(
             patch_size=image.patch_size,
             merge_size=image.merge_size,
@@ -75,10 +78,11 @@ class ProcessorFiles:
             frame_min_pixels=min(video.size["shortest_edge"], frame_max),
             frame_max_pixels=frame_max,
             min_frames=video.min_frames,
-            max_frames=data.video_max_frames or min(video.max_frames, frames_in_row),
+            max_frames=num_frames or data.video_max_frames or min(video.max_frames, frames_in_row),
             max_listed_frames=data.video_max_frames or video.max_frames,
             fps=data.video_fps or video.fps or _DEFAULT_FPS,
-            max_video_tokens=None if data.video_max_pixels else min(own_cap, data.seq_length),
+            max_video_tokens=self._video_tokens(data),
+            num_frames=num_frames,
         )
         shrinking = Shrinking(
             images=data.max_pixels is None,
@@ -88,13 +92,36 @@ class ProcessorFiles:
         )
         return budgets, shrinking
 
+    def _video_tokens(self, data: DataConfig) -> int | None:
+        video = self._video
+        if data.video_max_pixels:
+            return None
+        if getattr(video, "cap_pixels_per_frame", None):
+            return min(video.max_video_tokens, data.seq_length)
+        # Under a cap, a frame gets FLOOR_MARGIN times its least pixels, even if that is more than its most.
+        most = min(video.size["longest_edge"], data.max_pixels or sys.maxsize)
+        has_room = most >= int(video.size["shortest_edge"] * FLOOR_MARGIN)
+        return data.seq_length if has_room and data.seq_length < NO_ROW else None
+
+    def _fixed_frames(self, data: DataConfig) -> int | None:
+        if data.video_fps or not self._num_frames:
+            return None
+        group, own = self._video.temporal_patch_size, self._sampled(self._num_frames)
+        most = data.video_max_frames or own
+        return own if own <= most else most // group * group
+
+    def _sampled(self, num_frames: int) -> int:
+        """How many frames the processor takes when it is asked for this many."""
+        group = self._video.temporal_patch_size
+        return max(1, round(num_frames / group)) * group
+
     def patches(self, budgets: Budgets) -> dict[str, dict[str, Any]]:
         """File name -> top-level keys to set, so that the files' processors have these budgets."""
         image = _pixel_keys(self._image, budgets.image_min_pixels, budgets.image_max_pixels)
         pixels, max_video_tokens = self._video_settings(budgets)
         video = _pixel_keys(self._video, *pixels)
         # `do_sample_frames` stays as it is: turned on, the processor refuses frames that come without metadata.
-        wanted: dict[str, Any] = {"fps": budgets.fps, "max_frames": budgets.max_frames}
+        wanted = self._sampling(budgets)
         if max_video_tokens is not None:
             wanted |= {"cap_pixels_per_frame": True, "max_video_tokens": max_video_tokens}
         elif getattr(self._video, "cap_pixels_per_frame", None):
@@ -103,6 +130,12 @@ class ProcessorFiles:
 
         whole = {"video_processor_type": self.video_class.__name__} | _pixel_range(*pixels)
         return place_patches(self._stored, image, video, whole)
+
+    def _sampling(self, budgets: Budgets) -> dict[str, Any]:
+        if budgets.num_frames is None:
+            return {"fps": budgets.fps, "max_frames": budgets.max_frames, "num_frames": None}
+        is_own = budgets.num_frames == self._sampled(self._video.num_frames)
+        return {"fps": None} if is_own else {"fps": None, "num_frames": budgets.num_frames}
 
     def _video_settings(self, budgets: Budgets) -> tuple[tuple[int, int], int | None]:
         """The video processor's pixel range, and its `max_video_tokens` if that is to apply."""

@@ -7,11 +7,10 @@ from transformers import Qwen3VLVideoProcessor
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.models.qwen2_vl.budgets import ROW_SHARE, Budgets, Shrinking
+from megatron_patch.models.qwen2_vl.budgets import FLOOR_MARGIN, ROW_SHARE, Budgets, Shrinking
 from megatron_patch.models.qwen2_vl.processor_files import FRAME_TOKENS, ProcessorFiles
 
 _STEP_TEXT_TOKENS = 10  # a timestamp, and the two tokens around a step
-_FLOOR_MARGIN = 1.05  # the processor never caps a frame below this many times the least pixels
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Qwen3Budgets(Budgets):
     def _frame_size(self, source: tuple[int, int], frames: int) -> tuple[int, int]:
         frames, most = max(frames, self.temporal_patch_size), self.video_max_pixels
         if self.caps_frames:
-            most = frames * max(min(self.frame_max_pixels, most // frames), int(self.frame_min_pixels * _FLOOR_MARGIN))
+            most = frames * max(min(self.frame_max_pixels, most // frames), int(self.frame_min_pixels * FLOOR_MARGIN))
         return smart_resize(frames, *source, self.temporal_patch_size, self.token_side, self.frame_min_pixels, most)
 
     def _spread(self, wanted: float, total: int) -> tuple[int, ...]:
@@ -51,12 +50,15 @@ class Qwen3ProcessorFiles(ProcessorFiles):
         steps_in_row = int(data.seq_length * ROW_SHARE) // (step_tokens + _STEP_TEXT_TOKENS)
         frames_in_row = max(video.min_frames, group, steps_in_row * group)
         own = {
-            "frame_min_pixels": min(video.size["shortest_edge"], int(cap / _FLOOR_MARGIN)),
+            "frame_min_pixels": min(video.size["shortest_edge"], int(cap / FLOOR_MARGIN)),
             "frame_max_pixels": cap,
-            "max_frames": data.video_max_frames or min(video.max_frames, frames_in_row),
+            "max_frames": common.num_frames or data.video_max_frames or min(video.max_frames, frames_in_row),
             "max_video_tokens": cap // token_pixels if cap < total else None,
         }
         return Qwen3Budgets(**asdict(common) | own, video_max_pixels=total), shrinking
+
+    def _sampled(self, num_frames: int) -> int:
+        return num_frames
 
     def _video_settings(self, budgets: Budgets) -> tuple[tuple[int, int], int | None]:
         assert isinstance(budgets, Qwen3Budgets)

@@ -13,6 +13,7 @@ from num2words import num2words
 from transformers import AutoConfig, AutoTokenizer, Idefics3ImageProcessor, ProcessorMixin, SmolVLMVideoProcessor
 from transformers.models.smolvlm import processing_smolvlm as wording
 
+from megatron_patch.checkpoint import descriptions
 from megatron_patch.config.data import TILE_KEYS, DataConfig
 from megatron_patch.data.media.patch_format import Patches, TileFormat
 from megatron_patch.data.media.pixels import Member, patchify
@@ -20,6 +21,7 @@ from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.models.common import processor
+from megatron_patch.models.common.stopping import StopTokens
 from megatron_patch.models.grounding.forms import BoxJson, Grounding
 from megatron_patch.models.smolvlm.tiling import MOST_TILES_ACROSS, Tiling
 
@@ -37,7 +39,8 @@ class SmolVLMInputs:
         with processor.reading_files(folder):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.chat_template = processor.read_template(folder, tokenizer)
+            self.chat_template = processor.read_template(folder)
+            self._stops = StopTokens(folder)
             self._images = Idefics3ImageProcessor.from_pretrained(folder)  # SmolVLM2's is a copy of it
             self._videos = SmolVLMVideoProcessor.from_pretrained(folder) if config.model_type == "smolvlm" else None
             self._stored = processor.read_stored(folder)
@@ -100,7 +103,11 @@ class SmolVLMInputs:
     def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         return np.tile(np.arange(len(ids), dtype=np.int64), (3, 1))
 
-    def export_patches(self) -> dict[str, dict[str, Any]]:
+    def export_patches(self) -> descriptions.Patches:
+        stops = self._stops.patches(self.tokenizer, self.chat_template, self.end_of_document_id)
+        return self.training_patches() | stops
+
+    def training_patches(self) -> descriptions.Patches:
         """Only what the user set. A sample that had to shrink changes nothing here."""
         tiling, image, video = self._tiling, dict[str, Any](), dict[str, Any]()
         if tiling.splits != self._images.do_image_splitting:

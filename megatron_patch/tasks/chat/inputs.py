@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.visual import Modality, Visual
@@ -53,5 +54,8 @@ class ChatInputs(Protocol):
     def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         """int64 [3, length]. A span is the index of a visual's first token, and the visual."""
 
-    def export_patches(self) -> dict[str, dict[str, Any]]:
-        """File name -> top-level JSON keys to set, so that the export's processor has the budgets of training."""
+    def training_patches(self) -> Patches:
+        """Give transformers' processor the budgets of training, as they were cut down to fit a row."""
+
+    def export_patches(self) -> Patches:
+        """Give an export the trained stop tokens and settings. Its budgets are the user's, or else the source's."""

@@ -12,8 +12,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, InternVLConfig, Qwen2Config, Qwen2ForCausalLM
 
 from megatron_patch import api
+from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
 from megatron_patch.models.internvl.config_keys import native_keys, original_keys
+from megatron_patch.models.internvl.styles import chat_template
+from megatron_patch.models.start import open_start
 from tests.models.internvl.building import original_tensors
 from tests.support import (
     assert_same_tensors,
@@ -63,7 +66,8 @@ def test_original_to_native_gives_the_same_logits_and_inputs(noisy_models, tmp_p
     edit_json(original / "config.json", select_layer=-2)
     rewrite_tensors(original, lambda _: original_tensors(read_tensors(native), 2 if language == "internlm2" else None))
     api.convert(str(original), converted := tmp_path / "converted", format="transformers")
-    assert_same_tensors(read_tensors(converted), read_tensors(native))
+    running = {name: value for name, value in read_tensors(native).items() if "encoder.layer.2." not in name}
+    assert_same_tensors(read_tensors(converted), running)
 
     processor, picture = AutoProcessor.from_pretrained(converted), Image.linear_gradient("L").convert("RGB")
     turns = [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "What?"}]}]
@@ -85,6 +89,9 @@ def test_native_to_original_and_back(noisy_models, tmp_path):
     native = shutil.copytree(noisy_models("internvl", tie_word_embeddings=True), tmp_path / "native")
     config = json.loads((native / "config.json").read_bytes())
     edit_json(native / "config.json", text_config=config["text_config"] | {"rope_parameters": scaling})
+    with pytest.raises(UserError, match="chat template of its own"):
+        api.convert(str(native), tmp_path / "original", format="original")
+    (native / "chat_template.jinja").write_text(chat_template("internvl2_5"))
     api.convert(str(native), tmp_path / "original", format="original")
     expected = original_tensors(read_tensors(native))
     expected["language_model.lm_head.weight"] = expected["language_model.model.embed_tokens.weight"]
@@ -97,12 +104,36 @@ def test_native_to_original_and_back(noisy_models, tmp_path):
     assert torch.equal(logits(tmp_path / "back", input_ids=ids), logits(native, input_ids=ids))
 
 
+@pytest.mark.parametrize(("key", "value"), [("pad2square", True), ("use_thumbnail", False)])
+def test_tiling_that_transformers_cannot_follow_is_not_converted(noisy_models, tmp_path, key, value):
+    original = shutil.copytree(noisy_models("internvl_chat"), tmp_path / "original")
+    edit_json(original / "config.json", **{key: value})
+    with pytest.raises(UserError, match=key):
+        api.convert(str(original), tmp_path / "native", format="transformers")
+    assert not (tmp_path / "native").exists()
+
+
+def test_a_select_layer_means_the_same_for_an_export_that_was_cut(noisy_models, tmp_path):
+    api.convert(str(noisy_models("internvl", select_layer=-2)), cut := tmp_path / "cut", format="transformers")
+    config = json.loads((cut / "config.json").read_bytes())
+    assert (config["vision_feature_layer"], config["vision_config"]["num_hidden_layers"]) == (-1, 2)
+
+    def used_layers(select_layer):
+        keys = parse_config([f"model.path={cut}", f"model.select_layer={select_layer}"])
+        return open_start(keys).architecture.tower.used_layers
+
+    assert [used_layers(each) for each in (-2, -3, 2)] == [2, 1, 2]
+    with pytest.raises(UserError, match="no longer has"):
+        used_layers(-1)
+
+
 def test_what_transformers_saves_is_read_under_any_of_its_names(noisy_models, tmp_path):
     native = noisy_models("internvl", tower="rms_norm")
     model = AutoModelForImageTextToText.from_pretrained(native)
     for name, as_released in (("released", True), ("in memory", False)):
         folder = shutil.copytree(native, tmp_path / name)
         model.save_pretrained(folder, save_original_format=as_released)
+        (folder / "chat_template.jinja").write_text(chat_template("internvl2_5"))
         api.convert(str(folder), tmp_path / f"{name} out", format="original")
         assert_same_tensors(read_tensors(tmp_path / f"{name} out"), original_tensors(read_tensors(native)))
 

@@ -79,25 +79,24 @@ def test_images_video_and_text(folder, template):
         {"min_tiles": 4, "normalize": "CLIP", "video_fps": 2},
     ],
 )
-def test_the_exported_processor_prepares_media_as_training_did(folder, tmp_path, keys):
+def test_the_patched_processor_prepares_media_as_training_did(folder, tmp_path, keys):
     # As in some released files, the video processor has another size and other statistics than the tower's.
     patch(folder, {"video_preprocessor_config.json": {"size": {"height": 48, "width": 48}, "image_mean": [0.1] * 3}})
     inputs = inputs_of(folder, **keys)
-    patch(folder, inputs.export_patches())
+    patch(folder, inputs.training_patches())
     film = write_video(tmp_path / "film.mp4", FRAMES)
     record = chat(("user", VIDEO, IMAGE, IMAGE), ("assistant", "a"), sizes=[(640, 480), (40, 40)])
     record = replace(record, videos=(VideoEntry(("film",), True, 90, 60, 30, 10.0),))
     frames, _ = load_video(str(film), backend="pyav")
     media = {"videos": [frames], "video_metadata": [VideoMetadata(30, fps=10.0)], "do_sample_frames": True}
     assert_equals_processor(inputs, folder, record, {"film": film.read_bytes()}, **media)
-    assert inputs_of(folder, **keys).export_patches() == {}
+    assert inputs_of(folder, **keys).training_patches() == {}
 
 
 def test_the_settings_survive_a_change_of_format_and_back(folder, tmp_path):
     original = shutil.copytree(family_folder("original"), tmp_path / "original")
-    patch(
-        original, inputs_of(original, max_tiles=6, normalize="siglip", conversation_style="phi3-chat").export_patches()
-    )
+    keys = {"max_tiles": 6, "normalize": "siglip", "conversation_style": "phi3-chat"}
+    patch(original, inputs_of(original, **keys).export_patches())
     inputs = inputs_of(patch(folder, native_processor_files(original)))
     batch = assert_equals_processor(inputs, folder, chat(("user", IMAGE), ("assistant", "a"), sizes=[(640, 480)]))
     assert (batch.image_thw_grids[0, 0], inputs.pixel_std) == (7, (127.5,) * 3)

@@ -207,7 +207,7 @@ def test_a_document_keeps_a_video_in_one_row():
 
 
 def test_the_export_records_the_runs_settings(folder):
-    assert inputs_of(folder).export_patches() == {}
+    assert inputs_of(folder).training_patches() == {}
     keys = {"max_tiles": 6, "min_tiles": 2, "thumbnail": False, "pad_to_square": True, "normalize": "siglip"}
     inputs = inputs_of(folder, conversation_style="PHI3-chat", **keys)
     exported = inputs_of(patch(folder, inputs.export_patches()))
@@ -229,4 +229,4 @@ def test_the_released_files(fixtures, tmp_path):
     )
     assert piece.ids.tolist() == inputs.tokenizer.encode(text)
     assert piece.ids[piece.labelled].tolist() == [151651, 4616, 151652, 151645]
-    assert inputs.export_patches() == {}
+    assert inputs.export_patches() == {"generation_config.json": {"eos_token_id": [151644, 151645, 151643]}}

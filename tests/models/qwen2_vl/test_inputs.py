@@ -77,7 +77,7 @@ def test_a_list_keeps_its_frames_while_they_fit():
     "keys",
     [{"seq_length": 200}, {"max_pixels": 1600}, {"video_max_pixels": 9000, "video_max_frames": 6, "video_fps": 1}],
 )
-def test_the_exported_processor_sizes_media_as_training_did(folder, layout, keys):
+def test_the_patched_processor_sizes_media_as_training_did(folder, layout, keys):
     processor = AutoProcessor.from_pretrained(folder)
     if layout == "two files":
         processor.video_processor.save_pretrained(folder)
@@ -89,7 +89,7 @@ def test_the_exported_processor_sizes_media_as_training_did(folder, layout, keys
     assert inputs.chat_template == processor.chat_template
     (image, video), _ = fit(inputs, [PHOTO, VideoEntry(("video",), True, 400, 300, 20, 2.5)], room=10**6)
 
-    patch(folder, inputs.export_patches())
+    patch(folder, inputs.training_patches())
     exported = AutoProcessor.from_pretrained(folder)(
         text="<|image_pad|> <|video_pad|>",
         images=[picture(PHOTO.width, PHOTO.height)],
@@ -98,11 +98,11 @@ def test_the_exported_processor_sizes_media_as_training_did(folder, layout, keys
         do_sample_frames=True,
     )
     assert (tuple(exported["image_grid_thw"][0]), tuple(exported["video_grid_thw"][0])) == (image.grid, video.grid)
-    assert Qwen2VLInputs(folder, DataConfig(**keys)).export_patches() == {}
+    assert Qwen2VLInputs(folder, DataConfig(**keys)).training_patches() == {}
 
 
 def test_unchanged_image_settings_are_not_patched():
-    assert set(tiny_inputs().export_patches()) == {"video_preprocessor_config.json"}
+    assert set(tiny_inputs().training_patches()) == {"video_preprocessor_config.json"}
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,13 @@ FILM = VideoEntry(("video",), True, 640, 360, frames=3000, fps=25.0)
     "keys",
     [{"seq_length": 200}, {"max_pixels": 3000}, {"video_max_pixels": 9000, "video_max_frames": 7, "video_fps": 1}],
 )
-def test_the_exported_processor_sizes_media_as_training_did(tmp_path, keys):
+def test_the_patched_processor_sizes_media_as_training_did(tmp_path, keys):
     folder = shutil.copytree(family_folder("qwen3_vl"), tmp_path / "model")
     inputs = inputs_of(folder, **keys)
     image, video = next(inputs.media_plans([ImageEntry("", 1000, 700), VideoEntry(("",), True, 400, 300, 20, 2.5)]))
     assert video.size[0] < 288
 
-    exported = AutoProcessor.from_pretrained(patch(folder, inputs.export_patches()))(
+    exported = AutoProcessor.from_pretrained(patch(folder, inputs.training_patches()))(
         text="<|image_pad|> <|video_pad|>",
         images=[picture(1000, 700)],
         videos=[np.zeros((20, 300, 400, 3), np.uint8)],
@@ -36,7 +36,7 @@ def test_the_exported_processor_sizes_media_as_training_did(tmp_path, keys):
     )
     assert (tuple(exported["image_grid_thw"][0]), tuple(exported["video_grid_thw"][0])) == (image.grid, video.grid)
     assert tuple(exported["video_metadata"][0].frames_indices) == video.frame_indices
-    assert inputs_of(folder, **keys).export_patches() == {}
+    assert inputs_of(folder, **keys).training_patches() == {}
 
 
 @pytest.mark.parametrize("length", [4096, 1024, 300])
