@@ -137,7 +137,7 @@ def convert(
     if adapter and format:
         raise UserError("--adapter writes PEFT's format, so --format does not apply. Keep one.")
     from megatron_patch.checkpoint.huggingface import fetch, is_adapter
-    from megatron_patch.models.conversion import in_format, write_huggingface, write_megatron
+    from megatron_patch.models.conversion import write_huggingface, write_megatron
     from megatron_patch.models.notes import conversion_notes
     from megatron_patch.models.start import open_path
     from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
@@ -150,7 +150,7 @@ def convert(
         write_adapter(model, destination, dtype, base=moved)
         kind, notes = "PEFT adapter", [*notes, *filter(None, [serving_note(model)])]
     elif model.location.manifest or model.adapter or format:
-        write_huggingface(in_format(model, format) if format else model, destination, dtype)
+        write_huggingface(model, destination, dtype, format)
         kind = "Hugging Face"
     elif dtype:
         raise UserError("--dtype applies to an export. A Megatron checkpoint keeps each tensor's type.")

@@ -39,6 +39,8 @@ class ModelSource:
     adapter: Adapter | None = None
     new_tokens: tuple[int, ...] = ()  #: ids whose rows train even when their tables are frozen
     in_memory: bool = False  #: no folder holds this model, so an adapter cannot name it as its base
+    #: The model that model.path names, or a PEFT adapter's base, as it was opened. It is hashed only once.
+    named: "ModelSource | None" = None
 
     def stored_tuning(self, trained: set[str]) -> dict[str, Any] | None:
         """For the manifest of a run that trains these keys."""

@@ -116,7 +116,7 @@ def _open_adapter(path: str, given: str | None, random_seed: int | None, togethe
             f"The adapter {path} was trained on other weights than {name} holds now. Use {_NAME_ANOTHER} "
             "to name the base that it was trained on, or to apply it to these weights all the same."
         )
-    source = with_adapter(replace(as_exported(base), new_tokens=()), folder, config)
+    source = with_adapter(replace(as_exported(base), new_tokens=(), named=base), folder, config)
     return source if random_seed is not None else _naming_base(source, name, base, known)
 
 
@@ -143,7 +143,7 @@ def _open_named(config: Config, together: bool) -> tuple[ModelSource, ModelSourc
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
     stored = open_path(path, model.path if config.lora.path else None, seed, together)
-    source = _changed(as_exported(stored), model)
+    source = replace(_changed(as_exported(stored), model), named=stored.named if config.lora.path else stored)
     can_be_base = source.location.task != "regions" and seed is None and not source.in_memory
     return source, stored if can_be_base else None
 

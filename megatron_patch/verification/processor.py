@@ -15,8 +15,9 @@ from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Record, Slot, Turn, VideoEntry
-from megatron_patch.models.assembly import patched_files
+from megatron_patch.models.assembly import scratch_folder
 from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.source import ModelSource
 from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.template import shared_length
@@ -32,7 +33,8 @@ class NotComparable(Exception):
 class Processor:
     def __init__(self, source: ModelSource, inputs: ChatInputs) -> None:
         """Of `inputs` it takes what transformers has no rule for: the text of boxes, and how a document ends."""
-        files, family = patched_files(source.location.files, inputs.export_patches()), source.location.family
+        files, family = scratch_folder(), source.location.family
+        write_descriptions(source.location.files, files, inputs.training_patches())
         self._inputs, self._patch = inputs, source.architecture.tower.patch
         self._control = [*TextTokenizer(inputs).control_tokens, *inputs.media_marks]
         try:
@@ -43,7 +45,6 @@ class Processor:
             self._tokenizer = self._processor.tokenizer
         except (OSError, ValueError, ImportError, AttributeError) as error:
             raise NotComparable(str(error).strip().splitlines()[0]) from None
-        self._processor.chat_template = self._processor.chat_template or self._tokenizer.chat_template
 
     def __call__(
         self, record: Record, members: Mapping[str, Member], visuals: list[Visual]

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id
+from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id, write_safetensors
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
-from megatron_patch.models.conversion import write_huggingface
+from megatron_patch.models.conversion import huggingface_tensors, write_locator
+from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
 from megatron_patch.models.pretrained import own_files
@@ -53,14 +54,18 @@ def write_own_base(source: ModelSource, folder: Path, final: Path) -> Adapter:
         for rule in _frozen_rules(source)
         for name, tensor in _frozen_values(source, rule, source, source.architecture.decoder.vocab)
     )
-    write_huggingface(replace(source, adapter=None), folder / OWN_BASE, None if exact else "float32")
-    written = fingerprint(open_model(locate(str(folder / OWN_BASE), weights=True)), together=False)
+    plain, dtype = replace(source, adapter=None), None if exact else "float32"
+    (own := folder / OWN_BASE).mkdir()
+    write_safetensors(huggingface_tensors(plain, dtype, transformers_rules(source.mapping)), own)
+    write_locator(plain, own, dtype)
+    write_descriptions(source.location.files, own, source.patches)
+    written = fingerprint(open_model(locate(str(own), weights=True)), together=False)
     return replace(source.adapter, base=str(final.resolve() / OWN_BASE), revision=None, fingerprint=written)
 
 
 def _may_be_replaced(folder: Path) -> bool:
     """A run that goes on replaces its exports, and an adapter's own base with them."""
-    is_export = folder.name == "hf" and (folder.parent / "run.json").exists()
+    is_export = folder.name.partition(".")[0] == "hf" and (folder.parent / "run.json").exists()
     return is_export or (folder.name == OWN_BASE and is_adapter(folder.parent))
 
 

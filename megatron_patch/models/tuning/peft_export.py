@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.checkpoint.descriptions import copy_descriptions
 from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, write_tensor_file
 from megatron_patch.checkpoint.mapping import Rule
@@ -15,6 +14,8 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, remove_matching, staged_folder, write_json
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, write_locator
+from megatron_patch.models.export_files import write_descriptions
+from megatron_patch.models.provenance import write_provenance
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
 from megatron_patch.models.tuning.base import OWN_BASE, lasting_base, write_own_base
@@ -55,12 +56,13 @@ def write_adapter(
         metadata = {FINGERPRINT_KEY: adapter.fingerprint} if adapter.fingerprint else None
         write_tensor_file(named, folder / ADAPTER_FILE, metadata)
         write_locator(source, folder, dtype)
-        copy_descriptions(source.location.files, folder, source.patches)
+        write_descriptions(source.location.files, folder, source.patches)
         if keys := {key: value for key, value in read_json(folder / "config.json").items() if key in INPUT_KEYS}:
             write_json(folder / INPUT_FILE, keys)
         remove_matching(folder, BASE_FILES)
         origin = {"base_model_name_or_path": adapter.base, "revision": adapter.revision}
         write_json(folder / ADAPTER_CONFIG, settings | origin)
+        write_provenance(source, folder, adapter=True)
     if not lasting:
         print(
             f"note: the adapter holds a copy of its base, in {(final or destination) / OWN_BASE}, because PEFT could "

@@ -16,12 +16,13 @@ from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.probe import probe_samples
+from tests.models.tuning.folders import PATTERNS
 from tests.models.tuning.peers import peft_reference, write_peft_adapter
 from tests.support import read_tensors, train
 from tests.verification.test_parity import compare
 
 TP2_SP = "parallel.tensor=2 parallel.sequence=true"
-# No k_proj, and no gate_proj: Megatron fuses them with modules that are adapted.
+# No k_proj, and no gate_proj: Megatron fuses them with modules that are adapted. Ranks and alphas differ within one.
 TARGETS = r".*\.(q_proj|v_proj|o_proj|up_proj|down_proj|attn\.qkv|attn\.proj|merger\.mlp\.[02]|linear_fc[12])"
 
 
@@ -30,7 +31,7 @@ def adapters(noisy_models, tmp_path_factory):
     @functools.cache
     def adapter(family):
         base, folder = noisy_models(family, tie_word_embeddings=True), tmp_path_factory.mktemp("adapter")
-        write_peft_adapter(base, folder, target_modules=TARGETS, trainable_token_indices=[97, 258])
+        write_peft_adapter(base, folder, target_modules=TARGETS, trainable_token_indices=[97, 258], **PATTERNS)
         return base, folder
 
     return adapter
