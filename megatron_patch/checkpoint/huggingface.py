@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -61,7 +62,7 @@ def fetch(path: str, *, weights: bool, revision: str | None = None) -> Path:
 def _download(repository: str, revision: str | None, wanted: Iterable[str], unwanted: Iterable[str] = ()) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
+    patterns: dict[str, Any] = {"allow_patterns": list(wanted), "ignore_patterns": list(unwanted)}
     try:
         return Path(snapshot_download(repository, revision=revision, **patterns))
     except Exception as error:  # the hub's client has no common base class for HTTP, network and cache errors

@@ -69,7 +69,7 @@ def _digests_from_all_ranks(held: list[tuple[Rule, Weights]]) -> dict[str, str]:
 
 def _digests(held: list[tuple[Rule, Weights]]) -> dict[str, str]:
     """Files are mapped and hashed in place, by as many threads as torch loads them with."""
-    digests, pending = {}, []
+    digests, pending = dict[str, str](), []
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         for holder in dict.fromkeys(holder for _, holder in held):
             rules = [rule for rule, its in held if its is holder]

@@ -34,12 +34,13 @@ def lasting_base(source: ModelSource, named: str | None = None) -> Adapter | Non
                 f"--base {named} does not hold the weights that this adapter was trained on, as a Hugging Face model. "
                 "Leave --base out: the adapter then holds its own base if its first one is gone."
             )
-        base, revision = (named, folder.name) if is_hub_id(named) else (str(folder.resolve()), None)
-        adapter = replace(found, base=base, revision=revision)
-        return adapter if revision or not _may_be_replaced(folder.resolve()) else None
-    if not Path(adapter.base).is_absolute():  # on the hub, where a commit never changes
+        if is_hub_id(named):
+            return replace(found, base=named, revision=folder.name)
+        folder = folder.resolve()
+        return None if _may_be_replaced(folder) else replace(found, base=str(folder), revision=None)
+    if not (folder := Path(adapter.base)).is_absolute():  # on the hub, where a commit never changes
         return adapter
-    return None if _may_be_replaced(Path(adapter.base)) else _as_base(source, Path(adapter.base))
+    return None if _may_be_replaced(folder) else _as_base(source, folder)
 
 
 def write_own_base(source: ModelSource, folder: Path, final: Path) -> Adapter:

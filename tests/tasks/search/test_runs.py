@@ -21,6 +21,7 @@ from megatron_patch.files import read_json
 from megatron_patch.inference.boxes import iou
 from megatron_patch.inference.locating import load_locator
 from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.locator.heat import resize_heat
 from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import init_groups, patient_group
@@ -248,7 +249,17 @@ def test_damaged_owl_vit_sizes_are_refused(damage, owl, base, locators, tmp_path
         load_locator(str(stored.parent), torch.float32, CPU)
 
 
-def test_an_owl_vit_without_safetensors_is_refused_with_the_remedy(owl, base, search_shards, tmp_path):
-    bare = shutil.copytree(owl, tmp_path / "owl", ignore=shutil.ignore_patterns("*.safetensors"))
-    with pytest.raises(UserError, match="save_pretrained"):
-        train(base, search_shards, tmp_path / "run", f"train.task=search locator.encoder={bare}")
+def test_a_pickled_owl_vit_gives_the_same_locator(owl, base, tmp_path):
+    pickled = shutil.copytree(owl, tmp_path / "owl", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(read_tensors(owl), pickled / "pytorch_model.bin")
+    keys = [f"model.path={base}", *SMALL]
+    starts = [open_start(parse_config([*keys, f"locator.encoder={folder}"])) for folder in (owl, pickled)]
+    assert_same_tensors(*(dict(huggingface_tensors(start)) for start in starts))
+
+
+def test_an_adapter_with_its_own_base_merges_to_the_export(run, tmp_path):
+    with mock.patch("megatron_patch.models.tuning.peft_export.lasting_base", return_value=None):
+        api.convert(str(run), tmp_path / "adapter", adapter=True)
+    api.convert(str(tmp_path / "adapter"), tmp_path / "merged")
+    for part in ("", "locator"):
+        assert_same_tensors(read_tensors(tmp_path / "merged" / part), read_tensors(run / "hf" / part))
