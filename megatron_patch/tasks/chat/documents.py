@@ -10,11 +10,10 @@ from megatron_patch.data.skips import Skip
 from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.placeholders import Block, Placeholders, too_long
 from megatron_patch.tasks.chat.sample import TokenizedSample
-from megatron_patch.tasks.chat.tokens import Segment, TextTokenizer
+from megatron_patch.tasks.chat.tokens import Encoded, Segment, TextTokenizer
 
 type Entries = Sequence[ImageEntry | VideoEntry]
 type Plans = Callable[[Entries], Iterator[list[Visual]]]
-type Encoded = tuple[list[int], list[bool]]
 
 
 class DocumentTokenizer:
@@ -81,7 +80,7 @@ class DocumentTokenizer:
             raise too_long(length - visual.tokens + 2, visual.tokens, seq_length)
         return visual
 
-    def _block(self, visual: Visual) -> tuple[Block, list[int], int]:
+    def _block(self, visual: Visual) -> tuple[Block, Sequence[int], int]:
         """With its ids, and its length once the placeholders are repeated."""
         block = self._placeholders.block(visual, in_document=True)
         ids, _ = self._text.encode(block.segments, first=False)
@@ -91,12 +90,14 @@ class DocumentTokenizer:
         self, key: str, texts: list[Encoded], visuals: list[Visual]
     ) -> tuple[TokenizedSample, list[tuple[int, int]]]:
         """The whole document, and the range of tokens that each medium takes."""
-        ids, labelled = list(texts[0][0]), list(texts[0][1])
+        ids, labelled = texts[0][0][:], texts[0][1][:]
         blocks, ranges, done = [], [], len(ids)
         for visual, (text_ids, text_labelled) in zip(visuals, texts[1:], strict=True):
             block, block_ids, length = self._block(visual)
-            ids += block_ids + text_ids
-            labelled += [False] * len(block_ids) + text_labelled
+            ids.extend(block_ids)
+            labelled.frombytes(bytes(len(block_ids)))
+            ids += text_ids
+            labelled += text_labelled
             blocks.append(block)
             ranges.append((done, done + length))
             done += length + len(text_ids)

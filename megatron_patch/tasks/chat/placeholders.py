@@ -33,13 +33,14 @@ class Placeholders:
         segments = [Segment(self._control_tokens.get(piece, piece)) for piece in pieces]
         return Block(visual, segments, segments.count(Segment(self._inputs.placeholder_ids[visual.modality])))
 
-    def sample(self, key: str, ids: list[int], labelled: list[bool], blocks: Sequence[Block]) -> TokenizedSample:
+    def sample(self, key: str, ids: Sequence[int], labelled: Sequence[int], blocks: Sequence[Block]) -> TokenizedSample:
         short = np.array(ids, dtype=np.int32)
         places = np.flatnonzero(np.logical_or.reduce([short == each for each in self._inputs.placeholder_ids.values()]))
         runs = np.array([block.runs for block in blocks], dtype=np.int64)
         repeats = np.ones(len(short), dtype=np.int64)
         repeats[places] = np.repeat([block.visual.tokens // block.runs for block in blocks], runs)
-        starts = (np.cumsum(repeats) - repeats)[places[np.cumsum(runs) - runs]].tolist()
+        added = repeats[places] - 1
+        starts = (places + np.cumsum(added) - added)[np.cumsum(runs) - runs].tolist()
         return TokenizedSample(
             __key__=key,
             __restore_key__=(),
@@ -51,8 +52,9 @@ class Placeholders:
         )
 
 
-def too_long(text_tokens: int, media_tokens: int, seq_length: int) -> Skip:
+def too_long(text_tokens: int, media_tokens: int, seq_length: int, counted_in_part: bool = False) -> Skip:
+    text = f"at least {text_tokens}" if counted_in_part else text_tokens
     return Skip(
         "too_long",
-        f"it needs {text_tokens} tokens for text and {media_tokens} for media, and data.seq_length is {seq_length}",
+        f"it needs {text} tokens for text and {media_tokens} for media, and data.seq_length is {seq_length}",
     )

@@ -70,9 +70,10 @@ class ChatTemplate:
 
     def _lay_out(self, turns: tuple[MarkedTurn, ...], prompt: bool) -> _Layout:
         rendered = self._render(turns, prompt)
-        kept = [int(number) for number in re.findall(MARK.format("([0-9]+)"), rendered)]
+        written = [int(number) for number in re.findall(MARK.format("([0-9]+)"), rendered)]
+        kept = set(written)
         thoughts = {number for turn in turns for number in turn.thoughts}
-        if kept != [number for turn in turns for number in turn.marks if number not in thoughts or number in kept]:
+        if written != [number for turn in turns for number in turn.marks if number not in thoughts or number in kept]:
             raise UserError("the chat template drops, repeats or reorders some of its text")
         self._check_media(turns, rendered)
 
@@ -83,15 +84,15 @@ class ChatTemplate:
             items += self._items(rendered[done:start], False) + self._items(rendered[start:end], True)
             done = end
         items += self._items(rendered[done:], False)
-        return _Layout(items, stripped=sum(not set(turn.thoughts) <= set(kept) for turn in turns))
+        return _Layout(items, stripped=sum(not set(turn.thoughts) <= kept for turn in turns))
 
     def _answer_range(self, rendered: str, after: int, marks: list[int]) -> tuple[int, int]:
-        start = rendered.index(MARK.format(marks[0]))
+        start = rendered.index(MARK.format(marks[0]), after)
         header = self.generation_prompt.partition("<think>")[0]
         if header and (place := rendered.rfind(header, after, start)) >= 0:
             start = place + shared_length(rendered[place:start], self.generation_prompt)
         last = MARK.format(marks[-1])
-        end_token = self._splitter.search(rendered, rendered.index(last) + len(last))
+        end_token = self._splitter.search(rendered, rendered.index(last, after) + len(last))
         if end_token is None or end_token[0] not in self._control_tokens:
             raise UserError("the chat template ends an assistant turn without a special token to stop at")
         return start, end_token.end()
@@ -147,5 +148,6 @@ def _without_labels_around_media(items: list[Segment | _Gap | None]) -> list[Seg
     result: list[Segment | _Gap | None] = []
     for _, group in groupby(items, lambda item: isinstance(item, _Gap)):
         run = list(group)
-        result += [Segment(item.content) if None in run and isinstance(item, Segment) else item for item in run]
+        has_medium = None in run
+        result += [Segment(item.content) if has_medium and isinstance(item, Segment) else item for item in run]
     return result

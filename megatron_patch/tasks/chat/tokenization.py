@@ -17,6 +17,9 @@ from megatron_patch.tasks.chat.sample import TokenizedSample
 from megatron_patch.tasks.chat.template import ChatTemplate
 from megatron_patch.tasks.chat.tokens import Segment, TextTokenizer
 
+#: A text is counted this far beyond a row, so that the message can say how long a row would have to be.
+_COUNTED_BEYOND = 2**15
+
 
 class RecordTokenizer:
     def __init__(self, inputs: ChatInputs, seq_length: int, augment: bool = True) -> None:
@@ -68,14 +71,14 @@ class RecordTokenizer:
         self, key: str, record: Record, plans: Iterable[list[Visual]], room: int, prompt: bool
     ) -> TokenizedSample:
         """With the first plan that fits. The text is written anew for each, since boxes and timestamps follow it."""
-        encoded = None
+        encoded, enough = None, room + _COUNTED_BEYOND
         for step, visuals in enumerate(plans):
             if step == 0:
                 wanted = visuals
             blocks = [self._placeholders.block(visual) for visual in visuals]
             segments, counts = self._segments(record, blocks, prompt)
             if segments != encoded:
-                encoded, (ids, labelled) = segments, self._text.encode(segments)
+                encoded, (ids, labelled) = segments, self._text.encode(segments, enough=enough)
             text_tokens = len(ids) - sum(block.runs for block in blocks)
             media_tokens = sum(visual.tokens for visual in visuals)
             if text_tokens + media_tokens <= room:
@@ -83,7 +86,7 @@ class RecordTokenizer:
                 piece.shrunk = visuals != wanted
                 piece.counts = {name: count for name, count in counts.items() if count}
                 return piece
-        raise too_long(text_tokens + self._seq_length - room, media_tokens, self._seq_length)
+        raise too_long(text_tokens + self._seq_length - room, media_tokens, self._seq_length, len(ids) > enough)
 
     def _segments(self, record: Record, blocks: list[Block], prompt: bool) -> tuple[list[Segment], dict[str, int]]:
         images = [block.visual for block in blocks if block.visual.modality == "image"]

@@ -1,14 +1,19 @@
 """Text to token ids, in which users' text can never produce a control token."""
 
 import json
+import math
+from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
 from megatron_patch.data.skips import Skip
 from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.tasks.chat.windows import encode_in_windows
+
+type Encoded = tuple[array[int], array[int]]  #: ids, and whether each is labelled
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,25 @@ class TextTokenizer:
         added = tokenizer.added_tokens_decoder
         self._eat_before = {token_id for token_id in self._control_ids if added[token_id].lstrip}
         self._eat_after = {token_id for token_id in self._control_ids if added[token_id].rstrip}
-        self._start_ids = list(inputs.start_ids)
+        self._start_ids = array("i", inputs.start_ids)
 
-    def encode(self, segments: Sequence[Segment], first: bool = True) -> tuple[list[int], list[bool]]:
-        """Ids, and whether each is labelled. `first` says that they begin a sample.
+    def encode(self, segments: Sequence[Segment], first: bool = True, enough: float = math.inf) -> Encoded:
+        """`first` says that they begin a sample. The result may be cut short once it is longer than `enough`.
 
         Neighbouring texts are tokenised as one, as they are at inference. A token across two is labelled if one is.
         """
-        ids: list[int] = []
-        labelled: list[bool] = []
-        text = ""
+        ids, labelled = array("i"), array("b")
+        for more_ids, more_labelled in self._stretches(segments, first):
+            ids.extend(more_ids)
+            labelled.extend(more_labelled)
+            if len(ids) > enough:
+                break
+        if first and ids[: len(self._start_ids)] != self._start_ids:
+            return self._start_ids + ids, array("b", bytes(len(self._start_ids))) + labelled
+        return ids, labelled
+
+    def _stretches(self, segments: Sequence[Segment], first: bool) -> Iterator[tuple[list[int], list[bool]]]:
+        text, token_before = "", None
         spans: list[tuple[int, int]] = []  # the labelled characters of `text`
         for segment in (*segments, None):
             if segment is not None and isinstance(segment.content, str):
@@ -61,37 +75,32 @@ class TextTokenizer:
                 text += segment.content
                 continue
             if text:
-                start = len(text) - len(text.lstrip()) if ids and ids[-1] in self._eat_after else 0
+                start = len(text) - len(text.lstrip()) if token_before in self._eat_after else 0
                 end = len(text.rstrip()) if segment and segment.content in self._eat_before else len(text)
-                tokenizer = self._first if first and not ids else self._later
+                tokenizer = self._first if first and token_before is None else self._later
                 moved = [(left - start, right - start) for left, right in spans]
-                text_ids, text_labelled = self._encode_text(tokenizer, text[start:end], moved)
-                ids += text_ids
-                labelled += text_labelled
+                yield from self._encode_text(tokenizer, text[start:end], moved)
                 text, spans = "", []
             if segment is not None:
-                ids.append(int(segment.content))
-                labelled.append(segment.labelled)
-        if first and ids[: len(self._start_ids)] != self._start_ids:
-            return self._start_ids + ids, [False] * len(self._start_ids) + labelled
-        return ids, labelled
+                token_before = int(segment.content)
+                yield [token_before], [segment.labelled]
 
     def _encode_text(
         self, tokenizer: Tokenizer, text: str, spans: list[tuple[int, int]]
-    ) -> tuple[list[int], list[bool]]:
+    ) -> Iterator[tuple[list[int], list[bool]]]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise Skip("bad_text", "its text holds half of a surrogate pair") from None
-        encoding = tokenizer.encode(text, add_special_tokens=False)
-        ids = encoding.ids
-        if not self._control_ids.isdisjoint(ids):
-            raise Skip("bad_text", "the tokenizer can only write its text with a control token")
-        if not spans or spans == [(0, len(text))]:
-            return ids, [bool(spans)] * len(ids)
         # A token can only be labelled by the first span that ends after its start.
         firsts, lasts = [*(first for first, _ in spans), len(text)], [last for _, last in spans]
-        return ids, [firsts[bisect_right(lasts, start)] < end for start, end in encoding.offsets]
+        for ids, offsets in encode_in_windows(tokenizer, self._later, text):
+            if not self._control_ids.isdisjoint(ids):
+                raise Skip("bad_text", "the tokenizer can only write its text with a control token")
+            if not spans or spans == [(0, len(text))]:
+                yield ids, [bool(spans)] * len(ids)
+            else:
+                yield ids, [firsts[bisect_right(lasts, start)] < end for start, end in offsets]
 
 
 def _spelling_out(settings: str) -> Tokenizer:
