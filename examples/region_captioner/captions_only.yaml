@@ -6,6 +6,7 @@ regions:
   mixer_layers: 12
   caption_tokens: 8
   per_image: 16
+  max_tokens: 18
   jitter: true
 train:
   steps: 200000

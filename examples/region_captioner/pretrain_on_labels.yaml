@@ -7,6 +7,7 @@ regions:
   caption_tokens: 8
   task: caption  # the second stage then goes on with the same task tokens
   per_image: 16
+  max_tokens: 18
   jitter: true
 train:
   steps: 100000

@@ -3,6 +3,7 @@ model:
   path: runs/regions_on_labels/hf
 regions:
   per_image: 16
+  max_tokens: 18
   jitter: true
 train:
   steps: 100000

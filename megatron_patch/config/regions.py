@@ -11,6 +11,9 @@ SamTokens = Literal["output", "input"]
 Projector = Literal["linear", "mlp"]
 ProjectorNorm = Literal["none", "pre_norm", "post_norm"]
 
+#: How far a model that was trained without `max_tokens` writes by default.
+UNCUT_CAPTION_TOKENS = 256
+
 
 @dataclass
 class RegionsConfig:
@@ -28,7 +31,7 @@ class RegionsConfig:
 
     task: Literal["caption", "recognition"] | None = None  #: None takes each sample's own
     per_image: Count = 64  #: the most regions of an image in one training step
-    max_tokens: Count = 18  #: of a caption, without its end token
+    max_tokens: Count | None = None  #: of a caption, without its end token; None is as many as fit the context
     label_smoothing: Fraction = 0.1
     jitter: bool = False
     min_scale: Positive = 0.1
@@ -46,3 +49,7 @@ class RegionsConfig:
             raise UserError(
                 "With regions.jitter no image comes twice, so none can be cached. Set regions.cached_images=0."
             )
+
+
+#: What early releases wrote into the config.yaml of every run, whatever its task.
+EARLY_DEFAULTS = RegionsConfig(max_tokens=18)

@@ -7,7 +7,7 @@ from typing import ClassVar
 from megatron_patch.data.media.pixels import to_pillow
 from megatron_patch.data.record import Record
 from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Run, Shape, as_jpeg, resizing, shares
-from megatron_patch.tasks.regions.encoder import RegionEncoder, RegionSample
+from megatron_patch.tasks.regions.encoder import RegionEncoder, RegionSample, ShownRegion
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,15 @@ class RegionViewer:
         ]
         runs = []
         for number, region in enumerate(piece.regions[:SHAPES_SHOWN], 1):
-            runs += [Run("\n" * (number > 1) + f"{number}. ", 0, False, "text"), *self._runs(region.ids)]
+            runs += [Run("\n" * (number > 1) + f"{number}. ", 0, False, "text"), *self._runs(region)]
         regions = f"{len(piece.regions)} of {len(record.regions)} regions for {piece.task}"
         return RowView(
             f"{regions}, {piece.length:,} tokens trained", runs, [Figure([as_jpeg(picture)], caption, shapes)]
         )
 
-    def _runs(self, ids: tuple[int, ...]) -> list[Run]:
+    def _runs(self, region: ShownRegion) -> list[Run]:
         decode = self.encoder.tokenizer.decode
-        parts = {"text": ids[:-1], "control": ids[-1:]}
+        parts = {"text": region.ids} if region.cut else {"text": region.ids[:-1], "control": region.ids[-1:]}
         return [
             Run(decode(own, clean_up_tokenization_spaces=False), len(own), True, kind) for kind, own in parts.items()
         ]

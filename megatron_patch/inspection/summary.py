@@ -16,7 +16,7 @@ _COUNTED = {
     "regions": "regions shown",
     "boxes_clipped": "boxes clipped by the crop",
     "boxes_dropped": "boxes outside the crop",
-    "captions_cut": "texts cut to regions.max_tokens",
+    "captions_cut": "texts cut to regions.max_tokens or to the context",
     "boxes_over_limit": "boxes beyond locator.max_boxes",
 }
 

@@ -1,5 +1,7 @@
 """Chooses the task's encoder from the model, as training does."""
 
+from dataclasses import replace
+
 from megatron_patch.config.schema import Config
 from megatron_patch.inspection.chat import ChatViewer
 from megatron_patch.inspection.views import Viewer
@@ -31,8 +33,10 @@ def open_viewer(config: Config, training: bool) -> Viewer:
 def _region_viewer(location: Location, config: Config, training: bool) -> Viewer:
     from megatron_patch.inspection.regions import RegionViewer
     from megatron_patch.models.region_captioner.config import read_config, read_tokenizer
+    from megatron_patch.tasks.regions.checks import caption_room
     from megatron_patch.tasks.regions.encoder import RegionEncoder
 
     model = read_config(location.files)
     tokenizer = read_tokenizer(location.files, model.text_config)
-    return RegionViewer(RegionEncoder(tokenizer, model.image_size, config.regions, training=training))
+    regions = replace(config.regions, max_tokens=caption_room(model, config))
+    return RegionViewer(RegionEncoder(tokenizer, model.image_size, regions, training=training))

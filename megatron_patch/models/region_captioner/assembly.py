@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
+from megatron_patch.config.regions import UNCUT_CAPTION_TOKENS
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
@@ -39,10 +40,11 @@ def assemble(config: Config) -> ModelSource:
         **_sam_tensors(SafetensorsFolder(fetch(vision, weights=True)), sam_config),
         **_language_tensors(SafetensorsFolder(fetch(language, weights=True)), text_config),
     }
+    room = text_config.max_position_embeddings - design.prefix_length
     described = {
         "model_type": MODEL_TYPE,
         "design": asdict(design),
-        "max_caption_tokens": config.regions.max_tokens,
+        "max_caption_tokens": config.regions.max_tokens or min(room, UNCUT_CAPTION_TOKENS),
         "tie_word_embeddings": text_config.tie_word_embeddings,
         "sam_config": _as_json(sam_config),
         "text_config": _as_json(text_config),

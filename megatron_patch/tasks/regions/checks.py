@@ -35,7 +35,7 @@ def check_run(source: ModelSource, model: CaptionerConfig, config: Config) -> No
         if key not in _DATA_KEYS and value != defaults[key]:
             raise UserError(f"data.{key} does not apply to region captioning. Remove the key.")
     _check_design(model, config)
-    _check_length(model, config)
+    caption_room(model, config)
     if config.regions.cached_images:
         backbone = "tower.encoder." if model.encoder_config else "tower.sam.vision_encoder."
         if any(key.startswith(backbone) for key in plan_tuning(source, config).trained):
@@ -51,15 +51,19 @@ def _check_design(model: CaptionerConfig, config: Config) -> None:
             raise UserError(f"regions.{key}={value}, but the model was built with {stored}. {remedy}")
 
 
-def _check_length(model: CaptionerConfig, config: Config) -> None:
+def caption_room(model: CaptionerConfig, config: Config) -> int:
+    """The most tokens of a caption that are trained."""
     prefix, most = model.design.prefix_length, config.regions.max_tokens
     limits = {
         "data.seq_length": config.data.seq_length,
         "the model's context": model.text_config.max_position_embeddings,
     }
     for name, limit in limits.items():
-        if prefix + most > limit:
+        if most is None and prefix >= limit:
+            raise UserError(f"A prefix of {prefix} tokens leaves no room for a caption in {name} of {limit}.")
+        if most and prefix + most > limit:
             raise UserError(
                 f"A prefix of {prefix} tokens and regions.max_tokens={most} exceed {name} of {limit}. "
                 "Lower regions.max_tokens."
             )
+    return most or min(limits.values()) - prefix

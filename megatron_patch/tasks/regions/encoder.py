@@ -19,6 +19,7 @@ from megatron_patch.tasks.regions.view import View, clip_box, jittered_view, pla
 
 #: A crop that holds none of the boxes is drawn again, or data with one box to an image would lose many of its samples.
 JITTER_DRAWS = 8
+_LONG_PHRASE = 2**16  # characters
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class ShownRegion:
     id: str
     box: Corners  #: in the pixels of SAM's input
     phrase: str
-    ids: tuple[int, ...]  #: the phrase's tokens, and the end token
+    ids: tuple[int, ...]  #: the phrase's tokens, and the end token unless it is cut
     clipped: bool
     cut: bool  #: whether `ids` hold only the start of the phrase
 
@@ -100,9 +101,13 @@ class RegionEncoder:
 
     def _show(self, region: Region, box: Corners, view: View, rng: random.Random) -> ShownRegion:
         phrase = rng.choice(region.phrases) if self.training else region.phrases[0]
-        ids, end, most = self._token_ids(phrase), self.tokenizer.eos_token_id, self.config.max_tokens
+        ids, most = self._token_ids(phrase[:_LONG_PHRASE]), self.config.max_tokens or math.inf
+        if len(phrase) > _LONG_PHRASE and len(ids) < 2 * most:  # or else its start alone is cut, far from its edge
+            ids = self._token_ids(phrase)
+        cut = len(ids) > most
+        trained = ids[: self.config.max_tokens] if cut else [*ids, self.tokenizer.eos_token_id]
         clipped = not all(math.isclose(a, b, abs_tol=1e-6) for a, b in zip(box, view.box(region.box), strict=True))
-        return ShownRegion(region.id, box, phrase, (*ids[:most], end), clipped, len(ids) > most)
+        return ShownRegion(region.id, box, phrase, tuple(trained), clipped, cut)
 
     def _token_ids(self, phrase: str) -> list[int]:
         """With the start token, if the tokenizer adds one. A phrase that spells a special token stays text."""

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
+from megatron_patch.config.regions import UNCUT_CAPTION_TOKENS
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.exchange import between_loaders
@@ -21,7 +22,7 @@ from megatron_patch.models.region_captioner.model import RECOMPUTED_REGIONS, Pro
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import MicroBatch, Task
-from megatron_patch.tasks.regions.checks import check_run
+from megatron_patch.tasks.regions.checks import caption_room, check_run
 from megatron_patch.tasks.regions.encoder import RegionBatch, RegionEncoder, RegionSample
 from megatron_patch.tasks.validation import validation_loaders
 
@@ -95,10 +96,12 @@ class RegionTask(Task):
         return model(rank_share(description.run, groups), micro_batch.pixels.get("images"), description.prompts)
 
     def export_patches(self) -> Patches:
-        return {"config.json": {"max_caption_tokens": self.config.regions.max_tokens}}
+        most = self.config.regions.max_tokens or min(caption_room(self.model, self.config), UNCUT_CAPTION_TOKENS)
+        return {"config.json": {"max_caption_tokens": most}}
 
     def _encoder(self, training: bool) -> RegionEncoder:
-        return RegionEncoder(self.tokenizer, self.model.image_size, self.config.regions, training=training)
+        regions = replace(self.config.regions, max_tokens=caption_room(self.model, self.config))
+        return RegionEncoder(self.tokenizer, self.model.image_size, regions, training=training)
 
     def _kept_values(self, regions: int) -> int:
         own = math.ceil(regions / self.config.parallel.tensor)

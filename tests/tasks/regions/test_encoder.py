@@ -92,3 +92,19 @@ def test_training_samples_regions_and_phrases_and_evaluation_takes_all_in_order(
     assert [region.phrase for region in sample.regions] == list(OBJECTS)
     assert sample.view.resized == (85, SIDE) and sample.task == "caption"
     assert sample.counts == {"regions": 3, "captions_cut": 1}  # the tokenizer spells out green
+    end = sampling.tokenizer.eos_token_id
+    assert [(region.cut, end in region.ids) for region in sample.regions] == [(0, 1), (1, 0), (0, 1)]
+    assert len(sample.regions[1].ids) == 4
+
+
+def test_a_caption_is_whole_by_default_and_a_huge_one_is_cut_like_any_other(tmp_path):
+    phrases = ["green " * 10, "green " * 20_000]
+    record = sharded(tmp_path, [{"box": OBJECTS["red"], "phrases": [phrase]} for phrase in phrases])[0]
+    whole, cutting = encoder(False), encoder(False, max_tokens=18)
+    wanted = [whole.tokenizer(phrase)["input_ids"] for phrase in (region.phrases[0] for region in record.regions)]
+    assert len(wanted[0]) > 18
+    for each, end in ((whole, [whole.tokenizer.eos_token_id]), (cutting, [])):
+        (sample,) = each.tokenize("a", record, random.Random(0))
+        assert [list(region.ids) for region in sample.regions] == [
+            ids[: each.config.max_tokens] + end for ids in wanted
+        ]
