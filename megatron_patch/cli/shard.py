@@ -1,7 +1,5 @@
 """`megatron-patch shard`."""
 
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -36,21 +34,16 @@ def shard(
     from megatron_patch.data.shards.report import REJECTED_NAME
     from megatron_patch.data.shards.write import write_dataset
 
-    # Schedulers stop a job with SIGTERM. Exiting by an exception removes the unfinished shards.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        report = write_dataset(
-            inputs,
-            out,
-            val_fraction=val_fraction,
-            media_roots=media_root or (),
-            max_rejected=max_rejected,
-            workers=workers,
-            split=split,
-            as_regions=kind == "regions",
-            region_task=task,
-        )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    report = write_dataset(
+        inputs,
+        out,
+        val_fraction=val_fraction,
+        media_roots=media_root or (),
+        max_rejected=max_rejected,
+        workers=workers,
+        split=split,
+        as_regions=kind == "regions",
+        region_task=task,
+    )
     typer.echo(report.summary())
     typer.echo(f"Wrote {out}." + (f" {out / REJECTED_NAME} lists the rejected rows." if report.rejected else ""))

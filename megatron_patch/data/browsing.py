@@ -105,7 +105,7 @@ class AnnotationSamples:
             raise UserError(f"data.resampling is for a meta file or its shards, which {name} is not. Remove the key.")
         self._name, self._sources, self._resampling = name, sources, resampling
         self._part_names = [source.listed_as or name for source in sources]
-        self._make = SampleMaker.of(sources, media_roots, needs_answers=needs_answers)
+        self._make = SampleMaker(sources, media_roots, needs_answers=needs_answers)
         self.parts = {part: Part() for part in self._part_names}
 
     def choose(self, limit: int | None) -> Iterator[Task]:

@@ -97,7 +97,7 @@ def _change(config: DataConfig, shards: Path, before: Stamp, is_gone: bool) -> s
         changed = changed_in_list(shards, was_in, was_in if is_gone else _absolute(source).parent)
     elif not is_gone:
         sources = open_sources([source], ())
-        changed = changed_in_rows(shards, sources, SampleMaker.of(sources, ()))
+        changed = changed_in_rows(shards, sources, SampleMaker(sources, ()))
     return f"{changed} changed since {source} was sharded" if changed else None
 
 
@@ -123,7 +123,7 @@ def _is_vacant(shards: Path) -> bool:
 
 
 def _names_the_same(path: str, before: Stamp) -> bool:
-    return path == before["path"] or _absolute(Path(path)) == _absolute(Path(before.get("file", before["path"])))
+    return path == before["path"] or _absolute(Path(path)) == _absolute(Path(before.get("file") or before["path"]))
 
 
 def _absolute(file: Path) -> Path:

@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image
 
+from megatron_patch.data.datasets.foreign import EitherReading
 from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Box, Point, Record, Reference
@@ -42,6 +43,13 @@ class ChatViewer:
         return RowView(caption, self._runs(piece), self.figures(piece, record, members))
 
     def figures(self, piece: TokenizedSample, record: Record, members: Mapping[str, bytes]) -> list[Figure]:
+        if isinstance(members, EitherReading):
+            readings = {"false": dict(members), "true": members.swapped()}
+            return [
+                replace(figure, caption=f"data.swap_red_blue={value}: {figure.caption}")
+                for value, reading in readings.items()
+                for figure in self.figures(piece, record, reading)
+            ]
         figures = []
         for _, visual in piece.spans[:_VISUALS_SHOWN]:
             if visual.modality == "video":

@@ -24,7 +24,8 @@ def open_samples(config: DataConfig, split: str, media_roots: Sequence[Path]) ->
     if not is_annotation_file(data):
         if media_roots:
             raise UserError(f"--media-root is for an annotation file, and {data} is none. Leave it out.")
-        return DatasetSamples(require_dataset(data, split, config.swap_red_blue, resampling=config.resampling))
+        dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling, to_inspect=True)
+        return DatasetSamples(dataset)
     if split != "train":
         raise UserError(f"{data} is an annotation file, which is inspected whole. Leave out --split.")
     return AnnotationSamples(Path(data), media_roots, config.resampling)

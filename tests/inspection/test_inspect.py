@@ -17,7 +17,7 @@ from megatron_patch.models.locate import locate
 from megatron_patch.models.start import open_start
 from megatron_patch.models.tuning.peft_export import write_adapter
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from tests.data.datasets.building import captions, metadataset, write_tar
+from tests.data.datasets.building import captions, metadataset, pai_sample, write_tar
 from tests.data.samples import encoded, exchange, picture, shard, tiny_folder, write_video
 from tests.inspection.pages import MARKUP, Page, write_rows
 
@@ -79,6 +79,15 @@ def test_a_blend_with_media_that_only_decoding_shows_to_be_bad(inspect, tmp_path
     assert "12.5% of what the blend draws" in summary
     assert "bad_media (1): small row 2 (id a.tar/cut): a file is a damaged image" in summary
     assert "Dropped as bad_media" in Page(tmp_path / "inspect.html").text
+
+
+def test_pais_shards_are_shown_in_both_readings_until_the_key_is_set(inspect, tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"x": pai_sample()})
+    for keys, strongest in (("", [2, 0]), ("data.swap_red_blue=true", [0])):
+        inspect(tar, f"--out page.html --overwrite {keys}")
+        page = Page(tmp_path / "page.html")
+        assert [(pixel := image.getpixel((9, 9))).index(max(pixel)) for image in page.images] == strongest
+        assert re.findall(r"data\.swap_red_blue=(\w+):", page.text) == ([] if keys else ["false", "true"])
 
 
 def test_videos_and_long_documents(inspect, tmp_path):

@@ -23,7 +23,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def members(self, index: int) -> Mapping[str, bytes]:
-        """The media files that the record names."""
+        """The media files that the record names. Raises MediaError if they are damaged."""
 
     @abstractmethod
     def fingerprint(self) -> str:

@@ -1,6 +1,6 @@
 """The metadata of an Energon dataset, read as data: no module that it names is imported, and no script is run."""
 
-import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,11 +10,9 @@ from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_fiel
 from megatron_patch.data.datasets.storage import as_mapping, expand_braces, read_description, require_known_keys
 from megatron_patch.data.datasets.stored import Shard, Stored
 from megatron_patch.data.datasets.tar_files import TarFiles
-from megatron_patch.data.energon.internals import EPath
+from megatron_patch.data.energon.internals import EPath, ShardInfo
 from megatron_patch.data.shards.format import MARKER_NAME, listed_parts, read_marker
 from megatron_patch.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 META = ".nv-meta"
 _CLASS_KEYS = ("__module__", "__class__")
@@ -38,9 +36,23 @@ def energon_split(root: EPath, split: str, dataset_config: str | None, split_con
     if dataset_config:
         raise UserError(f"`dataset_config` cannot be honoured for {root}, whose shards describe themselves. Remove it.")
     try:
-        return replace(stored, parts=listed_parts(marker, split, sum(shard.count for shard in shards)))
+        parts = listed_parts(marker, split, sum(shard.count for shard in shards))
+        return replace(stored, shards=with_checksums(shards, marker), parts=parts)
     except (TypeError, ValueError, AttributeError) as error:
         raise UserError(f"The metadata of {root} is damaged or was edited: {error}. {_AGAIN}") from None
+
+
+def with_checksums(shards: Sequence[Shard], marker: Mapping[str, Any]) -> list[Shard]:
+    return [replace(shard, checksum=marker.get("checksums", {}).get(shard.name)) for shard in shards]
+
+
+def require_samples(shards: Sequence[Shard | ShardInfo]) -> None:
+    for shard in shards:
+        if shard.count == 0:
+            raise UserError(
+                f"Energon found no samples in {shard.path}, as happens when a tar is damaged. Replace it and prepare "
+                f"the dataset again, or list {shard.name} under `exclude` in {META}/split.yaml."
+            )
 
 
 def _shards(root: EPath, split: str, split_config: str | None) -> tuple[list[Shard], frozenset[str]]:
@@ -58,9 +70,7 @@ def _shards(root: EPath, split: str, split_config: str | None) -> tuple[list[Sha
     except (UserError, KeyError, TypeError, ValueError, AttributeError) as error:
         cause = str(error) if isinstance(error, UserError) else repr(error)
         raise UserError(f"The metadata of {root} is damaged: {cause.rstrip('.')}. {_AGAIN}") from None
-    for shard in shards:
-        if shard.count == 0:
-            logger.warning("Energon found no samples in %s, as happens when a tar is damaged.", shard.path)
+    require_samples(shards)
     return shards, excluded - counts.keys()
 
 

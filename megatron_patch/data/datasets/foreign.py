@@ -33,12 +33,12 @@ _KEEPS_SIDES = (None, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_
 class ForeignFormat:
     read: ReadSample
     settings: str  #: whatever decides how `read` reads
-    swap_red_blue: bool = False
+    swap_red_blue: bool | None = False  #: None is for looking at both readings
     record_files = None
 
     @property
     def identity(self) -> str:
-        return f"{self.settings}/{self.swap_red_blue}"
+        return f"{self.settings}/{bool(self.swap_red_blue)}"
 
     def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
         with skipping(origin[0]):
@@ -47,6 +47,8 @@ class ForeignFormat:
     def members(self, key: str, files: Files) -> Files:
         members: dict[str, bytes] = {}
         _name_media(_as_one(self.read(key, files)), members)
+        if self.swap_red_blue is None:
+            return EitherReading(members)
         return _Swapped(members) if self.swap_red_blue else members
 
     def _record(self, draft: Draft, origin: tuple[str, str, int]) -> Record:
@@ -117,6 +119,13 @@ def _measured(name: str, data: bytes) -> tuple[ImageEntry, Rotation]:
         rotation = upright_turn(image)
         width, height = image.size if rotation in _KEEPS_SIDES else (image.height, image.width)
         return ImageEntry(name, width, height), rotation
+
+
+class EitherReading(dict[str, bytes]):
+    """Media as they are stored, of which nobody has said whether red and blue are swapped."""
+
+    def swapped(self) -> Files:
+        return _Swapped(self)
 
 
 class _Swapped(Mapping[str, bytes]):

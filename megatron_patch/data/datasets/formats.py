@@ -1,7 +1,6 @@
 """Which format reads a dataset's samples, under our loader and under Energon's."""
 
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,18 +13,16 @@ from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 SWAP = "swap_red_blue"
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-def format_of(stored: Stored, swap_red_blue: bool) -> SampleFormat:
+def format_of(stored: Stored, swap_red_blue: bool | None) -> SampleFormat:
     return ForeignFormat(stored.read, stored.settings, swap_red_blue) if stored.read else _OwnFormat()
 
 
-def swaps_red_blue(root: object, is_pai: bool, subflavors: Mapping[str, Any], default: bool | None) -> bool:
-    """`default` is the key, over which a subflavor wins."""
+def swaps_red_blue(root: object, is_pai: bool, subflavors: Mapping[str, Any], default: bool | None) -> bool | None:
+    """`default` is the key, over which a subflavor wins. None if it matters and neither says."""
     swap = default if is_pai else False
     if SWAP in subflavors:
         swap = _BOOLEANS.get(str(subflavors[SWAP]).lower())
@@ -33,14 +30,15 @@ def swaps_red_blue(root: object, is_pai: bool, subflavors: Mapping[str, Any], de
             raise UserError(f"The subflavor {SWAP} of {root} is {subflavors[SWAP]!r}. Give true or false.")
         if swap and not is_pai:
             raise UserError(f"{SWAP} is for Pai-Megatron-Patch's shards, and {root} has none. Remove it.")
-    if swap is None:
-        logger.warning(
-            "%s is read as stored, but Pai-Megatron-Patch's converter swaps red and blue. Look at it with "
-            "`megatron-patch inspect`, and set data.%s, or the subflavor of that name, to true or false.",
-            root,
-            SWAP,
-        )
-    return bool(swap)
+    return swap
+
+
+def colours_unknown(root: object) -> UserError:
+    return UserError(
+        f"{root} has Pai-Megatron-Patch's format, whose converter swaps red and blue, and nothing says whether these "
+        f"images went through it. `megatron-patch inspect` shows both readings. Set data.{SWAP}, or the subflavor of "
+        "that name, to true or false."
+    )
 
 
 def nothing_to_swap(data: object) -> UserError:

@@ -10,7 +10,7 @@ from pathlib import Path
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.blend import RepeatedBlend, Subset, WeightedBlend
 from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset
-from megatron_patch.data.datasets.formats import SWAP, format_of, nothing_to_swap, swaps_red_blue
+from megatron_patch.data.datasets.formats import SWAP, colours_unknown, format_of, nothing_to_swap, swaps_red_blue
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
 from megatron_patch.data.datasets.raw import find_tars
 from megatron_patch.data.datasets.storage import resolve
@@ -27,9 +27,14 @@ _PROBED_SAMPLES = 32
 
 
 def require_dataset(
-    data: str | Path, split: str, swap_red_blue: bool | None = None, *, resampling: bool = False
+    data: str | Path,
+    split: str,
+    swap_red_blue: bool | None = None,
+    *,
+    resampling: bool = False,
+    to_inspect: bool = False,
 ) -> Dataset:
-    dataset = open_dataset(data, split, swap_red_blue, resampling=resampling)
+    dataset = open_dataset(data, split, swap_red_blue, resampling=resampling, to_inspect=to_inspect)
     if dataset is None:
         remedy = "Shard it with --val-fraction."
         if split != "val":
@@ -39,9 +44,17 @@ def require_dataset(
 
 
 def open_dataset(
-    data: str | Path, split: str, swap_red_blue: bool | None = None, *, resampling: bool = False
+    data: str | Path,
+    split: str,
+    swap_red_blue: bool | None = None,
+    *,
+    resampling: bool = False,
+    to_inspect: bool = False,
 ) -> Dataset | None:
-    """None if the split is empty. `swap_red_blue` is for those of Pai-Megatron-Patch's shards that do not say."""
+    """None if the split is empty. `swap_red_blue` is for those of Pai-Megatron-Patch's shards that do not say.
+
+    Without it they are refused, unless they are opened `to_inspect`.
+    """
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
     path = resolve(data)
@@ -57,7 +70,7 @@ def open_dataset(
                     f"data.resampling is for a meta file or its shards, which {data} is not. "
                     "Remove the key; a metadataset takes a `weight` for each dataset."
                 )
-            dataset = _open(stored, entry, swap_red_blue, resampling)
+            dataset = _open(stored, entry, swap_red_blue, resampling, to_inspect)
         except UserError as error:
             raise UserError(f"{entry.where}: {error}" if entry.where else str(error)) from None
         if dataset is None:
@@ -92,7 +105,9 @@ def _find(entry: Entry) -> Stored:
     return tars.stored(entry.split)
 
 
-def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: bool) -> Dataset | None:
+def _open(
+    stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: bool, to_inspect: bool
+) -> Dataset | None:
     if not any(shard.count for shard in stored.shards):
         if entry.where:
             raise UserError(f"{entry.path} has no samples in its {entry.split} split. Set `split_part`, or remove it.")
@@ -100,7 +115,11 @@ def _open(stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: 
     subflavors = {**stored.subflavors, **entry.subflavors}
     if others := sorted(subflavors.keys() - {SWAP}):
         logger.warning("The subflavors %s of %s have no effect.", ", ".join(others), stored.root)
-    tars = TarDataset(stored, format_of(stored, swaps_red_blue(stored.root, stored.is_pai, subflavors, swap_red_blue)))
+    if (swap := swaps_red_blue(stored.root, stored.is_pai, subflavors, swap_red_blue)) is None:
+        if not to_inspect:
+            raise colours_unknown(stored.root)
+        logger.warning("The page shows %s in both readings. To train on it, set data.%s.", stored.root, SWAP)
+    tars = TarDataset(stored, format_of(stored, swap))
     if stored.read:
         _require_readable(tars, stored)
     if entry.subset is None:

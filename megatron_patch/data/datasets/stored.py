@@ -15,6 +15,7 @@ class Shard:
     path: EPath
     indexed_as: EPath  #: the offsets are in this path plus ".idx"; it is `path`, unless they are kept elsewhere
     count: int
+    checksum: int | None = None  #: of the file with its samples' checksums, if it has one
 
 
 @dataclass(frozen=True)

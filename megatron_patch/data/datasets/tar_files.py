@@ -1,14 +1,13 @@
 """The files of WebDataset samples, read through Energon's index."""
 
 import os
-import struct
-import tarfile
 import threading
 import weakref
 from collections.abc import Callable
 
+from megatron_patch.data.datasets.integrity import ShardWatch
 from megatron_patch.data.datasets.stored import Stored
-from megatron_patch.data.energon.internals import ShardInfo, TarIndexReader, TarReader
+from megatron_patch.data.energon.internals import READ_ERRORS, ShardInfo, TarIndexReader, TarReader
 from megatron_patch.errors import UserError
 
 _OPEN_SHARDS = 16
@@ -28,6 +27,7 @@ class TarFiles:
         self.samples = sum(shard.count for shard in stored.shards)
         self._root = stored.root
         self._shards = [shard for shard in stored.shards if shard.count]
+        self._watch = ShardWatch({shard.name: shard.path for shard in self._shards})
         self._local = threading.local()
 
     def read(self, index: int, wanted: Callable[[str, int], bool]) -> tuple[str, str, dict[str, bytes]]:
@@ -36,8 +36,10 @@ class TarFiles:
         reader.choose(wanted)
         try:
             sample = reader[index]
-        except (OSError, ValueError, TypeError, IndexError, struct.error, tarfile.TarError) as error:
-            raise self._unreadable(error) from None
+        except READ_ERRORS as error:
+            self._watch.check_all()
+            raise unreadable(self._root, error) from None
+        self._watch.check(sample["__shard__"])
         files = {name: content for name, content in sample.items() if isinstance(content, bytes)}
         return sample["__shard__"], sample["__key__"], files
 
@@ -61,16 +63,16 @@ class TarFiles:
                 with TarIndexReader(shard.indexed_as) as offsets:
                     whole = len(offsets) == shard.count + 1 and offsets[shard.count] <= shard.path.size()
             except OSError as error:
-                raise self._unreadable(error) from None
+                raise unreadable(self._root, error) from None
             if not whole:
-                raise self._unreadable(f"{shard.name} does not match its index")
+                raise unreadable(self._root, f"{shard.name} does not match its index")
 
     def sizes(self) -> list[tuple[int, int]]:
         """Each shard's samples and bytes."""
         try:
             return [(shard.count, shard.path.size()) for shard in self._shards]
         except OSError as error:
-            raise self._unreadable(error) from None
+            raise unreadable(self._root, error) from None
 
     def _reader(self) -> TarReader:
         local = self._local
@@ -87,8 +89,9 @@ class TarFiles:
         _note_use(local.reader)
         return local.reader
 
-    def _unreadable(self, error: Exception | str) -> UserError:
-        return UserError(f"A shard of {self._root} is missing or damaged ({error}). Copy or shard the dataset again.")
+
+def unreadable(root: object, error: Exception | str) -> UserError:
+    return UserError(f"A shard of {root} is missing or damaged ({error}). Copy or shard the dataset again.")
 
 
 def _note_use(reader: TarReader) -> None:

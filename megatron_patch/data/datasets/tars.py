@@ -8,6 +8,7 @@ from typing import Protocol
 
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.decoding import Files, size_limit
+from megatron_patch.data.datasets.integrity import Checksums
 from megatron_patch.data.datasets.stored import Stored
 from megatron_patch.data.datasets.tar_files import TarFiles, spaced_indices
 from megatron_patch.data.record import Record
@@ -40,6 +41,8 @@ class TarDataset(Dataset):
         self.media_checked = stored.read is None
         self._files = TarFiles(stored)
         self._files.check_shards()
+        self._checksums = Checksums(stored.shards)
+        self._checksums.check_files()
         self._excluded = stored.excluded
         self._format = sample_format
         self._fingerprint: str | None = None
@@ -52,10 +55,13 @@ class TarDataset(Dataset):
         place = f"{shard}/{key}"
         if place in self._excluded:
             raise Skip("excluded", f"split.yaml excludes {place}")
+        self._checksums.check_record(index, key, files)
         return key, self._format.record(key, files, (place, self.name, index + 1))
 
     def members(self, index: int) -> Mapping[str, bytes]:
-        return self._format.members(*self._read(index, None)[1:])
+        _, key, files = self._read(index, None)
+        self._checksums.check_media(index, files)
+        return self._format.members(key, files)
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self._digest()  # each part of a meta file's shards asks for it

@@ -1,26 +1,30 @@
 """Everything that we use of Energon beyond what its top-level package exports. It is why Energon is pinned."""
 
 import copy
+import struct
+import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from megatron.energon import BaseWebdatasetFactory, CrudeSample, Sample, SampleDecoder, WorkerConfig
+from megatron.energon import BaseWebdatasetFactory, CrudeSample, Sample, SampleDecoder, SavableDataset, WorkerConfig
 from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.webdataset.config import skip_meta_re, split_name_re
 from megatron.energon.flavors.webdataset.field_access import FieldAccessError
 from megatron.energon.flavors.webdataset.indexing import SqliteIndexWriter
 from megatron.energon.flavors.webdataset.itar import ITarFile, TarIndexReader, TarIndexWriter
-from megatron.energon.flavors.webdataset.itar_reader import ShardInfosITarReader
+from megatron.energon.flavors.webdataset.itar_reader import ITarReader, ShardInfosITarReader
 from megatron.energon.flavors.webdataset.prepare import IndexSample, IndexSamplePart
 from megatron.energon.flavors.webdataset.structs import DatasetSubset, ShardInfo
 from megatron.energon.metadataset.metadataset_v2 import Subset
 
 __all__ = [
+    "READ_ERRORS",
     "DatasetSubset",
     "EPath",
     "ErrorHandler",
     "FieldAccessError",
+    "ITarReader",
     "IndexSample",
     "IndexSamplePart",
     "RawSample",
@@ -36,11 +40,14 @@ __all__ = [
     "split_name_re",
     "typed_loader",
     "undecoded",
+    "wrap_readers",
 ]
 
 #: Each file's bytes by what follows the key's dot, beside `__key__`, `__shard__`, `__restore_key__` and `__sources__`.
 type RawSample = dict[str, Any]
 type ErrorHandler = Callable[[Exception, Any, Any], None]
+#: What a reader raises for a tar or an index that is damaged.
+READ_ERRORS = (OSError, ValueError, TypeError, IndexError, struct.error, tarfile.TarError)
 
 
 class TarReader(ShardInfosITarReader):
@@ -87,6 +94,13 @@ def typed_loader(factory: BaseWebdatasetFactory, decoder: SampleDecoder) -> Call
         return typed.load_sample(mapped)
 
     return load
+
+
+def wrap_readers(built: SavableDataset, wrap: Callable[[ITarReader], Any]) -> SavableDataset:
+    """Replaces the tar readers in what a factory has built. A join has several, and a JSON Lines dataset none."""
+    loader = built.dataset
+    loader.join_readers = [wrap(each) if isinstance(each, ITarReader) else each for each in loader.join_readers]
+    return built
 
 
 def index_in_split(restore_key: tuple[Any, ...]) -> int:

@@ -13,7 +13,7 @@ from megatron.energon import (
 )
 
 from megatron_patch.data.datasets.decoding import Files, plain
-from megatron_patch.data.datasets.energon import energon_split
+from megatron_patch.data.datasets.energon import energon_split, with_checksums
 from megatron_patch.data.datasets.foreign import record_of_row, skipping
 from megatron_patch.data.datasets.raw_samples import read_by_suffix
 from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, SampleType
@@ -39,9 +39,10 @@ def self_described(factory: BaseWebdatasetFactory) -> Stored | None:
     root = factory.path
     shards = [Shard(shard.name, shard.path, shard.path, shard.count) for shard in factory.shards]
     stored = Stored(root.name, root, shards, None)
-    if read_marker(root):
+    if marker := read_marker(root):
         train = energon_split(root, "train", None, None)  # Energon does not keep the name of the split
-        return replace(stored, parts=train.parts if train.shards == shards else ())
+        shards = with_checksums(shards, marker)
+        return replace(stored, shards=shards, parts=train.parts if train.shards == shards else ())
     if factory.__sample_type__ is CrudeSample:
         return read_by_suffix(stored, TarFiles(stored).sampled_names())
     return None

@@ -46,7 +46,7 @@ def changed_in_list(shards: Path, was_in: Path, is_in: Path) -> Path | None:
 def changed_in_rows(shards: Path, sources: Sequence[Source], maker: SampleMaker) -> Path | None:
     """The same for shards without a list: every file that the rows name is compared with its copy."""
     copies = heapq.merge(*(_stored_media(shards, split) for split in SPLITS))
-    last, stored = "", {}
+    last, stored = "", dict[str, bytes]()
     for index, source in enumerate(sources):
         for number, row in enumerate(source.rows, 1):
             for key, files in maker.named_files(Task(index, number, row)):

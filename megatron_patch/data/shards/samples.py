@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import check_image, open_image, upright_turn
@@ -80,28 +80,29 @@ class _Media:
 class SampleMaker:
     def __init__(
         self,
-        sources: Sequence[tuple[Path, MediaFinder]],
+        sources: Sequence[Source],
+        media_roots: Sequence[Path] = (),
+        *,
         as_regions: bool = False,
         region_task: RegionTask | None = None,
         needs_answers: bool = True,
     ) -> None:
-        self._sources, self._as_regions, self._region_task = sources, as_regions, region_task
-        self._needs_answers = needs_answers
+        self._as_regions, self._region_task, self._needs_answers = as_regions, region_task, needs_answers
+        self._sources = [
+            (source.path, MediaFinder(source, media_roots, len(sources) > 1, functools.partial(self._named, source)))
+            for source in sources
+        ]
         self._check_file = functools.lru_cache(CHECKS_REMEMBERED)(_check)
-
-    @classmethod
-    def of(cls, sources: Sequence[Source], media_roots: Sequence[Path], **options: Any) -> Self:
-        return cls([(source.path, MediaFinder(source, media_roots, len(sources) > 1)) for source in sources], **options)
 
     def __call__(self, task: Task) -> Outcome:
         path, finder = self._sources[task.source]
         row_id = task.row.id
         changes: Counter[str] = Counter()
         try:
-            row = self._fields(task)
+            row = self._fields(task.row)
             row_id = take_id(row)
             origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
-            drafts = self._drafts(task, row, changes)
+            drafts = self._drafts(task.row, row, changes)
             records, samples = [], []
             for index, draft in enumerate(drafts):
                 media = _Media()
@@ -133,11 +134,11 @@ class SampleMaker:
         """The keys of a row's samples, each with the files that can be found for its members. None is opened."""
         finder = self._sources[task.source][1]
         with suppress(RowError):
-            for index, draft in enumerate(self._drafts(task, self._fields(task), Counter())):
+            for index, draft in enumerate(self._drafts(task.row, self._fields(task.row), Counter())):
                 named: dict[str, Location | Path] = {f"image{n}": each.location for n, each in enumerate(draft.images)}
                 for number, video in enumerate(draft.videos):
                     with suppress(RowError, OSError):
-                        found = _find_video(video, finder)
+                        found = _find_video(video, finder, Counter())
                         if isinstance(found, Path | bytes):
                             named[f"video{number}"] = found
                         else:
@@ -145,19 +146,27 @@ class SampleMaker:
                 files = {}
                 for stem, location in named.items():
                     with suppress(RowError):
-                        files[stem] = location if isinstance(location, Path) else finder.find(location)
+                        files[stem] = location if isinstance(location, Path) else finder.find(location, Counter())
                 yield _key(task, index), {stem: file for stem, file in files.items() if isinstance(file, Path)}
 
-    def _fields(self, task: Task) -> Fields:
-        content = task.row.content
+    def _named(self, source: Source) -> Iterator[Location]:
+        for read in source.reread():
+            with suppress(RowError):
+                for draft in self._drafts(read, self._fields(read), Counter()):
+                    yield from (image.location for image in draft.images)
+                    for video in draft.videos:
+                        yield from video.location if isinstance(video.location, tuple) else [video.location]
+
+    def _fields(self, read: Row) -> Fields:
+        content = read.content
         if isinstance(content, RowError):
             raise content
         row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
         row.needs_answer = self._needs_answers
         return row
 
-    def _drafts(self, task: Task, row: Fields, changes: Counter[str]) -> Sequence[Draft]:
-        if task.row.settings:
+    def _drafts(self, read: Row, row: Fields, changes: Counter[str]) -> Sequence[Draft]:
+        if read.settings:
             follow_row_rules(row, changes)
         return read_row(row, self._as_regions)
 
@@ -166,10 +175,12 @@ class SampleMaker:
     ) -> Record:
         try:
             images = [
-                self._image(f"image{index}", finder.find(image.location), media)
+                self._image(f"image{index}", finder.find(image.location, changes), media)
                 for index, image in enumerate(draft.images)
             ]
-            videos = [self._video(f"video{index}", video, finder, media) for index, video in enumerate(draft.videos)]
+            videos = [
+                self._video(f"video{index}", video, finder, media, changes) for index, video in enumerate(draft.videos)
+            ]
         except OSError as error:
             raise RowError("unreadable media", f"{error.filename}: {error.strerror}. Check the file.") from None
         return finish_record(draft, origin, images, videos, changes)
@@ -178,8 +189,10 @@ class SampleMaker:
         member, checked = self._add(stem, found, media, video=False)
         return ImageEntry(member, checked.width, checked.height), checked.rotation
 
-    def _video(self, stem: str, video: VideoRef, finder: MediaFinder, media: _Media) -> VideoEntry:
-        frames = _find_video(video, finder)
+    def _video(
+        self, stem: str, video: VideoRef, finder: MediaFinder, media: _Media, changes: Counter[str]
+    ) -> VideoEntry:
+        frames = _find_video(video, finder, changes)
         if isinstance(frames, Path | bytes):
             member, checked = self._add(stem, frames, media, video=True)
             return VideoEntry((member,), True, checked.width, checked.height, checked.frames, checked.fps)
@@ -191,7 +204,7 @@ class SampleMaker:
             )
         entries: list[ImageEntry] = []
         for index, frame in enumerate(frames):
-            found = frame if isinstance(frame, Path) else finder.find(frame)
+            found = frame if isinstance(frame, Path) else finder.find(frame, changes)
             entries.append(entry := self._image(f"{stem}_frame{index}", found, media)[0])
             if (entry.width, entry.height) != (entries[0].width, entries[0].height):
                 raise RowError(
@@ -229,11 +242,13 @@ def _key(task: Task, index: int) -> str:
     return f"{task.source:03d}-{task.number:09d}-{index}"
 
 
-def _find_video(video: VideoRef, finder: MediaFinder) -> Path | bytes | Sequence[Location | Path]:
+def _find_video(
+    video: VideoRef, finder: MediaFinder, changes: Counter[str]
+) -> Path | bytes | Sequence[Location | Path]:
     """A container, or the frames."""
     if isinstance(video.location, tuple):
         return video.location
-    found = finder.find(video.location)
+    found = finder.find(video.location, changes)
     return frames_in(found) if isinstance(found, Path) and found.is_dir() else found
 
 

@@ -66,8 +66,10 @@ def write_dataset(
         if out.is_mount():
             raise UserError(f"{out} is a mount point, which cannot be replaced at once. Name a folder inside it.")
         sources = open_sources(inputs, media_roots, as_regions)
-        maker = SampleMaker.of(sources, media_roots, as_regions=as_regions, region_task=region_task)
+        maker = SampleMaker(sources, media_roots, as_regions=as_regions, region_task=region_task)
         if retry:
+            if any(map((out / REJECTED_NAME).samefile, (*inputs, *(source.path for source in sources)))):
+                raise UserError(f"{out / REJECTED_NAME} is an input, and would be replaced. Choose another --out.")
             (out / REJECTED_NAME).unlink()
         with staged_folder(out) as staging:
             run = _Run(sources, staging, split)

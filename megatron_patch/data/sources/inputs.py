@@ -1,6 +1,8 @@
 """Recognises what kind of file each input is."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,15 @@ _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images
 
 def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bool = False) -> list[Source]:
     """The inputs in order, with files that belong together joined, and a meta file replaced by those that it lists."""
+    sources = partial(_sources, inputs, media_roots, as_regions)
+
+    def reread(place: int) -> Iterator[Row]:
+        return sources()[place].rows
+
+    return [replace(source, reread=partial(reread, place)) for place, source in enumerate(sources())]
+
+
+def _sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bool) -> list[Source]:
     _require_distinct_files(inputs)
     joined = _joined_sources(inputs)
     taken = {file.resolve() for source in joined.values() for file in (source.path, *source.companions)}

@@ -6,7 +6,9 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -20,7 +22,10 @@ _URL = re.compile(r"[\w+.-]{2,20}(:[\w+.-]+)?://")
 class MediaFinder:
     """Looks in one group of folders after another. Within a group, a path must mean one file."""
 
-    def __init__(self, source: Source, roots: Sequence[Path], among_others: bool) -> None:
+    def __init__(
+        self, source: Source, roots: Sequence[Path], among_others: bool, named: Callable[[], Iterable[Location]] = tuple
+    ) -> None:
+        """`named` lists all the media of the source."""
         own = Path(os.path.abspath(source.path)).parent  # noqa: PTH100 (a link's folder, not its target's)
         given = [root.resolve() for root in roots]
         groups = [given, [own]]
@@ -34,34 +39,56 @@ class MediaFinder:
         self._optional_prefix = re.compile(f"^(?:{source.optional_prefix})")
         self._groups = groups
         self._own = own
-        self._last_resort = [] if roots else [Path.cwd()]
+        self._named = named
+        self._working_folder = [] if roots else [Path.cwd()]
 
-    def find(self, location: Location) -> Path | bytes:
+    def find(self, location: Location, changes: Counter[str]) -> Path | bytes:
+        """`changes` counts the files that come from the working folder."""
         if isinstance(location, bytes):
             return location
-        if location.startswith("data:") or (location.startswith(BASE64_IMAGE) and "." not in location):
+        if _is_embedded(location):
             return _embedded(location)
         if _URL.match(location) and not location.startswith("file://"):
             raise RowError("remote media", f"{location[:300]} is not downloaded. Save it, and give its path.")
-        shorter = self._optional_prefix.sub("", location)
-        for name in itertools.chain(_spellings(location), [shorter] * (shorter != location)):
-            for folders in self._folders(name):
-                # Unlike Path.exists, this does not raise for a name that is too long or in a closed folder.
-                found = [folder / name for folder in folders if os.path.exists(folder / name)]  # noqa: PTH110
-                if found:
-                    return _only(found, location)
+        if found := self._search(location, self._folders):
+            return _only(found, location)
+        if (found := self._in_working_folder(location)) and self._starts_from_working_folder:
+            changes[f"media taken from the current folder, {self._working_folder[0]}"] += 1
+            return found[0]
         if location.startswith(("/", "file://")):
             raise RowError("missing media", f"{location[:300]} does not exist. Correct the path.")
         raise RowError(
             "missing media", f"{location[:300]} is not in {self._searched}. Give its folder with --media-root."
         )
 
+    @cached_property
+    def _starts_from_working_folder(self) -> bool:
+        """It does for all of a file's paths or for none, or a missing image would be replaced by a namesake."""
+        for location in self._named():
+            if isinstance(location, bytes) or _is_embedded(location):
+                continue
+            found = self._search(location, self._folders)
+            if found and not any(map(found[0].samefile, self._in_working_folder(location))):
+                return False
+        return True
+
+    def _in_working_folder(self, location: str) -> list[Path]:
+        return self._search(location, lambda name: [self._working_folder])
+
+    def _search(self, location: str, groups: Callable[[str], Iterable[list[Path]]]) -> list[Path]:
+        shorter = self._optional_prefix.sub("", location)
+        for name in itertools.chain(_spellings(location), [shorter] * (shorter != location)):
+            for folders in groups(name):
+                # Unlike Path.exists, this does not raise for a name that is too long or in a closed folder.
+                if found := [folder / name for folder in folders if os.path.exists(folder / name)]:  # noqa: PTH110
+                    return found
+        return []
+
     def _folders(self, name: str) -> Iterator[list[Path]]:
         yield from self._groups
         # In demo/rows.json, "demo/images/1.png" starts from the folder above.
         top = name.removeprefix("./").partition("/")[0]
         yield from ([folder.parent] for folder in (self._own, *self._own.parents) if folder.name == top)
-        yield self._last_resort
 
 
 def frames_in(folder: Path) -> list[Path]:
@@ -95,6 +122,10 @@ def _only(found: list[Path], location: str) -> Path:
                 "Shard each input with only its own --media-root, or make the paths distinct.",
             )
     return first
+
+
+def _is_embedded(location: str) -> bool:
+    return location.startswith("data:") or (location.startswith(BASE64_IMAGE) and "." not in location)
 
 
 def _embedded(uri: str) -> bytes:

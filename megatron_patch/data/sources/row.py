@@ -1,7 +1,7 @@
 """A row as a file yields it, the error that rejects it, and the limits on its size."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,4 +60,5 @@ class Source:
     companions: tuple[Path, ...] = ()  #: the other files that its rows are made from
     listed_as: str | None = None  #: its name in a meta file
     repeats: int = 1
+    reread: Callable[[], Iterable[Row]] = tuple  #: its rows from the start, leaving `rows` where it is
     left_out: Counter[str] = field(default_factory=Counter)  #: what gives no row and is no fault; filled by reading

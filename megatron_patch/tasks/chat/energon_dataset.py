@@ -23,14 +23,25 @@ from megatron.energon import (
 )
 
 from megatron_patch.data.datasets.decoding import Files
-from megatron_patch.data.datasets.formats import format_of, swaps_red_blue
+from megatron_patch.data.datasets.energon import require_samples
+from megatron_patch.data.datasets.formats import colours_unknown, format_of, swaps_red_blue
+from megatron_patch.data.datasets.integrity import Checksums
 from megatron_patch.data.energon.chatml import PaiSample
 from megatron_patch.data.energon.decoder import PlainDecoder
-from megatron_patch.data.energon.internals import FieldAccessError, RawSample, index_in_split, typed_loader, undecoded
+from megatron_patch.data.energon.internals import (
+    FieldAccessError,
+    RawSample,
+    index_in_split,
+    typed_loader,
+    undecoded,
+    wrap_readers,
+)
 from megatron_patch.data.energon.samples import record_of_sample, require_sample_type, self_described
+from megatron_patch.data.energon.watched import WatchedReader
+from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.order import draw_seed
 from megatron_patch.data.shards.format import Part
-from megatron_patch.data.skips import Skip
+from megatron_patch.data.skips import Skip, modality_of
 from megatron_patch.data.sources.finishing import Origin
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.chat.sample import ChatMLSample
@@ -59,13 +70,18 @@ class ChatMLDataset(BaseCoreDatasetFactory):
         self._reads_files = isinstance(factory, BaseWebdatasetFactory) and not self._is_cooked
         if not self._is_cooked and (aux or (kind is CrudeSample and not self._reads_files)):
             raise UserError(f"{root} can only be read by a cooker. Add one, or shard it with `megatron-patch shard`.")
+        require_samples(factory.shards if isinstance(factory, BaseWebdatasetFactory) else ())
         self._stored = self_described(factory) if self._reads_files else None
+        self._checksums = Checksums(self._stored.shards if self._stored else ())
+        self._checksums.check_files()
         if self._reads_files and not self._stored:
             self._load_typed = typed_loader(factory, encoder.decoder or PlainDecoder())
             if not issubclass(kind, ChatMLSample):
                 require_sample_type(kind, str(root))
         self.is_pai = self._stored.is_pai if self._stored else kind is PaiSample
-        self._swap_red_blue = swaps_red_blue(root, self.is_pai, self.subflavors, swap_red_blue)
+        if (swap := swaps_red_blue(root, self.is_pai, self.subflavors, swap_red_blue)) is None:
+            raise colours_unknown(root)
+        self._swap_red_blue = swap
 
     def __len__(self) -> int:
         return len(self._factory)
@@ -78,6 +94,7 @@ class ChatMLDataset(BaseCoreDatasetFactory):
         if self._stored and factory.training and any(part.repeats > 1 for part in self._stored.parts):
             return self._repeated(list(self._stored.parts), worker_rotation_offset)
         samples = (undecoded(factory) if self._reads_files else factory).build(worker_rotation_offset)
+        samples = wrap_readers(samples, WatchedReader)
         if self._is_cooked:
             samples = self._encoder.build_cook_crude_sample(
                 samples,
@@ -96,6 +113,7 @@ class ChatMLDataset(BaseCoreDatasetFactory):
         weighted, start = [], 0
         for part in parts:
             raw = undecoded(self._factory, range(start, start + part.samples)).build(worker_rotation_offset + start)
+            raw = wrap_readers(raw, WatchedReader)
             repeated = RepeatDataset(self._converted(raw), repeats=part.repeats, worker_config=workers)
             weighted.append((repeated, part.samples * part.repeats))
             start += part.samples
@@ -125,8 +143,14 @@ class ChatMLDataset(BaseCoreDatasetFactory):
     def _from_files(self, raw: RawSample, keys: dict[str, Any], origin: Origin) -> ChatMLSample:
         key, files = raw["__key__"], {name: content for name, content in raw.items() if isinstance(content, bytes)}
         if self._stored:
-            form = format_of(self._stored, self._swap_red_blue)
-            return ChatMLSample(**keys, record=form.record(key, files, origin), members=form.members(key, files))
+            form, index = format_of(self._stored, self._swap_red_blue), index_in_split(keys["__restore_key__"])
+            self._checksums.check_record(index, key, files)
+            record = form.record(key, files, origin)
+            try:
+                self._checksums.check_media(index, files)
+            except MediaError as error:
+                raise Skip("bad_media", f"a file {error}", modality_of(record)) from None
+            return ChatMLSample(**keys, record=record, members=form.members(key, files))
         try:
             typed = self._load_typed(raw)
         except (FieldAccessError, IndexError) as error:

@@ -169,22 +169,22 @@ def pai(tmp_path_factory):
     return prepare(tmp_path_factory.mktemp("pai"), PAI_YAML, a=samples)
 
 
-def colours(data):
+def colours(data, **keys):
     """The strongest channel of the image and of the video, and the videos' times."""
     image, video, untimed = (
-        batch for batch, _ in zip(open_loader(data, tiny_folder(), shuffle=False), range(3), strict=False)
+        batch for batch, _ in zip(open_loader(data, tiny_folder(), shuffle=False, **keys), range(3), strict=False)
     )
     channels = [int(each.view(len(each), 3, -1).float().mean((0, 2)).argmax()) for each in (image.imgs, video.videos)]
     return channels, video.second_per_grid_ts.tolist() + untimed.second_per_grid_ts.tolist()
 
 
-def test_pais_time_is_doubled_and_its_colours_swap_on_request(pai, tmp_path, caplog):
-    assert colours(pai) == ([2, 2], [0.5, 1.0])
-    assert "swaps red and blue" in caplog.text
-    caplog.clear()
+def test_pais_time_is_doubled_and_its_colours_swap_on_request(pai, tmp_path):
+    for data in (pai, pai / "a.tar"):
+        with pytest.raises(UserError, match=r"swaps red and blue.*Set data\.swap_red_blue"):
+            colours(data)
+    assert colours(pai, swap_red_blue=False) == ([2, 2], [0.5, 1.0])
     swapped = metadataset(tmp_path / "m.yaml", train={"path": str(pai), "subflavors": {"swap_red_blue": True}})
     assert colours(swapped) == ([0, 0], [0.5, 1.0])
-    assert "swaps red and blue" not in caplog.text
     by_key, stored = (open_dataset(pai, "train", swap).fingerprint() for swap in (True, False))
     assert open_dataset(swapped, "train").fingerprint() == by_key != stored
 
@@ -192,7 +192,7 @@ def test_pais_time_is_doubled_and_its_colours_swap_on_request(pai, tmp_path, cap
 @pytest.mark.parametrize(("index", "message"), [(3, "second_per_grid_ts"), (4, "sound"), (5, "not the content")])
 def test_pais_faulty_samples_are_skipped_by_name(pai, index, message):
     with pytest.raises(Skip, match=message):
-        open_dataset(pai / "a.tar", "train").record(index)
+        open_dataset(pai / "a.tar", "train", swap_red_blue=False).record(index)
 
 
 def test_one_of_several_captions_is_drawn_for_each_pass(tmp_path):

@@ -50,7 +50,7 @@ class Touch:
 
 def assert_only_theirs_runs(marker, path, message, theirs):
     with pytest.raises(UserError, match=message):
-        open_dataset(path, "train")
+        open_dataset(path, "train", swap_red_blue=False)
     assert not marker.exists()
     with suppress(Exception):
         theirs()

@@ -52,9 +52,9 @@ def store(tmp_path_factory):
 @pytest.mark.parametrize("name", [*KINDS, "all.yaml", "raw/deep/a.tar", "raw/*/{a,b}.tar"])
 def test_a_remote_dataset_equals_the_local_one(store, name):
     files = set(store.rglob("*"))
-    remote = open_dataset(f"msc://store/{name}", "train")
+    remote = open_dataset(f"msc://store/{name}", "train", swap_red_blue=False)
     assert set(store.rglob("*")) == files
-    local = open_dataset(store / name, "train")
+    local = open_dataset(store / name, "train", swap_red_blue=False)
     assert keys_in_order(remote, seed=1) == keys_in_order(local, seed=1)
     assert remote.fingerprint() == local.fingerprint()
 

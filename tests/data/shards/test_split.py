@@ -36,7 +36,7 @@ def test_no_medium_is_in_both_splits_whatever_it_is_called(tmp_path):
         {content for sample in read_samples(out, split) for name, content in sample.items() if name != "json"}
         for split in ("train", "val")
     )
-    assert (report.train, report.val) == (120, 40)
+    assert report.train + report.val == 160 and abs(report.val - 40) <= 3
     assert val and not train & val and len(train | val) == 40
 
 

@@ -129,6 +129,8 @@ def test_past_the_limit_only_the_rejections_stay_and_the_run_can_be_repeated(tmp
         write_dataset([path], out, workers=0)
     assert [file.name for file in out.iterdir()] == ["rejected.jsonl"]
     assert len(read_rejections(out)) == 3
+    with pytest.raises(UserError, match="is an input"):
+        write_dataset([out / "rejected.jsonl"], out, workers=0)
     assert write_dataset([write_rows(path, bad + [GOOD_ROW] * 57)], out, workers=0).written == 57  # exactly 5%
 
 

@@ -113,9 +113,9 @@ def test_a_malformed_row_is_rejected(folder, row, cause):
 
 
 def test_rows_choose_their_split_and_only_training_rows_are_held_out(folder):
-    path = write_rows(
-        folder / "rows.jsonl", [row_of(CAT, split=name) for name in ("test", "Validation", "train", None)]
-    )
+    (folder / "other.png").write_bytes(picture(300, 200))
+    rows = [row_of(CAT, split=name) for name in ("test", "Validation", "train")]
+    path = write_rows(folder / "rows.jsonl", [*rows, row_of(CAT, split=None) | {"image": "other.png"}])
     out, report = shard_files(folder, path, val_fraction=0.5)
     assert [[r.row for r in read_records(out, split)] for split in ("train", "val", "test")] == [[3], [2, 4], [1]]
     assert "Samples: 1 train, 2 val, 1 test." in report.summary()

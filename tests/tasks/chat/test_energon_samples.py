@@ -183,12 +183,11 @@ def strongest_colours(batches):
     return {int(each.view(len(each), 3, -1).float().mean((0, 2)).argmax()) for each in patches}
 
 
-def test_the_subflavor_wins_over_the_key_and_neither_gives_a_warning(pai, foreign, tmp_path, caplog):
+def test_the_subflavor_wins_over_the_key_and_neither_is_refused(pai, foreign, tmp_path):
     entry = {"path": str(described(pai, PAI_YAML)), "subflavors": {"swap_red_blue": False}}
     assert strongest_colours(both_routes(metadataset(tmp_path / "m.yaml", train=entry), swap_red_blue=True)[0]) == {2}
-    assert "swaps red and blue" not in caplog.text
-    train_loader(pai, ChatTaskEncoder.from_pretrained(tiny_folder()))
-    assert "swaps red and blue" in caplog.text
+    with pytest.raises(UserError, match="swaps red and blue"):
+        train_loader(pai, ChatTaskEncoder.from_pretrained(tiny_folder()))
     with pytest.raises(UserError, match="has none"):
         train_loader(described(foreign, CAPTIONING), ChatTaskEncoder.from_pretrained(tiny_folder(), swap_red_blue=True))
 

@@ -35,16 +35,19 @@ pytestmark = MARKS
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    picture(90, 60).save(folder / "a.jpg")
-    write_video(folder / "a.mp4", [picture(64, 48, seed) for seed in range(12)])
-    rows = [
-        exchange("<image>What?", "A cat.", images=["a.jpg"]),
-        exchange("<video>", "Moves.", videos=["a.mp4"]),
-        {"image": "a.jpg", "question": "Which?", "answers": ["a", "bb", "ccc"]},
-        {"texts": ["one " * 40, None, "two " * 40, None, "end"], "images": [None, "a.jpg", None, "a.jpg", None]},
-        exchange("long " * 40, "No."),
-    ]
-    return shard(folder, rows * 3, val_fraction=0.3)
+    rows = []
+    for copy in range(3):
+        image, video = f"{copy}.jpg", f"{copy}.mp4"
+        picture(90, 60, copy).save(folder / image)
+        write_video(folder / video, [picture(64, 48, seed + copy) for seed in range(12)])
+        rows += [
+            exchange("<image>What?", "A cat.", images=[image]),
+            exchange("<video>", "Moves.", videos=[video]),
+            {"image": image, "question": "Which?", "answers": ["a", "bb", "ccc"]},
+            {"texts": ["one " * 40, None, "two " * 40, None, "end"], "images": [None, image, None, image, None]},
+            exchange("long " * 40, "No."),
+        ]
+    return shard(folder, rows, val_fraction=0.3)
 
 
 @pytest.fixture(scope="module")
