@@ -7,6 +7,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch, holds_model, is_adapter, is_hub_id
+from megatron_patch.config.regions import EARLY_DEFAULTS
 from megatron_patch.config.schema import TASK_SECTIONS, Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
@@ -56,7 +57,7 @@ def check_keys_fit(source: ModelSource, config: Config) -> None:
     lora, task = config.lora, source.location.task
     config.train.check_task(task)
     for other, section in TASK_SECTIONS.items():
-        if other != task and getattr(config, section) != getattr(Config(), section):
+        if other != task and getattr(config, section) not in (getattr(Config(), section), EARLY_DEFAULTS):
             remedy = "Set train.task=search" if other == "search" else "Give a SAM as model.vision"
             raise UserError(f"The {section} keys have no effect on the {task} task. {remedy}, or remove them.")
     if source.adapter:
