@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
-from megatron_patch.runtime.device import select_device
+from megatron_patch.runtime.device import launcher_ranks, select_device
+from megatron_patch.training.request import read_request
 
 if TYPE_CHECKING:
     from megatron_patch.inspection.summary import Summary
@@ -87,28 +88,32 @@ def inspect(
     return summary, page
 
 
-def train(config: Config, nproc: int | None = None) -> None:
+def train(arguments: Sequence[str], nproc: int | None = None) -> int:
+    """`arguments` are the command's: an optional recipe or run folder, and keys. Returns its exit status."""
+    request = read_request(arguments, nproc or launcher_ranks())
     from megatron_patch.runtime.launch import run_ranks
 
-    launch = _plan_launch(config, nproc)
-    _check_training(config, launch.ranks)
+    launch = _plan_launch(request.config, nproc)
+    _check_training(request.config, launch.ranks)
     from megatron_patch.tasks.registry import make_task
     from megatron_patch.training.run import run_training
 
     importlib.import_module("megatron_patch.tasks.chat.task")  # once, rather than in each forked rank
 
-    run_ranks(launch, functools.partial(run_training, config, launch.device, make_task))
+    return run_ranks(launch, functools.partial(run_training, request, launch.device, make_task))
 
 
-def dry_run(config: Config, nproc: int | None = None) -> str:
-    """Checks the config, the model and the data, and describes the run, on any machine."""
+def dry_run(arguments: Sequence[str], nproc: int | None = None) -> str:
+    """Checks the keys, the model, the data and any run that they would resume, on any machine."""
+    request = read_request(arguments, nproc)
+    config = request.config
     device = select_device("auto") if config.runtime.device == "auto" else config.runtime.device
     ranks = nproc or config.parallel.replica_size
     _check_training(config, ranks)
     from megatron_patch.tasks.registry import make_task
     from megatron_patch.training.forecast import forecast
 
-    return forecast(config, device, ranks, make_task)
+    return forecast(request, device, ranks, make_task)
 
 
 def verify(

@@ -120,7 +120,7 @@ def run_settings(model, data, run_dir, settings=""):
 
 
 def train(model, data, run_dir, settings="", nproc=None):
-    api.train(parse_config(run_settings(model, data, run_dir, settings)), nproc)
+    api.train(run_settings(model, data, run_dir, settings), nproc)
     return read_metrics(run_dir)
 
 

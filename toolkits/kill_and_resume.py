@@ -18,7 +18,6 @@ from tempfile import TemporaryDirectory
 import torch
 
 from megatron_patch import api
-from megatron_patch.config.parse import parse_config
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.demo.shapes import draw_questions
 from megatron_patch.demo.tiny import write_tiny_model
@@ -42,7 +41,7 @@ def kill_and_resume(folder: Path, kills: int, seed: int = 0, settings: tuple[str
     steps = STEPS_PER_KILL * kills + 6
     common = [f"model.path={model}", f"data.path={folder / 'shards'}", f"train.steps={steps}", *SETTINGS, *settings]
     unbroken, broken = folder / "unbroken", folder / "broken"
-    api.train(parse_config([*common, f"run.dir={unbroken}"]))
+    api.train([*common, f"run.dir={unbroken}"])
 
     rng, landed, inside_save = random.Random(seed), 0, 0
     for kill in range(kills):
@@ -60,7 +59,7 @@ def kill_and_resume(folder: Path, kills: int, seed: int = 0, settings: tuple[str
         time.sleep(0.2)  # the ranks die a moment after their launcher, and hold the lock until then
         landed += process.exitcode == -signal.SIGKILL
         inside_save += _is_saving(broken)
-    api.train(parse_config([*common, f"run.dir={broken}"]))
+    api.train([*common, f"run.dir={broken}"])
     return {
         "kills": landed,
         "inside_a_save": inside_save,
@@ -71,7 +70,7 @@ def kill_and_resume(folder: Path, kills: int, seed: int = 0, settings: tuple[str
 
 def _train(settings: list[str]) -> None:
     os.setsid()
-    api.train(parse_config(settings))
+    api.train(settings)
 
 
 def _wait(condition: Callable[[], bool], process: multiprocessing.process.BaseProcess) -> None:

@@ -5,6 +5,7 @@ model:
   language: Qwen/Qwen2.5-1.5B-Instruct
   freeze: [tower, decoder, embeddings, head]
 data:
+  packing: true  # many short captions: a step is 32 full rows
   seq_length: 8192
   max_tiles: 6
 train:

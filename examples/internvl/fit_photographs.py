@@ -65,7 +65,7 @@ def main() -> None:
     rows = [json.loads(line) for line in annotations.read_text(encoding="utf-8").splitlines()]
     if not (out / "shards").exists():
         run("shard", annotations, "--media-root", media, "--out", out / "shards")
-    data = [f"data.path={out / 'shards'}", "data.max_tiles=1", "data.packing=false", "data.workers=0"]
+    data = [f"data.path={out / 'shards'}", "data.max_tiles=1", "data.workers=0"]
     train = ["train", *PARTS, *data, f"train.global_batch_size={len(rows)}", f"train.micro_batch_size={len(rows)}"]
 
     # A step at rate 0 exports the model as it was assembled.

@@ -5,7 +5,6 @@ model:
 data:
   seq_length: 4096
   max_tiles: 6
-  packing: false  # so that a batch counts samples, as in the original
 train:
   epochs: 1
   global_batch_size: 128

@@ -7,7 +7,6 @@ lora:
 data:
   seq_length: 4096
   max_tiles: 6
-  packing: false
 train:
   epochs: 1
   global_batch_size: 16

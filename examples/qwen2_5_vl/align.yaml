@@ -3,6 +3,7 @@ model:
   path: Qwen/Qwen2.5-VL-3B-Instruct
   freeze: [tower, decoder, embeddings, head]
 data:
+  packing: true  # many short captions: a step is 32 full rows
   seq_length: 8192
   max_pixels: 1003520  # 1,280 tokens per image
 train:

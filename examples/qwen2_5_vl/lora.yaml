@@ -11,7 +11,5 @@ train:
   epochs: 3
   global_batch_size: 8
   recompute: full
-optimizer:
-  lr: 1.0e-4
 run:
   dir: runs/qwen2_5_vl_lora

@@ -10,6 +10,8 @@ train:
   recompute: full
 optimizer:
   lr: 1.0e-5
+  rates:
+    tower: 2.0e-6
 parallel:
   tensor: 2
   sequence: true

@@ -5,7 +5,6 @@ lora:
   rank: 16
 data:
   max_tiles: 1  # no splitting: a picture costs one tile in place of 17
-  packing: false
   workers: 1
 train:
   epochs: 1

@@ -3,7 +3,6 @@ model:
   path: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 data:
   seq_length: 8192
-  packing: false
 train:
   epochs: 1
   global_batch_size: 16

@@ -7,7 +7,6 @@ locator:
   skip_names: ["*-other", "*-stuff", "ceiling-*", "floor-*", "wall-*", "window-*"]  # COCO-Stuff's hyphenated classes
 data:
   path: data/blend.yaml
-  packing: false
   seq_length: 2048
   max_pixels: 200704  # 256 tokens per image
 train:

@@ -11,7 +11,7 @@ from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 DESCRIPTIONS = "huggingface"  #: the folder with the source's config, tokenizer and processor files, unchanged
 
@@ -30,24 +30,21 @@ class Manifest:
     tuning: dict[str, Any] | None = None  #: the adapter and the new tokens' ids, if there are any
 
     def write(self, folder: Path) -> None:
-        content, version = asdict(self), FORMAT_VERSION
-        if self.tuning is None:  # all that format 2 added, so earlier releases can read this one
-            del content["tuning"]
-            version = 1
-        write_json(folder / MANIFEST, {"format_version": version, "checksum": _own_checksum(content), **content})
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        write_json(folder / MANIFEST, {"checksum": _own_checksum(content), **content})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             stored = read_json(folder / MANIFEST)
-            version = stored.pop("format_version")
-            newer = version > FORMAT_VERSION
+            checksum, version = stored.pop("checksum"), stored.pop("format_version")
+            covered = stored | {"format_version": version} if version >= 3 else stored
         except (UserError, KeyError, TypeError):
             raise DamagedCheckpointError(folder, f"{MANIFEST} is missing or unreadable") from None
-        if newer:
-            raise UserError(f"{folder} has checkpoint format {version}, newer than ours. Upgrade megatron-patch.")
-        if stored.pop("checksum", None) != _own_checksum(stored):
+        if checksum != _own_checksum(covered):
             raise DamagedCheckpointError(folder, f"{MANIFEST} does not match its checksum")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{folder} has checkpoint format {version}, newer than ours. Upgrade megatron-patch.")
         return cls(**stored)
 
     def check(self, folder: Path, share: int = 0, shares: int = 1) -> None:

@@ -1,7 +1,6 @@
 """Options and help that several commands share."""
 
 import textwrap
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -16,7 +15,7 @@ Nproc = Annotated[
 
 def keys_and_defaults() -> str:
     sections = []
-    for section, keys in asdict(Config()).items():
+    for section, keys in Config().nested().items():
         text = "  ".join(f"{name}={'null' if value is None else str(value).lower()}" for name, value in keys.items())
         sections.append(textwrap.fill(text, 96, initial_indent=f"{section + '.':<11}", subsequent_indent=" " * 11))
     return "\b\nKeys and their defaults:\n" + "\n".join(sections)  # \b keeps the lines as they are

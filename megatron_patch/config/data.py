@@ -23,7 +23,7 @@ TILE_KEYS = (
 class DataConfig:
     path: str | None = None  #: an Energon dataset or metadataset, WebDataset tars, or an annotation file
     shuffle: bool = True
-    packing: bool = True
+    packing: bool = False
     packing_buffer: int = 128  #: how many rows' worth of tokens are packed at a time
     seq_length: int = 4096  #: the most tokens in one row
     val_fraction: float = 0.0  #: held out when `path` is an annotation file
@@ -35,7 +35,7 @@ class DataConfig:
     max_skipped: float = 0.05  #: the share of samples that may be skipped before the run stops
     decode: str = "exact"  #: or "fast", which lets the decoder scale large JPEGs down
     balance: bool = True  #: deals each step's rows to the ranks and micro-batches by their estimated cost
-    swap_red_blue: bool | None = None  #: for Pai-Megatron-Patch's shards; None reads them as stored, with a warning
+    swap_red_blue: bool | None = None  #: required for Pai-Megatron-Patch's shards
     streams: int | None = None  #: fixed for a run's life; None gives one per row of the global batch
     resampling: bool = False  #: draws the datasets of a meta file by the square roots of their sizes
     max_tiles: int | None = None  #: not counting the whole view; None takes the checkpoint's, and shrinks to fit a row

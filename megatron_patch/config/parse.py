@@ -1,6 +1,7 @@
 """A YAML recipe and `key=value` arguments to a validated Config."""
 
 import csv
+import keyword
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -14,33 +15,42 @@ from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError, did_you_mean
 
 KEY_TYPES = {
-    f"{section.name}.{name}": hint
+    f"{section.name}.{name.rstrip('_')}": hint
     for section in fields(Config)
     for name, hint in get_type_hints(section.type, include_extras=True).items()
 }
 #: Keys that hold a mapping, whose entries are set as section.name.entry.
 TABLES = [key for key, hint in KEY_TYPES.items() if get_origin(hint) is dict]
-PATH_KEYS = (".path", ".dir", "model.vision", "model.language", "model.projector", ".encoder")
+PATH_KEYS = (".path", ".dir", "run.from", "model.vision", "model.language", "model.projector", ".encoder")
 NULLS = ("null", "none", "~", "")
-# Each measures the run's length, so one given on the command line replaces the other in the recipe.
+# Each measures the run's length, so one that is given later replaces the other.
 RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
 def parse_config(arguments: Sequence[str]) -> Config:
+    return build_config(read_keys(arguments))
+
+
+def read_keys(arguments: Sequence[str]) -> dict[str, Any]:
     """`arguments` are an optional recipe followed by `key=value` pairs; the later value wins."""
-    values: dict[str, Any] = {}
+    recipe: dict[str, Any] = {}
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
-        values = _read_recipe(Path(arguments[0]))
+        recipe = read_recipe(Path(arguments[0]))
         arguments = arguments[1:]
-    overrides = dict(_read_override(argument) for argument in arguments)
-    for key in overrides.keys() & RIVALS.keys():
-        if overrides[key] is not None:
-            values.pop(RIVALS[key], None)
+    return overridden(recipe, dict(_read_override(argument) for argument in arguments))
+
+
+def overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    replaced = {RIVALS[key] for key in RIVALS if later.get(key) is not None}
+    return {key: value for key, value in earlier.items() if key not in replaced} | dict(later)
+
+
+def build_config(keys: Mapping[str, Any]) -> Config:
     config = Config()
-    for key, value in (values | overrides).items():
+    for key, value in keys.items():
         section, name, *entry = key.split(".", 2)
         if not entry:
-            setattr(getattr(config, section), name, value)
+            setattr(getattr(config, section), f"{name}_" if keyword.iskeyword(name) else name, value)
         elif value is not None:
             getattr(getattr(config, section), name)[entry[0]] = value
     config.validate()
@@ -66,7 +76,7 @@ def _read_override(argument: str) -> tuple[str, Any]:
     return key, _typed_value(key, text, "")
 
 
-def _read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path) -> dict[str, Any]:
     # Nodes, not values: they keep line numbers and repeated keys, and each scalar stays text until its type is known.
     try:
         root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
@@ -145,5 +155,5 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
     try:
         return TypeAdapter(hint).validate_python(value)
     except ValidationError as error:
-        reason = error.errors()[0]["msg"].replace("Input", "it", 1)
+        reason = ", or ".join(dict.fromkeys(fault["msg"].replace("Input", "it", 1) for fault in error.errors()))
         raise UserError(f"{where}{key}={written} is not valid: {reason}.") from None

@@ -1,7 +1,7 @@
 """Every key of a run, with its type and default. docs/configuration.md describes them for users."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,10 @@ from megatron_patch.errors import UserError
 Precision = Literal["bf16", "fp32"]
 Recompute = Literal["none", "selective", "full"]
 Part = str  #: such as tower, projector, decoder, embeddings or head, or a module's name in transformers
+Steps = Whole | Fraction  #: a number of steps, or below 1 a share of the run
+Interval = Whole | Literal["epoch"]  #: 0 is only at the end
+ADAPTER_LR, PRETRAINED_LR = 1e-4, 1e-5
+WARMUP_SHARE, DECAY_SHARE = 0.03, 0.1
 TASK_SECTIONS = {"regions": "regions", "search": "locator"}  #: the keys that only one task reads
 
 
@@ -51,7 +55,7 @@ class ModelConfig:
 class LoraConfig:
     """What is left unset comes from the stored adapter, if there is one."""
 
-    rank: Whole | None = None  #: 0 trains without an adapter, after merging any stored one
+    rank: Annotated[int, Field(ge=0, le=16384)] | None = None  #: 0 merges any stored adapter, and adds none
     alpha: Positive | None = None  #: twice the rank by default
     dropout: Fraction | None = None
     targets: list[str] = field(default_factory=list)  #: by default every linear layer of the decoder
@@ -61,13 +65,28 @@ class LoraConfig:
 @dataclass
 class TrainConfig:
     steps: Count | None = None
-    epochs: Positive | None = None  #: one pass when neither is given
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None  #: one pass when neither is given
+    fill_last_step: bool = False  #: of each epoch, from the next one
     global_batch_size: Count = 8
-    micro_batch_size: Count = 1
+    micro_batch_size: Count | None = None  #: by default as many rows as fit `data.seq_length`
     precision: Precision | None = None  #: bf16 on a GPU, fp32 on a CPU
     recompute: Recompute = "none"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     task: Literal["chat", "regions", "search"] | None = None  #: by default the model's own
+
+    @property
+    def fills_steps(self) -> bool:
+        """A run that is measured in steps has full ones throughout."""
+        return self.fill_last_step or self.steps is not None
+
+    def check_divides(self, replicas: int) -> None:
+        rows = replicas * (self.micro_batch_size or 1)
+        if self.global_batch_size % rows:
+            each = f"train.micro_batch_size={self.micro_batch_size} x " if self.micro_batch_size else ""
+            raise UserError(
+                f"{each}{replicas} data-parallel ranks does not divide "
+                f"train.global_batch_size={self.global_batch_size}. Make the global batch a multiple of {rows}."
+            )
 
     def check_task(self, own: str) -> None:
         if self.task not in (None, own):
@@ -76,10 +95,12 @@ class TrainConfig:
 
 @dataclass
 class OptimizerConfig:
-    lr: Amount = 1e-5
+    lr: Amount | None = None  #: see `peaks`
+    pretrained_lr: Amount | None = None  #: for pretrained weights that train beside an adapter
     min_lr: Amount = 0.0
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup_steps: Whole | None = None  #: 3% of the run by default
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    warmup_steps: Steps | None = None  #: WARMUP_SHARE by default
+    decay_steps: Steps | None = None  #: the last part of `wsd`; DECAY_SHARE by default
     weight_decay: Amount = 0.01
     beta1: Fraction = 0.9
     beta2: Fraction = 0.95
@@ -88,6 +109,14 @@ class OptimizerConfig:
     max_bad_steps: Count = 5  #: non-finite steps in a row that end the run
     rates: dict[Part, Amount] = field(default_factory=dict)  #: in place of `lr`, for some parts
     tower_decay: Annotated[float, Field(gt=0, le=1)] = 1.0  #: each tower block's rate over that of the next
+
+    def peaks(self, adapted: bool) -> tuple[float, float]:
+        """`lr` and `pretrained_lr`. A given `lr` holds for all that trains."""
+        if self.lr is None:
+            lr, pretrained = ADAPTER_LR if adapted else PRETRAINED_LR, PRETRAINED_LR
+        else:
+            lr = pretrained = self.lr
+        return lr, pretrained if self.pretrained_lr is None else self.pretrained_lr
 
 
 @dataclass
@@ -110,21 +139,22 @@ class ParallelConfig:
 @dataclass
 class RuntimeConfig:
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    timeout_minutes: Count = 30
+    timeout_minutes: Annotated[int, Field(ge=1, le=10**5)] = 30
     transformer_engine: bool = True
-    peak_tflops: Positive | None = None
+    peak_tflops: Annotated[float, Field(ge=1e-6, le=1e9)] | None = None
 
 
 @dataclass
 class RunConfig:
     dir: str = "runs/default"
-    save_every: Whole = 500  #: 0 saves only at the end
-    save_minutes: Positive | None = None
-    keep: Count = 3
+    from_: str | None = None  #: a checkpoint whose optimizer, step and data position a new run takes over
+    save_every: Interval = "epoch"
+    save_minutes: Positive | None = 30.0
+    keep: Count | Literal["all"] = 3
     background_save: bool = True
     time_limit_minutes: Positive | None = None
-    eval_every: Whole | None = None  #: `save_every` by default; 0 evaluates only at the end
-    eval_first: bool = False
+    eval_every: Interval | None = None  #: by default whenever `save_every` or `save_minutes` saves
+    eval_first: bool | None = None  #: by default, if there are validation rows
     tensorboard: bool = True
     wandb_project: str | None = None
     export: Literal["last", "best"] | None = None  #: the best where the task has its own measure of that
@@ -147,33 +177,38 @@ class Config:
         """The checks between keys that need neither the model nor the data."""
         for section in (self.model, self.data, self.regions, self.locator):
             section.validate()
-        if self.optimizer.rates and not self.optimizer.lr:
-            raise UserError(
-                "optimizer.rates follow the schedule of optimizer.lr, which is 0. Raise it, or freeze parts."
-            )
+        if not self.run.dir.strip():
+            raise UserError("run.dir is empty. Name a folder for the run.")
+        if self.optimizer.decay_steps is not None and self.optimizer.schedule != "wsd":
+            raise UserError("optimizer.decay_steps has no effect without optimizer.schedule=wsd. Set it, or remove it.")
         if self.lora.path and self.model.vision:
             raise UserError("lora.path needs the adapter's base as model.path, not a model from parts.")
         if self.train.steps is not None and self.train.epochs is not None:
             raise UserError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
-        if self.optimizer.min_lr > self.optimizer.lr:
-            raise UserError(f"optimizer.min_lr={self.optimizer.min_lr} is above optimizer.lr={self.optimizer.lr}.")
         if self.parallel.virtual_pipeline > 1 and self.parallel.pipeline == 1:
             raise UserError("parallel.virtual_pipeline needs parallel.pipeline of 2 or more.")
 
     def data_parallel_size(self, ranks: int) -> int:
         """The number of model copies. Refuses ranks and batch sizes that do not divide."""
-        parallel, train = self.parallel, self.train
+        parallel = self.parallel
         if ranks % parallel.replica_size:
             raise UserError(
                 f"parallel.tensor={parallel.tensor} x parallel.pipeline={parallel.pipeline} x "
                 f"parallel.context={parallel.context} does not divide the number of ranks, {ranks}. "
                 f"Start a multiple of {parallel.replica_size} (--nproc), or change the layout."
             )
-        replicas = ranks // parallel.replica_size
-        rows = replicas * train.micro_batch_size
-        if train.global_batch_size % rows:
-            raise UserError(
-                f"train.micro_batch_size={train.micro_batch_size} x {replicas} data-parallel ranks does not divide "
-                f"train.global_batch_size={train.global_batch_size}. Make the global batch a multiple of {rows}."
-            )
+        self.train.check_divides(replicas := ranks // parallel.replica_size)
         return replicas
+
+    def flat(self) -> dict[str, Any]:
+        """By dotted key, with each entry of a table as a key of its own."""
+        keys: dict[str, Any] = {}
+        for section, values in self.nested().items():
+            for name, value in values.items():
+                entries = {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+                keys |= {f"{section}.{key}": each for key, each in entries.items()}
+        return keys
+
+    def nested(self) -> dict[str, dict[str, Any]]:
+        """As a recipe spells it. A field ends in an underscore where Python has taken its name."""
+        return asdict(self, dict_factory=lambda fields: {name.rstrip("_"): value for name, value in fields})

@@ -1,29 +1,30 @@
 """Deals the rows of a global batch to ranks and micro-batches, so that none takes much longer than the others."""
 
 import heapq
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
-
-from megatron_patch.data.rows import Row
-from megatron_patch.errors import UserError
-
-#: Every rank passes one message for each rank, and gets the one that each rank had for it.
-type Exchange = Callable[[Sequence[Any]], list[Any]]
 
 _CLOSE_ENOUGH = 1.002  # of the mean; no estimate is that good
 
 
-def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
-    """Indices into `costs`, in hands of equal size whose dearest is cheap. Every process gets the same answer.
+def even_runs(count: int, hands: int) -> list[list[int]]:
+    """range(count), cut into runs whose lengths differ by at most one."""
+    return [list(range(hand * count // hands, (hand + 1) * count // hands)) for hand in range(hands)]
 
-    The dearest row goes first, each to the cheapest hand with room. Swaps then relieve the dearest hand.
+
+def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
+    """Indices into `costs`, in hands whose dearest is cheap. Every process gets the same answer.
+
+    The hands are of equal size if the rows divide. The dearest row goes first, each to the cheapest hand with room.
+    Swaps then relieve the dearest hand.
     """
-    size = len(costs) // hands
-    if hands == 1 or size == 1:
-        return [list(range(hand * size, (hand + 1) * size)) for hand in range(hands)]
+    rows = len(costs)
+    if hands <= 1 or rows <= hands:
+        return even_runs(rows, hands)
+    size = math.ceil(rows / hands)
+    costs = [*costs, *[0.0] * (size * hands - rows)]
     dealt: list[list[int]] = [[] for _ in range(hands)]
     with_room = [(0.0, hand) for hand in range(hands)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -31,7 +32,8 @@ def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
         dealt[hand].append(index)
         if len(dealt[hand]) < size:
             heapq.heappush(with_room, (load + costs[index], hand))
-    return sorted(map(sorted, _swap(np.array(costs, dtype=np.float64), np.array(dealt)).tolist()))
+    swapped = _swap(np.array(costs, dtype=np.float64), np.array(dealt)).tolist()
+    return sorted(sorted(index for index in hand if index < rows) for hand in swapped)
 
 
 def _swap(costs: np.ndarray, dealt: np.ndarray) -> np.ndarray:
@@ -49,40 +51,3 @@ def _swap(costs: np.ndarray, dealt: np.ndarray) -> np.ndarray:
             break
         dealt[top, mine], dealt[other, theirs] = dealt[other, theirs], dealt[top, mine]
     return dealt
-
-
-@dataclass(frozen=True)
-class Dealer:
-    """One rank's part in dealing a step.
-
-    With an `exchange`, each rank brings an equal run of the step's rows, and they swap costs and then rows, which hold
-    no pixels yet. Without one, each rank brings all of the rows.
-    """
-
-    rank: int
-    ranks: int
-    micro_batch_size: int
-    exchange: Exchange | None = None
-
-    def micro_batches(self, rows: list[Row]) -> list[list[Row]]:
-        own = self._own_rows(rows)
-        hands = deal([row.cost for row in own], len(own) // self.micro_batch_size)
-        return [[own[index] for index in hand] for hand in hands]
-
-    def withdraw(self, error: Exception) -> None:
-        """Takes the place of `micro_batches` when planning failed, so that all ranks stop at the same step."""
-        if self.exchange:
-            self.exchange([str(error) if isinstance(error, UserError) else f"A loader failed: {error!r}"] * self.ranks)
-
-    def _own_rows(self, rows: list[Row]) -> list[Row]:
-        costs = [row.cost for row in rows]
-        if self.exchange is None:
-            return [rows[index] for index in deal(costs, self.ranks)[self.rank]]
-        shares = self.exchange([costs] * self.ranks)
-        for share in shares:
-            if isinstance(share, str):
-                raise UserError(share)
-        brought = dict(enumerate(rows, self.rank * len(rows)))
-        hands = deal([cost for share in shares for cost in share], self.ranks)
-        parcels = self.exchange([[brought[index] for index in hand if index in brought] for hand in hands])
-        return [row for parcel in parcels for row in parcel]

@@ -39,7 +39,7 @@ class Cursor:
     stride: int = 1
     end: int | None = None  #: the position to stop at; None repeats for ever
     packing: Packing | None = None
-    max_skipped: float | None = None  #: None never stops
+    limit: Callable[[], SkipLimit] | None = None  #: makes one for each walk; None never stops
 
     def rows(self, start: Place) -> Iterator[tuple[Row, Place]]:
         """Each row with the place after it. A last row has no pieces if only skipped samples remain."""
@@ -61,10 +61,15 @@ class Cursor:
             taken = 0
 
     def _windows(self, start: int) -> Iterator[list[Measured]]:
-        """A window's pieces all belong to one pass, so that no row holds a sample twice."""
+        """A window's pieces all belong to one pass, so that no row holds a sample twice.
+
+        A full window waits for the next usable sample. If the pass has none, the skipped ones join it, and so the
+        place after a pass's last row lies in the next pass.
+        """
         size = len(self.jobs.dataset)
-        limit = None if self.max_skipped is None else SkipLimit(self.max_skipped, size)
+        limit = self.limit() if self.limit else None
         wanted = self.packing.window_tokens if self.packing else 1
+        full: list[Measured] = []
         window: list[Measured] = []
         tokens = 0
         for sample in self._measured(start):
@@ -73,12 +78,17 @@ class Cursor:
                 limit.see(position, sample.skip)
             window.append(sample)
             tokens += sum(piece.length for piece in sample.pieces)
+            if full and tokens:
+                yield full
+                full = []
             ends_pass = (position + self.stride) // size != position // size
-            if tokens >= wanted or (tokens and ends_pass):
-                yield window
-                window, tokens = [], 0
-        if window:
-            yield window
+            if ends_pass and (full or tokens):
+                yield full + window
+                full, window, tokens = [], [], 0
+            elif tokens >= wanted:
+                full, window, tokens = window, [], 0
+        if full or window:
+            yield full + window
 
     def _measured(self, start: int) -> Iterator[Measured]:
         positions = itertools.count(start, self.stride) if self.end is None else range(start, self.end, self.stride)

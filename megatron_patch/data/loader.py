@@ -1,32 +1,36 @@
 """The training loader: the same global batches in any layout, and a saved position that any layout can resume.
 
-The rows of a global batch are dealt out in runs of equal length: to the data-parallel ranks, to the streams, and to the
-cursors that plan them. Planning reads no pixels, so neighbouring streams share a cursor; a rank runs every cursor that
-plans one of its rows. With one cursor, order and passes are exact over the whole run. Balancing then deals the planned
-rows again by cost, which changes who decodes and trains on a row, and nothing that is saved.
+The position is saved per stream, and neighbouring streams share a cursor. Who decodes and trains on a row changes
+nothing that is saved.
 """
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.balance import Dealer, Exchange
+from megatron_patch.config.schema import TrainConfig
+from megatron_patch.data.balance import deal
 from megatron_patch.data.cursor import Cursor, Packing, Place
 from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.packing import best_fit_packs
+from megatron_patch.data.planning import Exchange, Planner
 from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs, count_in_pieces
-from megatron_patch.data.skips import SkipLimit, SkipLog
-from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
+from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, SkipLimit, SkipLog
+from megatron_patch.data.workers import Workers, keep_ahead
 from megatron_patch.errors import UserError
 
 STATE_VERSION = 1
 
-#: More cursors mean less planning per rank, but they reach the end of a pass at slightly different steps.
+#: More cursors mean less planning per rank, and more half-used packing buffers.
 MIN_ROWS_PER_CURSOR = 16
 MIN_SAMPLES_PER_CURSOR = 4096
+_ORDER = ("the dataset's fingerprint", "the seed", "data.shuffle")  #: what gives a position its meaning
 
 
 @dataclass(frozen=True)
@@ -39,21 +43,17 @@ class Step[BatchT]:
     shrunk: int = 0  #: samples whose media were made smaller to fit a row
     cost: float = 0.0  #: estimated for this rank's rows; 0 if the loader was given no estimate
     counts: dict[str, int] = field(default_factory=dict)  #: the sum of the pieces' own `counts`
+    rows: int = 0
 
 
 @dataclass(frozen=True)
 class _StartedStep[BatchT]:
     rows: list[Row]
     batches: list[Callable[[], Built[BatchT]]]
-    places: dict[int, Place]  #: of each cursor, after this step
+    places: list[Place]  #: of each cursor, after this step
 
 
-def _count_streams(config: DataConfig, global_batch_size: int, micro_batch_size: int, dp_size: int) -> int:
-    if min(global_batch_size, micro_batch_size) < 1 or global_batch_size % (micro_batch_size * dp_size):
-        raise UserError(
-            f"train.global_batch_size={global_batch_size} must be a positive multiple of "
-            f"train.micro_batch_size={micro_batch_size} times the {dp_size} data-parallel ranks."
-        )
+def _count_streams(config: DataConfig, global_batch_size: int, dp_size: int) -> int:
     streams = config.streams or global_batch_size
     if streams % dp_size:
         raise UserError(f"data.streams={streams} must be a multiple of the {dp_size} data-parallel ranks.")
@@ -75,52 +75,51 @@ class StepLoader[BatchT]:
         dataset: Dataset,
         encoder: RowEncoder[BatchT],
         config: DataConfig,
+        train: TrainConfig,
         *,
-        global_batch_size: int,
-        micro_batch_size: int,
         dp_rank: int,
         dp_size: int,
-        seed: int,
         cost: Callable[[Any], float] | None = None,
         exchange: Exchange | None = None,
+        timeout_seconds: float | None = None,
     ) -> None:
         """`cost` estimates the work of one of the encoder's pieces, and balancing needs it.
 
         With an `exchange`, the ranks share out the planning, and all must call `next_step` equally often. Without one,
-        each plans the whole of a balanced step by itself. The steps are the same either way.
+        each plans the whole step by itself. The steps are the same either way.
         """
-        self.streams = _count_streams(config, global_batch_size, micro_batch_size, dp_size)
-        self.samples_per_pass = len(dataset)
-        self.fingerprint = dataset.fingerprint()
-        cursors = _count_cursors(config, self.streams, global_batch_size, len(dataset))
+        train.check_divides(dp_size)
+        batch_size, self.samples_per_pass = train.global_batch_size, len(dataset)
+        self.streams = _count_streams(config, batch_size, dp_size)
         self._fixed = {
             "the loader's format": STATE_VERSION,
-            "the dataset's fingerprint": self.fingerprint,
-            "the seed": seed,
-            "data.shuffle": config.shuffle,
-            "train.global_batch_size": global_batch_size,
+            **dict(zip(_ORDER, (dataset.fingerprint(), train.seed, config.shuffle), strict=True)),
+            "train.global_batch_size": batch_size,
             "data.streams": self.streams,
         }
-        self._micro_batch_size = micro_batch_size
-        self._rows_per_cursor = global_batch_size // cursors
-        self._streams_per_cursor = self.streams // cursors
-        self._cost = cost
-        # A single cursor plans every row on every rank anyway, which leaves nothing to exchange.
-        exchange = exchange if cursors > 1 and dp_size > 1 else None
-        self._dealer = Dealer(dp_rank, dp_size, micro_batch_size, exchange) if cost and config.balance else None
-        share = range(dp_rank * global_batch_size // dp_size, (dp_rank + 1) * global_batch_size // dp_size)
-        self._planned_rows = range(global_batch_size) if self._dealer and not exchange else share
+        cursors = _count_cursors(config, self.streams, batch_size, len(dataset))
+        self._places = [Place(cursor) for cursor in range(cursors)]
         self._own_streams = range(dp_rank * self.streams // dp_size, (dp_rank + 1) * self.streams // dp_size)
-        self._places = {cursor: Place(cursor) for cursor in (n // self._rows_per_cursor for n in self._planned_rows)}
+        self._micro_batch_size, self._seq_length = train.micro_batch_size, config.seq_length
 
-        jobs = RowJobs(dataset, encoder, seed=seed, shuffle=config.shuffle)
-        window_tokens = max(config.packing_buffer, self._rows_per_cursor) * config.seq_length
-        packing = Packing(window_tokens, self._rows_per_cursor) if config.packing else None
-        self._workers = Workers(jobs, config.workers)
-        self._cursor = Cursor(jobs, self._workers, stride=cursors, packing=packing, max_skipped=config.max_skipped)
+        jobs = RowJobs(dataset, encoder, seed=train.seed, shuffle=config.shuffle)
+        self.workers = Workers(jobs, config.workers, timeout_seconds)
+        limit = partial(SkipLimit, config.max_skipped, len(dataset), min(MIN_SAMPLES_JUDGED, len(dataset)))
+        window_tokens = max(config.packing_buffer, batch_size // cursors) * config.seq_length
+        packing = Packing(window_tokens, batch_size // cursors) if config.packing else None
+        self._planner = Planner(
+            Cursor(jobs, self.workers, stride=cursors, packing=packing, limit=limit),
+            rows_per_step=batch_size,
+            fills_steps=train.fills_steps,
+            rank=dp_rank,
+            ranks=dp_size,
+            cost=cost,
+            balance=bool(cost and config.balance),
+            exchange=exchange if cursors > 1 and dp_size > 1 else None,  # one cursor cannot be shared out
+        )
         self._depth = min(config.workers, 2)  # steps that are being decoded, and as many again being planned
         self._steps: Generator[_StartedStep[BatchT]] | None = None
-        self._decode_limit = SkipLimit(config.max_skipped, len(dataset))
+        self._decode_limit = limit()
         self._skip_log = SkipLog()
 
     def next_step(self) -> Step[BatchT]:
@@ -144,68 +143,73 @@ class StepLoader[BatchT]:
             shrunk=sum(piece.shrunk for row in started.rows for _, piece in row.pieces),
             cost=sum(row.cost for row in started.rows),
             counts=dict(count_in_pieces(started.rows)),
+            rows=len(started.rows),
         )
 
     def state_dict(self) -> dict[int, bytes]:
         """JSON for each of this rank's streams, as of the last step handed out."""
-        return {
-            stream: json.dumps(
-                {"fixed": self._fixed, "place": asdict(self._places[stream // self._streams_per_cursor])}
-            ).encode()
-            for stream in self._own_streams
-        }
+        places = {stream: self._places[stream * len(self._places) // self.streams] for stream in self._own_streams}
+        return {n: json.dumps({"fixed": self._fixed, "place": asdict(at)}).encode() for n, at in places.items()}
 
     def load_state_dict(self, all_streams: Mapping[int, bytes]) -> None:
-        try:
-            states = {stream: json.loads(state) for stream, state in all_streams.items()}
-            self._check_unchanged(states[0]["fixed"])
-            places = [Place(**states[stream]["place"]) for stream in range(self.streams)]
-            if not all(type(number) is int and number >= 0 for place in places for number in asdict(place).values()):
-                raise ValueError("not a position")
-        except (KeyError, TypeError, ValueError):
-            raise UserError("The checkpoint's data position is damaged. Resume from an earlier checkpoint.") from None
+        fixed, places = _read_state(all_streams)
+        for name, value in self._fixed.items():
+            if fixed.get(name) != value:
+                raise UserError(
+                    f"The saved data position cannot be restored, because {name} was {fixed.get(name)} and is now "
+                    f"{value}. Change it back, or branch off with run.from and a new run.dir."
+                )
         self._drop_read_ahead()
-        self._places = {cursor: places[cursor * self._streams_per_cursor] for cursor in self._places}
+        self._places = places
+
+    def follow(self, all_streams: Mapping[int, bytes], same_rows: bool) -> int | None:
+        """Goes on from a position that was saved under other keys, as nearly as it can without passing a sample over.
+
+        Returns how many samples lie before its new position, or None if that is exactly the saved one.
+        """
+        fixed, places = _read_state(all_streams)
+        if fixed == self._fixed and same_rows:
+            self._places = places
+            return None
+        if any(fixed.get(name) != self._fixed[name] for name in _ORDER):
+            return 0
+        cursors, positions = len(self._places), [place.position for place in places]
+        if len(places) != cursors:
+            positions = [min(positions) + (cursor - min(positions)) % cursors for cursor in range(cursors)]
+        self._places = list(map(Place, positions))
+        return sum(position // cursors for position in positions)
 
     def close(self) -> None:
         self._drop_read_ahead()
-        self._workers.close()
-
-    def _check_unchanged(self, saved: dict[str, Any]) -> None:
-        for name, value in self._fixed.items():
-            if saved[name] != value:
-                raise UserError(
-                    f"The saved data position cannot be restored, because {name} was {saved[name]} and is now {value}. "
-                    "Change it back, or use a new run.dir."
-                )
+        self.workers.close()
 
     def _drop_read_ahead(self) -> None:
         if self._steps is not None:
             self._steps.close()
         self._steps = None
 
-    def _start_steps(self, start: dict[int, Place]) -> Iterator[_StartedStep[BatchT]]:
-        dealer, size = self._dealer, self._micro_batch_size
-        with closing(run_ahead(self._plan_steps(start), self._depth)) as plans:
-            while True:
-                try:
-                    rows, places = next(plans)
-                except Exception as error:
-                    if dealer:
-                        dealer.withdraw(error)
-                    raise
-                groups = dealer.micro_batches(rows) if dealer else list(map(list, itertools.batched(rows, size)))
-                batches = [self._workers.submit("build", group, True) for group in groups]
-                yield _StartedStep([row for group in groups for row in group], batches, places)
+    def _start_steps(self, start: list[Place]) -> Iterator[_StartedStep[BatchT]]:
+        with closing(self._planner.steps(start, self._depth)) as plans:
+            for rows, places in plans:
+                groups = [[rows[number] for number in hand] for hand in self._micro_batches(rows) if hand]
+                yield _StartedStep(rows, [self.workers.submit("build", group, True) for group in groups], places)
 
-    def _plan_steps(self, start: dict[int, Place]) -> Iterator[tuple[list[Row], dict[int, Place]]]:
-        cursors = {cursor: self._cursor.rows(place) for cursor, place in start.items()}
-        while True:
-            rows, places = [], {}
-            for cursor, planned in cursors.items():
-                for number in range(cursor * self._rows_per_cursor, (cursor + 1) * self._rows_per_cursor):
-                    row, places[cursor] = next(planned)
-                    if number in self._planned_rows:
-                        row.cost = sum(self._cost(piece) for _, piece in row.pieces) if self._cost else 0.0
-                        rows.append(row)
-            yield rows, places
+    def _micro_batches(self, rows: list[Row]) -> list[list[int]]:
+        if (size := self._micro_batch_size) is None:
+            return best_fit_packs([row.length for row in rows], self._seq_length)
+        if self._planner.balance:
+            return deal([row.cost for row in rows], math.ceil(len(rows) / size))
+        return list(map(list, itertools.batched(range(len(rows)), size)))
+
+
+def _read_state(all_streams: Mapping[int, bytes]) -> tuple[dict[str, Any], list[Place]]:
+    """What was fixed when it was saved, and each cursor's place."""
+    try:
+        states = [json.loads(all_streams[stream]) for stream in range(len(all_streams))]
+        fixed, places = states[0]["fixed"], [Place(**state["place"]) for state in states]
+        numbers = [number for place in places for number in asdict(place).values()]
+        if len(states) != fixed["data.streams"] or not all(type(number) is int and number >= 0 for number in numbers):
+            raise ValueError("not a position")
+    except (LookupError, TypeError, ValueError):
+        raise UserError("The checkpoint's data position is damaged. Resume from an earlier checkpoint.") from None
+    return fixed, list(dict.fromkeys(places))  # no two cursors share a position

@@ -68,6 +68,10 @@ class Row:
     skips: list[Skipped] = field(default_factory=list)
     cost: float = 0.0  #: the estimated work of training on it
 
+    @property
+    def length(self) -> int:
+        return sum(piece.length for _, piece in self.pieces)
+
 
 def count_in_pieces(rows: Sequence[Row]) -> Counter[str]:
     return sum((Counter(getattr(piece, "counts", ())) for row in rows for _, piece in row.pieces), Counter[str]())

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from megatron_patch.data.media.errors import MediaError
@@ -11,7 +12,7 @@ from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-#: The limit is a share of at least this many samples, so that a few early skips do not end a run.
+#: The limit is a share of at least this many samples, or of a whole pass, so that a few early skips do not end a run.
 MIN_SAMPLES_JUDGED = 1000
 #: A stream has nothing else to give once it has brought this many more bad samples in a row than two rounds of them.
 _HOPELESS_RUN = 100
@@ -20,6 +21,7 @@ _REMEDIES = {
     "too_long": "Raise data.seq_length, or lower data.max_pixels or data.video_max_frames",
     "no_labels": "Give each conversation an assistant turn",
     "bad_media": "Replace or remove those files",
+    "damaged": "Copy or shard the dataset again",
     "wrong_kind": "Give data for this task: `shard --as regions` writes regions, and plain `shard` conversations",
     "no_video": "Train a model that takes video, or leave those samples out",
     "no_regions": "Give those images larger regions, or narrow the jitter",
@@ -80,10 +82,25 @@ class SkipLog:
         return Counter(skip.counter for skip in skips)
 
 
-class SkipLimit:
-    """Stops a run that skips too much. It starts afresh with each pass, so a small set's one bad row never adds up."""
+def check_skipped(skipped: Mapping[str, int], judged: int, max_share: float, split: str) -> None:
+    """For counts by "reason/modality" that have been added up over the ranks."""
+    if (total := sum(skipped.values())) > max_share * judged + 1e-9:
+        reason = max(skipped, key=lambda name: skipped[name]).split("/")[0]
+        raise UserError(
+            f"{total} of {judged} {split} samples were skipped, more than data.max_skipped={max_share} allows. "
+            f"The commonest cause is {reason}. {_remedy(reason)}. To go on without them, raise data.max_skipped."
+        )
 
-    def __init__(self, max_share: float, samples_per_pass: int) -> None:
+
+def _remedy(reason: str) -> str:
+    return _REMEDIES.get(reason, "Correct or remove those samples")
+
+
+class SkipLimit:
+    """Stops a loader that skips too much. It starts afresh with each pass, so one bad row never adds up."""
+
+    def __init__(self, max_share: float, samples_per_pass: int, least_judged: int = MIN_SAMPLES_JUDGED) -> None:
+        self._least_judged = least_judged
         self._max_share = max_share
         self._samples_per_pass = samples_per_pass
         self._pass = -1
@@ -104,7 +121,7 @@ class SkipLimit:
         skipped = self._reasons.total()
         if skipped >= self._samples_per_pass or self._in_a_row >= 2 * self._samples_per_pass:
             raise UserError(f"Every sample was skipped. {self._cause()}.")
-        if skipped > self._max_share * max(self._seen, MIN_SAMPLES_JUDGED):
+        if skipped > self._max_share * max(self._seen, self._least_judged) + 1e-9:
             raise UserError(
                 f"{skipped} of {self._seen} samples were skipped, more than data.max_skipped={self._max_share} allows. "
                 f"{self._cause()}. To train without them, raise data.max_skipped."
@@ -112,8 +129,8 @@ class SkipLimit:
 
     def _cause(self) -> str:
         example = self._examples[self._reasons.most_common(1)[0][0]]
-        remedy = _REMEDIES.get(example.reason, "Correct or remove those samples")
-        return f"The commonest cause is {example.reason}, as in {example.sample}: {example.detail}. {remedy}"
+        where = f"as in {example.sample}: {example.detail}"
+        return f"The commonest cause is {example.reason}, {where}. {_remedy(example.reason)}"
 
 
 class StreamLimit(SkipLimit):

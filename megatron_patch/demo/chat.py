@@ -16,9 +16,7 @@ SETTINGS = (
     f"parallel.tensor={RANKS}",
     "train.steps=400",
     "train.global_batch_size=32",
-    "train.micro_batch_size=32",
     "optimizer.lr=1.2e-3",
-    "data.packing=false",
     "data.workers=1",
 )
 
@@ -28,14 +26,10 @@ def run_demo(out: Path | None) -> None:
     out = demo.out
 
     print(f"Drawing {TRAINING_ROWS} training and {HELD_OUT_ROWS} held-out questions, and a tiny random Qwen2-VL.")
-    training = draw_questions(out / "data", "train", TRAINING_ROWS, seed=0)
-    held_out = draw_questions(out / "data", "held_out", HELD_OUT_ROWS, seed=1)
-    corpus = ["user", "assistant", *(text for row in training for text in (row.question, row.answer))]
-    # Its few rotary frequencies must all turn fast to tell two columns apart, and narrow layers want larger weights.
-    model = write_tiny_model(out / "model", "qwen2_vl", corpus=corpus, rope_theta=2.0, initializer_range=0.1)
+    held_out = write_demo_inputs(out)
 
     demo.run("shard", out / "data/train.jsonl", "--out", out / "shards", "--val-fraction", "0.02")
-    demo.train(f"model.path={model}", f"data.path={out / 'shards'}", *SETTINGS)
+    demo.train(f"model.path={out / 'model'}", f"data.path={out / 'shards'}", *SETTINGS)
 
     print("\nPlain transformers answers the held-out questions from the export:")
     images = [row.image for row in held_out]
@@ -47,6 +41,16 @@ def run_demo(out: Path | None) -> None:
         for given in (answers, control)
     )
     demo.report(accuracy, control_accuracy, "Shown the wrong images", questions=len(held_out))
+
+
+def write_demo_inputs(out: Path) -> list[Question]:
+    """The folders `data` and `model`. Returns the held-out questions."""
+    training = draw_questions(out / "data", "train", TRAINING_ROWS, seed=0)
+    held_out = draw_questions(out / "data", "held_out", HELD_OUT_ROWS, seed=1)
+    corpus = ["user", "assistant", *(text for row in training for text in (row.question, row.answer))]
+    # Its few rotary frequencies must all turn fast to tell two columns apart, and narrow layers want larger weights.
+    write_tiny_model(out / "model", "qwen2_vl", corpus=corpus, rope_theta=2.0, initializer_range=0.1)
+    return held_out
 
 
 def _answers(export: Path, rows: list[Question], image_sets: list[list[Path]]) -> list[list[str]]:

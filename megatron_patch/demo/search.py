@@ -23,7 +23,7 @@ from megatron_patch.models.locator.shape import TOKEN
 TRAINING_SCENES, HELD_OUT_SCENES, VIEWS = 600, 60, 40
 #: From afar any towel may be the striped one, and gets a confidence near 0.4. That must not count as found.
 SEARCH = SearchSettings(smallest_side=PATCH, confidence_low=0.5)
-BOTH_RUNS = (f"data.max_pixels={PATCH**2}", "data.packing=false", "data.workers=0", "optimizer.lr=2e-3")
+BOTH_RUNS = (f"data.max_pixels={PATCH**2}", "data.workers=0", "optimizer.lr=2e-3")
 READING = (
     "train.steps=150",
     "train.global_batch_size=16",

@@ -162,7 +162,7 @@ def open_chat_model(
     """From an export, hub id, checkpoint, run folder or PEFT adapter. `settings` are data.key=value pairs."""
     check_settings(settings)
     source = open_trained(path, base)
-    return ChatModel(source, dtype, device, data_settings(path, source, settings))
+    return ChatModel(source, dtype, device, data_settings(source, settings))
 
 
 def question_about(

@@ -25,6 +25,6 @@ def check_settings(settings: Sequence[str]) -> None:
             raise UserError(f"{key} is for training. The keys that apply here are data.{{{', '.join(KEYS)}}}.")
 
 
-def data_settings(path: str, source: ModelSource, settings: Sequence[str] = ()) -> DataConfig:
+def data_settings(source: ModelSource, settings: Sequence[str] = ()) -> DataConfig:
     """A model is shown what its own files ask for, as under a server, wherever it lies."""
     return parse_config([f"data.seq_length={context_length(source.location)}", *settings]).data

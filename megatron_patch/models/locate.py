@@ -1,10 +1,11 @@
 """What `model.path` points at. Light enough for a loader, which needs only the tokenizer and processor files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatron_patch.checkpoint.huggingface import fetch
-from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, is_megatron_checkpoint, saved_checkpoints
+from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, is_megatron_checkpoint
+from megatron_patch.checkpoint.runs import Hold, model_of_run
 from megatron_patch.files import read_json
 from megatron_patch.models.registry import LOCATOR_FILE, Family, family_of
 
@@ -14,6 +15,12 @@ class Location:
     folder: Path
     family: Family
     manifest: Manifest | None  #: None for a Hugging Face checkpoint
+    hold: Hold | None = field(default=None, compare=False)  #: keeps a run from pruning the checkpoint meanwhile
+
+    def release(self) -> None:
+        """Says that nothing more will be read from the folder."""
+        if self.hold:
+            self.hold.release()
 
     @property
     def files(self) -> Path:
@@ -26,13 +33,20 @@ class Location:
 
 
 def locate(path: str, *, weights: bool) -> Location:
-    """Takes a hub id, a Hugging Face folder, a Megatron checkpoint, or a run folder for its newest checkpoint."""
-    folder = fetch(path, weights=False)
-    if saved := saved_checkpoints(folder.parent if folder.name == "checkpoints" else folder):
-        folder = saved[max(saved)]
-    if is_megatron_checkpoint(folder):
+    """Takes a hub id, a Hugging Face folder, a Megatron checkpoint, or a run folder for the step that it stands for."""
+    named = fetch(path, weights=False)
+    folder = model_of_run(named)
+    if is_megatron_checkpoint(folder) or not folder.exists():
+        try:
+            hold = Hold(folder)
+        except FileNotFoundError:
+            if model_of_run(named) != folder:  # the run has just saved a later step, and pruned this one
+                return locate(path, weights=weights)
+            hold = None
         manifest = Manifest.read(folder)
-        return Location(folder, family_of(folder / DESCRIPTIONS), manifest)
+        return Location(folder, family_of(folder / DESCRIPTIONS), manifest, hold)
+    if folder != named:  # a finished run whose checkpoint has been removed
+        return locate(str(folder), weights=weights)
     family = family_of(folder)  # refuses before the large download
     return Location(fetch(path, weights=weights), family, None)
 

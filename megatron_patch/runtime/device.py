@@ -12,6 +12,14 @@ def gpu_count() -> int:
     return torch.cuda.device_count()  # asks NVML, and so leaves the process safe to fork
 
 
+def launcher_ranks() -> int | None:
+    """How many ranks torchrun or Slurm has started, if this process is one of them."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["WORLD_SIZE"])
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    return tasks if tasks > 1 else None
+
+
 def select_device(requested: str) -> str:
     """Resolves "auto". Call it before importing Megatron, which picks its kernels on import."""
     if requested == "cuda" and not gpu_count():

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, storage_error
 from megatron_patch.runtime.device import gpu_count
 from megatron_patch.runtime.quiet import silence_expected_warnings
 from megatron_patch.runtime.signals import STOP_SIGNALS
@@ -86,6 +86,13 @@ def _init_process_group(launch: Launch, store: dist.Store, rank: int, local_rank
 def _describe(error: BaseException, rank: int) -> UserError:
     if isinstance(error, UserError):
         return UserError(str(error))
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return storage_error(error)
+    if isinstance(error, RuntimeError) and "Timed out waiting" in str(error):  # gloo has no type for it
+        return UserError(
+            f"Rank {rank} waited too long for another rank, which has stalled or lost its node. Run the command again "
+            "to resume. If a step can take that long, raise runtime.timeout_minutes."
+        )
     return RankError(f"Rank {rank} failed.\n{''.join(traceback.format_exception(error)).rstrip()}")
 
 
@@ -119,7 +126,10 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
 
+    received: list[int] = []
+
     def forward(number: int, _: object) -> None:
+        received.append(number)
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait for the save
         for process in processes:
@@ -141,7 +151,12 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
             pipes.append(receiver)
         for number in STOP_SIGNALS:
             cleanup.callback(signal.signal, number, signal.signal(number, forward))
-        return _collect(processes, pipes)[0]
+        try:
+            return _collect(processes, pipes)[0]
+        except RankError:
+            if ended_by := [number for number in received if number != signal.SIGUSR1]:
+                raise SystemExit(128 + ended_by[0]) from None  # the ranks had nothing to save yet
+            raise
 
 
 def _collect(processes: list[BaseProcess], pipes: list[Connection]) -> dict[int, Any]:

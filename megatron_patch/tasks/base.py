@@ -1,6 +1,6 @@
 """What the training loop asks of a task."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
+from megatron_patch.data.batches import BatchLoader
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
@@ -39,10 +40,11 @@ class Task(Protocol):
     config: Config
     terms: tuple[str, ...] = ()  #: the names in `Losses.terms` and `MicroBatch.counts`
     best_by: str | None = None  #: the measure whose highest value marks the best checkpoint; else the lowest loss
+    most_tokens: int | None = None  #: in one micro-batch, if tokens are what bounds it
 
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Any]: ...
 
-    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[Any]]:
+    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[Any]]:
         """This rank's batches of each validation set. They can be iterated again."""
 
     def micro_batch(self, batch: Any | None) -> MicroBatch:

@@ -2,27 +2,30 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from megatron_patch.data.batches import BatchLoader
+from megatron_patch.data.skips import check_skipped
 from megatron_patch.runtime.groups import on_first_rank
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
-from megatron_patch.training.measuring import add_ratios
+from megatron_patch.training.measuring import add_counts, add_ratios
 
 ROUNDS_IN_FLIGHT = 4  #: micro-batches per pipeline stage that are run in one go
 
 
-def evaluate(engine: Engine, sets: Mapping[str, Iterable[Any]]) -> dict[str, Any]:
+def evaluate(engine: Engine, sets: Mapping[str, BatchLoader[Any]], max_skipped: float) -> dict[str, Any]:
     """The metrics of an evaluation line; empty without a validation split. `sets` matter only on reading ranks."""
     groups = engine.groups
     names = on_first_rank(groups.replica, lambda: list(sets))
     if not names:
         return {}
-    totals = torch.zeros(len(names), 3, dtype=torch.float64, device=groups.device)  # loss, labels, samples
+    totals = torch.zeros(len(names), 5, dtype=torch.float64, device=groups.device)  # as in `_summary`
     ratios: dict[str, list[dict]] = {name: [] for name in names}
     with engine.evaluating():
         for name, total in zip(names, totals, strict=True):
@@ -34,18 +37,23 @@ def evaluate(engine: Engine, sets: Mapping[str, Iterable[Any]]) -> dict[str, Any
                 if groups.reads_data:
                     total[1] += sum(each.labelled for each in some)
                     total[2] += sum(each.samples for each in some)
+            if loader := sets.get(name):
+                total[3:] = total.new_tensor([loader.skipped.total(), loader.samples])
     dist.all_reduce(totals)
+    skipped = add_counts(sum((loader.skipped for loader in sets.values()), Counter()), groups)
+    check_skipped(skipped, int(totals[:, 4].sum()), max_skipped, "validation")
     datasets = {name: _summary(engine, total, ratios[name]) for name, total in zip(names, totals, strict=True)}
     return {**_summary(engine, totals.sum(dim=0), itertools.chain(*ratios.values())), "datasets": datasets}
 
 
 def _summary(engine: Engine, totals: torch.Tensor, own_ratios: Iterable[dict]) -> dict[str, Any]:
-    loss, labels, samples = totals.tolist()
+    loss, labels, samples, skipped, _read = totals.tolist()
     ratios = add_ratios(own_ratios, engine.groups)
     terms = sum(ratios.get(f"loss_{name}") or 0.0 for name in engine.task.terms)
     return {
         "eval_loss": loss / labels + terms if labels and math.isfinite(loss) else None,
         "eval_labelled_tokens": int(labels),
         "eval_samples": int(samples),
+        "eval_skipped": int(skipped),
         **{f"eval_{name}": value for name, value in ratios.items()},
     }

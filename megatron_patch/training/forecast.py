@@ -3,9 +3,10 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
-from megatron_patch.checkpoint.huggingface import is_hub_id
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.config.schema import Config
 from megatron_patch.data.annotations import as_dataset
@@ -13,43 +14,46 @@ from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.head import KEPT_BYTES
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.start import open_start
 from megatron_patch.models.tuning.plan import Tuning, describe_tuning, plan_tuning
 from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import MicroBatch, Task
+from megatron_patch.training.request import Request
+from megatron_patch.training.resuming import newest_whole_checkpoint, open_origin
+from megatron_patch.training.run_folder import RunFolder
+from megatron_patch.training.start import Start
 
 SAMPLED_ROWS = 64
 GIB = 2**30
 
 
-def forecast(config: Config, device: str, ranks: int, make_task: Callable[[ModelSource, Config], Task]) -> str:
-    if config.model.path and is_hub_id(config.model.path):  # its weights are not downloaded
-        config = replace(config, model=replace(config.model, init="random"))
-    source = open_start(config)
+def forecast(request: Request, device: str, ranks: int, make_task: Callable[[ModelSource, Config], Task]) -> str:
+    """It refuses what the real start would, short of reading weights, and writes nothing into the run's folder."""
+    folder = RunFolder(Path(request.config.run.dir))
+    checkpoint, _ = newest_whole_checkpoint(folder.path, None)
+    origin = open_origin(request, checkpoint, reads_weights=False)
+    config, source = origin.config, origin.source
     layout = plan_layout(config, source.architecture, device, ranks)
     tuning = plan_tuning(source, config)
     task = make_task(source, config)
-    with as_dataset(str(config.data.path), config.data.val_fraction) as data:
+    path = folder.shards(config.data, resuming=bool(checkpoint)) or str(config.data.path)
+    with as_dataset(path, config.data.val_fraction) as data:
         task.loader(data, 0, layout.data).close()  # for its checks of the sizes
-        loader = task.loader(data, 0, 1)
-        steps = math.ceil(SAMPLED_ROWS / config.train.global_batch_size)
-        samples, skipped, largest, tokens = 0, 0, task.micro_batch(None), 0
-        for _ in range(steps):
-            step = loader.next_step()
-            samples, skipped = samples + step.samples, skipped + sum(step.skipped.values())
-            micro_batches = [task.micro_batch(batch) for batch in step.batches]
-            tokens += sum(each.tokens for each in micro_batches)
-            largest = max(largest, *micro_batches, key=lambda each: each.flops)
-        loader.close()
-    per_epoch = loader.samples_per_pass * steps / max(samples, 1)
-    total = config.train.steps or math.ceil((config.train.epochs or 1) * per_epoch)
+        with closing(task.loader(data, 0, 1)) as loader:
+            start = Start.judge(origin, task, device, validates=bool(task.validation(data, 0, 1)))
+            start, size = replace(start, state=start.position(loader)), loader.samples_per_pass
+            if start.is_complete(size):
+                return f"{folder.path} is complete at step {start.state.step}, so nothing would be trained."
+            steps = [loader.next_step() for _ in range(math.ceil(SAMPLED_ROWS / config.train.global_batch_size))]
+    micro_batches = [task.micro_batch(batch) for step in steps for batch in step.batches]
+    largest = max(micro_batches, key=lambda each: each.flops)
+    tokens, skipped = sum(each.tokens for each in micro_batches), sum(sum(step.skipped.values()) for step in steps)
+    count = math.ceil(max(len(step.batches) for step in steps) / layout.data)
+    verb = {"new": "start", "resume": "resume", "branch": "branch off"}[origin.kind]
     lines = [
-        f"Layout   {layout}; {layout.ranks} rank(s)",
-        f"Data     {loader.samples_per_pass:,} training samples in {loader.streams} streams",
-        f"         {samples / steps:,.1f} samples and {tokens / steps:,.0f} tokens per step, from the first "
-        f"{steps * config.train.global_batch_size} rows, which skipped {skipped} samples",
-        f"Steps    {per_epoch:,.1f} per epoch, {total:,} in all",
+        f"Would {verb} at step {start.state.step}: {layout}; {layout.ranks} rank(s)",
+        *start.describe(size, steps[0].samples, steps[0].rows),
+        f"The next {len(steps)} step(s) have {tokens / len(steps):,.0f} tokens each, and skip {skipped} samples",
         "",
         describe_tuning(source, tuning),
         "",
@@ -57,7 +61,12 @@ def forecast(config: Config, device: str, ranks: int, make_task: Callable[[Model
         f"{'ranks':>12} {'parameters':>14} {'weights':>8} {'gradients':>10} {'optimizer':>10} {'activations':>12} "
         f"{'total':>7}",
     ]
-    lines += [_rank_line(config, source, tuning, layout, rank, largest) for rank in range(layout.pipeline)]
+    stages = range(layout.pipeline)
+    lines += [_rank_line(source, tuning, layout, rank, largest, count) for rank in stages]
+    if (most := task.most_tokens) and most > largest.tokens:
+        rows, scale = config.train.global_batch_size // layout.data, most / largest.tokens
+        worst = max(sum(_rank_bytes(source, tuning, layout, rank, largest, rows, scale)) for rank in stages)
+        lines.append(f"A micro-batch can have {most:,} tokens. The fullest rank then needs {worst / GIB:.2f} GiB.")
     return "\n".join(lines)
 
 
@@ -86,19 +95,28 @@ def _is_sharded(rule: Rule, layout: Layout) -> bool:
     return bool(re.search(r"linear_(qkv|fc1)\.|linear_(proj|fc2)\.weight|word_embeddings|^output_layer", rule.key))
 
 
-def _rank_line(
-    config: Config, source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch
-) -> str:
+def _rank_bytes(
+    source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch, count: int, scale: float = 1
+) -> list[float]:
+    """Weights, gradients, optimizer state and activations, with `count` micro-batches of `scale` times `largest`."""
     held = rank_parameters(source, layout, rank, tuning)
-    trained = sum(count for key, count in held.items() if key in tuning.rates)
+    trained = sum(entries for key, entries in held.items() if key in tuning.rates)
     width = 2 if layout.precision == "bf16" else 4
     states = 3 if layout.precision == "bf16" else 2  # two moments, and in bf16 a master copy
-    sizes = [
+    values = scale * _kept_values(source, tuning, layout, rank, largest) * min(layout.pipeline - rank, count)
+    logits = 4 * scale * largest.labelled * source.architecture.decoder.vocab / (layout.tensor * layout.context)
+    head = min(logits, KEPT_BYTES) if rank == layout.pipeline - 1 else 0
+    return [
         width * sum(held.values()),
         4 * trained,
         4 * states * trained / (layout.data * layout.context),
-        _activation_bytes(config, source, tuning, layout, rank, largest, width),
+        width * values / layout.context + head,
     ]
+
+
+def _rank_line(source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch, count: int) -> str:
+    held = rank_parameters(source, layout, rank, tuning)
+    sizes = _rank_bytes(source, tuning, layout, rank, largest, count)
     size = layout.ranks // layout.pipeline
     ranks = f"{rank * size}-{(rank + 1) * size - 1}" if size > 1 else str(rank)
     columns = (
@@ -107,9 +125,7 @@ def _rank_line(
     return f"{ranks:>12} {sum(held.values()):>14,} {' '.join(columns)}"
 
 
-def _activation_bytes(
-    config: Config, source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch, width: int
-) -> float:
+def _kept_values(source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch) -> float:
     decoder, tower = source.architecture.decoder, source.architecture.tower
     layers = sum(layout.stage_layers[rank :: layout.pipeline])
     values = largest.tokens * _saved_per_token(decoder, layers, layout, layout.tensor)
@@ -120,11 +136,7 @@ def _activation_bytes(
             values += patches / layout.tensor * _saved_per_token(tower, tower.layers, layout, 1)
         else:
             values += patches * _saved_per_token(tower, tower.layers, layout, layout.tensor)
-    micro_batches = config.train.global_batch_size // (config.train.micro_batch_size * layout.data)
-    in_flight = min(layout.pipeline - rank, micro_batches)
-    logits = 4 * largest.labelled * decoder.vocab / (layout.tensor * layout.context)
-    head = min(logits, KEPT_BYTES) if rank == layout.pipeline - 1 else 0
-    return width * values * in_flight / layout.context + head
+    return values
 
 
 def _saved_per_token(shape: StackShape, layers: int, layout: Layout, shards: int) -> float:

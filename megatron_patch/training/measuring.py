@@ -33,6 +33,7 @@ class StepTotals:
     labelled: int
     tokens: int
     samples: int
+    rows: int
     shrunk: int
     flops: float
     skipped: dict[str, int]
@@ -46,12 +47,14 @@ class StepTotals:
 def add_up(loss: torch.Tensor, step: Step[MicroBatch], groups: Groups) -> StepTotals:
     """Only reading ranks have a `step` with anything in it."""
     counts = [sum(getattr(each, name) for each in step.batches) for name in ("labelled", "tokens", "flops")]
-    own = loss.new_tensor([*counts, step.samples, step.shrunk, len(step.skipped) + len(step.counts)])
+    own = loss.new_tensor([*counts, step.samples, step.rows, step.shrunk, len(step.skipped) + len(step.counts)])
     totals = torch.cat([loss[None], own])
     dist.all_reduce(totals)
-    summed_loss, labelled, tokens, flops, samples, shrunk, any_named = totals.tolist()
+    summed_loss, labelled, tokens, flops, samples, rows, shrunk, any_named = totals.tolist()
     skipped, counted = (add_counts(named, groups) if any_named else {} for named in (step.skipped, step.counts))
-    return StepTotals(summed_loss, int(labelled), int(tokens), int(samples), int(shrunk), flops, skipped, counted)
+    return StepTotals(
+        summed_loss, int(labelled), int(tokens), int(samples), int(rows), int(shrunk), flops, skipped, counted
+    )
 
 
 def add_counts(own: Mapping[str, int], groups: Groups) -> dict[str, int]:
@@ -69,8 +72,16 @@ def add_ratios(own: Iterable[Mapping[str, Sequence[Any]]], groups: Groups) -> di
 
 
 def highest(values: list[float], groups: Groups) -> list[float]:
+    return _reduced(values, groups, dist.ReduceOp.MAX)
+
+
+def add_sums(values: list[float], groups: Groups) -> list[float]:
+    return _reduced(values, groups, dist.ReduceOp.SUM)
+
+
+def _reduced(values: list[float], groups: Groups, operation: Any) -> list[float]:
     tensor = torch.tensor(values, dtype=torch.float64, device=groups.device)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    dist.all_reduce(tensor, operation)
     return tensor.tolist()
 
 

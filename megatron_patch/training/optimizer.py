@@ -27,7 +27,7 @@ class Optimizer:
         self.frozen: list[ShardedTensor] = []
         model_config = engine.stages[0].config
         settings = MegatronOptimizerConfig(
-            lr=config.lr,
+            lr=engine.tuning.lr,
             min_lr=config.min_lr,
             weight_decay=config.weight_decay,
             adam_beta1=config.beta1,
@@ -49,12 +49,12 @@ class Optimizer:
 
     def _rate_overrides(self) -> dict[ParamKey, dict[str, float]]:
         """Megatron makes a group for each, which holds the rate as a multiple of `optimizer.lr`."""
-        rates, placements = self.engine.tuning.rates, self.engine.placements
+        lr, rates, placements = self.engine.tuning.lr, self.engine.tuning.rates, self.engine.placements
 
         def having(rate: float) -> ParamKey:
             return ParamKey(predicate=ParamPredicate(str(rate), lambda each: rates[placements[each][0].key] == rate))
 
-        return {having(rate): {"lr_mult": rate / self.config.lr} for rate in set(rates.values()) - {self.config.lr}}
+        return {having(rate): {"lr_mult": rate / lr} for rate in set(rates.values()) - {lr}}
 
     def gradient_norm(self) -> float:
         self._sharded.prepare_grads()
@@ -66,6 +66,12 @@ class Optimizer:
         squares = torch.stack(norms).double().square().sum()
         dist.all_reduce(squares, group=self._sharded.get_grad_stats_parallel_group())
         return math.sqrt(squares.item())
+
+    def discard_gradient(self) -> float:
+        """Returns its norm."""
+        norm = self.gradient_norm()
+        self._sharded.zero_grad()
+        return norm
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""

@@ -1,31 +1,37 @@
 """Where metrics go: metrics.jsonl, the progress line, TensorBoard and Weights & Biases. Only rank 0 reports."""
 
-import contextlib
 import json
+import logging
 import sys
 import time
-from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from megatron_patch.config.schema import Config
+from megatron_patch.checkpoint.runs import METRICS, read_metrics
+from megatron_patch.errors import UserError
 from megatron_patch.files import write_text
+from megatron_patch.training.log import RunLog
+from megatron_patch.training.pruning import best_step
+from megatron_patch.training.start import Start
 
-METRICS = "metrics.jsonl"
+logger = logging.getLogger(__name__)
+
 SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 class Reporter:
-    def __init__(self, config: Config, run_id: str, resumed_step: int | None) -> None:
-        folder = Path(config.run.dir)
-        self._path = folder / METRICS
+    def __init__(self, start: Start, log: RunLog, best_by: str | None) -> None:
+        config, folder, run_id = start.config, Path(start.config.run.dir), start.state.run_id
+        resumed_step = start.state.step if start.origin.kind == "resume" else None
+        self._path, self._log, self._best_by = folder / METRICS, log, best_by
         # Later steps will be taken again.
         kept = [] if resumed_step is None else [line for line in read_metrics(folder) if line["step"] <= resumed_step]
         write_text(self._path, "".join(json.dumps(line) + "\n" for line in kept))
         self.evaluated_steps = {line["step"] for line in kept if "eval_loss" in line}
-        self._printed_at = float("-inf")
-        self._line_is_open = False
+        self._logged_at = float("-inf")
+        self._losses: list[float] = []  #: since the last line of the log
         self._tensorboard = self._wandb = None
         if config.run.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -36,22 +42,25 @@ class Reporter:
             import wandb
 
             self._wandb = wandb.init(
-                project=config.run.wandb_project, id=run_id, resume="allow", dir=folder, config=asdict(config)
+                project=config.run.wandb_project, id=run_id, resume="allow", dir=folder, config=config.nested()
             )
             # Our own axis: W&B's counter cannot go back to the step that a run resumes from.
             self._wandb.define_metric("*", step_metric="step")
 
     def training_step(self, metrics: dict[str, Any], total_steps: int) -> None:
         self._record(metrics)
-        line = _progress_line(metrics, total_steps)
-        if sys.stdout.isatty():
-            print(f"\r{line}\x1b[K", end="", flush=True)
-            self._line_is_open = True
-        elif time.monotonic() - self._printed_at >= SECONDS_BETWEEN_LOG_LINES or metrics["step"] == total_steps:
-            print(line, flush=True)
-            self._printed_at = time.monotonic()
+        self._losses += [] if metrics["loss"] is None else [metrics["loss"]]
+        line, on_terminal = _progress_line(metrics, total_steps), sys.stdout.isatty()
+        if on_terminal:
+            self._log.show(line)
+        if time.monotonic() - self._logged_at >= SECONDS_BETWEEN_LOG_LINES or metrics["step"] == total_steps:
+            if len(losses := self._losses) > 1:
+                line += f"  (last {len(losses)} steps: mean loss {fmean(losses):.4f}, highest {max(losses):.4f})"
+            (self._log.record if on_terminal else logger.info)(line)
+            self._logged_at, self._losses = time.monotonic(), []
 
-    def evaluation(self, metrics: dict[str, Any]) -> None:
+    def evaluation(self, metrics: dict[str, Any]) -> bool:
+        """Returns whether this step is better than all that have a checkpoint."""
         self._record(metrics)
         loss = _number(metrics["eval_loss"], ".4f")
         measures = "".join(
@@ -59,23 +68,22 @@ class Reporter:
             for name, value in metrics.items()
             if isinstance(value, float) and not name.startswith("eval_loss")
         )
-        self.say(f"step {metrics['step']}: validation loss {loss}{measures} on {metrics['eval_samples']} samples")
-
-    def say(self, message: str) -> None:
-        print(f"\n{message}" if self._line_is_open else message, flush=True)
-        self._line_is_open = False
+        step, skipped = metrics["step"], f", {metrics['eval_skipped']} skipped" if metrics["eval_skipped"] else ""
+        logger.info(f"step {step}: validation loss {loss}{measures} on {metrics['eval_samples']} samples{skipped}")
+        return best_step(self._path.parent, self._best_by, unsaved=step) == step
 
     def close(self) -> None:
-        if self._line_is_open:
-            print(flush=True)
         if self._tensorboard:
             self._tensorboard.close()
         if self._wandb:
             self._wandb.finish()
 
     def _record(self, metrics: dict[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(metrics, allow_nan=False) + "\n")
+        except OSError as error:
+            raise UserError(f"Could not write {self._path}: {error.strerror}. Make room, and run it again.") from None
         numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
         for name, dataset in metrics.get("datasets", {}).items():
             if dataset["eval_loss"] is not None:
@@ -87,22 +95,15 @@ class Reporter:
             self._wandb.log(numbers)
 
 
-def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    """The whole lines of metrics.jsonl. A run that was killed may have left a part of one."""
-    path, lines = run_dir / METRICS, []
-    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
-        with contextlib.suppress(ValueError):
-            lines.append(json.loads(line))
-    return lines
-
-
 def _progress_line(metrics: dict[str, Any], total_steps: int) -> str:
     parts = [
         f"step {metrics['step']}/{total_steps}",
+        f"epoch {metrics['epoch']:.2f}",
         f"loss {_number(metrics['loss'], '.4f')}",
         f"grad norm {_number(metrics['grad_norm'], '.3g')}",
         f"lr {metrics['lr']:.2e}",
         f"{metrics['tokens_per_second']:,.0f} tokens/s",
+        f"{metrics['peak_memory_gib']:.1f} GiB",
         f"MFU {metrics['mfu']:.0%}" if metrics["mfu"] else "",
         f"{metrics['skipped_total']} skipped" if metrics["skipped_total"] else "",
         f"{timedelta(seconds=round(metrics['seconds_left']))} left",

@@ -1,11 +1,9 @@
-"""What a checkpoint stores about its run, and finding the newest one that can be trusted."""
+"""Where a run begins: at its own newest whole checkpoint, at another run's, or with a model."""
 
 import hashlib
-import sys
-from dataclasses import dataclass, field, fields
-from operator import attrgetter
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch.distributed as dist
 
@@ -17,80 +15,112 @@ from megatron_patch.checkpoint.manifest import (
     checkpoint_path,
     saved_checkpoints,
 )
-from megatron_patch.config.data import TILE_KEYS
-from megatron_patch.config.schema import TASK_SECTIONS, Config
+from megatron_patch.checkpoint.runs import model_of_run
+from megatron_patch.config.parse import build_config
+from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
-from megatron_patch.files import set_aside
+from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
+from megatron_patch.models.source import ModelSource, open_model
+from megatron_patch.models.start import check_keys_fit, open_path, open_start
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank
+from megatron_patch.training.keys import with_first_start
+from megatron_patch.training.request import Request, branch_point
+from megatron_patch.training.state import TrainingState, read_state
 
-#: They decide what a row holds. The loader itself checks the keys that decide the samples' order.
-ROW_KEYS = (
-    "seq_length",
-    "packing",
-    "packing_buffer",
-    "max_pixels",
-    "video_max_pixels",
-    "video_max_frames",
-    "video_fps",
-    *TILE_KEYS,
-)
-#: The checkpoint holds what these made, so they may be left out when a run resumes.
-START_KEYS = (
-    *(f"model.{key}" for key in ("new_tokens", "vision", "language", "projector", "image_size", "select_layer")),
-    "lora.path",
-)
-MODEL_KEYS = ("model.freeze", "model.unfreeze", "model.unfreeze_tower_blocks", *START_KEYS)
 SAMPLED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class TrainingState:
-    """Stored as JSON in the manifest. The schedule and the random state follow from the step."""
+class Origin:
+    kind: Literal["new", "resume", "branch"]
+    config: Config
+    source: ModelSource
+    state: TrainingState
 
-    model_path: str  #: what the run started from
-    model: str | None  #: its `model_identity`
-    settings: dict[str, Any]  #: `fixed_settings`
-    step: int = 0
-    samples: int = 0  #: consumed, skipped ones included
-    skipped: int = 0
-    updates: int = 0  #: steps that changed the weights
-    streams: dict[str, str] = field(default_factory=dict)  #: each stream's position
+    @property
+    def before(self) -> Config | None:
+        """The keys that were in force at its checkpoint."""
+        return None if self.kind == "new" else build_config(self.state.keys)
 
 
-def newest_whole_checkpoint(run_dir: Path, everyone: dist.ProcessGroup) -> Path | None:
-    """The ranks share the checksums out. Damaged checkpoints are set aside if an earlier one is whole."""
+def newest_whole_checkpoint(run_dir: Path, everyone: dist.ProcessGroup | None) -> tuple[Path | None, dict[Path, str]]:
+    """And what is wrong with each later one. The ranks share the checksums out; without ranks none is read."""
+    saved = on_first_rank(everyone, lambda: saved_checkpoints(run_dir)) if everyone else saved_checkpoints(run_dir)
     damaged: dict[Path, str] = {}
-    for folder in reversed(on_first_rank(everyone, lambda: saved_checkpoints(run_dir)).values()):
+    for folder in reversed([folder for step, folder in saved.items() if step > 0]):
         try:
-            Manifest.read(folder).check(folder, everyone.rank(), everyone.size())
-            problem = None
+            manifest, problem = Manifest.read(folder), None
+            if everyone:
+                manifest.check(folder, everyone.rank(), everyone.size())
         except DamagedCheckpointError as error:
             problem = str(error)
-        if problem := next(filter(None, from_all_ranks(everyone, problem)), None):
+        if problem := next(filter(None, from_all_ranks(everyone, problem) if everyone else [problem]), None):
             damaged[folder] = problem
         else:
-            on_first_rank(everyone, lambda: _retire(damaged))
-            return folder
+            return folder, damaged
     if damaged:
         raise UserError(f"{next(iter(damaged.values()))} No earlier one is whole. Restore one, or use a new run.dir.")
-    return None
+    return None, {}
 
 
-def _retire(damaged: dict[Path, str]) -> None:
-    for folder, problem in damaged.items():
-        aside = set_aside(folder, "damaged")
-        print(f"warning: {problem} It is now {aside.name}; using the one before it.", file=sys.stderr, flush=True)
+def open_origin(request: Request, checkpoint: Path | None, reads_weights: bool = True) -> Origin:
+    """`checkpoint` is the run's own, if it has one. Every rank calls this."""
+    config = request.config
+    if checkpoint:
+        origin = Origin("resume", config, open_model(locate(str(checkpoint), weights=True)), read_state(checkpoint))
+    elif config.run.from_:
+        point = branch_point(config.run.from_)
+        origin = Origin("branch", config, open_path(str(point)), read_state(point))
+    else:
+        return _new(config, reads_weights)
+    if "model.path" in request.given and config.model.path:
+        _check_same_model(origin, reads_weights)
+    config = with_first_start(config, build_config(origin.state.keys))
+    check_keys_fit(origin.source, config)
+    return replace(origin, config=config)
 
 
-def model_identity(path: str) -> str | None:
-    """Tells models apart without reading them whole, wherever they lie. None if `path` is gone."""
-    if is_hub_id(path):
-        return f"hub:{path}"
-    try:
-        folder = Path(path) if is_adapter(Path(path)) else locate(path, weights=False).folder
-    except UserError:
-        return None
+def _new(config: Config, reads_weights: bool) -> Origin:
+    model = config.model
+    is_left_on_hub = not reads_weights and model.path and is_hub_id(model.path)
+    source = open_start(replace(config, model=replace(model, init="random")) if is_left_on_hub else config)
+    path, named = model.path or config.lora.path or f"{model.vision} and {model.language}", source.named
+    if Path(path).exists():  # so that it means the same from elsewhere, and after a run that it names has gone on
+        path = str(model_of_run(Path(path)).resolve())
+    is_told_by_weights = reads_weights and model.path and model.init == "pretrained"
+    state = TrainingState(path, fingerprint(named) if named and is_told_by_weights else None)
+    return Origin("new", config, source, state)
+
+
+def _check_same_model(origin: Origin, reads_weights: bool) -> None:
+    path, state, run_dir = str(origin.config.model.path), origin.state, Path(origin.config.run.dir)
+    named = Path(path).resolve()
+    if named.parent == (run_dir / "checkpoints").resolve() and named != checkpoint_path(run_dir, state.step).resolve():
+        raise UserError(
+            f"model.path={path} is not this run's newest checkpoint, which is at step {state.step}. To roll back, "
+            f"move the later checkpoints away. To branch off, give run.from={path} and a new run.dir."
+        )
+    if not named.is_relative_to(run_dir.resolve()) and _is_another_model(path, state, reads_weights):
+        raise UserError(
+            f"This run started from {state.model_path}, and model.path={path} is now another model. "
+            "Leave model.path out to go on from the checkpoint, or use a new run.dir."
+        )
+
+
+def _is_another_model(path: str, state: TrainingState, reads_weights: bool) -> bool:
+    if is_hub_id(path):  # its weights are not downloaded again only to be compared
+        return path != state.model_path
+    if not Path(path).exists():
+        return False
+    if state.fingerprint:
+        return reads_weights and fingerprint(open_path(path, together=True)) != state.fingerprint
+    return state.model is not None and sampled_identity(path) not in (None, state.model)
+
+
+def sampled_identity(path: str) -> str | None:
+    """All that formats 1 and 2 know of a run's first model: the end of each file."""
+    folder = Path(path) if is_adapter(Path(path)) else locate(path, weights=False).folder
     digest = hashlib.sha256()
     files = sorted([*folder.glob("*.safetensors"), *folder.glob(MANIFEST)])
     for file in files:
@@ -98,48 +128,3 @@ def model_identity(path: str) -> str | None:
             opened.seek(max(0, file.stat().st_size - SAMPLED_BYTES))
             digest.update(opened.read())
     return digest.hexdigest() if files else None
-
-
-def fixed_settings(config: Config, task: str = "chat") -> dict[str, Any]:
-    keys = [*MODEL_KEYS, *(f"data.{key}" for key in ROW_KEYS)]
-    if section := TASK_SECTIONS.get(task):
-        keys += [f"{section}.{each.name}" for each in fields(getattr(config, section))]
-    return {key: _setting(config, key) for key in keys}
-
-
-def _setting(config: Config, key: str) -> Any:
-    """As JSON stores it, and as a user would type it."""
-    value = attrgetter(key)(config)
-    if key in ("model.freeze", "model.unfreeze"):
-        value = sorted({part.lower() for part in value})
-    return f"[{','.join(map(str, value))}]" if isinstance(value, list | tuple) else value
-
-
-def check_can_resume(state: TrainingState, config: Config) -> None:
-    run_dir = Path(config.run.dir)
-    if config.model.path and config.model.path != state.model_path:
-        _check_same_model(state, config.model.path, run_dir)
-    changed = [
-        f"{key}={'null' if was is None else was}"
-        for key, was in state.settings.items()
-        if _setting(config, key) != was and (attrgetter(key)(config) or key not in START_KEYS)
-    ]
-    if changed:
-        raise UserError(
-            f"This run can only resume as it started, with {' '.join(changed)}. "
-            f"Change that back, or start a new run.dir with model.path={run_dir}."
-        )
-
-
-def _check_same_model(state: TrainingState, path: str, run_dir: Path) -> None:
-    named = Path(path).resolve()
-    if named.parent == (run_dir / "checkpoints").resolve() and named != checkpoint_path(run_dir, state.step).resolve():
-        raise UserError(
-            f"model.path={path} is not this run's newest checkpoint, which is at step {state.step}. To roll back, "
-            "move the later checkpoints away and leave model.path as it was. To branch off, use a new run.dir."
-        )
-    if not named.is_relative_to(run_dir.resolve()) and model_identity(path) not in (None, state.model):
-        raise UserError(
-            f"{run_dir} holds a run that started from {state.model_path}, and model.path={path} is another model. "
-            "Change it back to resume, or use a new run.dir."
-        )

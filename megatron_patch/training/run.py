@@ -1,99 +1,129 @@
 """A run on one rank, from claiming its folder to the export."""
 
+import contextlib
+import logging
 import signal
 import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
-from megatron_patch.checkpoint.manifest import checkpoint_path
+from megatron_patch.checkpoint.descriptions import left_out
+from megatron_patch.checkpoint.manifest import saved_checkpoints
+from megatron_patch.checkpoint.runs import exported_step
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
-from megatron_patch.models.conversion import write_huggingface
-from megatron_patch.models.locate import locate
-from megatron_patch.models.source import ModelSource, open_model
-from megatron_patch.models.start import check_keys_fit, open_start
-from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
+from megatron_patch.models.export_files import describe_changes
+from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
 from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
 from megatron_patch.runtime.signals import StopRequest
 from megatron_patch.tasks.base import Task
-from megatron_patch.training.loop import run_loop
+from megatron_patch.training.divergence import DivergedError
+from megatron_patch.training.feeding import Feed
+from megatron_patch.training.finishing import finish
+from megatron_patch.training.log import RunLog
+from megatron_patch.training.loop import OUT_OF_TIME, run_loop
+from megatron_patch.training.pruning import set_exploded_aside
 from megatron_patch.training.reporting import Reporter
-from megatron_patch.training.resuming import (
-    TrainingState,
-    check_can_resume,
-    fixed_settings,
-    model_identity,
-    newest_whole_checkpoint,
-)
+from megatron_patch.training.request import Request
+from megatron_patch.training.resuming import newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
-from megatron_patch.training.saving import best_step
+from megatron_patch.training.start import Start
 from megatron_patch.training.trainer import Trainer
 
+logger = logging.getLogger(__name__)
 
-def run_training(config: Config, device: str, make_task: Callable[[ModelSource, Config], Task]) -> None:
-    started_at, everyone, run_dir = time.monotonic(), patient_group(), Path(config.run.dir)
-    stop = StopRequest(signal.SIGTERM, signal.SIGUSR1)  # while it starts, Ctrl-C still ends it at once
-    folder = RunFolder(run_dir) if everyone.rank() == 0 else None
-    checkpoint = newest_whole_checkpoint(run_dir, everyone)
-    if checkpoint:
-        source, state = _open_stored(checkpoint, config)
-    else:
-        source = open_start(config)
-        path = config.model.path or config.lora.path or f"{config.model.vision} and {config.model.language}"
-        state = TrainingState(path, model_identity(path), fixed_settings(config, source.location.task))
+type MakeTask = Callable[[ModelSource, Config], Task]
+
+
+def run_training(request: Request, device: str, make_task: MakeTask) -> int:
+    """Returns the command's exit status."""
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(RunLog().listening())
+        try:
+            return _run(request, device, make_task, log, stack)
+        except UserError as error:
+            log.record(f"error: {error}")
+            raise
+
+
+def _run(request: Request, device: str, make_task: MakeTask, log: RunLog, stack: contextlib.ExitStack) -> int:
+    started_at, everyone, run_dir = time.monotonic(), patient_group(), Path(request.config.run.dir)
+    stop = StopRequest(signal.SIGUSR1)  # until there is work to save, the other signals end it at once
+    folder = stack.enter_context(RunFolder(run_dir).held()) if everyone.rank() == 0 else None
+    checkpoint, damaged = newest_whole_checkpoint(run_dir, everyone)
+    origin = open_origin(request, checkpoint)
+    config, source = origin.config, origin.source
     layout = plan_layout(config, source.architecture, device, everyone.size())
     tuning = plan_tuning(source, config)
     task = make_task(source, config)
-    data = on_first_rank(everyone, lambda: folder.dataset(config, resuming=bool(checkpoint)) if folder else "")
+    data = on_first_rank(everyone, lambda: folder.dataset(config.data, bool(checkpoint)) if folder else "")
     groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
-    trainer = Trainer(config, source, task, groups, data, state)
-    reporter = None
-    if folder:
-        folder.begin(config, state.step)
-        reporter = Reporter(config, folder.run_id, state.step if checkpoint else None)
-        reporter.say(f"{f'Resuming at step {state.step}' if checkpoint else f'Training {state.model_path}'}: {layout}")
-        reporter.say(describe_tuning(source, tuning))
-    stop.listen_for(signal.SIGINT)
-    stopped_by = run_loop(trainer, reporter, stop, started_at)
-    trainer.close()
-    if folder and reporter:
-        reporter.close()
-        _finish(folder, trainer, stopped_by)
+    feed = Feed(task, groups, data)  # first, so that any fault in the data shows before the weights load
+    start = Start.judge(origin, task, device, feed.validates)
+    run_id = on_first_rank(everyone, lambda: folder.run_id if folder else "")
+    start = replace(start, state=replace(feed.position(start), run_id=run_id))
+    is_complete = start.is_complete(feed.samples_per_pass)
+    step, stopped_by = start.state.step, 0
+
+    if not (is_complete and on_first_rank(everyone, lambda: exported_step(run_dir) is not None)):
+        lines = [] if is_complete else start.describe(feed.samples_per_pass, *feed.first_step_size())
+        trainer, reporter = Trainer(start, task, groups, feed), None
+        if folder:
+            folder.begin(start, damaged)
+            reporter = Reporter(start, log, task.best_by)
+            stack.callback(reporter.close)
+            heading = [f"{_beginning(start)}: {layout}", describe_tuning(source, tuning)]
+            logger.info("\n".join([*heading, *lines, *_notes(start, task)]))
+        everyone.barrier().wait()
+        log.open(run_dir)
+        stopped_by, step = _train(trainer, reporter, stop, started_at), trainer.state.step
+    feed.close()
+    if folder and stopped_by:
+        cause = "run.time_limit_minutes" if stopped_by == OUT_OF_TIME else signal.Signals(stopped_by).name
+        logger.info("Stopped by %s at step %d. The same command %s.", cause, step, _outlook(run_dir))
+    elif folder:
+        finish(folder, start.config.run, task, step, trained=not is_complete)
     everyone.barrier().wait()
+    return 128 + stopped_by if stopped_by in (signal.SIGTERM, signal.SIGINT) else 0
 
 
-def _open_stored(checkpoint: Path, config: Config) -> tuple[ModelSource, TrainingState]:
-    location = locate(str(checkpoint), weights=True)
-    if not (location.manifest and location.manifest.training):
-        raise UserError(f"{location.folder} holds only weights. Give it as model.path, with a new run.dir.")
-    state, source = TrainingState(**location.manifest.training), open_model(location)
-    check_can_resume(state, config)
-    check_keys_fit(source, config)
-    return source, state
+def _train(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, started_at: float) -> int:
+    run_dir = Path(trainer.config.run.dir)
+    stop.listen_for(signal.SIGTERM, signal.SIGINT)
+    try:
+        stopped_by = run_loop(trainer, reporter, stop, started_at)
+    except DivergedError as error:
+        trainer.saver.wait()
+        on_first_rank(trainer.groups.everyone, lambda: set_exploded_aside(run_dir, str(trainer.state.run_id)))
+        raise UserError(
+            f"{error}. Those weights were neither saved nor exported. Lower optimizer.lr, or check the other "
+            f"optimizer keys and the model's values; the run then {_outlook(run_dir)}."
+        ) from None
+    trainer.saver.close()
+    return stopped_by
 
 
-def _finish(folder: RunFolder, trainer: Trainer, stopped_by: str | None) -> None:
-    step, best_by = trainer.state.step, trainer.task.best_by
-    if stopped_by:
-        saved = checkpoint_path(folder.path, step)
-        print(f"Stopped by {stopped_by}, and saved {saved}. The same command resumes.", flush=True)
-        return
-    wants_best = (trainer.config.run.export or ("best" if best_by else "last")) == "best"
-    chosen = (best_step(folder.path, best_by) if wants_best else None) or step
-    source = open_model(locate(str(checkpoint_path(folder.path, chosen)), weights=True))
-    if source.adapter and source.location.manifest:  # its frozen files may have been written long ago
-        source.location.manifest.check(source.location.folder)
-    writers = {"hf": partial(write_huggingface, source)}
-    if source.adapter and source.adapter.base:
-        writers["adapter"] = partial(write_adapter, source)
-    if folder.exported_step(writers) != chosen:
-        folder.export(chosen, writers)
-    which = "" if chosen == step else f" of step {chosen}, the best in validation,"
-    print(f"Finished at step {step}. The Hugging Face checkpoint{which} is in {folder.path / 'hf'}", flush=True)
-    if "adapter" in writers:
-        print(
-            *filter(None, [f"The adapter is in {folder.path / 'adapter'}", serving_note(source)]), sep="\n", flush=True
-        )
+def _beginning(start: Start) -> str:
+    if start.origin.kind == "new":
+        return f"Training {start.state.model_path}"
+    if start.origin.kind == "branch":
+        return f"Branching from {start.origin.source.location.folder} at step {start.state.step}"
+    return f"Resuming at step {start.state.step}"
+
+
+def _notes(start: Start, task: Task) -> list[str]:
+    """How the export will differ from the model's folder."""
+    if start.origin.kind != "new":
+        return []
+    path, lines = Path(start.state.model_path), describe_changes(task.source.location.files, task.export_patches())
+    if (path / "config.json").exists() and (names := left_out(path)):
+        lines.append(f"Not copied from {path}, since the model does not need them: {', '.join(names)}")
+    return lines
+
+
+def _outlook(run_dir: Path) -> str:
+    saved = saved_checkpoints(run_dir)
+    return f"resumes from {saved[max(saved)]}" if any(saved) else "starts again"

@@ -1,93 +1,157 @@
-"""The folder of a run: who holds it, its configuration, and the shards made for it."""
+"""The folder of a run: who holds it, and its record. Nothing in it changes until a start has been accepted."""
 
+import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import socket
 import uuid
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
+import filelock
 import yaml
 
-from megatron_patch.checkpoint.manifest import saved_checkpoints
-from megatron_patch.config.schema import Config
-from megatron_patch.data.run_shards import run_dataset
+from megatron_patch import __version__
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder
+from megatron_patch.checkpoint.manifest import checksums, saved_checkpoints
+from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, read_stamp
+from megatron_patch.config.data import DataConfig
+from megatron_patch.data.run_shards import current_shards, run_dataset
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, set_aside, write_json, write_text
+from megatron_patch.files import set_aside, write_json, write_text
+from megatron_patch.training import pruning
+from megatron_patch.training.start import Start
+
+logger = logging.getLogger(__name__)
 
 LOCK = ".lock"
-STAMP = "run.json"
-OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "hf", "adapter", "shards", "tensorboard")
+OUTPUTS = (RECIPE, METRICS, "checkpoints", "hf", "adapter", "tensorboard")
+#: What a run that was killed may have left half done.
+_UNFINISHED = (
+    "checkpoints/.step_*.partial-*",
+    ".shards.partial-*",
+    *(f"{dots}{name}.partial-export*" for name in ("hf", "adapter") for dots in (".", "..")),
+)
 
 
 class RunFolder:
-    """Used by rank 0 alone, which holds the folder until its process ends."""
+    """Used by rank 0 alone."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not (path / STAMP).exists() and (taken := [name for name in OUTPUTS if (path / name).exists()]):
-            raise UserError(
-                f"run.dir={path} already holds {taken[0]}, which no megatron-patch run wrote. Choose another folder."
-            )
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise UserError(f"Cannot write to run.dir={path}: {error.strerror}.") from None
-        self._take_lock()
-        if not (path / STAMP).exists():
-            write_json(path / STAMP, {"id": uuid.uuid4().hex})
-        self._stamp = read_json(path / STAMP)
-        if (path / "hf").exists() and not saved_checkpoints(path):
-            raise UserError(
-                f"run.dir={path} holds a finished model in hf, and no checkpoint to resume. Choose another folder; "
-                f"to train that model further, also set model.path={path / 'hf'}."
-            )
-        for leftover in [*path.glob(".*.partial-*"), *path.glob("checkpoints/.*.partial-*")]:
-            shutil.rmtree(leftover, ignore_errors=True)
+        self._stamp = self._read_stamp()
 
     @property
     def run_id(self) -> str:
         return self._stamp["id"]
 
-    def exported_step(self, names: Iterable[str]) -> int | None:
-        return self._stamp.get("exported_step") if all((self.path / name).exists() for name in names) else None
+    @contextlib.contextmanager
+    def held(self) -> Iterator["RunFolder"]:
+        """Refuses a second run for as long as this process is inside."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise UserError(f"Cannot write to run.dir={self.path}: {error.strerror}.") from None
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(os.close, self._lock)
+            try:  # a POSIX lock ends with its process, is not inherited by loader workers, and works across NFS
+                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise self._in_use("") from None
+            except OSError:  # some cluster file systems are mounted without locks
+                marker = filelock.SoftFileLock(self.path / f"{LOCK}.held")
+                try:
+                    cleanup.enter_context(marker.acquire(timeout=0.5))
+                except filelock.Timeout:
+                    raise self._in_use(f" If it has died, remove {marker.lock_file}.") from None
+            self._stamp = self._read_stamp()
+            yield self
 
-    def _note(self, **facts: object) -> None:
+    def shards(self, config: DataConfig, resuming: bool) -> str | None:
+        """`dataset` without writing anything: None if it has to be sharded."""
+        return current_shards(config, self.path / "shards", self._stamp.get("sharded"), resuming)
+
+    def dataset(self, config: DataConfig, resuming: bool) -> str:
+        """`data.path`, or the shards of it if it is an annotation file."""
+        before = self._stamp.get("sharded")
+        return run_dataset(config, self.path / "shards", before, lambda made: self.note(sharded=made), resuming)
+
+    def begin(self, start: Start, damaged: Mapping[Path, str]) -> None:
+        """Records a start that has been accepted, and clears up after the last one."""
+        os.ftruncate(self._lock, 0)
+        os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        for leftover in [path for pattern in _UNFINISHED for path in self.path.glob(pattern)]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        for folder, problem in damaged.items():
+            aside = set_aside(folder, "damaged")
+            logger.warning("warning: %s It is now %s; using the one before it.", problem, aside.name)
+        step, first = start.state.step, saved_checkpoints(self.path).get(0)
+        if first and start.origin.kind != "resume" and not pruning.remove(first):
+            set_aside(first, "previous")
+        if step < self._stamp.get("exported_step", 0):  # rolled back, so the same step may come out differently
+            self._stamp = {key: self._stamp[key] for key in self._stamp.keys() - {"exported_step", "exports"}}
+        if step < self._stamp.get("finished_step", 0) or "exported_step" not in self._stamp:
+            self._stamp.pop("finished_step", None)
+        entry = {
+            "step": step,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "version": __version__,
+            "changes": {change.key: [change.old, change.new] for change in start.changes},
+        }
+        self.note(starts=[*self._stamp.get("starts", []), entry], working_directory=str(Path.cwd()))
+        write_text(self.path / RECIPE, yaml.safe_dump(start.config.nested(), sort_keys=False, allow_unicode=True))
+
+    def note(self, **facts: object) -> None:
         self._stamp |= facts
         write_json(self.path / STAMP, self._stamp)
 
-    def export(self, step: int, writers: Mapping[str, Callable[[Path], None]]) -> None:
+    def has_export(self, name: str, step: int) -> bool:
+        """Whether this folder holds that step, whole. Files that the user added do not matter."""
+        folder = self.path / name
+        if self._stamp.get("exported_step") != step or not folder.is_dir():
+            return False
+        if (files := self._stamp.get("exports", {}).get(name)) is not None:
+            return checksums(folder, (folder / file for file in files)) == files
+        try:  # formats 1 and 2 kept no checksums of an export
+            return bool([SafetensorsFolder(folder, file.name) for file in folder.glob("*.safetensors")])
+        except UserError:
+            return False
+
+    def export(self, step: int, last_step: int, writers: Mapping[str, Callable[[Path], None]]) -> None:
         """An earlier export is set aside, not removed: its checkpoint may be gone, and users add files to it."""
+        is_repair = self._stamp.get("exported_step") == step
+        exports = dict(self._stamp.get("exports", {})) if is_repair else {}
         for name, write in writers.items():
-            write(fresh := self.path / f".{name}.partial-export")
+            shutil.rmtree(fresh := self.path / f".{name}.partial-export", ignore_errors=True)
+            write(fresh)
+            exports[name] = checksums(fresh, fresh.rglob("*"))
+        for name in writers:
             if (export := self.path / name).exists():
-                print(f"The earlier export is now {set_aside(export, 'previous')}")
-            fresh.rename(export)
-        self._note(exported_step=step)
+                what = f"{export} was damaged or changed, and" if is_repair else "The earlier export"
+                logger.info("%s is now %s", what, set_aside(export, "previous"))
+            (self.path / f".{name}.partial-export").rename(export)
+        self.note(exported_step=step, finished_step=last_step, exports=exports)
 
-    def begin(self, config: Config, step: int) -> None:
-        if step < self._stamp.get("exported_step", 0):  # rolled back, so the same step may come out differently
-            self._note(exported_step=0)
-        write_text(self.path / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
-
-    def dataset(self, config: Config, resuming: bool) -> str:
-        """`data.path`, or the shards of it if it is an annotation file."""
-        before = self._stamp.get("sharded")
-        return run_dataset(config.data, self.path / "shards", before, lambda made: self._note(sharded=made), resuming)
-
-    def _take_lock(self) -> None:
-        # A POSIX lock ends with its process, is not inherited by loader workers, and works across NFS clients.
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            holder = os.read(self._lock, 200).decode(errors="replace")
+    def _read_stamp(self) -> dict[str, Any]:
+        stamp, path = read_stamp(self.path), self.path
+        has_begun = stamp is not None and stamp.get("starts") != []
+        foreign = () if has_begun else OUTPUTS if stamp else (STAMP, *OUTPUTS)
+        if taken := [name for name in foreign if os.path.lexists(path / name)]:
             raise UserError(
-                f"Another run is using {self.path} ({holder}). Stop it, or choose another run.dir."
-            ) from None
-        except OSError as error:  # some cluster file systems are mounted without locks
-            print(f"warning: cannot lock {self.path} ({error.strerror}), so a second run there would go unnoticed.")
-        os.ftruncate(self._lock, 0)
-        os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
+                f"run.dir={path} already holds {taken[0]}, which no megatron-patch run wrote. Choose another folder."
+            )
+        if (path / "hf").exists() and not any(saved_checkpoints(path)):
+            raise UserError(
+                f"run.dir={path} holds a finished model in hf, and no checkpoint to resume. Choose another folder; "
+                f"to train that model further, also set model.path={path / 'hf'}."
+            )
+        return stamp or {"id": uuid.uuid4().hex, "starts": []}
+
+    def _in_use(self, advice: str) -> UserError:
+        holder = os.read(self._lock, 200).decode(errors="replace") or "it is starting"
+        return UserError(f"Another run is using {self.path} ({holder}). Stop it, or choose another run.dir.{advice}")

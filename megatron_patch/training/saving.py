@@ -5,6 +5,7 @@ import shutil
 import threading
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
@@ -15,29 +16,18 @@ from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checkpoin
 from megatron_patch.config.schema import RunConfig
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank, patient_group
-from megatron_patch.training.reporting import read_metrics
-
-
-def best_step(run_dir: Path, measure: str | None) -> int | None:
-    """Of the saved steps that were evaluated: the one with the highest `measure`, and then the lowest loss."""
-    saved = saved_checkpoints(run_dir)
-    ranks = {
-        line["step"]: (-(line.get(f"eval_{measure}") or 0.0), line["eval_loss"])
-        for line in read_metrics(run_dir)
-        if line.get("eval_loss") is not None and line["step"] in saved
-    }
-    return min(ranks, key=lambda step: ranks[step], default=None)
+from megatron_patch.training.pruning import prune
 
 
 class Saver:
-    def __init__(self, config: RunConfig, descriptions: Path, best_by: str | None = None) -> None:
-        """`descriptions` is the folder with the model's config, tokenizer and processor files."""
-        self._config, self._run_dir = config, Path(config.dir)
+    def __init__(self, config: RunConfig, run_id: str, descriptions: Path, best_by: str | None) -> None:
+        """`descriptions` is the folder with the model's config, tokenizer and processor files. They are read now."""
+        self._config, self._run_dir, self._run_id, self._best_by = config, Path(config.dir), run_id, best_by
         self._group = patient_group()  # for the saving thread alone
         self._thread: threading.Thread | None = None
         self._failure: UserError | None = None
         self._written: list[Path] = []
-        self._descriptions, self._best_by = descriptions, best_by
+        self._descriptions = _read_descriptions(descriptions) if self._group.rank() == 0 else {}
 
     def save(
         self, step: int, blocks: list[ShardedTensor], manifest: Manifest, frozen: list[ShardedTensor] | None = None
@@ -71,6 +61,11 @@ class Saver:
             self._thread.join()
         self.check()
 
+    def close(self) -> None:
+        self.wait()
+        if self._written:
+            self._prune()  # the last evaluation may have found a new best
+
     def _staging(self, step: int) -> Path:
         final = checkpoint_path(self._run_dir, step)
         return final.with_name(f".{final.name}.partial-save")
@@ -102,15 +97,14 @@ class Saver:
                 own |= checksums(staging, (staging / name).glob(f"__{self._group.rank()}_*.distcp"))
             files = {name: value for some in from_all_ranks(self._group, own) for name, value in some.items()}
             on_first_rank(self._group, lambda: self._commit(staging, final, replace(manifest, files=files)))
-            self._descriptions = final / DESCRIPTIONS  # the model's folder, or an older checkpoint, may soon be gone
             self._written.append(final)
-            self.remove_old()
+            self._prune()
         except Exception as error:
             free = shutil.disk_usage(self._run_dir).free
             if dist.get_rank() == 0:
                 shutil.rmtree(staging, ignore_errors=True)
             earlier = saved_checkpoints(self._run_dir)
-            outlook = f"resumes from step {max(earlier)}" if earlier else "starts again"
+            outlook = f"resumes from step {max(earlier)}" if any(earlier) else "starts again"
             cause = getattr(error, "strerror", None) or error
             self._failure = UserError(
                 f"Could not save {final}: {cause} ({free / 1e6:,.0f} MB were free). "
@@ -120,7 +114,9 @@ class Saver:
     def _commit(self, staging: Path, final: Path, manifest: Manifest) -> None:
         if missing := [name for name in manifest.files if not (staging / name).exists()]:
             raise OSError(f"rank 0 cannot see {missing[0]}; run.dir must be on storage that all nodes share")
-        copy_descriptions(self._descriptions, staging / DESCRIPTIONS, {})
+        for name, content in self._descriptions.items():
+            (file := staging / DESCRIPTIONS / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
         small = checksums(staging, (file for file in staging.rglob("*") if file.suffix != ".distcp"))
         manifest.files = small | manifest.files
         manifest.write(staging)
@@ -129,11 +125,13 @@ class Saver:
         os.fsync(parent)  # the new name must be on disk before an older checkpoint goes
         os.close(parent)
 
-    def remove_old(self) -> None:
-        if self._group.rank() > 0:
-            return
-        saved = saved_checkpoints(self._run_dir)
-        best = best_step(self._run_dir, self._best_by)
-        for step in list(saved)[: -self._config.keep]:
-            if step != best:
-                shutil.rmtree(saved[step].rename(saved[step].with_name(f".{saved[step].name}.partial-removal")))
+    def _prune(self) -> None:
+        if self._group.rank() == 0 and self._config.keep != "all":
+            prune(self._run_dir, self._run_id, self._config.keep, self._best_by)
+
+
+def _read_descriptions(folder: Path) -> dict[Path, bytes]:
+    """Into memory: the folder may be moved, edited or pruned long before the first save."""
+    with TemporaryDirectory() as scratch:
+        copy_descriptions(folder, Path(scratch), {})
+        return {file.relative_to(scratch): file.read_bytes() for file in Path(scratch).rglob("*") if file.is_file()}

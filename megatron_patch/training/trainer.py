@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections import Counter, deque
 from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
@@ -13,84 +12,81 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from megatron_patch.checkpoint.descriptions import merge_patches
 from megatron_patch.checkpoint.manifest import Manifest
-from megatron_patch.config.schema import Config
-from megatron_patch.data.loader import Step
+from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, check_skipped
 from megatron_patch.errors import UserError
-from megatron_patch.models.source import ModelSource
-from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
-from megatron_patch.tasks.base import Task
+from megatron_patch.runtime.groups import Groups, from_all_ranks
+from megatron_patch.runtime.signals import StopRequest
+from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training import measuring
+from megatron_patch.training.divergence import DivergenceWatch, first_not_finite
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.evaluation import evaluate
-from megatron_patch.training.feeding import Feeder, share
+from megatron_patch.training.feeding import Feed, share
 from megatron_patch.training.optimizer import Optimizer
-from megatron_patch.training.resuming import TrainingState
 from megatron_patch.training.saving import Saver
 from megatron_patch.training.schedule import learning_rate, total_steps
+from megatron_patch.training.start import Start
+from megatron_patch.training.state import TrainingState
 
 
 class Trainer:
-    def __init__(
-        self, config: Config, source: ModelSource, task: Task, groups: Groups, data: str, state: TrainingState
-    ) -> None:
-        """Opens the data first, so that any fault in it shows before the weights load."""
-        self.config, self.source, self.task, self.groups, self.state = config, source, task, groups, state
-        self._feeder: Feeder | None = None
-        self._validation: Mapping[str, Iterable[Any]] = {}
-        samples = 0
-        if groups.reads_data:
-            place = (groups.megatron.dp.rank(), groups.layout.data)
-            loader, self._validation = task.loader(data, *place), task.validation(data, *place)
-            if state.step:
-                loader.load_state_dict({int(stream): at.encode() for stream, at in state.streams.items()})
-            self._feeder, samples = Feeder(loader, task, groups.device), loader.samples_per_pass
-        self._samples_per_pass = on_first_rank(groups.replica, lambda: samples)
-        groups.everyone.barrier().wait()
+    def __init__(self, start: Start, task: Task, groups: Groups, feed: Feed) -> None:
+        """Takes all that the run will need from the model's folder."""
+        self.config, self.state, self.task, self.groups, self._feed = start.config, start.state, task, groups, feed
+        self.source = source = task.source
+        #: Where this folder's record begins, if this start begins it.
+        self.first_step = None if start.origin.kind == "resume" else self.state.step
+        self.saver = Saver(self.config.run, str(self.state.run_id), source.location.files, task.best_by)
+        self._patches = merge_patches(source.patches, task.export_patches())
         self.engine = Engine(task, groups)
-        self.optimizer = Optimizer(self.engine, config.optimizer)
-        # An adapter's own tensors are fp32, and may be frozen too.
-        idle_factors = self.engine.tuning.added.keys() - self.engine.tuning.trained
-        self.optimizer.load_weights(
-            source.weights, set(source.tensor_types.values()) == {"bfloat16"} and not idle_factors
-        )
-        if state.step:
-            self.optimizer.load_moments(source.weights, state.updates)
-        self.saver = Saver(config.run, source.location.files, task.best_by)
+        self.optimizer = Optimizer(self.engine, self.config.optimizer)
+        self._load_weights()
+        self._watch = DivergenceWatch(self.engine, self.optimizer)
         self._peak_flops = measuring.rank_peak_flops(
-            groups.layout.device, groups.layout.precision, config.runtime.peak_tflops
+            groups.layout.device, groups.layout.precision, self.config.runtime.peak_tflops
         )
         self._recent_seconds: deque[float] = deque(maxlen=50)
-        self._bad_steps = 0
+        self._saved_step = self.state.step if start.origin.kind == "resume" else None
+        self._waited = 0.0
+        self._outcome: tuple[bool, list[MicroBatch]] | None = None  #: of the last step, unless it had no labels
+        self._skipped: Counter[str] = Counter()  #: since this start
+        self._first_pass = self.state.samples // feed.samples_per_pass
 
     @property
     def total_steps(self) -> int:
-        return total_steps(self.config.train, self.state.step, self.state.samples, self._samples_per_pass)
+        return total_steps(self.config.train, self.state, self._feed.samples_per_pass)
 
     @property
     def finished(self) -> bool:
         return self.state.step >= self.total_steps
 
+    def wait_for_data(self, stop: StopRequest) -> int:
+        """Returns the signal that any rank got meanwhile, or 0. If a loader fails, the steps so far are saved."""
+        started = time.perf_counter()
+        error = self._feed.wait(stop)
+        self._waited = time.perf_counter() - started
+        failed, signal = measuring.highest([error is not None, stop.signal_number], self.groups)
+        if failed and not signal:
+            self._save_and_wait()
+            causes = from_all_ranks(self.groups.everyone, error and str(error))
+            raise error or UserError(next(filter(None, causes), "Another rank's loader failed."))
+        return int(signal)
+
     def step(self) -> dict[str, Any]:
         """Trains on the next global batch, and returns its line of metrics."""
-        train, groups, started = self.config.train, self.groups, time.perf_counter()
+        train, groups, started = self.config.train, self.groups, time.perf_counter() - self._waited
         model_parallel_cuda_manual_seed(train.seed + self.state.step + 1)  # so a checkpoint needs no random state
-        data = self._feeder.next_step(last=self.state.step + 1 == train.steps) if self._feeder else Step([], 0, {})
-        waited = time.perf_counter() - started
+        data = self._feed.next_step(last=self.state.step + 1 == train.steps)
         micro_batches = share(data.batches, groups)
         totals = measuring.add_up(self.engine.forward_backward(micro_batches), data, groups)
-        state = self.state = replace(
-            self.state,
-            step=self.state.step + 1,
-            samples=self.state.samples + totals.samples,
-            skipped=self.state.skipped + sum(totals.skipped.values()),
-        )
+        state = self._advance(totals)
         lr = learning_rate(self.config.optimizer, state.step, self.total_steps)
         norm = self.optimizer.step(lr) if totals.loss is not None else math.nan
-        self._count_bad_step(totals.labelled > 0 and not math.isfinite(norm))
+        self._outcome = (math.isfinite(norm), micro_batches) if totals.labelled else None
         if groups.device.type == "cuda":
             torch.cuda.synchronize()
         cost = sum(each.flops for each in data.batches)  # unlike `data.cost`, without rows that failed to decode
-        own = [time.perf_counter() - started, waited, measuring.peak_memory_bytes(groups.layout.device), cost]
+        own = [time.perf_counter() - started, self._waited, measuring.peak_memory_bytes(groups.layout.device), cost]
         seconds, waited, memory, cost = measuring.highest(own, groups)
         self._recent_seconds.append(seconds)
         return {
@@ -101,7 +97,7 @@ class Trainer:
             "tokens": totals.tokens,
             "labelled_tokens": totals.labelled,
             "samples": totals.samples,
-            "epoch": state.samples / self._samples_per_pass,
+            "epoch": state.samples / self._feed.samples_per_pass,
             "skipped": sum(totals.skipped.values()),
             "skipped_total": state.skipped,
             "skipped_reasons": totals.skipped,
@@ -117,32 +113,82 @@ class Trainer:
             "seconds_left": fmean(self._recent_seconds) * (self.total_steps - state.step),
         }
 
+    def check_step(self) -> None:
+        """Raises if the run cannot go on after its last step. That step's metrics have been written by then."""
+        self.saver.check()
+        if self._outcome:
+            self._watch.note(self.state.step, *self._outcome)
+        # Each loader has judged its own skips. Together they may still be too many.
+        size = self._feed.samples_per_pass
+        judged = (self.state.samples // size - self._first_pass) * size
+        if in_this_pass := self.state.samples % size:
+            judged += max(in_this_pass, min(MIN_SAMPLES_JUDGED, size))
+        try:
+            check_skipped(self._skipped, judged, self.config.data.max_skipped, "training")
+        except UserError:
+            self._save_and_wait()
+            raise
+
     def evaluate(self) -> dict[str, Any]:
         """A line of metrics, or nothing if there is no validation split."""
-        results = evaluate(self.engine, self._validation)
+        try:
+            results = evaluate(self.engine, self._feed.validation, self.config.data.max_skipped)
+        except UserError:
+            self.saver.wait()
+            raise
+        if results:
+            self.state = replace(self.state, metrics=self.state.metrics | {"eval_loss": results["eval_loss"]})
         return results and {"step": self.state.step, **results}
 
-    def save(self) -> None:
-        own = self._feeder.positions if self._feeder else {}
-        streams = {str(n): at.decode() for some in from_all_ranks(self.groups.everyone, own) for n, at in some.items()}
-        state = replace(self.state, streams=streams, updates=self.optimizer.updates)
-        patches = merge_patches(self.source.patches, self.task.export_patches())
+    def save(self, only_as_best: bool = False) -> None:
+        """Unless this step is saved already, or is only the start. Weights that have diverged raise instead."""
+        step = self.state.step
+        if step == self._saved_step or (step == self.first_step and not only_as_best):
+            return
+        if not self._watch.can_judge:
+            if self.finished:
+                self._watch.fail(step)
+            return
+        exploded = self._watch.has_exploded(step)
+        positions = from_all_ranks(self.groups.everyone, self._feed.positions)
+        streams = {str(stream): at.decode() for some in positions for stream, at in some.items()}
+        state = replace(
+            self.state, streams=streams, updates=self.optimizer.updates, exploded=exploded, only_as_best=only_as_best
+        )
         tuning = self.source.stored_tuning(self.engine.tuning.trained)
-        manifest = Manifest(self.source.tensor_types, patches, training=asdict(state), tuning=tuning)
+        manifest = Manifest(self.source.tensor_types, self._patches, training=asdict(state), tuning=tuning)
         frozen = self.optimizer.frozen if self.source.adapter else None
-        self.saver.save(state.step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
+        self.saver.save(step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
+        self._saved_step = step
 
-    def close(self) -> None:
+    def _save_and_wait(self) -> None:
+        self.save()
         self.saver.wait()
-        self.saver.remove_old()  # the last evaluation may have found a new best
-        if self._feeder:
-            self._feeder.close()
 
-    def _count_bad_step(self, bad: bool) -> None:
-        self._bad_steps = self._bad_steps + 1 if bad else 0
-        if self._bad_steps >= self.config.optimizer.max_bad_steps:
-            self.saver.wait()
-            raise UserError(
-                f"The loss or gradient was not finite in {self._bad_steps} steps in a row, up to step "
-                f"{self.state.step}. None of them changed the weights. Lower optimizer.lr, or check the model's values."
-            )
+    def _advance(self, totals: measuring.StepTotals) -> TrainingState:
+        before, size = self.state, self._feed.samples_per_pass
+        self.state = replace(
+            before,
+            step=before.step + 1,
+            samples=before.samples + totals.samples,
+            rows=before.rows + totals.rows,
+            skipped=before.skipped + sum(totals.skipped.values()),
+            metrics={"loss": totals.loss},
+            ends_epoch=(before.samples + totals.samples) // size > before.samples // size,
+        )
+        self._skipped.update(totals.skipped)
+        return self.state
+
+    def _load_weights(self) -> None:
+        source, tuning = self.source, self.engine.tuning
+        idle_factors = tuning.added.keys() - tuning.trained  # an adapter's own tensors are fp32, and may be frozen too
+        exact_in_bf16 = set(source.tensor_types.values()) == {"bfloat16"} and not idle_factors
+        self.optimizer.load_weights(source.weights, exact_in_bf16)
+        if self.state.step:
+            self.optimizer.load_moments(source.weights, self.state.updates)
+        for opened in filter(None, (source, source.named)):
+            opened.location.release()
+        if key := first_not_finite((block for some in self.engine.placements.values() for block in some), self.groups):
+            where = source.location.folder if self.state.step else self.state.model_path
+            names = next((", ".join(rule.sources) for rule in source.mapping.rules if rule.key == key), key)
+            raise UserError(f"In {where}, {names} is not finite. Start from a sound model.")

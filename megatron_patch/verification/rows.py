@@ -37,7 +37,7 @@ def global_batches(task: ChatTask, shards: str | None) -> Iterator[list[Batch]]:
     if shards is None:
         yield from (_made_up(task, seed) for seed in range(MOST_BATCHES))
         return
-    rows, size = task.config.train.global_batch_size, task.config.train.micro_batch_size
+    rows, size = task.config.train.global_batch_size, task.config.train.micro_batch_size or 1
     data = replace(task.config.data, workers=0, shuffle=False)
     count = min(MOST_BATCHES, math.ceil(len(require_dataset(shards, "train", data.swap_red_blue)) / rows))
     loader = open_loader(shards, task.inputs, data, split="train", batch_size=size, repeat=True)
@@ -53,7 +53,7 @@ def _made_up(task: ChatTask, seed: int, length: int = PROBE_LENGTH) -> list[Batc
         if length >= longest:
             raise
         return _made_up(task, seed, 2 * length)
-    return [encoder.batch(list(some)) for some in itertools.batched(samples, train.micro_batch_size)]
+    return [encoder.batch(list(some)) for some in itertools.batched(samples, train.micro_batch_size or 1)]
 
 
 def _takes_video(task: ChatTask) -> bool:

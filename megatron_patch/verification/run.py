@@ -88,7 +88,7 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     transformers.logging.set_verbosity_error()  # it lists every tensor beyond a cut, and advises on its own defaults
     everyone = patient_group()
     # As few rows as hold every kind of sample and fill the layout.
-    rows_at_once = config.train.micro_batch_size * max(1, everyone.size() // config.parallel.replica_size)
+    rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
     train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))
     config = replace(config, train=train, model=replace(config.model, drop_path=None))
     source = open_start(config, layers, probing=True)

@@ -13,13 +13,11 @@ import transformers
 
 from megatron_patch import open_loader
 from megatron_patch.cli.main import main
+from megatron_patch.demo.chat import write_demo_inputs
 from tests.support import ROOT, read_metrics, read_tensors, shrunk_release
 
 RELEASED = "Qwen/Qwen2.5-VL-7B-Instruct"
-SMALL_AND_SHORT = [
-    *("train.steps=12", "train.global_batch_size=9", "optimizer.lr=3e-3"),
-    *("data.max_pixels=12544", "data.video_max_frames=4", "data.packing=false"),
-]
+BUDGETS = ["data.max_pixels=12544", "data.video_max_frames=4"]
 GENERATE = """
 import json, sys, numpy, torch, transformers
 folder = sys.argv[1]
@@ -46,8 +44,15 @@ def readme_commands():
     return [shlex.split(line, comments=True) for line in lines]
 
 
+def run_command(words):
+    with pytest.raises(SystemExit) as stopped:
+        main([str(word) for word in words])
+    assert stopped.value.code == 0, words
+
+
 @pytest.fixture(scope="module")
 def folder(fixtures, tmp_path_factory):
+    """After every command as it is written, and one more step with budgets of its own."""
     folder = tmp_path_factory.mktemp("readme")
     shrunk_release(fixtures, "Qwen2.5-VL-7B-Instruct", folder / RELEASED)
     for file in (fixtures / "data/llama-factory").iterdir():
@@ -57,26 +62,49 @@ def folder(fixtures, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for command in commands:
-            with pytest.raises(SystemExit) as stopped:
-                main(command + (SMALL_AND_SHORT if command[0] == "train" else []))
-            assert stopped.value.code == 0, command
+            run_command(command)
+        unchanging = ["train.steps=1", "train.global_batch_size=9", "optimizer.lr=0", *BUDGETS]
+        run_command(["train", "model.path=runs/first/hf", "data.path=shards", "run.dir=runs/next", *unchanging])
     return folder
 
 
-def test_the_loss_falls_and_transformers_reproduces_it_from_the_export(folder, monkeypatch):
-    run = folder / "runs/first"
-    losses = [line["loss"] for line in read_metrics(run)]
-    assert losses[-1] < losses[0] - 1
-    # A step holds all nine rows, so the next step's loss is that of the export.
-    monkeypatch.chdir(folder)
-    settings = ["train.steps=1", "run.dir=runs/next", "model.path=runs/first", "--nproc", "4"]
-    with pytest.raises(SystemExit, match="0"):
-        main(["train", str(run / "config.yaml"), *settings])
-    (batch,) = open_loader("shards", run / "hf", batch_size=9, repeat=False)  # with the budgets that it recorded
-    model = transformers.AutoModelForImageTextToText.from_pretrained(run / "hf", dtype=torch.float32)
+def loss_in_transformers(model, data):
+    (batch,) = open_loader(data, model, batch_size=1000, repeat=False)
+    loaded = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        loss = model(**batch.to_transformers()).loss.item()
-    assert loss == pytest.approx(read_metrics(folder / "runs/next")[0]["loss"], rel=1e-3)  # the export is in bf16
+        return loaded(**batch.to_transformers()).loss.item()
+
+
+def test_every_row_trains_and_transformers_reproduces_the_loss_of_the_export(folder):
+    assert [line["samples"] for line in read_metrics(folder / "runs/first")] == [8, 1]
+    (line,) = read_metrics(folder / "runs/next")
+    assert loss_in_transformers(folder / "runs/next/hf", folder / "shards") == pytest.approx(line["loss"], rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    write_demo_inputs(folder)
+    (shard,) = (command for command in readme_commands() if command[0] == "shard")
+    paths = {"mllm_demo.json": [folder / "data/train.jsonl"], "mllm_video_demo.json": [], "shards": [folder / "shards"]}
+    run_command([each for word in shard for each in paths.get(word, [word])])
+    return folder
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("added", [[], ["lora.rank=16"]], ids=["full", "lora"])
+def test_the_defaults_take_300_steps_on_the_demos_rows_and_the_held_out_loss_falls(demo, tmp_path, monkeypatch, added):
+    assert "For LoRA, add lora.rank=16." in (ROOT / "README.md").read_text()
+    (command,) = (command for command in readme_commands() if command[0] == "train")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shards").symlink_to(demo / "shards")
+    run_command([*(word.replace(RELEASED, str(demo / "model")) for word in command), *added])
+    assert [line["samples"] for line in read_metrics(tmp_path / "runs/first")] == [8] * 300
+    before, after = (
+        loss_in_transformers(each, demo / "data/held_out.jsonl") for each in (demo / "model", "runs/first/hf")
+    )
+    print(f"held-out loss {before:.3f} -> {after:.3f}")
+    assert after < before - 0.5
 
 
 def test_the_export_keeps_the_sources_files_names_and_types(folder):
@@ -93,7 +121,7 @@ def test_the_export_generates_with_the_budgets_of_training(folder, version):
         environment["PYTHONPATH"] = os.environ.get("MEGATRON_PATCH_TRANSFORMERS4") or pytest.skip(
             "`make test` sets it up"
         )
-    command = [sys.executable, "-c", GENERATE, folder / "runs/first/hf"]
+    command = [sys.executable, "-c", GENERATE, folder / "runs/next/hf"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
     answer = json.loads(result.stdout.splitlines()[-1])

@@ -1,5 +1,3 @@
-from dataclasses import asdict
-
 import pytest
 import yaml
 
@@ -41,7 +39,7 @@ def test_a_recipe_as_people_save_it(tmp_path, text, encoding):
 def test_a_path_stays_as_typed_also_through_the_saved_config(tmp_path, path):
     config = parse_config([f"run.dir={path}"])
     assert config.run.dir == path
-    assert parse_text(tmp_path, yaml.safe_dump(asdict(config))) == config
+    assert parse_text(tmp_path, yaml.safe_dump(config.nested())) == config
 
 
 @pytest.mark.parametrize(
@@ -58,6 +56,15 @@ def test_a_path_stays_as_typed_also_through_the_saved_config(tmp_path, path):
         ("optimizer.rates=1e-5", "one entry at a time"),
         ("optimizer.rates.tower=fast", "optimizer.rates.tower=fast is not valid"),
         ("model.vision=facebook/dinov2-small", "both model.vision and model.language"),
+        ("run.dir=", "run.dir is empty"),
+        ("run.keep=0", "greater than or equal to 1, or it should be 'all'"),
+        ("optimizer.warmup_steps=1.5", "less than 1"),
+        ("optimizer.decay_steps=5", "no effect without optimizer.schedule=wsd"),
+        (f"train.steps={10**18}", "less than or equal"),
+        ("train.epochs=1e308", "less than or equal"),
+        (f"runtime.timeout_minutes={10**13}", "less than or equal"),
+        ("runtime.peak_tflops=1e-320", "greater than or equal"),
+        (f"lora.rank={10**9}", "less than or equal"),
         ("missing.yaml", "Cannot read the recipe missing.yaml"),
     ],
 )
@@ -91,7 +98,7 @@ def test_rates_and_tokens_mean_the_same_in_arguments_a_recipe_and_the_saved_conf
     )
     assert config.optimizer.rates == {"tower": 2e-6, "layers.0": 0} and config.model.new_tokens == ["[LOC]", "a,b"]
     recipe = "optimizer:\n  rates:\n    tower: 2e-6\n    layers.0: 0\nmodel:\n  new_tokens: ['[LOC]', 'a,b']\n"
-    assert parse_text(tmp_path, recipe) == parse_text(tmp_path, yaml.safe_dump(asdict(config))) == config
+    assert parse_text(tmp_path, recipe) == parse_text(tmp_path, yaml.safe_dump(config.nested())) == config
     assert parse_text(tmp_path, recipe, "optimizer.rates.tower=null").optimizer.rates == {"layers.0": 0}
 
 

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_config
+from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import loader as loader_module
 from megatron_patch.data.balance import deal
 from megatron_patch.data.exchange import GlooExchange
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
+from megatron_patch.models.start import open_start
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.training.run import open_start
 from tests.data.samples import tiny_encoder
 from tests.data.test_loader import SEQ_LENGTH, questions, with_documents
 from tests.support import read_tensors, run_settings, train
@@ -35,13 +36,13 @@ class Ranks(ExitStack):
     def __init__(self, dataset, dp, connected=True, micro=1, state=None, **keys):
         super().__init__()
         config = DataConfig(**{"workers": 0, "packing": False, "seq_length": SEQ_LENGTH, "packing_buffer": 7, **keys})
-        common = {"global_batch_size": 24, "micro_batch_size": micro, "dp_size": dp, "seed": 1}
+        train = TrainConfig(steps=1000, global_batch_size=24, micro_batch_size=micro, seed=1)
         store, self.loaders = dist.HashStore(), []
         for rank in range(dp):
             exchange = GlooExchange(store, rank, dp, timedelta(seconds=30)) if connected else None
-            keys = {"dp_rank": rank, "cost": lambda piece: piece.length**2, "exchange": exchange, **common}
+            keys = {"dp_rank": rank, "cost": lambda piece: piece.length**2, "exchange": exchange, "dp_size": dp}
             self.loaders.append(
-                self.enter_context(closing(StepLoader(dataset, tiny_encoder(SEQ_LENGTH), config, **keys)))
+                self.enter_context(closing(StepLoader(dataset, tiny_encoder(SEQ_LENGTH), config, train, **keys)))
             )
             if state:
                 self.loaders[-1].load_state_dict(state)
@@ -127,11 +128,11 @@ def test_connected_ranks_deal_alike_and_plan_no_more_than_without_balancing():
 
     (together, reads), (alone, reads_alone) = run(), run(connected=False)
     assert together == alone
-    assert (reads, run(balance=False)[1], reads_alone) == (24, 24, 6 * 24)
+    assert (reads, run(balance=False)[1], reads_alone) == (30, 30, 6 * 30)  # each of six cursors looks one ahead
 
 
 def test_one_ranks_fault_in_planning_stops_all_at_that_step():
-    dataset = questions(70, too_long={30})
+    dataset = questions(70, too_long={36})
     dataset.index_at = lambda position, seed: position % 70
     with Ranks(dataset, 2, workers=1, max_skipped=0) as ranks:
         ranks.step()

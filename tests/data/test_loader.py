@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import loader as loader_module
 from megatron_patch.data.cursor import Cursor, Packing, Place
 from megatron_patch.data.loader import StepLoader
@@ -34,11 +35,11 @@ class Run(ExitStack):
 
     def __init__(self, dataset, dp=1, batch=8, micro=1, seed=1, state=None, **keys):
         super().__init__()
-        config = DataConfig(**{"workers": 0, "packing": False, "seq_length": SEQ_LENGTH, **keys})
-        sizes = {"global_batch_size": batch, "micro_batch_size": micro, "dp_size": dp, "seed": seed}
+        config = DataConfig(**{"workers": 0, "max_skipped": 0.5, "seq_length": SEQ_LENGTH, **keys})
+        train = TrainConfig(steps=1000, global_batch_size=batch, micro_batch_size=micro, seed=seed)
         self.loaders = [
             self.enter_context(
-                closing(StepLoader(dataset, tiny_encoder(config.seq_length), config, dp_rank=r, **sizes))
+                closing(StepLoader(dataset, tiny_encoder(config.seq_length), config, train, dp_rank=r, dp_size=dp))
             )
             for r in range(dp)
         ]
@@ -126,7 +127,7 @@ def test_a_late_resume_reads_only_what_it_trains_on():
     for stream in state.values():
         stream["place"]["position"] = 10**12
     Run(dataset, state={stream: json.dumps(value).encode() for stream, value in state.items()}).step()
-    assert dataset.reads == 8
+    assert dataset.reads == 8 + 1  # and the next, to see whether the pass has another
 
 
 @pytest.mark.parametrize(
@@ -197,8 +198,12 @@ def test_packs_are_full_on_a_realistic_mix():
 @pytest.mark.parametrize(
     ("dataset", "keys", "message"),
     [
-        (questions(3, too_long={0, 1, 2}), {}, "Every sample was skipped.*too_long.*test.json row 1.*seq_length"),
-        (questions(300, too_long=range(0, 300, 3)), {}, "51 of .* data.max_skipped=0.05.*too_long"),
+        (
+            questions(3, too_long={0, 1, 2}),
+            {"max_skipped": 1},
+            "Every sample was skipped.*too_long.*test.json row 1.*seq_length",
+        ),
+        (questions(300, too_long=range(0, 300, 3)), {"max_skipped": 0.05}, "16 of .* data.max_skipped=0.05.*too_long"),
         (questions(9, too_long={4}), {"max_skipped": 0}, "1 of"),
     ],
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.record import Settings
@@ -53,8 +54,8 @@ class IdEncoder:
 
 
 def steps(dataset, count, state=None):
-    sizes = {"global_batch_size": 8, "micro_batch_size": 8, "dp_rank": 0, "dp_size": 1}
-    with closing(StepLoader(dataset, IdEncoder(), DataConfig(workers=0, packing=False), seed=1, **sizes)) as loader:
+    train = TrainConfig(steps=count, global_batch_size=8, micro_batch_size=8, seed=1)
+    with closing(StepLoader(dataset, IdEncoder(), DataConfig(workers=0), train, dp_rank=0, dp_size=1)) as loader:
         if state:
             loader.load_state_dict(state)
         return [loader.next_step() for _ in range(count)], loader.state_dict()

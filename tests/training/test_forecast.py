@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.start import open_start
 from megatron_patch.models.weights import StoredWeights
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
 from megatron_patch.runtime.launch import Launch, run_ranks
@@ -14,7 +15,6 @@ from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.forecast import rank_parameters
-from megatron_patch.training.run import open_start
 from megatron_patch.verification.probe import probe_samples
 from tests.support import run_settings
 
@@ -61,9 +61,9 @@ def test_the_flops_behind_mfu_agree_with_torchs_counter(noisy_models):
 def test_a_dry_run_needs_no_weights_ranks_or_gpus_and_writes_nothing(noisy_models, chat_shards, tmp_path, monkeypatch):
     monkeypatch.setattr(StoredWeights, "read", lambda *_: pytest.fail("weights were read"))
     settings = "runtime.device=cuda parallel.tensor=2 parallel.pipeline=2 data.packing=false train.epochs=2"
-    text = api.dry_run(
-        parse_config(run_settings(noisy_models("qwen2_vl"), chat_shards, tmp_path / "run", settings)), 32
-    )
+    text = api.dry_run(run_settings(noisy_models("qwen2_vl"), chat_shards, tmp_path / "run", settings), 32)
     assert "TP2 x PP2 (layers 1+3) x CP1 x DP8, bf16 on cuda" in text
-    assert "3.0 per epoch, 6 in all" in text and "16-31" in text
+    assert (
+        "24 samples, 8 samples per step, 6 steps in all" in text and "can have 128 tokens" in text and "16-31" in text
+    )
     assert not (tmp_path / "run").exists()

@@ -14,6 +14,7 @@ from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training import engine
 from tests.support import (
     assert_same_tensors,
+    gradients,
     read_metrics,
     read_tensors,
     train,
@@ -88,7 +89,7 @@ def test_an_annotation_file_trains_for_an_epoch_by_default_and_is_sharded_once(n
 def test_packing_fills_rows_and_ends_with_the_epoch(noisy_models, chat_shards, tmp_path):
     metrics = train(noisy_models("qwen2_vl"), chat_shards, tmp_path, "data.packing=true train.global_batch_size=2")
     assert metrics[0]["samples"] > 2
-    assert metrics[-2]["epoch"] < 1 <= metrics[-1]["epoch"]
+    assert metrics[-2]["epoch"] < 1 == metrics[-1]["epoch"]
 
 
 def test_one_step_moves_every_weight(noisy_models, chat_shards, tmp_path):
@@ -198,3 +199,19 @@ def test_tensorboard_and_wandb_follow_a_run_across_a_restart(noisy_models, chat_
     sessions = [file.name for file in run.glob("wandb/offline-run-*/*.wandb")]
     assert sessions == [f"run-{json.loads((run / 'run.json').read_text())['id']}.wandb"] * 2
     assert all(0 < line["mfu"] < 1 and 0 < line["data_seconds"] < line["step_seconds"] for line in metrics)
+
+
+@pytest.mark.parametrize(
+    ("layout", "nproc"),
+    [("parallel.overlap=true", 4), ("parallel.pipeline=2 parallel.virtual_pipeline=2 parallel.overlap=true", 4)],
+)
+def test_a_short_step_that_leaves_ranks_empty_has_the_gradient_of_one_process(noisy_models, tmp_path, layout, nproc):
+    """Samples are joined by their tokens, so the ranks also run different numbers of micro-batches."""
+    common = [f"model.path={noisy_models('qwen2_5_vl')}", "data.seq_length=128", "data.balance=false"]
+    for rows in (1, 7):
+        settings = [*common, f"data.path={write_shards(tmp_path / str(rows), rows=rows, seed=rows)}"]
+        loss, expected = gradients([*settings, "train.micro_batch_size=1"])
+        ours, actual = gradients([*settings, *layout.split()], nproc)
+        assert ours == pytest.approx(loss, rel=1e-5)
+        for name, gradient in expected.items():
+            assert (actual[name] - gradient).abs().max() <= 1e-5 * gradient.abs().max() + 1e-8, name

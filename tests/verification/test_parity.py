@@ -11,11 +11,11 @@ from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common import head, stack
 from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import init_groups, patient_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.training.run import open_start
 from megatron_patch.verification.compare import OurStep, reference_on_first_rank
 from megatron_patch.verification.probe import probe_samples
 from megatron_patch.verification.reference import compute_reference

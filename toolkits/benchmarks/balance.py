@@ -29,6 +29,7 @@ from megatron_patch.data.balance import deal
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.demo.tiny import write_tiny_model
 from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.start import open_start
 from megatron_patch.runtime.device import select_device
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
 from megatron_patch.runtime.launch import plan_launch, run_ranks
@@ -37,7 +38,6 @@ from megatron_patch.tasks.chat.loading import sample_cost
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.optimizer import Optimizer
-from megatron_patch.training.run import open_start
 from toolkits.benchmarks import media
 from toolkits.benchmarks.measure import describe_machine
 from toolkits.benchmarks.step_workload import SIZES
@@ -122,7 +122,7 @@ def run_two_ranks(folder: Path, steps: int) -> None:
     for path, size in zip(paths, image_sizes(256 * 256), strict=False):
         Image.new("RGB", size, "grey").save(path)
     keys = [f"model.path={model}", f"data.path={media.write_shards(folder, 'image', paths)}", "runtime.device=cpu"]
-    keys += ["data.packing=false", "data.workers=0", f"data.max_pixels={768 * 28 * 28}"]
+    keys += ["data.workers=0", f"data.max_pixels={768 * 28 * 28}"]
     config = parse_config([*keys, f"train.global_batch_size={2 * ROWS_PER_RANK}"])
     results = run_ranks(plan_launch(select_device("cpu"), 2, 1), partial(time_ranks, config, steps))
 

@@ -45,6 +45,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=("small", "wide", "3b"), help="by default 3b on a GPU, small on a CPU")
     parser.add_argument("--long", action="store_true", help="4 rows with 8,192 labelled tokens, to compare memory")
+    parser.add_argument("--packing", action="store_true", help="compare our own runs with and without packing")
     parser.add_argument("--rows", type=int, help="samples per step: by default 64 on a GPU, 8 on a CPU")
     parser.add_argument("--micro-batch", type=int, default=8, help="samples per forward pass")
     parser.add_argument("--runs", type=int, default=3, help="timed steps, after one that is compared")
@@ -59,9 +60,12 @@ def main(argv: list[str]) -> None:
     size = options.size or ("3b" if device == "cuda" else "small")
     options.rows = options.rows or (4 if options.long else 64 if device == "cuda" else 8)
 
-    from toolkits.benchmarks import step_contenders, step_workload
+    from toolkits.benchmarks import step_contenders, step_packing, step_workload
 
     print(describe_machine(), f"Qwen2.5-VL at size {size}, {precision} on {device}", sep="\n")
+    if options.packing:
+        step_packing.compare_packing(size, precision, options.runs, 2, options.settings)
+        return
     print(f"transformers' attention: {step_contenders.peer_attention(device)}", flush=True)
     results = {}
     with TemporaryDirectory() as scratch:
@@ -80,10 +84,10 @@ def main(argv: list[str]) -> None:
 
 
 def measure(name: str, options: argparse.Namespace, device: str) -> Result:
+    from megatron_patch.models.start import open_start
     from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
     from megatron_patch.tasks.chat.task import ChatTask
     from megatron_patch.training import measuring
-    from megatron_patch.training.run import open_start
     from toolkits.benchmarks import step_contenders, step_workload
 
     config = parse_config(options.settings)

@@ -43,7 +43,7 @@ def our_step(task: ChatTask, batches: list[Batch], device: str) -> TrainingStep:
 
     def step() -> tuple[float, float]:
         loss = engine.forward_backward(micro_batches).item() / sum(each.labelled for each in micro_batches)
-        return loss, optimizer.step(task.config.optimizer.lr)
+        return loss, optimizer.step(engine.tuning.lr)
 
     return step
 
@@ -66,7 +66,8 @@ def peer_step(task: ChatTask, batches: list[Batch], device: str, way: Way) -> Tr
     model.to(device).train()
     if config.train.recompute == "full":
         model.gradient_checkpointing_enable()
-    adamw = torch.optim.AdamW(model.parameters(), settings.lr, (settings.beta1, settings.beta2), fused=True)
+    lr, _ = settings.peaks(adapted=False)
+    adamw = torch.optim.AdamW(model.parameters(), lr, (settings.beta1, settings.beta2), fused=True)
     labels = sum(int((batch.target != IGNORED).sum()) for batch in batches)
     inputs = []
     for batch in batches:

@@ -1,5 +1,7 @@
 """The training-free baseline on SAM's masks: one candidate for each."""
 
+from pickle import UnpicklingError
+
 import numpy as np
 import torch
 import transformers
@@ -38,10 +40,8 @@ def load_segmenter(path: str, device: torch.device) -> Segmenter:
     files = fetch(path, weights=True)
     transformers.logging.disable_progress_bar()
     try:
-        sam, report = transformers.SamModel.from_pretrained(
-            files, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-        )
-    except (OSError, SafetensorError) as error:
+        sam, report = transformers.SamModel.from_pretrained(files, dtype=torch.float32, output_loading_info=True)
+    except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise UserError(f"Cannot load the SAM {path}: {error}") from None
     if report["missing_keys"]:
         raise UserError(f"{path} lacks tensors such as {min(report['missing_keys'])}. Download it again.")

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -30,10 +31,8 @@ def load_encoder(folder: Path) -> tuple[Any, list[float], list[float]]:
         if config.model_type == "vit_mae":
             config.mask_ratio = 0.0
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        encoder, report = AutoModel.from_pretrained(
-            folder, config=config, use_safetensors=True, output_loading_info=True, **_options(config)
-        )
-    except (OSError, ValueError, SafetensorError) as error:
+        encoder, report = AutoModel.from_pretrained(folder, config=config, output_loading_info=True, **_options(config))
+    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise UserError(f"Cannot load regions.encoder from {folder}: {str(error).strip().splitlines()[0]}") from None
     if report["missing_keys"]:
         raise UserError(f"{folder} lacks tensors such as {min(report['missing_keys'])}. Download it again.")

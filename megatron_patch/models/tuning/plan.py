@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from megatron_patch.checkpoint.mapping import Rule
-from megatron_patch.config.schema import Config, ModelConfig
+from megatron_patch.config.schema import Config, ModelConfig, OptimizerConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource
@@ -27,6 +27,7 @@ from megatron_patch.models.tuning.selection import (
 class Tuning:
     added: dict[str, tuple[Rule, Rule]]  #: LoRA factors and new tokens' rows, each with the rule of its host
     rates: dict[str, float]  #: for each Megatron key that trains, its peak learning rate
+    lr: float  #: the peak of the schedule that they all follow
 
     @property
     def trained(self) -> set[str]:
@@ -53,10 +54,23 @@ def plan_tuning(source: ModelSource, config: Config) -> Tuning:
     }
     if not hosts:
         raise UserError("Nothing is left to train. Take a part out of model.freeze, or name one in model.unfreeze.")
-    rates = _rates(source, config, set(hosts.values()))
-    return Tuning(
-        {rule.key: (rule, host) for rule, host in factors + rows}, {key: rates[host] for key, host in hosts.items()}
-    )
+    lr, pretrained_lr = _peaks(config.optimizer, adapted=adapter is not None)
+    drawn = {"projector"} if config.model.vision and not config.model.projector else set()
+    pretrained = {key for key in whole if part_of(key, mapping) in set(PARTS.values()) - drawn}
+    rates = _rates(source, config, {host: pretrained_lr if host in pretrained else lr for host in hosts.values()})
+    added = {rule.key: (rule, host) for rule, host in factors + rows}
+    return Tuning(added, {key: rates[host] for key, host in hosts.items()}, lr)
+
+
+def _peaks(optimizer: OptimizerConfig, adapted: bool) -> tuple[float, float]:
+    lr, pretrained_lr = optimizer.peaks(adapted)
+    if optimizer.pretrained_lr is not None and not adapted:
+        raise UserError("optimizer.pretrained_lr has no effect without an adapter. Set optimizer.lr, and remove it.")
+    if not lr and (optimizer.rates or pretrained_lr):
+        raise UserError("All rates follow the schedule of optimizer.lr, which is 0. Raise it, or freeze parts.")
+    if optimizer.min_lr > lr:
+        raise UserError(f"optimizer.min_lr={optimizer.min_lr} is above optimizer.lr={lr}.")
+    return lr, pretrained_lr
 
 
 def trained_in_full(source: ModelSource, keys: ModelConfig, adapted: bool) -> set[str]:
@@ -82,9 +96,9 @@ def frozen_by_user(mapping: Mapping, keys: ModelConfig) -> set[str]:
     return select_all(keys.freeze, mapping, "model.freeze")
 
 
-def _rates(source: ModelSource, config: Config, trained: set[str]) -> dict[str, float]:
+def _rates(source: ModelSource, config: Config, defaults: dict[str, float]) -> dict[str, float]:
     mapping, optimizer = source.mapping, config.optimizer
-    rates = dict.fromkeys(trained, optimizer.lr)
+    rates, trained = dict(defaults), set(defaults)
     named_by: dict[str, tuple[str, set[str]]] = {}
     selections = {word: select(word, mapping, "optimizer.rates") for word in optimizer.rates}
     for word, keys in sorted(selections.items(), key=lambda item: -len(item[1])):  # the narrower one wins

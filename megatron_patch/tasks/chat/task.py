@@ -1,7 +1,7 @@
 """The chat task, as the training loop sees it."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
-from megatron_patch.data.exchange import between_loaders
+from megatron_patch.data.batches import BatchLoader
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.sequence import TokenRun, rank_share
@@ -21,7 +21,8 @@ from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.tasks.chat.batch import IGNORED, Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.loading import training_loader, validation_batches
+from megatron_patch.tasks.chat.sample import TokenizedSample
+from megatron_patch.tasks.loaders import training_loader, validation_loaders
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class ChatTask(Task):
         self.source, self.config = source, config
         self.inputs: ChatInputs = source.location.family.inputs(source.location.files, config.data)
         self._check_inputs_fit_model()
+        self.most_tokens = config.data.seq_length * (config.train.micro_batch_size or 1)
         self.estimate = flop_estimate(source, config)
         self._build = source.location.family.module("model").build_model
         if (rate := config.model.drop_path) is not None:
@@ -46,32 +48,10 @@ class ChatTask(Task):
         return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
 
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Batch]:
-        train = self.config.train
-        return training_loader(
-            data,
-            self.inputs,
-            self.config.data,
-            global_batch_size=train.global_batch_size,
-            micro_batch_size=train.micro_batch_size,
-            dp_rank=dp_rank,
-            dp_size=dp_size,
-            seed=train.seed,
-            estimate=self.estimate,
-            encoder=self.encoder(training=True),
-            exchange=between_loaders(dp_rank, dp_size, self.config.runtime.timeout_minutes),
-        )
+        return training_loader(data, self.encoder(training=True), self.config, self._cost, dp_rank, dp_size)
 
-    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[Batch]]:
-        size, encoder = self.config.train.micro_batch_size, self.encoder(training=False)
-        return validation_batches(
-            data,
-            self.inputs,
-            self.config.data,
-            micro_batch_size=size,
-            dp_rank=dp_rank,
-            dp_size=dp_size,
-            encoder=encoder,
-        )
+    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[Batch]]:
+        return validation_loaders(data, self.encoder(training=False), self.config, dp_rank, dp_size)
 
     def micro_batch(self, batch: Batch | None) -> MicroBatch:
         if batch is None:
@@ -113,6 +93,10 @@ class ChatTask(Task):
 
     def export_patches(self) -> Patches:
         return self.inputs.export_patches()
+
+    def _cost(self, sample: TokenizedSample) -> float:
+        frames = [visual.grid[1:] for _, visual in sample.spans for _ in range(visual.grid[0])]
+        return self.estimate([sample.length], int(sample.labelled[1:].sum()), frames)
 
     def _check_inputs_fit_model(self) -> None:
         """Under tensor parallelism a token beyond the table would silently get zeros."""

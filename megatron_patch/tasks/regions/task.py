@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -11,8 +11,7 @@ import torch
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.regions import UNCUT_CAPTION_TOKENS
 from megatron_patch.config.schema import Config
-from megatron_patch.data.datasets.opening import require_dataset
-from megatron_patch.data.exchange import between_loaders
+from megatron_patch.data.batches import BatchLoader
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.sequence import TokenRun, rank_share
@@ -22,9 +21,9 @@ from megatron_patch.models.region_captioner.model import RECOMPUTED_REGIONS, Pro
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import MicroBatch, Task
+from megatron_patch.tasks.loaders import training_loader, validation_loaders
 from megatron_patch.tasks.regions.checks import caption_room, check_run
 from megatron_patch.tasks.regions.encoder import RegionBatch, RegionEncoder, RegionSample
-from megatron_patch.tasks.validation import validation_loaders
 
 
 @dataclass(frozen=True)
@@ -42,24 +41,16 @@ class RegionTask(Task):
         self.tokenizer = read_tokenizer(source.location.files, self.model.text_config)
 
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[RegionBatch]:
-        config = self.config
-        return StepLoader(
-            require_dataset(data, "train", resampling=config.data.resampling),
-            self._encoder(training=True),
-            replace(config.data, packing=False),  # a micro-batch's texts lie end to end anyway
-            global_batch_size=config.train.global_batch_size,
-            micro_batch_size=config.train.micro_batch_size,
-            dp_rank=dp_rank,
-            dp_size=dp_size,
-            seed=config.train.seed,
-            cost=lambda sample: self._flops([sample]),
-            exchange=between_loaders(dp_rank, dp_size, config.runtime.timeout_minutes),
-        )
+        encoder = self._encoder(training=True)
+        return training_loader(data, encoder, self._by_image(), lambda each: self._flops([each]), dp_rank, dp_size)
 
-    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, Iterable[RegionBatch]]:
-        return validation_loaders(
-            data, self._encoder(training=False), self.config.train.micro_batch_size, dp_rank, dp_size
-        )
+    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[RegionBatch]]:
+        return validation_loaders(data, self._encoder(training=False), self._by_image(), dp_rank, dp_size)
+
+    def _by_image(self) -> Config:
+        """An image's memory does not show in its captions' tokens, so rows are neither packed nor joined by those."""
+        train = replace(self.config.train, micro_batch_size=self.config.train.micro_batch_size or 1)
+        return replace(self.config, train=train, data=replace(self.config.data, packing=False))
 
     def micro_batch(self, batch: RegionBatch | None) -> MicroBatch:
         samples = batch.samples if batch else []

@@ -9,12 +9,13 @@ from PIL import Image
 
 from megatron_patch import open_loader
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.schema import Config, TrainConfig
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.media.pixels import image_tensor
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.loading import training_loader
+from megatron_patch.tasks.loaders import training_loader
 from tests.data.datasets.building import (
     PAI_YAML,
     captions,
@@ -28,7 +29,7 @@ from tests.data.datasets.building import (
     write_tar,
     write_yaml,
 )
-from tests.data.samples import encoded, picture, tiny_encoder, tiny_folder, tiny_inputs
+from tests.data.samples import encoded, picture, tiny_encoder, tiny_folder
 
 CAPTIONING = typed("CaptioningSample", image="png", caption="txt")
 
@@ -204,9 +205,9 @@ def test_one_of_several_captions_is_drawn_for_each_pass(tmp_path):
 
 
 def test_the_key_swaps_pais_colours_in_training_and_is_refused_elsewhere(pai, tmp_path):
-    config = DataConfig(swap_red_blue=True, shuffle=False, packing=False, workers=0)
-    sizes = {"global_batch_size": 1, "micro_batch_size": 1, "dp_rank": 0, "dp_size": 1, "seed": 0}
-    (batch,) = training_loader(pai, tiny_inputs(), config, **sizes).next_step().batches
+    keys = DataConfig(swap_red_blue=True, shuffle=False, workers=0)
+    arguments = (tiny_encoder(4096), Config(data=keys, train=TrainConfig(global_batch_size=1)), lambda _: 1, 0, 1)
+    (batch,) = training_loader(pai, *arguments).next_step().batches
     assert batch.imgs.view(len(batch.imgs), 3, -1).float().mean((0, 2)).argmax() == 0
     with pytest.raises(UserError, match="has none"):
-        training_loader(write_tar(tmp_path / "a.tar", captions("a", 1)), tiny_inputs(), config, **sizes)
+        training_loader(write_tar(tmp_path / "a.tar", captions("a", 1)), *arguments)

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
@@ -22,8 +23,8 @@ def moved(original, tmp_path):
 
 
 def plan(path, dp_size=1):
-    sizes = {"global_batch_size": 8, "micro_batch_size": 2, "dp_rank": 0, "dp_size": dp_size}
-    return StepLoader(require_dataset(path, "train"), None, DataConfig(workers=0), seed=0, **sizes).streams
+    dataset = require_dataset(path, "train")
+    return StepLoader(dataset, None, DataConfig(workers=0), TrainConfig(), dp_rank=0, dp_size=dp_size).streams
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_place(original, moved, tmp_path):

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.schema import Config, TrainConfig
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.loading import open_loader, training_loader, validation_batches
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.loading import open_loader
+from megatron_patch.tasks.loaders import training_loader, validation_loaders
 from tests.data.samples import exchange, picture, shard, tiny_inputs, write_video
 
 CONFIG = DataConfig(shuffle=False, packing=False, workers=0, seq_length=128)
@@ -57,11 +60,12 @@ def test_repeats(mixed, inputs):
 
 
 def test_a_packed_step_counts_what_it_skipped_and_shrank(mixed, inputs):
-    config = replace(CONFIG, packing=True, workers=2)
-    sizes = {"global_batch_size": 2, "micro_batch_size": 1, "dp_rank": 0, "dp_size": 1}
-    with closing(training_loader(mixed, inputs, config, seed=0, **sizes)) as loader:
+    config = Config(
+        data=replace(CONFIG, packing=True, workers=2, max_skipped=0.2), train=TrainConfig(global_batch_size=2)
+    )
+    with closing(training_loader(mixed, ChatTaskEncoder(inputs, 128), config, lambda _: 1, 0, 1)) as loader:
         step = loader.next_step()
-    assert answers(inputs, step.batches) == [0, 1, 2, 3]
+    assert sorted(answers(inputs, step.batches)) == [0, 1, 2, 3]
     assert (step.samples, step.skipped, step.shrunk) == (5, {"too_long/image": 1}, 1)
 
 
@@ -70,7 +74,7 @@ def test_refusals(mixed, inputs):
         open_loader(mixed, inputs, replace(CONFIG, decode="rough"), split="train", batch_size=1, repeat=True)
     with pytest.raises(UserError, match=r"val split .* is empty"):
         open_loader(mixed, inputs, CONFIG, split="val", batch_size=1, repeat=True)
-    assert validation_batches(mixed, inputs, CONFIG, micro_batch_size=1, dp_rank=0, dp_size=1) == {}
+    assert validation_loaders(mixed, ChatTaskEncoder(inputs, 128), Config(data=CONFIG), 0, 1) == {}
 
 
 def test_validation_sees_each_held_out_sample_once_in_any_layout(tmp_path, inputs):
@@ -80,6 +84,6 @@ def test_validation_sees_each_held_out_sample_once_in_any_layout(tmp_path, input
     for ranks in (1, 2, 11):
         seen = []
         for rank in range(ranks):
-            shares = validation_batches(data, inputs, CONFIG, micro_batch_size=2, dp_rank=rank, dp_size=ranks)
+            shares = validation_loaders(data, ChatTaskEncoder(inputs, 128), Config(data=CONFIG), rank, ranks)
             seen += answers(inputs, shares["shards"])
         assert sorted(trained + seen) == list(range(20))

@@ -1,0 +1,101 @@
+"""Takes each step's rows from the cursors, and hands them to the data-parallel ranks. No pixel is read.
+
+A cursor plans every n-th sample of the order. A step takes an equal number of rows from each cursor that is still in
+the oldest unfinished pass, so no sample of a pass comes before the last one of the pass before it.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_patch.data.balance import deal, even_runs
+from megatron_patch.data.cursor import Cursor, Place
+from megatron_patch.data.rows import Row
+from megatron_patch.data.workers import run_ahead
+from megatron_patch.errors import UserError
+
+#: Every rank passes one message for each rank, and gets the one that each rank had for it.
+type Exchange = Callable[[Sequence[Any]], list[Any]]
+type Planned = Iterator[tuple[Row, Place]]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """With an `exchange`, each cursor runs on one rank, and the ranks swap costs and then rows. Else each runs all."""
+
+    cursor: Cursor
+    rows_per_step: int
+    fills_steps: bool  #: whether the last step of a pass is filled from the next
+    rank: int
+    ranks: int
+    cost: Callable[[Any], float] | None
+    balance: bool
+    exchange: Exchange | None
+
+    def steps(self, start: list[Place], depth: int) -> Generator[tuple[list[Row], list[Place]]]:
+        """This rank's rows of each step, and each cursor's place after it. Threads plan `depth` steps ahead."""
+        places, rows_ahead = list(start), depth * self.rows_per_step // len(start)
+        with ExitStack() as threads:
+            running = {
+                number: threads.enter_context(closing(run_ahead(self._priced(self.cursor.rows(place)), rows_ahead)))
+                for number, place in enumerate(start)
+                if self.exchange is None or number * self.ranks // len(start) == self.rank
+            }
+            while True:
+                costs, held = self._take_step(running, places)
+                yield self._own_rows(costs, held), list(places)
+
+    def _priced(self, planned: Planned) -> Planned:
+        for row, place in planned:
+            row.cost = sum(self.cost(piece) for _, piece in row.pieces) if self.cost else 0.0
+            yield row, place
+
+    def _pass_of(self, place: Place) -> int:
+        return place.position // len(self.cursor.jobs.dataset)
+
+    def _take_step(self, running: dict[int, Any], places: list[Place]) -> tuple[list[float], dict[int, Row]]:
+        """The cost of each row of the step, and the rows that this rank planned, by number. It advances `places`."""
+        costs: list[float] = []
+        held: dict[int, Row] = {}
+        first_pass = min(map(self._pass_of, places))
+        while missing := self.rows_per_step - len(costs):
+            oldest = min(map(self._pass_of, places))
+            if oldest > first_pass and not self.fills_steps:
+                break
+            active = [number for number, place in enumerate(places) if self._pass_of(place) == oldest]
+            quotas = dict(zip(active, map(len, even_runs(missing, len(active))), strict=True))
+            try:
+                taken = {n: self._take(running[n], places[n], quotas[n]) for n in quotas if n in running}
+            except Exception as error:  # all ranks must stop at the same step
+                self._from_all_ranks(str(error) if isinstance(error, UserError) else f"A loader failed: {error!r}")
+                raise
+            reports = self._from_all_ranks({n: ([row.cost for row in rows], at) for n, (rows, at) in taken.items()})
+            if failure := next((report for report in reports if isinstance(report, str)), None):
+                raise UserError(failure)
+            for number, (its_costs, place) in (item for report in reports for item in report.items()):
+                if number in taken:
+                    held |= enumerate(taken[number][0], len(costs))
+                costs += its_costs
+                places[number] = place
+        return costs, held
+
+    def _take(self, planned: Planned, place: Place, most: int) -> tuple[list[Row], Place]:
+        """A cursor's next rows, as far as its pass goes."""
+        rows: list[Row] = []
+        this_pass = self._pass_of(place)
+        while len(rows) < most and self._pass_of(place) == this_pass:
+            row, place = next(planned)
+            rows.append(row)
+        return rows, place
+
+    def _from_all_ranks(self, message: object) -> list[Any]:
+        return self.exchange([message] * self.ranks) if self.exchange else [message]
+
+    def _own_rows(self, costs: list[float], held: dict[int, Row]) -> list[Row]:
+        hands = deal(costs, self.ranks) if self.balance else even_runs(len(costs), self.ranks)
+        if self.exchange is None:
+            return [held[number] for number in hands[self.rank]]
+        parcels = self.exchange([{number: held[number] for number in hand if number in held} for hand in hands])
+        received = {number: row for parcel in parcels for number, row in parcel.items()}
+        return [received[number] for number in hands[self.rank]]

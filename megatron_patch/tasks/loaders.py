@@ -1,0 +1,49 @@
+"""A run's training and validation loaders, for any task's encoder. None needs a process group."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron_patch.config.schema import Config
+from megatron_patch.data.batches import BatchLoader, Tokens
+from megatron_patch.data.datasets.opening import open_dataset, require_dataset
+from megatron_patch.data.exchange import between_loaders
+from megatron_patch.data.loader import StepLoader
+from megatron_patch.data.rows import RowEncoder, RowJobs
+
+
+def training_loader[BatchT](
+    data: str, encoder: RowEncoder[BatchT], config: Config, cost: Callable[[Any], float], rank: int, ranks: int
+) -> StepLoader[BatchT]:
+    return StepLoader(
+        require_dataset(data, "train", config.data.swap_red_blue, resampling=config.data.resampling),
+        encoder,
+        config.data,
+        config.train,
+        dp_rank=rank,
+        dp_size=ranks,
+        cost=cost,
+        exchange=between_loaders(rank, ranks, config.runtime.timeout_minutes),
+        timeout_seconds=60 * config.runtime.timeout_minutes,
+    )
+
+
+def validation_loaders[BatchT](
+    data: str, encoder: RowEncoder[BatchT], config: Config, rank: int, ranks: int
+) -> dict[str, BatchLoader[BatchT]]:
+    """Per dataset, this rank's share of the validation samples, which may be none. Each can be iterated again.
+
+    They are read in the calling process, so that a rank never has more than `data.workers` workers.
+    """
+    dataset = open_dataset(data, "val", config.data.swap_red_blue)
+    return {
+        name: BatchLoader(
+            RowJobs(part, encoder, seed=0, shuffle=False),
+            batch_size=config.train.micro_batch_size or Tokens(config.data.seq_length),
+            workers=0,
+            repeat=False,
+            max_skipped=None,  # an evaluation judges all ranks' skips together
+            rank=rank,
+            ranks=ranks,
+        )
+        for name, part in (dataset.parts() if dataset is not None else {}).items()
+    }

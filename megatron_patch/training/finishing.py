@@ -1,0 +1,80 @@
+"""The end of a complete run: its export, and a summary of how it went."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.checkpoint.manifest import DamagedCheckpointError, checkpoint_path
+from megatron_patch.checkpoint.runs import exported_step, read_metrics
+from megatron_patch.config.schema import RunConfig
+from megatron_patch.errors import UserError
+from megatron_patch.models.conversion import write_huggingface
+from megatron_patch.models.locate import locate
+from megatron_patch.models.source import ModelSource, open_model
+from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
+from megatron_patch.tasks.base import Task
+from megatron_patch.training.pruning import best_line, best_step
+from megatron_patch.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def finish(folder: RunFolder, config: RunConfig, task: Task, step: int, trained: bool) -> None:
+    """On rank 0. An export that is whole is left as it is."""
+    chosen = exported_step(folder.path)
+    if chosen is None and config.export == "best":
+        chosen = best_step(folder.path, task.best_by)
+    chosen = step if chosen is None else chosen
+    has_adapter = bool(task.source.adapter and task.source.adapter.base)
+    if missing := [name for name in ["hf", *["adapter"] * has_adapter] if not folder.has_export(name, chosen)]:
+        source = _open_checked(checkpoint_path(folder.path, chosen), is_last=chosen == step)
+        writers: dict[str, Callable[[Path], None]] = {
+            "hf": partial(write_huggingface, source),
+            "adapter": partial(write_adapter, source, final=folder.path / "adapter"),
+        }
+        folder.export(chosen, step, {name: writers[name] for name in missing})
+        if "adapter" in missing and (note := serving_note(source)):
+            logger.info(note)
+    elif exported_step(folder.path) is None:  # it trained on, and the best is still the same
+        folder.note(finished_step=step)
+    for line in summary(read_metrics(folder.path), task.best_by, chosen):
+        logger.info(line)
+    ending = f"Finished at step {step}." if trained else f"Already complete at step {step}, so nothing was trained."
+    which = "" if chosen == step else f" of step {chosen}, the best in validation,"
+    logger.info("%s The Hugging Face checkpoint%s is in %s", ending, which, folder.path / "hf")
+    if has_adapter:
+        logger.info("The adapter is in %s", folder.path / "adapter")
+
+
+def summary(lines: list[dict[str, Any]], measure: str | None, exported: int) -> list[str]:
+    steps = [line for line in lines if line.get("loss") is not None]
+    evaluations = [line for line in lines if line.get("eval_loss") is not None]
+    text = []
+    if steps:
+        text.append(_course("Training", "loss", steps, min(steps, key=lambda line: line["loss"])))
+    if best := best_line(evaluations, measure):
+        text.append(_course("Validation", "eval_loss", evaluations, best))
+    judged, name = (evaluations, "eval_loss") if len(evaluations) > 1 else (steps, "loss")
+    at_export = next((line for line in judged if line["step"] == exported), None)
+    # One step's training loss is noisy, so only a large rise says anything.
+    if at_export and at_export[name] > judged[0][name] * (1 if judged is evaluations else 3):
+        text.append(f"The exported step {exported} has a higher loss than step {judged[0]['step']}. Try a lower rate.")
+    return text
+
+
+def _course(title: str, name: str, lines: list[dict[str, Any]], best: dict[str, Any]) -> str:
+    marks = {"first": lines[0], "best": best, "last": lines[-1]}
+    return f"{title} loss: " + ", ".join(f"{mark} {at[name]:.4f} (step {at['step']})" for mark, at in marks.items())
+
+
+def _open_checked(checkpoint: Path, is_last: bool) -> ModelSource:
+    try:
+        location = locate(str(checkpoint), weights=True)
+        assert location.manifest
+        location.manifest.check(checkpoint)
+    except DamagedCheckpointError as error:
+        remedy = "Run the command again" if is_last else "Restore it, or export another with `convert`"
+        raise UserError(f"{error} Nothing was exported. {remedy}.") from None
+    return open_model(location)

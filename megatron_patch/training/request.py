@@ -1,0 +1,102 @@
+"""From the words after `train` to a run's keys. What a run has stored are the defaults of its next start."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.checkpoint.manifest import DamagedCheckpointError, is_megatron_checkpoint, saved_checkpoints
+from megatron_patch.checkpoint.runs import RECIPE, model_of_run, read_stamp
+from megatron_patch.config.parse import build_config, overridden, read_keys, read_recipe
+from megatron_patch.config.schema import Config, RunConfig
+from megatron_patch.errors import UserError
+from megatron_patch.training.state import read_state
+
+#: They belong to one start, and the next does not inherit them.
+OF_ONE_START = ("run.dir", "run.time_limit_minutes")
+#: A stored key that only makes sense with the value that another key had then.
+_FOLLOWERS = {
+    "parallel.tensor": ("parallel.vision",),
+    "parallel.pipeline": ("parallel.virtual_pipeline", "parallel.stage_layers"),
+    "parallel.virtual_pipeline": ("parallel.stage_layers",),
+    "optimizer.schedule": ("optimizer.decay_steps",),
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    given: frozenset[str]  #: the keys that came from a recipe or an argument
+
+
+def read_request(arguments: Sequence[str], ranks: int | None = None) -> Request:
+    """`arguments` are an optional recipe or run folder, and `key=value` pairs. `ranks` is None if it is open."""
+    named = _named_run(arguments)
+    given = read_keys(arguments[1:] if named else arguments)
+    if named and Path(given.setdefault("run.dir", str(named))).resolve() != named.resolve():
+        if Path(arguments[0]).is_dir():
+            raise UserError(f"{named} is a run, and run.dir names another. To branch off, give run.from={named}.")
+        given = overridden(read_recipe(named / RECIPE), given)
+        named = None
+    run_dir = Path(given.get("run.dir", RunConfig.dir))
+    if named or any(saved_checkpoints(run_dir)):  # but for step 0, which a run that failed at once may have left
+        stored = _stored_keys(run_dir)
+    elif origin := given.get("run.from"):
+        checkpoint = branch_point(origin)
+        stored = _with_data_found(read_state(checkpoint).keys, checkpoint.parent.parent)
+    else:
+        stored = {}
+    return Request(_inheriting(stored, given, ranks), frozenset(given))
+
+
+def branch_point(path: str) -> Path:
+    if not is_megatron_checkpoint(checkpoint := model_of_run(Path(path))):
+        raise UserError(f"run.from={path} is no run folder or checkpoint. To start from weights, use model.path.")
+    return checkpoint
+
+
+def _named_run(arguments: Sequence[str]) -> Path | None:
+    """The run whose folder, or whose own recipe, comes first."""
+    if not arguments or not arguments[0].strip():
+        return None
+    first = Path(arguments[0])
+    if first.is_dir() and not (read_stamp(first) and ((first / RECIPE).exists() or saved_checkpoints(first))):
+        raise UserError(f"{first} holds no run to resume. To start one, give model.path, data.path and run.dir.")
+    if first.is_dir():
+        return first
+    stamp = read_stamp(first.parent) if first.name == RECIPE and first.is_file() else None
+    return first.parent if stamp and stamp.get("starts") != [] else None
+
+
+def _stored_keys(run_dir: Path) -> dict[str, Any]:
+    """Those of the latest start, which the user may have edited, over those of the newest checkpoint."""
+    keys: dict[str, Any] = {}
+    for checkpoint in reversed(saved_checkpoints(run_dir).values()):
+        try:
+            keys = read_state(checkpoint).keys
+            break
+        except DamagedCheckpointError:
+            continue
+    if read_stamp(run_dir) and (run_dir / RECIPE).exists():
+        keys = {key: value for key, value in keys.items() if key.count(".") == 1}  # a table is replaced whole
+        keys = overridden(keys, read_recipe(run_dir / RECIPE))
+    return _with_data_found(keys, run_dir)
+
+
+def _with_data_found(keys: dict[str, Any], run_dir: Path) -> dict[str, Any]:
+    """A relative `data.path` starts where it was typed, unless the data have moved away from there."""
+    typed_in, path = (read_stamp(run_dir) or {}).get("working_directory"), keys.get("data.path")
+    if path and typed_in and Path(typed_in) != Path.cwd() and Path(typed_in, path).exists():
+        return keys | {"data.path": str(Path(typed_in, path))}
+    return keys
+
+
+def _inheriting(stored: Mapping[str, Any], given: Mapping[str, Any], ranks: int | None) -> Config:
+    dropped = {*OF_ONE_START}
+    for leader, followers in _FOLLOWERS.items():
+        if leader in given and given[leader] != stored.get(leader):
+            dropped.update(followers)
+    config = build_config(overridden({key: stored[key] for key in stored if key not in dropped}, given))
+    if stored and ranks and ranks % config.parallel.replica_size:  # the stored layout was for other ranks
+        return _inheriting({key: stored[key] for key in stored if not key.startswith("parallel.")}, given, None)
+    return config
