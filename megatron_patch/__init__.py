@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from megatron_patch.api import open_loader
     from megatron_patch.inference.captioning.loading import load_captioner
     from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-    from megatron_patch.tasks.chat.sample import ChatMLSample
+    from megatron_patch.tasks.chat.samples import ChatMLSample
 
 __version__ = "0.1.0"
 __all__ = ["ChatMLSample", "ChatTaskEncoder", "UserError", "__version__", "load_captioner", "open_loader"]
 _HOMES = {
-    "ChatMLSample": "tasks.chat.sample",
+    "ChatMLSample": "tasks.chat.samples",
     "ChatTaskEncoder": "tasks.chat.encoder",
     "load_captioner": "inference.captioning.loading",
     "open_loader": "api",

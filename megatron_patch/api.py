@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
-from megatron_patch.runtime.device import launcher_ranks, select_device
+from megatron_patch.runtime.process import launcher_ranks, select_device
 from megatron_patch.training.request import read_request
 
 if TYPE_CHECKING:
     from megatron_patch.inspection.summary import Summary
     from megatron_patch.runtime.launch import Launch
-    from megatron_patch.tasks.chat.batch import Batch
+    from megatron_patch.tasks.chat.samples import Batch
     from megatron_patch.verification.run import Verdict
 
 
@@ -45,14 +45,14 @@ def open_loader(
     `ChatTaskEncoder.from_pretrained`.
     """
     from megatron_patch.data.annotations import as_dataset
-    from megatron_patch.tasks.chat import loading
-    from megatron_patch.tasks.chat.pretrained import open_inputs
+    from megatron_patch.tasks.chat import encoder
+    from megatron_patch.tasks.chat.encoder import open_inputs
 
     inputs, config = open_inputs(model, {"max_pixels": max_pixels, "seq_length": seq_length, "decode": decode, **keys})
     config = replace(config, shuffle=shuffle, packing=False, workers=workers)
     with ExitStack() as cleanup:
         path = cleanup.enter_context(as_dataset(str(data)))
-        loader = loading.open_loader(path, inputs, config, split=split, batch_size=batch_size, repeat=repeat)
+        loader = encoder.open_loader(path, inputs, config, split=split, batch_size=batch_size, repeat=repeat)
         weakref.finalize(loader, cleanup.pop_all().close)
     return loader
 
@@ -111,9 +111,9 @@ def dry_run(arguments: Sequence[str], nproc: int | None = None) -> str:
     ranks = nproc or config.parallel.replica_size
     _check_training(config, ranks)
     from megatron_patch.tasks.registry import make_task
-    from megatron_patch.training.forecast import forecast
+    from megatron_patch.training.estimate import estimate_run
 
-    return forecast(request, device, ranks, make_task)
+    return estimate_run(request, device, ranks, make_task)
 
 
 def verify(

@@ -57,13 +57,13 @@ def chat_shards(tmp_path_factory):
 
 def pytest_configure(config):
     """The CPU tests fork this process, which is not safe once it has used CUDA. So the two kinds never run together."""
-    from megatron_patch.runtime.device import select_device
+    from megatron_patch.runtime.process import select_device
 
     select_device("auto" if config.option.markexpr == "gpu" else "cpu")
 
 
 def pytest_runtest_setup(item):
-    from megatron_patch.runtime.device import gpu_count
+    from megatron_patch.runtime.process import gpu_count
 
     if (marker := item.get_closest_marker("gpu")) and gpu_count() < (needed := marker.kwargs.get("count", 1)):
         pytest.skip(f"needs {needed} GPU(s), and `make test-gpu`")

@@ -21,7 +21,7 @@ from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.demo.tiny import tiny_sizes, write_random_weights, write_tiny_model
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
+from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.registry import make_task
 from megatron_patch.training.engine import Engine
@@ -136,7 +136,7 @@ def gradients(settings, nproc=1, batches=None):
 
 
 def _gradients_on_rank(config, batches):
-    everyone, source = patient_group(), open_start(config, probing=True)
+    everyone, source = long_timeout_group(), open_start(config, probing=True)
     task = make_task(source, config)
     groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
     rank, replicas = groups.megatron.dp.rank(), groups.layout.data

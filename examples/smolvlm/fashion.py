@@ -29,7 +29,7 @@ from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.tar_index import cache_folder
 from megatron_patch.files import require_free, write_json
-from megatron_patch.runtime.allocator import keep_freed_memory
+from megatron_patch.runtime.process import keep_freed_memory
 
 RECIPE = Path(__file__).with_name("fashion.yaml")
 PACKAGE, PACKAGED = "dataset-fashion-mnist", Path("usr/share/datasets/fashion-mnist")

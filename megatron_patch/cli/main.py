@@ -21,7 +21,7 @@ from megatron_patch.cli.stopping import exit_on_sigterm
 from megatron_patch.cli.train import train
 from megatron_patch.cli.verify import verify
 from megatron_patch.errors import UserError, os_error_in, storage_error
-from megatron_patch.runtime.quiet import silence_expected_warnings
+from megatron_patch.runtime.process import silence_expected_warnings
 
 SECONDS_FOR_FIRST_RANK = 10
 

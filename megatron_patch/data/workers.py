@@ -25,8 +25,7 @@ import torch
 
 from megatron_patch.data.arena import Arena, Block
 from megatron_patch.errors import UserError
-from megatron_patch.runtime.allocator import keep_freed_memory
-from megatron_patch.runtime.signals import STOP_SIGNALS
+from megatron_patch.runtime.process import STOP_SIGNALS, keep_freed_memory
 
 _KEPT_BYTES = 2**28
 _DYING_SECONDS = 10

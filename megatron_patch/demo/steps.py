@@ -12,7 +12,7 @@ import transformers
 
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, write_json
-from megatron_patch.runtime.device import gpu_count
+from megatron_patch.runtime.process import gpu_count
 
 RANKS = 2
 

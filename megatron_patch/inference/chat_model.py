@@ -25,10 +25,9 @@ from megatron_patch.models.locate import context_length
 from megatron_patch.models.pretrained import load_pretrained
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.start import open_trained
-from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.sample import EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
 
 
 @dataclass(frozen=True)

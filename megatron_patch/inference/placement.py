@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from megatron_patch.errors import UserError
-from megatron_patch.runtime.device import gpu_count, select_device
+from megatron_patch.runtime.process import gpu_count, select_device
 
 
 def placement(device: str = "auto", dtype: str | None = None) -> tuple[torch.dtype, torch.device]:

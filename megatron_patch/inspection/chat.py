@@ -15,7 +15,7 @@ from megatron_patch.data.record import Box, Point, Record, Reference
 from megatron_patch.inspection.views import Figure, RowView, Run, Shape, as_jpeg, resizing
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.sample import TokenizedSample
+from megatron_patch.tasks.chat.samples import TokenizedSample
 
 _VISUALS_SHOWN = 8
 _FRAMES_SHOWN = 4

@@ -11,7 +11,7 @@ from megatron_patch.data.media.pixels import image_tensor
 from megatron_patch.data.record import Record
 from megatron_patch.inspection.chat import ChatViewer, image_figure
 from megatron_patch.inspection.views import Figure, Shape
-from megatron_patch.tasks.chat.sample import TokenizedSample
+from megatron_patch.tasks.chat.samples import TokenizedSample
 from megatron_patch.tasks.search.encoder import QuerySample
 
 _MASK_COLOUR, _MASK_OPACITY = "#ff0030", 110

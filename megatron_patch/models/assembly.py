@@ -17,7 +17,7 @@ from megatron_patch.checkpoint.huggingface import SafetensorsFolder, StoredTenso
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
-from megatron_patch.models.decoders.registry import decoder_for, name_in_rules
+from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.locate import Location
 from megatron_patch.models.registry import family_of
 from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, read_config, untied
@@ -59,8 +59,9 @@ class Supplied:
 
 def borrow_language(folder: SafetensorsFolder, model_type: str) -> tuple[dict[str, Borrowed], bool]:
     """A language model's tensors under the names in its rules, and whether its head differs from its embedding."""
-    decoder, names = decoder_for(model_type), {name: name_in_rules(model_type, name) for name in folder.tensors}
-    tables = Mapping([], decoder.EMBEDDING, lambda name: names[name] or name, head=decoder.HEAD)
+    decoder = decoder_for(model_type)
+    names = {name: decoder.name_in_rules(name) for name in folder.tensors}
+    tables = Mapping([], decoder.embedding, lambda name: names[name] or name, head=decoder.head)
     return {usual: Borrowed(folder, name) for name, usual in names.items() if usual}, stores_own_head(folder, tables)
 
 

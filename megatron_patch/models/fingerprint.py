@@ -17,7 +17,7 @@ from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.rows import WithRows
 from megatron_patch.models.weights import Routed, StoredWeights, Weights
-from megatron_patch.runtime.groups import from_all_ranks, patient_group
+from megatron_patch.runtime.groups import from_all_ranks, long_timeout_group
 
 _VALUES_AT_A_TIME = 1 << 27  #: mapped by one thread
 #: By holder and key. A model and those made from it share their holders, so each tensor is read once.
@@ -60,7 +60,7 @@ def _checksums(reader: TensorReader) -> str:
 def _digests_from_all_ranks(held: list[tuple[Rule, Weights]]) -> dict[str, str]:
     if not held:
         return {}
-    everyone = patient_group()
+    everyone = long_timeout_group()
     by_size = sorted(held, key=lambda pair: pair[0].shape)
     shares = from_all_ranks(everyone, _digests(by_size[everyone.rank() :: everyone.size()]))
     dist.destroy_process_group(everyone)

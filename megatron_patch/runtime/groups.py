@@ -21,7 +21,7 @@ class Groups:
     device: torch.device
     megatron: Any  #: its ProcessGroupCollection, with tp, pp, cp, dp and dp_cp
     alone: dist.ProcessGroup  #: this rank by itself, for a module that is not sharded
-    everyone: dist.ProcessGroup  #: a `patient_group`
+    everyone: dist.ProcessGroup  #: a `long_timeout_group`
     replica: dist.ProcessGroup  #: the ranks that hold one copy of the model, over gloo
 
     @property
@@ -50,7 +50,7 @@ def init_groups(layout: Layout, everyone: dist.ProcessGroup, timeout_minutes: in
     return Groups(layout, device, megatron, alone, everyone, cast(dist.ProcessGroup, replica))
 
 
-def patient_group() -> dist.ProcessGroup:
+def long_timeout_group() -> dist.ProcessGroup:
     """All ranks over gloo, for waits that may take hours: sharding, a download, a save or an export."""
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=1)))
 

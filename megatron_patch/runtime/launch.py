@@ -23,9 +23,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_patch.errors import UserError, storage_error
-from megatron_patch.runtime.device import gpu_count
-from megatron_patch.runtime.quiet import silence_expected_warnings
-from megatron_patch.runtime.signals import STOP_SIGNALS
+from megatron_patch.runtime.process import STOP_SIGNALS, gpu_count, silence_expected_warnings
 
 PR_SET_PDEATHSIG = 1
 

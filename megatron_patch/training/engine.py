@@ -14,8 +14,8 @@ from megatron_patch.checkpoint.blocks import placements
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.tuning.apply import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
-from megatron_patch.runtime.allocator import keep_freed_memory
 from megatron_patch.runtime.groups import Groups
+from megatron_patch.runtime.process import keep_freed_memory
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from megatron_patch.data.loader import Step
 from megatron_patch.models.common.attention import to_device
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
-from megatron_patch.runtime.signals import StopRequest
+from megatron_patch.runtime.process import StopRequest
 from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training.start import Start
 from megatron_patch.training.state import TrainingState

@@ -4,7 +4,7 @@ import time
 
 from megatron_patch.config.schema import Interval
 from megatron_patch.runtime.groups import on_first_rank
-from megatron_patch.runtime.signals import StopRequest
+from megatron_patch.runtime.process import StopRequest
 from megatron_patch.training.measuring import highest
 from megatron_patch.training.reporting import Reporter
 from megatron_patch.training.state import TrainingState

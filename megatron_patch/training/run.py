@@ -17,8 +17,8 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.export_files import describe_changes
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
-from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
-from megatron_patch.runtime.signals import StopRequest
+from megatron_patch.runtime.groups import init_groups, long_timeout_group, on_first_rank
+from megatron_patch.runtime.process import StopRequest
 from megatron_patch.tasks.base import Task
 from megatron_patch.training.divergence import DivergedError
 from megatron_patch.training.feeding import Feed
@@ -50,7 +50,7 @@ def run_training(request: Request, device: str, make_task: MakeTask) -> int:
 
 
 def _run(request: Request, device: str, make_task: MakeTask, log: RunLog, stack: contextlib.ExitStack) -> int:
-    started_at, everyone, run_dir = time.monotonic(), patient_group(), Path(request.config.run.dir)
+    started_at, everyone, run_dir = time.monotonic(), long_timeout_group(), Path(request.config.run.dir)
     stop = StopRequest(signal.SIGUSR1)  # until there is work to save, the other signals end it at once
     folder = stack.enter_context(RunFolder(run_dir).held()) if everyone.rank() == 0 else None
     checkpoint, damaged = newest_whole_checkpoint(run_dir, everyone)

@@ -15,7 +15,7 @@ from megatron_patch.checkpoint.distributed import FROZEN, write_blocks
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checkpoint_path, checksums, saved_checkpoints
 from megatron_patch.config.schema import RunConfig
 from megatron_patch.errors import UserError
-from megatron_patch.runtime.groups import from_all_ranks, on_first_rank, patient_group
+from megatron_patch.runtime.groups import from_all_ranks, long_timeout_group, on_first_rank
 from megatron_patch.training.pruning import prune
 
 
@@ -23,7 +23,7 @@ class Saver:
     def __init__(self, config: RunConfig, run_id: str, descriptions: Path, best_by: str | None) -> None:
         """`descriptions` is the folder with the model's config, tokenizer and processor files. They are read now."""
         self._config, self._run_dir, self._run_id, self._best_by = config, Path(config.dir), run_id, best_by
-        self._group = patient_group()  # for the saving thread alone
+        self._group = long_timeout_group()  # for the saving thread alone
         self._thread: threading.Thread | None = None
         self._failure: UserError | None = None
         self._written: list[Path] = []

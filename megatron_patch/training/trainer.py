@@ -15,7 +15,7 @@ from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, check_skipped
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.groups import Groups, from_all_ranks
-from megatron_patch.runtime.signals import StopRequest
+from megatron_patch.runtime.process import StopRequest
 from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training import measuring
 from megatron_patch.training.divergence import DivergenceWatch, first_not_finite

@@ -11,9 +11,10 @@ import torch.distributed as dist
 
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.models.common.head import LossHead
+from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
-from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.tasks.chat.samples import Batch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share

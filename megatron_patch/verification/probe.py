@@ -11,7 +11,7 @@ from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntr
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.sample import EncodedSample
+from megatron_patch.tasks.chat.samples import EncodedSample
 
 IMAGE, VIDEO = Slot("image"), Slot("video")
 WORDS = "the a red small bird boat sits near over under two green stones and river quickly".split()  # noqa: SIM905

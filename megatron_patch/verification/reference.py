@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.pretrained import load_pretrained, own_files
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import read_factors
 from megatron_patch.models.tuning.rows import row_rules
-from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.tasks.chat.samples import Batch
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.batch import Batch
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.loading import open_loader
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder, open_loader
+from megatron_patch.tasks.chat.samples import Batch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.probe import MEDIA, Row, probe_rows, probe_samples
 

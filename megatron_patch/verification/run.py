@@ -14,9 +14,9 @@ from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.groups import Groups, init_groups, on_first_rank, patient_group
+from megatron_patch.runtime.groups import Groups, init_groups, long_timeout_group, on_first_rank
 from megatron_patch.runtime.layout import Layout
-from megatron_patch.tasks.chat.batch import Batch
+from megatron_patch.tasks.chat.samples import Batch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.compare import Errors, OurStep, reference_on_first_rank
 from megatron_patch.verification.inputs import InputReport, compare_inputs
@@ -86,7 +86,7 @@ class Verdict:
 
 def run_verification(config: Config, device: str, layers: int | None, tolerance: float | None) -> Verdict:
     transformers.logging.set_verbosity_error()  # it lists every tensor beyond a cut, and advises on its own defaults
-    everyone = patient_group()
+    everyone = long_timeout_group()
     # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
     train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))

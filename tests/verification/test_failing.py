@@ -9,7 +9,7 @@ from PIL import Image
 
 from megatron_patch.models.common import stack
 from megatron_patch.models.common.mapping import renamed
-from megatron_patch.models.decoders import internlm2
+from megatron_patch.models.decoders import DECODERS, INTERNLM2
 from megatron_patch.models.qwen2_vl import budgets
 from megatron_patch.models.qwen2_vl import inputs as qwen_inputs
 from megatron_patch.models.registry import family_of
@@ -70,7 +70,8 @@ def test_two_swapped_rows_of_a_mapping_fail(noisy_models, monkeypatch, family, k
 
 @pytest.mark.parametrize("fault", [{"mlp_input": ("feed_forward.w3", "feed_forward.w1")}, {"grouped_qkv": False}])
 def test_a_wrong_table_for_internlm2_fails(noisy_models, monkeypatch, fault):
-    monkeypatch.setattr(internlm2, "LAYER_NAMES", dataclasses.replace(internlm2.LAYER_NAMES, **fault))
+    names = dataclasses.replace(INTERNLM2.layer_names, **fault)
+    monkeypatch.setitem(DECODERS, "internlm2", dataclasses.replace(INTERNLM2, layer_names=names))
     model = noisy_models("internvl_chat", language="internlm2", tower="layer_norm", tie_word_embeddings=False)
     assert verify(model, SMALL, 1).errors.worst > 1e-2
 

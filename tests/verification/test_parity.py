@@ -12,7 +12,7 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common import head, stack
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.groups import init_groups, patient_group
+from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
@@ -125,7 +125,7 @@ def test_text_alone_matches(noisy_models, tmp_path, frozen, settings, nproc):
 
 
 def compare_packs_with_single_samples(config):
-    everyone = patient_group()
+    everyone = long_timeout_group()
     source = open_start(config)
     task = ChatTask(source, config)
     encoder = ChatTaskEncoder(task.inputs, config.data.seq_length)

@@ -30,11 +30,10 @@ from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.demo.tiny import write_tiny_model
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.device import select_device
-from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
+from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import plan_launch, run_ranks
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.loading import sample_cost
+from megatron_patch.runtime.process import select_device
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder, sample_cost
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.optimizer import Optimizer
@@ -94,7 +93,7 @@ def simulate(costs: list[float], ranks: int) -> None:
 
 def time_ranks(config: Config, steps: int) -> dict[str, list[list[RankStep]]]:
     """Runs on each rank. CPU time leaves out the wait for the other rank, which would make the two look equal."""
-    everyone, source = patient_group(), open_start(config)
+    everyone, source = long_timeout_group(), open_start(config)
     groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
     task = ChatTask(source, config)
     engine = Engine(task, groups)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.launch import Launch, run_ranks
-from megatron_patch.runtime.quiet import silence_expected_warnings
+from megatron_patch.runtime.process import silence_expected_warnings
 from toolkits.benchmarks.measure import describe_machine
 
 QWEN2_VL_2B = {

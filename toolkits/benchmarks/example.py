@@ -24,9 +24,8 @@ from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED
-from megatron_patch.runtime.device import select_device
 from megatron_patch.runtime.launch import Launch, run_ranks
-from megatron_patch.runtime.quiet import silence_expected_warnings
+from megatron_patch.runtime.process import select_device, silence_expected_warnings
 from toolkits.benchmarks.measure import Timing, describe_machine, print_comparison
 from toolkits.benchmarks.step import FLOOR, OURS, floor_seconds, time_steps
 

@@ -30,8 +30,8 @@ from megatron_patch.data.media.video import check_video, decode_frames
 from megatron_patch.data.record import VideoEntry
 from megatron_patch.demo.tiny import write_tiny_model
 from megatron_patch.models.locate import locate
-from megatron_patch.tasks.chat.batch import Batch
-from megatron_patch.tasks.chat.loading import open_loader
+from megatron_patch.tasks.chat.encoder import open_loader
+from megatron_patch.tasks.chat.samples import Batch
 from toolkits.benchmarks import media
 from toolkits.benchmarks.measure import cpu_seconds, describe_machine, print_comparison, run_in_turn
 

@@ -13,9 +13,8 @@ import torch
 
 from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
-from megatron_patch.runtime.device import select_device
 from megatron_patch.runtime.launch import Launch, RankError, run_ranks
-from megatron_patch.runtime.quiet import silence_expected_warnings
+from megatron_patch.runtime.process import select_device, silence_expected_warnings
 from toolkits.benchmarks.measure import Timing, describe_machine, print_comparison, run_in_turn
 
 OURS, FLOOR = "megatron-patch", "its matrix multiplies alone"

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
-from megatron_patch.runtime.groups import init_groups, patient_group
-from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.sample import EncodedSample
+from megatron_patch.tasks.chat.samples import Batch, EncodedSample
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare
@@ -35,7 +35,7 @@ def batches_of(encoder: ChatTaskEncoder, samples: list[EncodedSample], rows: str
 
 
 def our_step(task: ChatTask, batches: list[Batch], device: str) -> TrainingStep:
-    groups = init_groups(plan_layout(task.config, task.source.architecture, device, 1), patient_group())
+    groups = init_groups(plan_layout(task.config, task.source.architecture, device, 1), long_timeout_group())
     engine = Engine(task, groups)
     optimizer = Optimizer(engine, task.config.optimizer)
     optimizer.load_weights(task.source.weights)

@@ -10,7 +10,7 @@ import transformers
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.demo.tiny import write_tiny_model
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.sample import EncodedSample
+from megatron_patch.tasks.chat.samples import EncodedSample
 
 
 def _qwen25(width: int, layers: int, heads: int, ffn: int, tower: int, depth: int, tower_ffn: int) -> dict[str, Any]:

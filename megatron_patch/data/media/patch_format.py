@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 
 
-class Patches(Protocol):
+class BatchMedia(Protocol):
     """The media of a batch."""
 
     imgs: torch.Tensor
@@ -28,7 +28,7 @@ class PatchFormat:
     std: tuple[float, float, float]
     timed: bool = False  #: whether the model takes `second_per_grid_ts`
 
-    def media_arguments(self, batch: Patches) -> dict[str, Any]:
+    def media_arguments(self, batch: BatchMedia) -> dict[str, Any]:
         arguments = {"mm_token_type_ids": batch.image_input_mask.long() + 2 * batch.video_input_mask.long()}
         if len(batch.imgs):
             arguments["pixel_values"] = self.normalised(batch.imgs)
@@ -58,14 +58,14 @@ class TileFormat(PatchFormat):
     patches: int  #: along each side of a tile
     merge: int  #: along each side of a token
 
-    def media_arguments(self, batch: Patches) -> dict[str, Any]:
+    def media_arguments(self, batch: BatchMedia) -> dict[str, Any]:
         tiles = self.tiles(batch)
         return {"pixel_values": tiles} if len(tiles) else {}
 
     def packed_positions(self, restarting: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return restarting
 
-    def tiles(self, batch: Patches) -> torch.Tensor:
+    def tiles(self, batch: BatchMedia) -> torch.Tensor:
         """float32 [tiles, 3, side, side]"""
         size, merge, side = self.patch_size, self.merge, self.patches * self.patch_size
         in_video = batch.video_input_mask[batch.image_input_mask | batch.video_input_mask].repeat_interleave(merge**2)

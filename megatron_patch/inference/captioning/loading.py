@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from megatron_patch.errors import UserError
-from megatron_patch.runtime.device import gpu_count
-from megatron_patch.runtime.quiet import silence_expected_warnings
+from megatron_patch.runtime.process import gpu_count, silence_expected_warnings
 
 if TYPE_CHECKING:
     from megatron_patch.inference.captioning.captioner import TrainedCaptioner

@@ -21,7 +21,7 @@ from megatron_patch.inference.generation.scoring import Scores, judge
 from megatron_patch.inference.lengths import check_answer_length
 from megatron_patch.inference.outputs import json_lines, printable, progress
 from megatron_patch.inference.placement import enough_memory
-from megatron_patch.tasks.chat.sample import EncodedSample
+from megatron_patch.tasks.chat.samples import EncodedSample
 
 
 @dataclass(frozen=True)

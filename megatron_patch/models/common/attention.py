@@ -60,7 +60,7 @@ class AttentionPlan(PackedSeqParams):
     causal: bool
     by_layer: dict[int, Segments] = field(default_factory=dict)  #: layers, from 0, with segments of their own
     context_group: Any = None  #: set when the tokens are this rank's share under context parallelism
-    rows: int = 0  #: of a decoder's hidden states on this rank; any further rows are riders
+    rows: int = 0  #: of a decoder's hidden states on this rank; further rows are features for later layers
 
 
 class CoreAttention(torch.nn.Module):

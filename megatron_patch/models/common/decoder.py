@@ -1,6 +1,12 @@
-"""The one Megatron decoder: embedding, layers and head, for one pipeline stage."""
+"""The one Megatron decoder: embedding, layers and head, for one pipeline stage.
 
-from collections.abc import Sequence
+A pipeline stage back-propagates through one tensor only, and the same is true of a recomputed layer. Features that
+reached either in another way would silently get no gradient, so they travel as extra rows below the hidden states.
+From top to bottom that tensor holds: the hidden states; one block of the same size for each of the next layers to add
+to its output (DeepStack); and the rows that are carried to the last stage.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +15,16 @@ from megatron.core.models.common.embeddings.language_model_embedding import Lang
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import DecoderShape
-from megatron_patch.models.common.attention import AttentionPlan
+from megatron_patch.models.common.attention import AttentionPlan, Rotary
 from megatron_patch.models.common.head import LossHead
-from megatron_patch.models.common.riders import AddingLayer
-from megatron_patch.models.common.rotary import RotaryTable
 from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.common.stack import DTYPES, stack_config, stack_spec
+from megatron_patch.models.common.tower import Frames, Tower
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.runtime.layout import Layout
 
@@ -50,7 +56,7 @@ class Decoder(LanguageModule):
             ).to(groups.device, self.config.params_dtype)
         self.decoder = TransformerBlock(
             self.config,
-            stack_spec(layout.stage_layers[stage], layout, final_norm=True, shape=shape, layer_class=AddingLayer),
+            stack_spec(layout.stage_layers[stage], layout, final_norm=True, shape=shape, layer_class=DeepStackLayer),
             pre_process=self.pre_process,
             post_process=self.post_process,
             pg_collection=megatron,
@@ -149,3 +155,104 @@ def _pipeline_settings(layout: Layout) -> dict[str, Any]:
         "moe_token_dispatcher_type": "alltoall",  # there are no experts, but the default refuses variable lengths
         "deallocate_pipeline_outputs": True,
     }
+
+
+class VisionLanguageModel(Decoder):
+    """One pipeline stage. The tower lives on the first."""
+
+    def __init__(self, shape: DecoderShape, groups: Groups, chunk: int, build_tower: Callable[[], Tower]) -> None:
+        super().__init__(shape, groups, chunk)
+        if self.pre_process:
+            self.add_tower(build_tower().to(groups.device))
+            self.tower.mark_replicas()
+
+    def forward(
+        self,
+        share: RankShare,
+        media: list[Frames],
+        finish: Callable[[Tensor, Tensor, Tensor], Any] | None = None,
+        carry_features: bool = True,
+    ) -> Any:
+        """A tensor for the next stage or, on the last, each labelled token's loss.
+
+        With `finish`, the last stage returns `finish(those losses, hidden, features)`. `hidden` follows `share.tokens`,
+        after the final norm; `features` is the tower's output, or has no rows without `carry_features`. Both are whole
+        on every tensor-parallel rank, and all of these must compute the same from them.
+        """
+        carried_rows = share.feature_count if finish and carry_features else 0
+        if self.pre_process:
+            embeddings, additions, features = self._embed_with_media(share, media)
+            hidden, features = self.transform(embeddings, share, additions), features[:carried_rows]
+        else:
+            received = self.decoder.input_tensor
+            features = received.new_zeros(0, self.shape.hidden)
+            if carried_rows:
+                received, carried = received.split([len(received) - carried_rows, carried_rows])
+                features = carried[:, 0]
+                self.set_input_tensor([received])
+            hidden = self.transform(None, share)
+        if not self.post_process:
+            return torch.cat([hidden, features[:, None]]) if carried_rows else hidden
+        whole = self.whole(hidden)
+        losses = self._losses(whole, share)
+        return finish(losses, whole, features) if finish else losses
+
+    def _embed_with_media(self, share: RankShare, media: list[Frames]) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The first layer's input, what the first layers add to their outputs, and the tower's features."""
+        embeddings = self.embed(share.tokens)
+        if not any(frames.grids for frames in media) and not self._tower_must_run():
+            return embeddings, [], embeddings.new_zeros(0, self.shape.hidden)
+        features = self.tower(media)
+        own, *deeper = features.index_select(0, share.feature_rows).split(self.shape.hidden, dim=1)
+        additions = [torch.zeros_like(embeddings).index_copy(0, share.visual, part) for part in deeper if len(part)]
+        return embeddings.index_copy(0, share.visual, own), additions, features[:, : self.shape.hidden]
+
+    def _tower_must_run(self) -> bool:
+        # Overlapped communication starts from hooks on each parameter, which must fire on every rank alike.
+        trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.tower.parameters())
+        return trains and self.groups.layout.overlap
+
+
+class DeepStackLayer(TransformerLayer):
+    """Adds the first block below its hidden states, if there is one, to its output, and passes the others on."""
+
+    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Any]:
+        rows = options["packed_seq_params"].rows
+        if len(hidden_states) == rows:
+            return super().forward(hidden_states, *arguments, **options)
+        hidden, addition, *later = hidden_states.split(rows)
+        hidden, context = super().forward(hidden, *arguments, **options)
+        return torch.cat([hidden + addition, *later]), context
+
+
+class RotaryTable:
+    def __init__(self, shape: DecoderShape, device: torch.device) -> None:
+        self.theta, self.scaling, self.width = shape.rope_theta, shape.rope_scaling, 2 * len(shape.rope_axes)
+        self.axes = torch.tensor(shape.rope_axes, device=device)
+        exponents = torch.arange(0, self.width, 2, dtype=torch.float32) / self.width
+        self.exponents = exponents.to(device)
+        self.short, self.long = (each.to(device) for each in self._fixed_frequencies(self.theta**exponents))
+
+    def __call__(self, share: RankShare, dtype: torch.dtype) -> Rotary:
+        angles = share.positions[self.axes].T.float() * self._frequencies(share.extents[:, None])
+        return Rotary(angles, dtype, self.scaling.magnitude)
+
+    def _fixed_frequencies(self, periods: Tensor) -> tuple[Tensor, Tensor]:
+        """For samples within the original length, and for longer ones."""
+        scaling = self.scaling
+        if scaling.kind == "longrope":
+            short, long = (1.0 / (torch.tensor(factors) * periods) for factors in (scaling.short, scaling.long))
+            return short, long
+        frequencies = torch.tensor(scaling.frequencies, dtype=torch.float32) if scaling.frequencies else 1.0 / periods
+        return frequencies, frequencies
+
+    def _frequencies(self, extents: Tensor) -> Tensor:
+        """Each token follows its own sample, so what else is in the micro-batch changes nothing."""
+        scaling = self.scaling
+        if scaling.kind == "longrope":
+            return torch.where(extents > scaling.original_length, self.long, self.short)
+        if scaling.kind == "dynamic":
+            stretch = scaling.factor * extents.clamp(min=scaling.original_length) / scaling.original_length
+            theta = self.theta * (stretch - (scaling.factor - 1)) ** (self.width / (self.width - 2))
+            return 1.0 / theta**self.exponents
+        return self.short

@@ -1,4 +1,4 @@
-"""Megatron's configuration and layer specs for a stack of transformer layers."""
+"""Megatron's configuration, norms and layer specs for a stack of transformer layers."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +18,6 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.attention import CoreAttention
-from megatron_patch.models.common.norm import ChannelNorm, build_norm
 from megatron_patch.runtime.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -123,3 +122,24 @@ def stack_spec(
 def _with_bias(linear: Any, bias: bool) -> Callable[..., Any]:
     """Megatron gives attention the MLP's biases, whether it has them or not."""
     return lambda *sizes, **options: linear(*sizes, **options | {"bias": bias})
+
+
+def build_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
+    """One that works under sequence parallelism, which Megatron's torch norms refuse."""
+    kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+    norm = kind(hidden_size, eps=eps, dtype=config.params_dtype)
+    for parameter in norm.parameters():
+        # Each rank sees a part of the sequence, so Megatron must sum this gradient over them.
+        parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return norm
+
+
+class ChannelNorm(torch.nn.RMSNorm):
+    """A norm of queries or keys over all their heads together, so these must be on one rank."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        assert config.tensor_model_parallel_size == 1, "a norm over all heads cannot be sharded"
+        super().__init__(config.num_attention_heads * hidden_size, eps=eps, dtype=config.params_dtype)
+
+    def forward(self, heads: torch.Tensor) -> torch.Tensor:
+        return super().forward(heads.flatten(-2)).view(heads.shape)

@@ -1,8 +1,8 @@
-"""What every vision tower shares: its input, and how frames are dealt out over ranks."""
+"""What vision towers share: their input, how frames are spread over ranks, a patch embedding and a projector."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region as sum_gradient_over
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as sum_over
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from megatron_patch.models.common.architecture import TowerShape
 from megatron_patch.models.common.attention import AttentionPlan, to_device
-from megatron_patch.models.common.stack import stack_config
+from megatron_patch.models.common.stack import build_norm, linear_layers, stack_config
 from megatron_patch.runtime.groups import Groups
 
 
@@ -105,7 +106,7 @@ class Tower(MegatronModule, ABC):
         if sharers * layout.context == 1 or not grids:
             return self._encode_any(media)
         me = megatron.cp.rank() * sharers + megatron.tp.rank() % sharers
-        owners = deal([self.shape.frame_flops(*grid) for grid in grids], sharers * layout.context)
+        owners = _balance([self.shape.frame_flops(*grid) for grid in grids], sharers * layout.context)
         mine = iter(owner == me for owner in owners)
         features = self._encode_any([frames.select([next(mine) for _ in frames.grids]) for frames in media])
         tokens = torch.tensor([height * width // self.shape.merge**2 for height, width in grids])
@@ -127,10 +128,70 @@ class Tower(MegatronModule, ABC):
         return self.encode([Frames(blank, [self.smallest_grid])])[:0]
 
 
-def deal(costs: list[float], hands: int) -> list[int]:
-    """Each item's owner: the dearest first, each to the hand with the least so far."""
-    loads, owners = [0.0] * hands, [0] * len(costs)
+def _balance(costs: list[float], ranks: int) -> list[int]:
+    """Each item's owner: the most costly first, each to the rank with the least work so far."""
+    loads, owners = [0.0] * ranks, [0] * len(costs)
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
         owners[item] = loads.index(min(loads))
         loads[owners[item]] += costs[item]
     return owners
+
+
+class PatchEmbedding(torch.nn.Module):
+    """A convolution as one matrix multiply on uint8 patches.
+
+    Normalisation, and the repeat of a still image in time, are folded into the weight at each call. The fold is
+    differentiable, so the stored weight and its gradient are those of the convolution.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, shape: TowerShape, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype, bias: bool = False
+    ) -> None:
+        """`mean` and `std` are per channel, in 0-255 units."""
+        super().__init__()
+        self.kernel = (shape.channels, shape.temporal_patch, shape.patch**2)
+        values = shape.channels * shape.temporal_patch * shape.patch**2
+        self.weight = torch.nn.Parameter(torch.empty(shape.hidden, values, dtype=dtype))
+        self.bias = torch.nn.Parameter(torch.empty(shape.hidden, dtype=dtype)) if bias else None
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32)[:, None], persistent=False)
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32)[:, None], persistent=False)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """uint8 [patches, channels * (time) * patch * patch] -> [patches, hidden]"""
+        channels, dtype = self.kernel[0], self.weight.dtype
+        weight = self.weight.float().unflatten(1, self.kernel)
+        if patches.shape[1] < self.weight.shape[1]:
+            weight = weight.sum(dim=2)
+        weight = weight.flatten(2) / self.std
+        # Whole levels are taken off the pixels, which is exact even in bf16. Left to the bias, they would have to
+        # cancel against a large product, and lose precision.
+        levels = self.mean.round()
+        centred = patches.unflatten(1, (channels, -1)).to(dtype).sub_(levels.to(dtype))
+        bias = (weight * (levels - self.mean)).sum(dim=(1, 2))
+        if self.bias is not None:
+            bias = bias + self.bias
+        return F.linear(centred.flatten(1), weight.flatten(1).to(dtype), bias.to(dtype))
+
+
+class Merger(MegatronModule):
+    """Turns each square of patches into one token of the decoder's width: a norm, then two layers with a GELU."""
+
+    def __init__(self, shape: TowerShape, groups: Groups, tp_group: Any, *, norm_squares: bool = False) -> None:
+        """The norm is of the kind that `shape` names, over each patch or, with `norm_squares`, over each square."""
+        sizes = replace(shape, hidden=shape.out_hidden, gated=False, activation="gelu")
+        parallel = {"tensor_model_parallel_size": tp_group.size(), "sequence_parallel": False}
+        inner = shape.projector_hidden
+        super().__init__(stack_config(sizes, groups.layout, ffn_hidden_size=inner, **parallel))
+        self.tp_group, self.width = tp_group, shape.merged_hidden
+        self.norm_width = self.width if norm_squares else shape.hidden
+        self.norm = build_norm(self.config, self.norm_width, shape.norm_eps)
+        linears = MLPSubmodules(*linear_layers(groups.layout))
+        self.mlp = MLP(self.config, linears, input_size=self.width, ffn_hidden_size=inner, tp_group=tp_group)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """[patches, hidden], square by square -> [tokens, out_hidden]"""
+        output, bias = self.mlp(self.norm(patches.reshape(-1, self.norm_width)).view(-1, 1, self.width))
+        return output[:, 0] + bias

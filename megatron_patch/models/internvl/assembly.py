@@ -21,7 +21,7 @@ from megatron_patch.models.assembly import (
 )
 from megatron_patch.models.common.mapping import Mapping, prefixed
 from megatron_patch.models.common.processor import Keys, reading_files
-from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.internvl import styles
 from megatron_patch.models.internvl.changes import change, check_tile_size, resized_positions
 from megatron_patch.models.internvl.config import InternViTShape, read_architecture, read_config
@@ -124,7 +124,7 @@ def _borrow_weights(files: Path, encoder: Encoder, kind: str, run: Config) -> Mo
         *projector_rules(tower, *NATIVE_PROJECTOR),
         *prefixed(decoder.rules(architecture.decoder), LANGUAGE),
     ]
-    parts, supplied = Mapping(rules, LANGUAGE + decoder.EMBEDDING, str, head=LANGUAGE + decoder.HEAD), Supplied(tensors)
+    parts, supplied = Mapping(rules, LANGUAGE + decoder.embedding, str, head=LANGUAGE + decoder.head), Supplied(tensors)
     check_tensors(supplied, parts, config.tie_word_embeddings, "The model from parts")
     mapping = build_mapping(architecture)
     types = renamed_types(parts, {name: tensor.dtype for name, tensor in supplied.tensors.items()}, mapping)

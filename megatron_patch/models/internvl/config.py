@@ -9,8 +9,7 @@ from transformers import InternVLConfig
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.common.architecture import Architecture, TowerShape
-from megatron_patch.models.decoders.reading import refuse
-from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.decoders import decoder_for, refuse
 from megatron_patch.models.internvl.config_keys import ORIGINAL, language_kind, native_keys
 from megatron_patch.models.internvl.tiling import MERGE
 from megatron_patch.models.internvl.tokenizer import load_tokenizer

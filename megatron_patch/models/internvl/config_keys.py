@@ -7,9 +7,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from megatron_patch.models.common.processor import Keys
-from megatron_patch.models.decoders.internlm2 import llama_keys
-from megatron_patch.models.decoders.reading import refuse
-from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.decoders import decoder_for, llama_keys, refuse
 from megatron_patch.models.internvl.tiling import MERGE
 
 ORIGINAL, NATIVE = "internvl_chat", "internvl"

@@ -16,8 +16,7 @@ from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
-from megatron_patch.models.common.processor import Triple, reading_files, without_row
-from megatron_patch.models.common.stopping import StopTokens
+from megatron_patch.models.common.processor import StopTokens, Triple, reading_files, without_row
 from megatron_patch.models.grounding.forms import BoxTags, Grounding
 from megatron_patch.models.internvl.input_settings import for_run
 from megatron_patch.models.internvl.processor_files import NativeFiles, OriginalFiles

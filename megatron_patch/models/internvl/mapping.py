@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megatron_patch.checkpoint.mapping import Rule, rename
 from megatron_patch.models.common.mapping import LayerNames, Mapping, merger_rules, prefixed, stack_rules
-from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.internvl.config import InternViTShape, InternVLArchitecture
 from megatron_patch.models.tuning.selection import UNUSED
 
@@ -70,8 +70,8 @@ def build_mapping(architecture: InternVLArchitecture) -> Mapping:
     ]
     return Mapping(
         rules,
-        embedding=LANGUAGE + decoder.EMBEDDING,
-        head=LANGUAGE + decoder.HEAD,
+        embedding=LANGUAGE + decoder.embedding,
+        head=LANGUAGE + decoder.head,
         usual_name=str if original else _stored_name,
         live_name=str if original else _live_name,
         parts={f"tower.blocks.layers.{layer}.": UNUSED for layer in range(tower.used_layers, tower.layers)},

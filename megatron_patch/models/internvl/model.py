@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from megatron_patch.models.common.vision_language import VisionLanguageModel
+from megatron_patch.models.common.decoder import VisionLanguageModel
 from megatron_patch.models.internvl.config import InternVLArchitecture
 from megatron_patch.models.internvl.vision import InternViT
 from megatron_patch.runtime.groups import Groups

@@ -12,10 +12,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_patch.models.common.attention import AttentionPlan, Segments
-from megatron_patch.models.common.merger import Merger
-from megatron_patch.models.common.patch_embedding import PatchEmbedding
 from megatron_patch.models.common.stack import stack_spec
-from megatron_patch.models.common.tower import Frames, Tower
+from megatron_patch.models.common.tower import Frames, Merger, PatchEmbedding, Tower
 from megatron_patch.models.internvl.config import InternViTShape
 from megatron_patch.runtime.groups import Groups
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import Architecture, DecoderShape, TowerShape
-from megatron_patch.models.decoders import qwen2
+from megatron_patch.models.decoders import QWEN2
 
 
 def read_architecture(config: Any) -> Architecture:
@@ -33,7 +33,7 @@ def read_decoder(config: Any, tower: TowerShape) -> DecoderShape:
     check_widths(tower, text)
     sections = text.rope_parameters.get("mrope_section", [16, 24, 24])  # time, height, width
     rope_axes = tuple(section % 3 for section, count in enumerate(sections) for _ in range(count))
-    return qwen2.read_shape(text, tied=config.tie_word_embeddings, rope_axes=rope_axes)
+    return QWEN2.read_shape(text, tied=config.tie_word_embeddings, rope_axes=rope_axes)
 
 
 def check_widths(tower: TowerShape, text: Any) -> None:

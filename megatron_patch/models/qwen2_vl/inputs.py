@@ -16,8 +16,7 @@ from megatron_patch.data.media.pixels import Member, load_frames, patchify
 from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.processor import read_template, reading_files, warn_of_unused, without_row
-from megatron_patch.models.common.stopping import StopTokens
+from megatron_patch.models.common.processor import StopTokens, read_template, reading_files, warn_of_unused, without_row
 from megatron_patch.models.grounding.forms import BoxTokens, Grounding
 from megatron_patch.models.qwen2_vl.budgets import Budgets
 from megatron_patch.models.qwen2_vl.positions import mrope_positions

@@ -3,7 +3,7 @@
 from megatron_patch.checkpoint.mapping import rename
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.mapping import LayerNames, Mapping, merger_rules, stack_rules
-from megatron_patch.models.decoders import qwen2
+from megatron_patch.models.decoders import QWEN2
 
 PREFIXES = {"model.visual.": "visual.", "model.language_model.": "model."}  #: in memory -> as released
 TOWER_LAYER = LayerNames(
@@ -23,9 +23,9 @@ def build_mapping(architecture: Architecture, tower_layer: LayerNames = TOWER_LA
         rename("tower.patch_embedding.weight", "visual.patch_embed.proj.weight", kernel),
         *stack_rules("tower.blocks", "visual.blocks", tower, tower_layer),
         *merger_rules("tower.projector", "visual.merger", ("ln_q", "mlp.0", "mlp.2"), tower),
-        *qwen2.rules(architecture.decoder),
+        *QWEN2.rules(architecture.decoder),
     ]
-    return Mapping(rules, qwen2.EMBEDDING, _released_name, live_name)
+    return Mapping(rules, QWEN2.embedding, _released_name, live_name)
 
 
 def _released_name(name: str) -> str:

@@ -11,10 +11,8 @@ from torch import Tensor
 
 from megatron_patch.models.common.architecture import TowerShape
 from megatron_patch.models.common.attention import AttentionPlan, Rotary, Segments, to_device
-from megatron_patch.models.common.merger import Merger
-from megatron_patch.models.common.patch_embedding import PatchEmbedding
 from megatron_patch.models.common.stack import stack_spec
-from megatron_patch.models.common.tower import Frames, Tower
+from megatron_patch.models.common.tower import Frames, Merger, PatchEmbedding, Tower
 from megatron_patch.runtime.groups import Groups
 
 

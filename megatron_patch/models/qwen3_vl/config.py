@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import Architecture, TowerShape
-from megatron_patch.models.decoders import qwen3
+from megatron_patch.models.decoders import QWEN3
 from megatron_patch.models.qwen2_vl import config as qwen2_vl
 
 
@@ -46,7 +46,7 @@ def read_architecture(config: Any) -> Architecture:
     # The axes take turns: time, height, width. Once height or width has had its share, time takes its turns too.
     sections = text.rope_parameters.get("mrope_section", [24, 20, 20])
     rope_axes = tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(text.head_dim // 2))
-    return Architecture(qwen3.read_shape(text, tied=config.tie_word_embeddings, rope_axes=rope_axes), tower)
+    return Architecture(QWEN3.read_shape(text, tied=config.tie_word_embeddings, rope_axes=rope_axes), tower)
 
 
 def keep_first_layers(config: Any, layers: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from megatron_patch.checkpoint.mapping import Rule, rename
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.mapping import Mapping, merger_rules, renamed, stack_rules
-from megatron_patch.models.decoders import qwen3
+from megatron_patch.models.decoders import QWEN3
 from megatron_patch.models.qwen2_vl import mapping as qwen2_vl
 from megatron_patch.models.qwen3_vl.config import DeepStackShape
 
@@ -16,8 +16,8 @@ MERGER = ("norm", "linear_fc1", "linear_fc2")
 
 def build_mapping(architecture: Architecture) -> Mapping:
     assert isinstance(architecture.tower, DeepStackShape)
-    rules = renamed([*_tower_rules(architecture.tower), *qwen3.rules(architecture.decoder)], qwen2_vl.live_name)
-    return Mapping(rules, qwen2_vl.live_name(qwen3.EMBEDDING), str)
+    rules = renamed([*_tower_rules(architecture.tower), *QWEN3.rules(architecture.decoder)], qwen2_vl.live_name)
+    return Mapping(rules, qwen2_vl.live_name(QWEN3.embedding), str)
 
 
 def _tower_rules(tower: DeepStackShape) -> Iterator[Rule]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from megatron_patch.models.common.architecture import Architecture
-from megatron_patch.models.common.vision_language import VisionLanguageModel
+from megatron_patch.models.common.decoder import VisionLanguageModel
 from megatron_patch.models.qwen3_vl.config import DeepStackShape
 from megatron_patch.models.qwen3_vl.vision import DeepStackTower
 from megatron_patch.runtime.groups import Groups

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_patch.models.common.merger import Merger
-from megatron_patch.models.common.tower import Frames
+from megatron_patch.models.common.tower import Frames, Merger
 from megatron_patch.models.qwen2_vl.vision import QwenTower, plan_frame
 from megatron_patch.models.qwen3_vl.config import DeepStackShape
 from megatron_patch.runtime.groups import Groups

@@ -13,7 +13,7 @@ from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
 from megatron_patch.models.assembly import Borrowed, assembled, borrow_language, scratch_folder
-from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.region_captioner.config import MODEL_TYPE, read_config, read_processor, read_tokenizer
 from megatron_patch.models.region_captioner.design import new_design
 from megatron_patch.models.region_captioner.encoders import load_encoder
@@ -85,8 +85,8 @@ def _language_tensors(folder: SafetensorsFolder, config: Any) -> dict[str, Borro
     tensors, has_own_head = borrow_language(folder, config.model_type)
     if has_own_head:
         config.tie_word_embeddings = False
-    if config.tie_word_embeddings and (head := tensors.pop(decoder.HEAD, None)):
-        tensors.setdefault(decoder.EMBEDDING, head)
+    if config.tie_word_embeddings and (head := tensors.pop(decoder.head, None)):
+        tensors.setdefault(decoder.embedding, head)
     return {LANGUAGE + name: tensor for name, tensor in tensors.items()}
 
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, SamConfig, SamImageProcessor
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.common.architecture import Architecture, TowerShape
-from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.region_captioner.design import Design
 
 MODEL_TYPE = "region_captioner"

@@ -4,7 +4,7 @@ import torch
 
 from megatron_patch.checkpoint.mapping import rename
 from megatron_patch.models.common.mapping import Mapping, prefixed
-from megatron_patch.models.decoders.registry import decoder_for
+from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.region_captioner.config import CaptionerArchitecture
 from megatron_patch.models.region_captioner.front import Front
 
@@ -43,9 +43,9 @@ def build_mapping(architecture: CaptionerArchitecture) -> Mapping:
     parts = PARTS if config.encoder_config else PARTS | SAM_TOWER
     return Mapping(
         rules + prefixed(decoder.rules(architecture.decoder), LANGUAGE),
-        embedding=LANGUAGE + decoder.EMBEDDING,
+        embedding=LANGUAGE + decoder.embedding,
         usual_name=str,
-        head=LANGUAGE + decoder.HEAD,
+        head=LANGUAGE + decoder.head,
         parts={FRONT + key: part for key, part in parts.items()},
         frozen=FROZEN,
     )

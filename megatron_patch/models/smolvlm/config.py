@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_patch.models.common.architecture import Architecture, TowerShape
-from megatron_patch.models.decoders import llama
-from megatron_patch.models.decoders.reading import refuse
+from megatron_patch.models.decoders import LLAMA, refuse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +47,7 @@ def read_architecture(config: Any) -> Architecture:
         out_hidden=text.hidden_size,
         side=side,
     )
-    return Architecture(llama.read_shape(text, tied=config.tie_word_embeddings), tower)
+    return Architecture(LLAMA.read_shape(text, tied=config.tie_word_embeddings), tower)
 
 
 def keep_first_layers(config: Any, layers: int) -> None:

@@ -15,13 +15,13 @@ from transformers.models.smolvlm import processing_smolvlm as wording
 
 from megatron_patch.checkpoint import descriptions
 from megatron_patch.config.data import TILE_KEYS, DataConfig
-from megatron_patch.data.media.patch_format import Patches, TileFormat
+from megatron_patch.data.media.patch_format import BatchMedia, TileFormat
 from megatron_patch.data.media.pixels import Member, patchify
 from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.models.common import processor
-from megatron_patch.models.common.stopping import StopTokens
+from megatron_patch.models.common.processor import StopTokens
 from megatron_patch.models.grounding.forms import BoxJson, Grounding
 from megatron_patch.models.smolvlm.tiling import MOST_TILES_ACROSS, Tiling
 
@@ -149,7 +149,7 @@ class SmolVLMInputs:
 class RowTileFormat(TileFormat):
     """Tiles are grouped by row, and a row is filled up with tiles of zeros, which the model passes over."""
 
-    def media_arguments(self, batch: Patches) -> dict[str, Any]:
+    def media_arguments(self, batch: BatchMedia) -> dict[str, Any]:
         tiles = self.tiles(batch)
         if not len(tiles):
             return {}

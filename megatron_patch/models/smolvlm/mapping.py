@@ -1,10 +1,11 @@
 """SmolVLM's tensors. It is released under the names that it has in memory."""
 
+from dataclasses import replace
+
 from megatron_patch.checkpoint.mapping import rename
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.mapping import LayerNames, Mapping, norm_rules, stack_rules
-from megatron_patch.models.decoders import llama
-from megatron_patch.models.decoders.tensors import decoder_rules
+from megatron_patch.models.decoders import LLAMA
 from megatron_patch.models.smolvlm.config import SiglipShape
 
 VISION, TEXT = "model.vision_model", "model.text_model"
@@ -31,8 +32,6 @@ def build_mapping(architecture: Architecture) -> Mapping:
         *stack_rules("tower.blocks", f"{VISION}.encoder.layers", tower, TOWER_LAYER),
         *norm_rules("tower.blocks.final_layernorm", f"{VISION}.post_layernorm", tower),
         rename("tower.projector.linear.weight", CONNECTOR, (tower.out_hidden, tower.merged_hidden)),
-        *decoder_rules(
-            architecture.decoder, llama.LAYER_NAMES, embedding=EMBEDDING, layers=f"{TEXT}.layers", norm=f"{TEXT}.norm"
-        ),
+        *replace(LLAMA, embedding=EMBEDDING, layers=f"{TEXT}.layers", norm=f"{TEXT}.norm").rules(architecture.decoder),
     ]
     return Mapping(rules, EMBEDDING, usual_name=str)

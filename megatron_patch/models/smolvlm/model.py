@@ -9,10 +9,9 @@ from torch import Tensor
 
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.attention import AttentionPlan, Segments
-from megatron_patch.models.common.patch_embedding import PatchEmbedding
+from megatron_patch.models.common.decoder import VisionLanguageModel
 from megatron_patch.models.common.stack import stack_spec
-from megatron_patch.models.common.tower import Frames, Tower
-from megatron_patch.models.common.vision_language import VisionLanguageModel
+from megatron_patch.models.common.tower import Frames, PatchEmbedding, Tower
 from megatron_patch.models.smolvlm.config import SiglipShape
 from megatron_patch.runtime.groups import Groups
 

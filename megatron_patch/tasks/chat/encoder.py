@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,16 +11,24 @@ import numpy as np
 import torch
 from megatron.energon import SkipSample, stateless
 
+from megatron_patch.config.data import DataConfig
+from megatron_patch.config.parse import parse_data_keys
+from megatron_patch.config.schema import Config, ModelConfig
 from megatron_patch.data.arena import result_bytes
+from megatron_patch.data.batches import BatchLoader
+from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
-from megatron_patch.tasks.chat.batch import IGNORED, Batch
+from megatron_patch.data.rows import RowJobs
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.describing import locate_start
+from megatron_patch.models.locate import context_length
 from megatron_patch.tasks.chat.energon_hooks import EnergonHooks
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.pretrained import open_inputs, refuse_sampler_keys
-from megatron_patch.tasks.chat.sample import EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer
 
 
@@ -152,3 +161,48 @@ class ChatTaskEncoder(EnergonHooks):
             visuals=[],
             sample_lengths=[1],
         )
+
+
+#: The keys that our sampler reads, and what does their job under Energon's loaders.
+_SAMPLER_KEYS = {
+    "path": "Give the path to get_train_dataset or get_val_dataset",
+    "shuffle": "Give get_train_dataset shuffle_buffer_size and max_samples_per_sequence",
+    "packing": "Give get_train_dataset a packing_buffer_size, or none",
+    "packing_buffer": "Give get_train_dataset a packing_buffer_size, which counts samples",
+    "val_fraction": "Hold rows out with `megatron-patch shard --val-fraction`",
+    "workers": "Give WorkerConfig num_workers",
+    "balance": "Remove it, since each rank reads its own share",
+    "streams": "Remove it, since each worker is a stream",
+    "resampling": "Give each dataset a weight in a metadataset",
+}
+_ENCODER_KEYS = [field.name for field in fields(DataConfig) if field.name not in _SAMPLER_KEYS]
+
+
+def refuse_sampler_keys(keys: Mapping[str, Any]) -> None:
+    for key in keys:
+        if key in _SAMPLER_KEYS:
+            raise UserError(f"{key} cannot take effect under Energon's loaders. {_SAMPLER_KEYS[key]}.")
+
+
+def open_inputs(model: str | Path, keys: Mapping[str, Any]) -> tuple[ChatInputs, DataConfig]:
+    """`keys` are the encoder's `data.*` keys without the prefix. `seq_length` defaults to the model's context."""
+    given = {key: value for key, value in keys.items() if (key, value) != ("seq_length", None)}
+    config = parse_data_keys(given, _ENCODER_KEYS)
+    location = locate_start(Config(model=ModelConfig(path=str(model))))
+    if "seq_length" not in given:
+        config.seq_length = context_length(location)
+    return location.family.inputs(location.files, config), config
+
+
+def open_loader(
+    data: str | Path, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
+) -> BatchLoader[Batch]:
+    """Never packs."""
+    config.validate()
+    dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
+    jobs = RowJobs(
+        dataset, ChatTaskEncoder(inputs, config.seq_length, augment=split == "train"), seed=0, shuffle=config.shuffle
+    )
+    return BatchLoader(
+        jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped
+    )

@@ -44,7 +44,7 @@ from megatron_patch.data.shards.format import Part
 from megatron_patch.data.skips import Skip, modality_of
 from megatron_patch.data.sources.finishing import Origin
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.sample import ChatMLSample
+from megatron_patch.tasks.chat.samples import ChatMLSample
 
 
 @edataclass

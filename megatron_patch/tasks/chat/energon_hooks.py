@@ -34,7 +34,7 @@ from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip, SkipLog, Skipped, StreamLimit, describe, modality_of
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.chat.energon_dataset import ChatMLDataset, Unreadable
-from megatron_patch.tasks.chat.sample import ChatMLSample, EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.samples import ChatMLSample, EncodedSample, TokenizedSample
 
 
 class EnergonHooks(TaskEncoder):

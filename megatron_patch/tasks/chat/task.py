@@ -12,16 +12,16 @@ from megatron_patch.config.schema import Config
 from megatron_patch.data.batches import BatchLoader
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
+from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.sequence import TokenRun, rank_share
 from megatron_patch.models.common.tower import Frames
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import flop_estimate
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
-from megatron_patch.tasks.chat.batch import IGNORED, Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.sample import TokenizedSample
+from megatron_patch.tasks.chat.samples import Batch, TokenizedSample
 from megatron_patch.tasks.loaders import training_loader, validation_loaders
 
 

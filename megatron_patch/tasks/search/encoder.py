@@ -16,10 +16,9 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member, image_tensor
 from megatron_patch.data.record import Record
 from megatron_patch.models.locator.shape import LocatorShape
-from megatron_patch.tasks.chat.batch import Batch
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.sample import EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
 from megatron_patch.tasks.search.conversation import locate_record
 from megatron_patch.tasks.search.queries import Query, training_queries, validation_queries
 from megatron_patch.tasks.search.targets import Target, build_target, token_grid

@@ -10,7 +10,7 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
 from megatron_patch.models.tuning.apply import apply_tuning
 from megatron_patch.models.tuning.plan import plan_tuning
-from megatron_patch.runtime.groups import init_groups, patient_group
+from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
@@ -24,7 +24,7 @@ def on_meta_device(model, settings, watch):
 
     def job():
         task = ChatTask(open_start(config), config)
-        groups = init_groups(plan_layout(config, task.source.architecture, "cpu", 1), patient_group())
+        groups = init_groups(plan_layout(config, task.source.architecture, "cpu", 1), long_timeout_group())
         groups = replace(groups, device=torch.device("meta"))
         layers.torch.cuda.current_device = lambda: groups.device  # the CPU shim's, in this process alone
         stage = task.build_model(groups, 0).to("meta")

@@ -20,12 +20,11 @@ from megatron_patch.models.common.decoder import Decoder
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.sequence import TokenRun, rank_share
-from megatron_patch.models.decoders import internlm2
-from megatron_patch.models.decoders.registry import DECODERS, decoder_for, name_in_rules
+from megatron_patch.models.decoders import DECODERS, decoder_for, llama_keys
 from megatron_patch.models.locate import locate
 from megatron_patch.models.source import open_model
 from megatron_patch.models.weights import StoredWeights
-from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
+from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 
 VOCAB, ORIGINAL = 45, 16
@@ -69,7 +68,7 @@ SAMPLES = torch.randint(VOCAB, (sum(LENGTHS),), generator=torch.Generator().manu
 
 
 def transformers_config(keys):
-    keys = internlm2.llama_keys(keys) if keys["model_type"] == "internlm2" else copy.deepcopy(keys)
+    keys = llama_keys(keys) if keys["model_type"] == "internlm2" else copy.deepcopy(keys)
     return AutoConfig.for_model(**keys)
 
 
@@ -112,7 +111,7 @@ def reference(case):
 
 def stored(case, tensors):
     decoder = DECODERS[CASES[case]["model_type"]]
-    mapping = Mapping(list(decoder.rules(read_shape(CASES[case]))), decoder.EMBEDDING, str, head=decoder.HEAD)
+    mapping = Mapping(list(decoder.rules(read_shape(CASES[case]))), decoder.embedding, str, head=decoder.head)
     return mapping.rules, StoredWeights(mapping, Supplied(tensors))
 
 
@@ -128,7 +127,7 @@ def errors_on_rank(case, groups):
     hidden = stage.transform(stage.embed(share.tokens), share)
     stage.token_losses(hidden, share).sum().backward()
     finalize_model_grads([wrapped], torch.ones((), dtype=torch.int), groups.megatron)
-    ours = stage.whole(hidden)[share.labelled] @ weights[decoder.EMBEDDING if shape.tied else decoder.HEAD].T
+    ours = stage.whole(hidden)[share.labelled] @ weights[decoder.embedding if shape.tied else decoder.head].T
     errors = {"logits": ((ours - logits[share.label_order]).abs().max() / logits.abs().max()).item()}
     rules, expected = stored(case, gradients)
     for parameter, blocks in placed.items():
@@ -152,7 +151,7 @@ def tower(noisy_models):
 def on_ranks(settings, nproc, tower, work):
     def job():
         architecture = Architecture(read_shape(LLAMA), tower)
-        everyone = patient_group()
+        everyone = long_timeout_group()
         groups = init_groups(plan_layout(parse_config(settings.split()), architecture, "cpu", nproc), everyone)
         return from_all_ranks(everyone, work(groups))
 
@@ -218,7 +217,7 @@ def test_samples_must_fit_a_sliding_window_and_a_position_table(tower):
 
 def test_names_of_older_releases_and_unknown_models():
     names = ["h.0.attn.c_attn.bias", "h.0.attn.bias", "transformer.wpe.weight", "lm_head.weight"]
-    assert [name_in_rules("gpt2", name) for name in names] == [f"transformer.{names[0]}", None, *names[2:]]
+    assert [DECODERS["gpt2"].name_in_rules(name) for name in names] == [f"transformer.{names[0]}", None, *names[2:]]
     with pytest.raises(UserError, match=r"model_type mamba\. Supported: qwen2"):
         decoder_for("mamba")
 

@@ -14,7 +14,7 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.tower import Frames
 from megatron_patch.models.internvl import vision
 from megatron_patch.models.start import open_path, open_start
-from megatron_patch.runtime.groups import init_groups, patient_group
+from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
@@ -85,7 +85,7 @@ def on_tower(settings, use):
     def run():
         config = parse_config(settings)
         source = open_start(config)
-        groups = init_groups(plan_layout(config, source.architecture, "cpu", 1), patient_group())
+        groups = init_groups(plan_layout(config, source.architecture, "cpu", 1), long_timeout_group())
         engine = Engine(ChatTask(source, config), groups)
         Optimizer(engine, config.optimizer).load_weights(source.weights)
         with torch.no_grad():

@@ -16,7 +16,7 @@ from megatron_patch.models import fingerprint as fingerprinting
 from megatron_patch.models.describing import locate_start
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.start import open_path, open_start, open_trained
-from megatron_patch.runtime.groups import from_all_ranks, patient_group
+from megatron_patch.runtime.groups import from_all_ranks, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from tests.models.tuning.folders import CONFIG, SOUND, SOUND_MODELS
 from tests.models.tuning.peers import load, write_peft_adapter
@@ -79,7 +79,7 @@ def fingerprint_twice(folder):
     fingerprinting._digest = lambda tensor: read.append(1) or digest(tensor)
     source = open_start(parse_config([f"model.path={folder}", "lora.rank=2"]))
     assert fingerprint(source.named) == source.adapter.fingerprint
-    return from_all_ranks(patient_group(), (source.adapter.fingerprint, len(read)))
+    return from_all_ranks(long_timeout_group(), (source.adapter.fingerprint, len(read)))
 
 
 def test_ranks_share_the_work_and_do_it_once(noisy_models):

@@ -11,7 +11,7 @@ from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.groups import init_groups, patient_group
+from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
@@ -38,7 +38,7 @@ def adapters(noisy_models, tmp_path_factory):
 
 
 def compare_with(peer, config):
-    everyone, source = patient_group(), open_start(config)
+    everyone, source = long_timeout_group(), open_start(config)
     task = ChatTask(source, config)
     encoder = ChatTaskEncoder(task.inputs, config.data.seq_length)
     samples = probe_samples(encoder, 12)[2:10] if config.parallel.overlap else probe_samples(encoder, 8)

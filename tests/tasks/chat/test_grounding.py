@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.record import Box, ImageEntry, Point, Reference
 from megatron_patch.data.skips import Skip
-from megatron_patch.tasks.chat.loading import open_loader
+from megatron_patch.tasks.chat.encoder import open_loader
 from tests.data.families import SIDE, UNTILED, family, family_folder, inputs_of, patch
 from tests.data.samples import IMAGE, chat, exchange, shard
 

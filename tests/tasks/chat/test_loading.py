@@ -10,8 +10,7 @@ import torch
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config, TrainConfig
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.loading import open_loader
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder, open_loader
 from megatron_patch.tasks.loaders import training_loader, validation_loaders
 from tests.data.samples import exchange, picture, shard, tiny_inputs, write_video
 

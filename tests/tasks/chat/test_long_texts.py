@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from megatron_patch.data.skips import Skip
-from megatron_patch.tasks.chat import windows
+from megatron_patch.tasks.chat import tokens
 from tests.data.samples import chat, tiny_encoder, tiny_inputs
 
 PIECES = [
@@ -50,15 +50,15 @@ def tokenizer(request):
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW", 2048)
-    monkeypatch.setattr(windows, "OVERLAP", 768)
+    monkeypatch.setattr(tokens, "WINDOW", 2048)
+    monkeypatch.setattr(tokens, "OVERLAP", 768)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_windows_give_the_ids_and_offsets_of_the_whole_text(tokenizer, small_windows, seed):
     text = mixed_text(seed)
     whole = tokenizer.encode(text, add_special_tokens=False)
-    parts = list(windows.encode_in_windows(tokenizer, tokenizer, text))
+    parts = list(tokens.encode_in_windows(tokenizer, tokenizer, text))
     assert len(parts) > 3
     assert [token for ids, _ in parts for token in ids] == whole.ids
     assert [span for _, offsets in parts for span in offsets] == whole.offsets
@@ -73,8 +73,8 @@ def test_a_long_answer_that_fits_keeps_its_labels(small_windows):
 
 
 def test_a_huge_answer_is_skipped_before_most_of_it_is_read(monkeypatch):
-    sizes, begin = [], windows._Window.__init__
-    monkeypatch.setattr(windows._Window, "__init__", lambda *given: sizes.append(given[-1]) or begin(*given))
+    sizes, begin = [], tokens._Window.__init__
+    monkeypatch.setattr(tokens._Window, "__init__", lambda *given: sizes.append(given[-1]) or begin(*given))
     with pytest.raises(Skip, match="it needs at least") as caught:
         tiny_encoder().tokenize("key", chat(("user", "Q"), ("assistant", "word " * 2**21)), random.Random(0))
     assert caught.value.reason == "too_long" and sum(sizes) < 2**20

@@ -17,8 +17,7 @@ from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.models.qwen2_5_vl.inputs import Qwen25VLInputs
 from megatron_patch.models.qwen2_vl.inputs import Qwen2VLInputs
 from megatron_patch.models.qwen3_vl.inputs import Qwen3VLInputs
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.loading import open_loader
+from megatron_patch.tasks.chat.encoder import ChatTaskEncoder, open_loader
 from tests.data.samples import IMAGE, VIDEO, batch_of, chat, encoded, messages_of, picture, tiny_folder
 
 CONFIG = DataConfig(shuffle=False, workers=0, seq_length=32768)

@@ -24,7 +24,7 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.locator.heat import resize_heat
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.groups import init_groups, patient_group
+from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.registry import make_task
 from megatron_patch.training.engine import Engine
@@ -74,7 +74,7 @@ def test_a_resumed_run_ends_with_the_same_bits(run, base, search_shards, tmp_pat
 
 def unmerged_predictions(settings):
     """On a rank: what the training model makes of the referring expression."""
-    config, everyone = parse_config(settings), patient_group()
+    config, everyone = parse_config(settings), long_timeout_group()
     task = make_task(open_start(config), config)
     assert task.source.adapter
     engine = Engine(task, init_groups(plan_layout(config, task.source.architecture, "cpu", 1), everyone))

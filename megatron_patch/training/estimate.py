@@ -27,7 +27,7 @@ SAMPLED_ROWS = 64
 GIB = 2**30
 
 
-def forecast(request: Request, device: str, ranks: int, make_task: Callable[[ModelSource, Config], Task]) -> str:
+def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[[ModelSource, Config], Task]) -> str:
     """It refuses what the real start would, short of reading weights, and writes nothing into the run's folder."""
     folder = RunFolder(Path(request.config.run.dir))
     checkpoint, _ = newest_whole_checkpoint(folder.path, None)

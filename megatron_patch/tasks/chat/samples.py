@@ -1,4 +1,4 @@
-"""A sample on its way to a batch: as stored, tokenised, and with pixels."""
+"""A sample on its way to the model: as stored, tokenised, with pixels, and in a batch."""
 
 from collections.abc import Mapping
 from dataclasses import field
@@ -6,13 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from megatron.energon import Batch as EnergonBatch
 from megatron.energon import Sample, basic_sample_keys, edataclass
 
 from megatron_patch.data.datasets.foreign import record_of_row
 from megatron_patch.data.energon.internals import index_in_split
+from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Record
+from megatron_patch.models.common.labels import IGNORED
 
 
 @edataclass
@@ -59,3 +62,37 @@ class EncodedSample(Sample):
     positions: np.ndarray  #: [3, length], from 0 in each sample
     visuals: list[tuple[Visual, list[torch.Tensor]]]  #: each with its resized frames
     sample_lengths: list[int]
+
+
+@edataclass
+class Batch(EnergonBatch):
+    """Media come in the order of their placeholders, row by row. Absent media are empty tensors."""
+
+    imgs: torch.Tensor  #: uint8 [patches, 3 * p * p], without the temporal copy
+    videos: torch.Tensor  #: uint8 [patches, 3 * t * p * p]
+    image_thw_grids: torch.Tensor  #: int64 [images, 3]
+    video_thw_grids: torch.Tensor  #: int64 [videos, 3]
+    second_per_grid_ts: torch.Tensor  #: float32 [videos]
+    image_input_mask: torch.Tensor  #: bool [rows, s]
+    video_input_mask: torch.Tensor  #: bool [rows, s]
+    text: torch.Tensor  #: int64 [rows, s], padded on the right
+    target: torch.Tensor  #: int64 [rows, s]: the next token, or IGNORED
+    position_ids: torch.Tensor  #: int64 [3, rows, s], from 0 in each sample, and 0 in the padding
+    sample_lengths: list[list[int]]  #: per row, the length of each sample in it
+    patch_format: PatchFormat
+
+    def to_transformers(self) -> dict[str, Any]:
+        """The keyword arguments of the transformers model."""
+        labels = torch.full_like(self.target, IGNORED)
+        labels[:, 1:] = self.target[:, :-1]
+        media = self.patch_format.media_arguments(self)
+        return {"input_ids": self.text, "labels": labels, **media, **self._attention_arguments()}
+
+    def _attention_arguments(self) -> dict[str, Any]:
+        width, device = self.text.shape[1], self.text.device
+        if all(len(lengths) == 1 for lengths in self.sample_lengths):
+            return {"attention_mask": (torch.arange(width) < torch.tensor(self.sample_lengths)).long().to(device)}
+        # transformers keeps packed samples apart only with restarting positions, no mask and no cache.
+        restarting = [torch.cat([torch.arange(n) for n in (*row, width - sum(row))]) for row in self.sample_lengths]
+        position_ids = self.patch_format.packed_positions(torch.stack(restarting).to(device), self.position_ids)
+        return {"position_ids": position_ids, "use_cache": False}

@@ -9,18 +9,18 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
 from megatron_patch.models.weights import StoredWeights
-from megatron_patch.runtime.groups import from_all_ranks, init_groups, patient_group
+from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.forecast import rank_parameters
+from megatron_patch.training.estimate import rank_parameters
 from megatron_patch.verification.probe import probe_samples
 from tests.support import run_settings
 
 
 def build(config):
-    everyone, source = patient_group(), open_start(config)
+    everyone, source = long_timeout_group(), open_start(config)
     layout = plan_layout(config, source.architecture, "cpu", everyone.size())
     return Engine(ChatTask(source, config), init_groups(layout, everyone))
 

@@ -1,1 +1,0 @@
-"""Language models: a config and a mapping each, over one Megatron decoder."""

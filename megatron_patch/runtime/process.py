@@ -1,0 +1,89 @@
+"""This process's device, stop signals, warnings and allocator. Importing it does not import torch."""
+
+import ctypes
+import logging
+import os
+import platform
+import signal
+import sys
+import warnings
+
+from megatron_patch.errors import UserError
+
+
+def gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()  # asks NVML, and so leaves the process safe to fork
+
+
+def launcher_ranks() -> int | None:
+    """How many ranks torchrun or Slurm has started, if this process is one of them."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["WORLD_SIZE"])
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    return tasks if tasks > 1 else None
+
+
+def select_device(requested: str) -> str:
+    """Resolves "auto". Call it before importing Megatron, which picks its kernels on import."""
+    if requested == "cuda" and not gpu_count():
+        raise UserError("runtime.device=cuda, but PyTorch sees no GPU. Use runtime.device=cpu, or check the driver.")
+    # Megatron overlaps tensor-parallel collectives with compute by the order of their launches, and warns without this.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if requested != "cpu" and gpu_count():
+        return "cuda"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for gpu_only in ("transformer_engine", "apex", "amp_C"):
+        sys.modules.setdefault(gpu_only, None)  # type: ignore[arg-type]  # importing it now raises ImportError
+    return "cpu"
+
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+class StopRequest:
+    """Notes a stop signal, for the loop to act on between steps."""
+
+    def __init__(self, *numbers: int) -> None:
+        self.signal_number = 0
+        self.listen_for(*numbers)
+
+    def listen_for(self, *numbers: int) -> None:
+        for number in numbers:
+            signal.signal(number, self._note)
+
+    def _note(self, number: int, _: object) -> None:
+        self.signal_number = number
+
+
+_EXPECTED = (
+    r".*(Transformer Engine|Apex|TE) .*not installed",
+    r"full scope is deprecated",
+    r"MimoModelConfig is experimental",
+    r"`torch\.(jit|distributed)\.\w+` is deprecated",
+)
+_ONLY_ERRORS = (
+    "torch.utils.cpp_extension",  # finds no CUDA runtime on a CPU
+    "megatron.core.distributed.distributed_data_parallel",  # asks for a layout, then computes the one we would pass
+)
+
+
+def silence_expected_warnings() -> None:
+    """Megatron's remarks on its optional packages and on its own code, which users can do nothing about."""
+    for message in _EXPECTED:
+        warnings.filterwarnings("ignore", message)
+    for name in _ONLY_ERRORS:
+        # A filter, since importing torch resets its loggers' levels.
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h
+_LARGEST_KEPT_BLOCK = 2**28
+
+
+def keep_freed_memory(most_bytes: int = 2**30) -> None:
+    """glibc gives large blocks back to the kernel at once, so each new tensor would fault all of its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, most_bytes)
