@@ -27,7 +27,7 @@ from torchvision.datasets import FashionMNIST
 from megatron_patch import UserError
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.config.parse import parse_config
-from megatron_patch.data.datasets.tar_index import cache_folder
+from megatron_patch.data.datasets.raw import cache_folder
 from megatron_patch.files import require_free, write_json
 from megatron_patch.runtime.process import keep_freed_memory
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.datasets.base import Dataset, shuffled_index
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.order import shuffled_index
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.shards.samples import SampleMaker, Task

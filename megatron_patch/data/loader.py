@@ -7,7 +7,8 @@ nothing that is saved.
 import itertools
 import json
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -15,14 +16,13 @@ from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
-from megatron_patch.data.balance import deal
-from megatron_patch.data.cursor import Cursor, Packing, Place
 from megatron_patch.data.datasets.base import Dataset
-from megatron_patch.data.packing import best_fit_packs
+from megatron_patch.data.packing import best_fit_packs, deal
 from megatron_patch.data.planning import Exchange, Planner
 from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs, count_in_pieces
+from megatron_patch.data.sampler import Cursor, Packing, Place
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, SkipLimit, SkipLog
-from megatron_patch.data.workers import Workers, keep_ahead
+from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
 from megatron_patch.errors import UserError
 
 STATE_VERSION = 1
@@ -213,3 +213,72 @@ def _read_state(all_streams: Mapping[int, bytes]) -> tuple[dict[str, Any], list[
     except (LookupError, TypeError, ValueError):
         raise UserError("The checkpoint's data position is damaged. Resume from an earlier checkpoint.") from None
     return fixed, list(dict.fromkeys(places))  # no two cursors share a position
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """In place of a batch size: as many rows as fit."""
+
+    most: int
+
+
+class BatchLoader[BatchT]:
+    """Every iteration starts from the beginning, with workers of its own that end with it."""
+
+    def __init__(
+        self,
+        jobs: RowJobs[BatchT],
+        *,
+        batch_size: int | Tokens,
+        workers: int,
+        repeat: bool,
+        max_skipped: float | None,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        if isinstance(batch_size, int) and batch_size < 1:
+            raise UserError(f"The batch size must be at least 1, not {batch_size}.")
+        self.skipped: Counter[str] = Counter()  #: by "reason/modality", in the latest iteration so far
+        self.counts: Counter[str] = Counter()  #: the sum of the pieces' own `counts`, likewise
+        self.samples = 0  #: read, likewise, skipped ones included
+        self._jobs = jobs
+        self._batch_size = batch_size
+        self._workers = workers
+        self._end = None if repeat else len(jobs.dataset)
+        self._limit = None if max_skipped is None else partial(SkipLimit, max_skipped, len(jobs.dataset))
+        self._rank = rank
+        self._ranks = ranks
+        self._skip_log = SkipLog()
+
+    def __iter__(self) -> Iterator[BatchT]:
+        self.skipped, self.counts, self.samples = Counter(), Counter(), 0
+        limit = self._limit() if self._limit else None
+        with closing(Workers(self._jobs, self._workers)) as workers:
+            cursor = Cursor(self._jobs, workers, stride=self._ranks, end=self._end, limit=self._limit)
+            groups = self._groups(row for row, _ in cursor.rows(Place(self._rank)))
+            started = ((rows, workers.submit("build", rows, False)) for rows in groups)
+            with closing(run_ahead(started, depth=2 * workers.count)) as ahead:
+                for rows, wait in ahead:
+                    built = wait()
+                    skips = [skip for row in rows for skip in row.skips]
+                    self.skipped += self._skip_log.count(skips + [skip for _, skip in built.outcomes if skip])
+                    self.counts += count_in_pieces(rows)
+                    self.samples += sum(row.samples for row in rows)
+                    if limit:
+                        for position, skip in built.outcomes:
+                            limit.see(position, skip)
+                    if built.batch is not None:
+                        yield built.batch
+
+    def _groups(self, rows: Iterator[Row]) -> Iterator[Sequence[Row]]:
+        if isinstance(self._batch_size, int):
+            yield from itertools.batched(rows, self._batch_size)
+            return
+        group: list[Row] = []
+        for row in rows:
+            if group and sum(each.length for each in group) + row.length > self._batch_size.most:
+                yield group
+                group = []
+            group.append(row)
+        if group:
+            yield group

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from pycocotools import mask as coco_masks
 
-from megatron_patch.data.media.limits import MAX_IMAGE_PIXELS
+from megatron_patch.data.media.errors import MAX_IMAGE_PIXELS
 from megatron_patch.data.record import ImageEntry, Mask
 
 _COMPRESSED = re.compile("(?:[P-o]{0,6}[0-O])++")

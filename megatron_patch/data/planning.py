@@ -4,20 +4,28 @@ A cursor plans every n-th sample of the order. A step takes an equal number of r
 the oldest unfinished pass, so no sample of a pass comes before the last one of the pass before it.
 """
 
+import itertools
+import pickle
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
-from megatron_patch.data.balance import deal, even_runs
-from megatron_patch.data.cursor import Cursor, Place
+import torch
+import torch.distributed as dist
+
+from megatron_patch.data.packing import deal, even_runs
 from megatron_patch.data.rows import Row
+from megatron_patch.data.sampler import Cursor, Place
 from megatron_patch.data.workers import run_ahead
 from megatron_patch.errors import UserError
 
 #: Every rank passes one message for each rank, and gets the one that each rank had for it.
 type Exchange = Callable[[Sequence[Any]], list[Any]]
 type Planned = Iterator[tuple[Row, Place]]
+_opened = itertools.count()  # reading ranks open their loaders in the same order, so they agree on the number
 
 
 @dataclass(frozen=True)
@@ -99,3 +107,39 @@ class Planner:
         parcels = self.exchange([{number: held[number] for number in hand if number in held} for hand in hands])
         received = {number: row for parcel in parcels for number, row in parcel.items()}
         return [received[number] for number in hands[self.rank]]
+
+
+class GlooExchange:
+    """Connections of its own, so it may be used from any one thread while the step runs its collectives.
+
+    It is not a registered process group: every rank would have to take part in making one, and only some read data.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> None:
+        self._arguments = (store, rank, ranks, timeout)
+
+    def __call__(self, messages: Sequence[Any]) -> list[Any]:
+        """Sends one message to each rank, and returns one from each."""
+        parts = [pickle.dumps(message, protocol=5) for message in messages]
+        sent = [len(part) for part in parts]
+        single = [1] * len(parts)
+        received = self._all_to_all(torch.tensor(sent), single, single).tolist()
+        content = self._all_to_all(torch.frombuffer(bytearray().join(parts), dtype=torch.uint8), sent, received)
+        return [pickle.loads(part.numpy().data) for part in content.split(received)]
+
+    @cached_property
+    def _gloo(self) -> Any:
+        return dist.ProcessGroupGloo(*self._arguments)
+
+    def _all_to_all(self, values: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        result = values.new_empty(sum(received))
+        self._gloo.alltoall_base(result, values, received, sent).wait()
+        return result
+
+
+def between_loaders(rank: int, ranks: int, timeout_minutes: int) -> GlooExchange | None:
+    """None outside a distributed run. It connects when it is first used."""
+    if dist.group.WORLD is None:
+        return None
+    store = dist.PrefixStore(f"loaders/{next(_opened)}", dist.group.WORLD.get_group_store())
+    return GlooExchange(store, rank, ranks, timedelta(minutes=timeout_minutes))

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.datasets.base import Dataset, draw_seed
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.order import draw_seed
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
 

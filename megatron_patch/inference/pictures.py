@@ -5,9 +5,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.errors import MAX_ASPECT_RATIO, MediaError
 from megatron_patch.data.media.image import decode_image
-from megatron_patch.data.media.limits import MAX_ASPECT_RATIO
 from megatron_patch.errors import UserError
 
 

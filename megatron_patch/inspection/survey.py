@@ -14,7 +14,7 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record
 from megatron_patch.data.rows import RowEncoder
 from megatron_patch.data.skips import Skip, modality_of
-from megatron_patch.data.sources.remarks import Remarks, typed_control_tokens
+from megatron_patch.data.sources.finishing import Remarks, typed_control_tokens
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
 from megatron_patch.inspection.chat import ChatViewer

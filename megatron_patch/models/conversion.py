@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
-from megatron_patch.checkpoint.distributed import write_lazily
+from megatron_patch.checkpoint.distributed import read_whole, write_lazily
 from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import write_safetensors
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from megatron_patch.checkpoint.blocks import read_whole
-from megatron_patch.checkpoint.distributed import TensorReader
+from megatron_patch.checkpoint.distributed import TensorReader, read_whole
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.models.source import ModelSource

@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from megatron_patch.checkpoint.blocks import block_at
-from megatron_patch.checkpoint.distributed import TensorReader
+from megatron_patch.checkpoint.distributed import TensorReader, block_at
 from megatron_patch.checkpoint.huggingface import is_hub_id
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError

@@ -9,9 +9,8 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.descriptions import Patches
-from megatron_patch.checkpoint.distributed import TensorReader
+from megatron_patch.checkpoint.distributed import TensorReader, read_whole
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.errors import UserError

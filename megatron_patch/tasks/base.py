@@ -8,8 +8,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
-from megatron_patch.data.batches import BatchLoader
-from megatron_patch.data.loader import StepLoader
+from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
 

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_patch.config.schema import Config
-from megatron_patch.data.batches import BatchLoader, Tokens
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
-from megatron_patch.data.exchange import between_loaders
-from megatron_patch.data.loader import StepLoader
+from megatron_patch.data.loader import BatchLoader, StepLoader, Tokens
+from megatron_patch.data.planning import between_loaders
 from megatron_patch.data.rows import RowEncoder, RowJobs
 
 

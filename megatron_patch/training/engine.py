@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from megatron_patch.checkpoint.blocks import placements
+from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.tuning.apply import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning

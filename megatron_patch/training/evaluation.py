@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_patch.data.batches import BatchLoader
+from megatron_patch.data.loader import BatchLoader
 from megatron_patch.data.skips import check_skipped
 from megatron_patch.runtime.groups import on_first_rank
 from megatron_patch.training.engine import Engine

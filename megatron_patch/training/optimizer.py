@@ -12,7 +12,7 @@ from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer, get_standard_config_overrides
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 
-from megatron_patch.checkpoint.blocks import cut
+from megatron_patch.checkpoint.distributed import cut
 from megatron_patch.config.schema import OptimizerConfig
 from megatron_patch.models.weights import Weights
 from megatron_patch.training.engine import Engine

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from megatron_patch.checkpoint.blocks import cut
+from megatron_patch.checkpoint.distributed import cut
 
 
 @given(st.integers(1, 4), st.integers(1, 5), st.booleans(), st.data())

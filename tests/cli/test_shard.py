@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from megatron_patch.cli.main import app
-from megatron_patch.data.shards import progress
+from megatron_patch.data.shards import report
 from tests.data.shards.sharding import GOOD_ROW, add_pictures, read_records, write_rows
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +28,7 @@ def start(path, out, limits=()):
 
 
 def test_the_command_shows_progress_and_prints_all_three_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    monkeypatch.setattr(report, "_LOG_SECONDS", 0)
     add_pictures(tmp_path / "media")
     first = write_rows(tmp_path / "a.json", [{"image": name, **GOOD_ROW} for name in ("a.png", "gone.png")])
     second = write_rows(tmp_path / "b.jsonl", [GOOD_ROW] * 3)

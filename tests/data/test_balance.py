@@ -13,9 +13,9 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_config
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import loader as loader_module
-from megatron_patch.data.balance import deal
-from megatron_patch.data.exchange import GlooExchange
 from megatron_patch.data.loader import StepLoader
+from megatron_patch.data.packing import deal
+from megatron_patch.data.planning import GlooExchange
 from megatron_patch.errors import UserError
 from megatron_patch.models.start import open_start
 from megatron_patch.tasks.chat.task import ChatTask

@@ -8,9 +8,9 @@ import pytest
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import loader as loader_module
-from megatron_patch.data.cursor import Cursor, Packing, Place
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.rows import RowJobs
+from megatron_patch.data.sampler import Cursor, Packing, Place
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
 from tests.data.samples import IMAGE, ListDataset, chat, encoded, picture, tiny_encoder

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from megatron_patch.data.order import shuffled_index
+from megatron_patch.data.datasets.base import shuffled_index
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 63, 64, 65, 1000])

@@ -25,7 +25,7 @@ from PIL import Image
 
 from megatron_patch.config.parse import parse_config
 from megatron_patch.config.schema import Config
-from megatron_patch.data.balance import deal
+from megatron_patch.data.packing import deal
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.demo.tiny import write_tiny_model
 from megatron_patch.models.common.planning import plan_layout

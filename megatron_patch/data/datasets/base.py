@@ -1,10 +1,12 @@
-"""What the loader needs from a dataset."""
+"""What the loader needs from a dataset, and the order of its samples."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from hashlib import blake2b
 
-from megatron_patch.data.order import shuffled_index
 from megatron_patch.data.record import Record
+
+_ROUNDS = 6
 
 
 class Dataset(ABC):
@@ -41,3 +43,25 @@ class Dataset(ABC):
     def shares(self) -> dict[str, float]:
         """Each part's share of the order."""
         return {self.name: 1.0}
+
+
+def draw_seed(seed: int, position: int) -> str:
+    """Of the random choices for the sample at a position: its answer, and its augmentation."""
+    return f"{seed}/{position}"
+
+
+def shuffled_index(index: int, size: int, key: str) -> int:
+    """Element `index` of the permutation of range(size) that `key` selects.
+
+    A Feistel network permutes the next power of four; a result beyond `size` goes through it again.
+    """
+    half_bits = max(3, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = index >> half_bits, index & mask
+        for round_ in range(_ROUNDS):
+            noise = blake2b(f"{key}/{round_}/{right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(noise) & mask)
+        index = left << half_bits | right
+        if index < size:
+            return index

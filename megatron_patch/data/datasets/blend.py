@@ -8,8 +8,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from megatron_patch.data.datasets.base import Dataset
-from megatron_patch.data.order import shuffled_index
+from megatron_patch.data.datasets.base import Dataset, shuffled_index
 from megatron_patch.data.record import Record
 
 #: Positions that are shuffled among themselves, so that no reader of every n-th one meets a single dataset.

@@ -5,11 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from megatron_patch.data.datasets.raw_samples import read_by_suffix
-from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_field_access
+from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_field_access, read_by_suffix
 from megatron_patch.data.datasets.storage import as_mapping, expand_braces, read_description, require_known_keys
-from megatron_patch.data.datasets.stored import Shard, Stored
-from megatron_patch.data.datasets.tar_files import TarFiles
+from megatron_patch.data.datasets.tar_files import Shard, Stored, TarFiles
 from megatron_patch.data.energon.internals import EPath, ShardInfo
 from megatron_patch.data.shards.format import MARKER_NAME, listed_parts, read_marker
 from megatron_patch.errors import UserError

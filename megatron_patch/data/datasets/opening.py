@@ -10,13 +10,18 @@ from pathlib import Path
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.blend import RepeatedBlend, Subset, WeightedBlend
 from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset
-from megatron_patch.data.datasets.formats import SWAP, colours_unknown, format_of, nothing_to_swap, swaps_red_blue
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
 from megatron_patch.data.datasets.raw import find_tars
 from megatron_patch.data.datasets.storage import resolve
-from megatron_patch.data.datasets.stored import Stored
-from megatron_patch.data.datasets.tar_files import spaced_indices
-from megatron_patch.data.datasets.tars import TarDataset
+from megatron_patch.data.datasets.tar_files import Stored, spaced_indices
+from megatron_patch.data.datasets.tars import (
+    SWAP,
+    TarDataset,
+    colours_unknown,
+    format_of,
+    nothing_to_swap,
+    swaps_red_blue,
+)
 from megatron_patch.data.shards.format import SPLITS, Part
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.limits import MAX_IMAGE_PIXELS, check_size
+from megatron_patch.data.media.errors import MAX_IMAGE_PIXELS, MediaError, check_size
 
 # Not every format that Pillow knows: it opens EPS by running Ghostscript on the file.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 from torch.nn.functional import interpolate
@@ -10,7 +11,6 @@ from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import open_image, upright_rgb, upright_turn
-from megatron_patch.data.media.jpeg import choose_reduction, decode_jpeg, is_plain_jpeg
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
 
@@ -18,6 +18,9 @@ from megatron_patch.data.media.visual import Visual
 type Member = bytes | torch.Tensor
 
 _SIDEWAYS = {Image.Transpose[name] for name in ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")}
+#: For each reduction, how many times the final size must still remain (an eighth saves little more). The decoder only
+#: averages blocks, so the bicubic filter needs pixels to spare. With these a photograph is off by under one level.
+_HEADROOM = {4: 3.0, 2: 1.7}
 
 
 def load_frames(visual: Visual, members: Mapping[str, Member], fast: bool = False) -> list[torch.Tensor]:
@@ -123,3 +126,27 @@ def _decode(member: Member, visual: Visual) -> Iterator[torch.Tensor]:
 def _channels_first(pixels: np.ndarray) -> torch.Tensor:
     """A view: torch's vectorised resizer is fastest while the colours of a pixel stay together in memory."""
     return torch.from_numpy(np.ascontiguousarray(pixels)).permute(2, 0, 1)
+
+
+def is_plain_jpeg(header: Image.Image) -> bool:
+    """MPO is what cameras write when they append a preview."""
+    return header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L")
+
+
+def choose_reduction(source: tuple[int, int], target: tuple[int, int]) -> int:
+    ratio = min(old / new for old, new in zip(source, target, strict=True))
+    return next((reduction for reduction, headroom in _HEADROOM.items() if ratio >= reduction * headroom), 1)
+
+
+def decode_jpeg(data: bytes, header: Image.Image, reduction: int = 1) -> np.ndarray | None:
+    """uint8 [height, width, 3] as stored, with each side divided and rounded up. At full size it equals Pillow's.
+
+    None for a file with any flaw, which is then Pillow's to judge.
+    """
+    width, height = (-(-side // reduction) for side in header.size)
+    smallest = {"min_width": width, "min_height": height, "min_factor": reduction} if reduction > 1 else {}
+    try:
+        pixels = simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False, strict=True, **smallest)
+    except ValueError:
+        return None
+    return pixels if pixels.shape[:2] == (height, width) else None

@@ -1,6 +1,8 @@
 """Video files to upright 8-bit RGB frames. Frames are numbered in the order that the decoder gives them."""
 
 import io
+import itertools
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,15 +14,18 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
+from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
-from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.limits import MAX_FRAME_PIXELS, check_frame_count, check_size
-from megatron_patch.data.media.seeking import can_seek, seek_frames
+from megatron_patch.data.media.errors import MAX_FRAME_PIXELS, MediaError, check_frame_count, check_size
 
 # Playlist formats are left out, because they make FFmpeg open other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
+#: Each packet of these is one frame, and decoding can start afresh at a key frame.
+_SEEKABLE_CODECS = {"h264", "hevc", "mpeg4", "vp9"}
+#: These record when a frame is shown. AVI only records the order in which frames are decoded.
+_SEEKABLE_CONTAINERS = {"mov", "matroska"}
 
 
 @dataclass(frozen=True)
@@ -122,3 +127,62 @@ def _upright_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarra
     if abs(b) + abs(c) > abs(a) + abs(d):
         pixels, a, d = pixels.swapaxes(0, 1), c, b
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
+def can_seek(container: InputContainer, stream: VideoStream) -> bool:
+    return stream.codec_context.name in _SEEKABLE_CODECS and container.format.name.split(",")[0] in _SEEKABLE_CONTAINERS
+
+
+def seek_frames(
+    container: InputContainer, stream: VideoStream, indices: Sequence[int], total: int
+) -> Iterator[av.VideoFrame]:
+    """The frames at the strictly rising indices, of the `total` that a full decoding gives.
+
+    It ends early as soon as the file does anything unforeseen. The caller then has to decode the rest in order.
+    """
+    codec = stream.codec_context
+    packets = [packet for packet in container.demux(stream) if packet.size]
+    times = [packet.pts for packet in packets if packet.pts is not None]
+    shown = sorted({packet.pts for packet in packets if packet.pts is not None and not packet.is_discard})
+    if len(set(times)) != len(packets) or len(shown) != total or indices[-1] >= total:
+        return
+    if codec.has_b_frames and times == sorted(times):  # perhaps copied from a container that lacks the true times
+        return
+    wanted = [shown[index] for index in indices]
+    missing, needed = iter(wanted), set(wanted)
+    awaited = next(missing)
+    for run in _runs(packets, times, wanted):
+        started = run.start == 0
+        for packet in (*packets[run.start : run.stop], None):  # None drains the decoder
+            # In HEVC, a higher temporal layer may depend on a frame that is marked as no reference.
+            if packet is not None and codec.name == "h264":
+                codec.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
+            for frame in codec.decode(packet):
+                # Some files mark the start of a gradual refresh as a key frame.
+                started = started or (frame.pts == times[run.start] and frame.pict_type == PictureType.I)
+                if frame.pts is None or frame.pts > awaited or frame.is_corrupt:
+                    return
+                if frame.pts == awaited:
+                    if not started:
+                        return
+                    yield frame
+                    if awaited == wanted[-1]:
+                        return
+                    awaited = next(missing)
+        codec.flush_buffers()
+
+
+def _runs(packets: list[av.Packet], times: list[int], wanted: list[int]) -> list[range]:
+    """The stretches of packets to decode, each from a key frame to a wanted one."""
+    keys = [0, *itertools.compress(range(1, len(packets)), (packet.is_keyframe for packet in packets[1:]))]
+    places = {time: place for place, time in enumerate(times)}
+    runs: list[range] = []
+    for place in sorted(places[time] for time in wanted):
+        key = bisect_right(keys, place) - 1
+        while key and times[keys[key]] > times[place]:  # shown before its key frame, so it needs the earlier group too
+            key -= 1
+        start = keys[key]
+        while runs and start <= runs[-1].stop:
+            start = min(start, runs.pop().start)
+        runs.append(range(start, place + 1))
+    return runs

@@ -1,6 +1,8 @@
-"""What marks a folder as shards of ours, and which version of the format they have."""
+"""The format of our shards: the marker that names its version, and the checksums beside each tar."""
 
 import json
+import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +14,9 @@ FORMAT_VERSION = 2  #: the newest; a dataset gets the oldest that can hold it
 MARKER_NAME = "megatron_patch.json"
 RECORD_MEMBER = "json"  #: a sample is KEY.json, and KEY.<member> for each member that the record names
 SPLITS = ("train", "val", "test")
+CHECKSUM_SUFFIX = ".crc"  #: beside the tar, which stays as any WebDataset reader expects it
+#: One for each sample, in order. Records are read without their media, so each has a checksum of its own.
+CHECKSUMS = struct.Struct("<II")
 
 
 @dataclass
@@ -68,3 +73,8 @@ def write_marker(
     if parts:
         marker["parts"] = {split: list(map(asdict, listed)) for split, listed in parts.items()}
     (root / MARKER_NAME).write_text(json.dumps(marker, indent=2) + "\n")
+
+
+def media_checksum(members: Mapping[str, int]) -> int:
+    """One checksum from each member's name and CRC-32."""
+    return zlib.crc32("".join(f"{name} {crc:08x}\n" for name, crc in sorted(members.items())).encode())

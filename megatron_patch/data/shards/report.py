@@ -1,17 +1,25 @@
-"""The count of rows, and the list of those rejected."""
+"""What sharding tells the user: its progress, the count of rows, and the list of those rejected."""
 
 import json
+import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
 from megatron_patch.data.shards.format import Part
 from megatron_patch.data.shards.samples import Outcome, Task
-from megatron_patch.data.sources.remarks import Remarks
+from megatron_patch.data.sources.finishing import Remarks
 
 REJECTED_NAME = "rejected.jsonl"
 _REJECTION_KEYS = ("file", "row", "line", "id", "cause", "reason")
+_BAR_SECONDS = 0.1
+_LOG_SECONDS = 10.0
 
 
 @dataclass
@@ -75,3 +83,32 @@ def is_failed_run(folder: Path) -> bool:
             return tuple(json.loads(file.readline())) == _REJECTION_KEYS
     except (OSError, ValueError, TypeError):
         return False
+
+
+@contextmanager
+def show_progress(report: ShardReport, enabled: bool) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with the share done."""
+    console = Console(stderr=True, quiet=not enabled)
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    # No refresh thread, since workers are forked while the bar is up.
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("Sharding", total=1.0)
+    interval = _BAR_SECONDS if console.is_terminal else _LOG_SECONDS
+    due = time.monotonic() + interval
+
+    def update(done: float) -> None:
+        nonlocal due
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + interval
+        text = f"Sharding: {report.written:,} written, {report.rejected:,} rejected"
+        if console.is_terminal:
+            bar.update(task, description=text, completed=done, refresh=True)
+        else:
+            console.print(f"{text} ({done:.0%})", highlight=False)
+
+    if console.is_terminal:
+        with bar:
+            yield update
+    else:
+        yield update

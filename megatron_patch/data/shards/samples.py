@@ -11,25 +11,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.errors import MAX_FRAMES, MediaError
 from megatron_patch.data.media.image import check_image, open_image, upright_turn
-from megatron_patch.data.media.limits import MAX_FRAMES
 from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, RegionTask, Settings, VideoEntry
-from megatron_patch.data.shards import checksums
-from megatron_patch.data.shards.format import RECORD_MEMBER
+from megatron_patch.data.shards.format import CHECKSUMS, RECORD_MEMBER, media_checksum
 from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
-from megatron_patch.data.sources.coordinates import Rotation
 from megatron_patch.data.sources.dialects import read_row, take_id
 from megatron_patch.data.sources.draft import Draft, Location, VideoRef
-from megatron_patch.data.sources.fields import Fields
-from megatron_patch.data.sources.finishing import Origin, finish_record
+from megatron_patch.data.sources.finishing import Origin, Rotation, finish_record, typed_control_tokens
 from megatron_patch.data.sources.internvl import follow_row_rules
-from megatron_patch.data.sources.json_text import parse_row
+from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_fields import VIDEO_SUFFIXES
 from megatron_patch.data.sources.media_files import MediaFinder, frames_in
-from megatron_patch.data.sources.remarks import typed_control_tokens
-from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Row, RowError, Source
+from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Fields, Row, RowError, Source
 
 CHECKS_REMEMBERED = 4096  #: files; rows about the same image or video are mostly neighbours
 
@@ -112,7 +107,7 @@ class SampleMaker:
                 region_task = record.task and (self._region_task or record.task)
                 records.append(replace(record, settings=task.row.settings or Settings(), task=region_task))
                 stored = _stored(records[-1])
-                sums = checksums.ENTRY.pack(zlib.crc32(stored), checksums.of_media(media.crcs))
+                sums = CHECKSUMS.pack(zlib.crc32(stored), media_checksum(media.crcs))
                 samples.append(tar_sample(_key(task, index), {RECORD_MEMBER: stored, **media.members}, sums))
         except RowError as error:
             return Outcome(row_id, error=error)

@@ -11,16 +11,20 @@ from tempfile import TemporaryFile
 from typing import NamedTuple, get_args
 
 from megatron_patch.data.record import RegionTask
-from megatron_patch.data.shards import checksums
-from megatron_patch.data.shards.energon_index import META, META_FILES, EnergonIndex
-from megatron_patch.data.shards.format import MARKER_NAME, SPLITS, Part, read_marker, write_marker
+from megatron_patch.data.shards.format import (
+    CHECKSUM_SUFFIX,
+    MARKER_NAME,
+    SPLITS,
+    Part,
+    read_marker,
+    write_marker,
+)
 from megatron_patch.data.shards.media_list import MEDIA_LIST, list_media
 from megatron_patch.data.shards.pool import WorkerDied, available_cores, run_in_order
-from megatron_patch.data.shards.progress import show_progress
-from megatron_patch.data.shards.report import REJECTED_NAME, ShardReport, is_failed_run
+from megatron_patch.data.shards.report import REJECTED_NAME, ShardReport, is_failed_run, show_progress
 from megatron_patch.data.shards.samples import Outcome, SampleMaker, Task
 from megatron_patch.data.shards.split import Holdout
-from megatron_patch.data.shards.tars import SplitWriter, TarSample
+from megatron_patch.data.shards.tars import META, META_FILES, EnergonIndex, SplitWriter, TarSample
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
@@ -102,7 +106,7 @@ def write_dataset(
 def written_paths(root: Path) -> set[Path]:
     """All that `write_dataset` may have put in a folder."""
     shards = (read_marker(root) or {}).get("checksums", ())
-    names = [shard + suffix for shard in shards for suffix in ("", ".idx", checksums.SUFFIX)]
+    names = [shard + suffix for shard in shards for suffix in ("", ".idx", CHECKSUM_SUFFIX)]
     names += [MARKER_NAME, REJECTED_NAME, MEDIA_LIST, META, *(f"{META}/{name}" for name in META_FILES)]
     return {root / name for name in names}
 

@@ -1,15 +1,43 @@
-"""A draft and its measured media become a record."""
+"""A draft and its measured media become a record, with coordinates in the pixels of the upright image and inside it."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import batched
 
-from megatron_patch.data.record import ImageEntry, Record, VideoEntry
-from megatron_patch.data.sources.coordinates import Rotation, fit_coordinates
+from PIL import Image
+
+from megatron_patch.data.masks import decode_mask, encode_mask
+from megatron_patch.data.record import (
+    Box,
+    Corners,
+    ImageEntry,
+    Mask,
+    Part,
+    Point,
+    Record,
+    Reference,
+    Region,
+    VideoEntry,
+)
 from megatron_patch.data.sources.draft import Draft, VideoRef
 from megatron_patch.data.sources.row import RowError
 
 Origin = tuple[str, str, int]  #: a record's id, source and row
+Rotation = Image.Transpose | None  #: what an image's EXIF tag asks for
+
+# Each of these exchanges x and y, and then mirrors x, y, both or neither.
+_MIRRORS: dict[Rotation, tuple[bool, bool]] = {
+    Image.Transpose.TRANSPOSE: (False, False),
+    Image.Transpose.ROTATE_270: (True, False),
+    Image.Transpose.ROTATE_90: (False, True),
+    Image.Transpose.TRANSVERSE: (True, True),
+}
+_ROUNDING = 0.01  #: pixels by which a box may overhang without being counted as clipped
+_CONTROL_TOKEN = re.compile(r"<\|(?:im_start|im_end|endoftext|vision_start|vision_end|image_pad|video_pad)\|>")
+_MAX_NAMES = 1000
+_NAMES_SHOWN = 30
 
 
 def finish_record(
@@ -46,3 +74,142 @@ def _with_clip(entry: VideoEntry, video: VideoRef) -> VideoEntry:
         seconds = entry.frames / entry.fps
         raise RowError("bad clip", f"`clip` starts at {video.clip[0]:g} s of a video of {seconds:g} s. Correct it.")
     return clipped
+
+
+@dataclass(frozen=True)
+class _Canvas:
+    image: ImageEntry
+    normalised: bool
+    mirrors: tuple[bool, bool] | None  #: set if the row's coordinates are those of the pixels before rotation
+
+    def __str__(self) -> str:
+        return f"{self.image.width}x{self.image.height} image"
+
+    def point(self, x: float, y: float) -> tuple[float, float]:
+        if self.normalised and not -0.5 <= min(x, y) <= max(x, y) <= 1.5:
+            raise RowError("bad coordinates", f"({x:g}, {y:g}) is not from 0 to 1. Correct it, or its `bbox_type`.")
+        width, height = self.image.width, self.image.height
+        x, y = (y, x) if self.mirrors else (x, y)
+        x, y = (x * width, y * height) if self.normalised else (x, y)
+        mirror_x, mirror_y = self.mirrors or (False, False)
+        return width - x if mirror_x else x, height - y if mirror_y else y
+
+    def box(self, corners: Corners, changes: Counter[str]) -> Corners:
+        (left, right), (top, bottom) = map(sorted, zip(self.point(*corners[:2]), self.point(*corners[2:]), strict=True))
+        shown = f"the box with the corners [{', '.join(f'{value:g}' for value in corners)}]"
+        if corners[2] <= corners[0] or corners[3] <= corners[1] or min(right - left, bottom - top) < 1 - _ROUNDING:
+            raise RowError("empty box", f"{shown} is under a pixel wide or high. Check its order and its `bbox_type`.")
+        width, height = float(self.image.width), float(self.image.height)
+        inside = (max(left, 0.0), max(top, 0.0), min(right, width), min(bottom, height))
+        if min(inside[2] - inside[0], inside[3] - inside[1]) < 1 - _ROUNDING:
+            raise RowError("box outside its image", f"{shown} lies outside the upright {self}. Correct it.")
+        if max(-left, -top, right - width, bottom - height) > _ROUNDING:
+            changes["boxes clipped to their image"] += 1
+        return inside
+
+    def mask(self, mask: Mask, changes: Counter[str]) -> Mask | None:
+        if mask.rle is None:
+            polygons = tuple(self._polygon(polygon) for polygon in mask.polygons if len(polygon) >= 6)
+            changes["polygons left out (under three corners)"] += len(mask.polygons) - len(polygons)
+            return Mask(polygons=polygons) if polygons else None
+        if self.mirrors is None:
+            return mask
+        pixels = decode_mask(mask, replace(self.image, width=self.image.height, height=self.image.width)).T
+        return encode_mask(pixels[:: -1 if self.mirrors[1] else 1, :: -1 if self.mirrors[0] else 1])
+
+    def _polygon(self, polygon: Sequence[float]) -> tuple[float, ...]:
+        values = tuple(value for corner in batched(polygon, 2) for value in self.point(*corner))
+        # pycocotools draws every edge in memory, however far it goes.
+        if max(map(abs, values)) > 4 * max(self.image.width, self.image.height):
+            raise RowError("bad mask", f"a polygon reaches far outside the {self}. Correct it.")
+        return values
+
+
+def fit_coordinates(
+    draft: Draft, images: Sequence[ImageEntry], rotations: Sequence[Rotation], changes: Counter[str]
+) -> Draft:
+    """Counts in `changes` what it clips, turns or leaves out."""
+    used = {part.image for turn in draft.turns for part in turn.parts if isinstance(part, Box | Point)}
+    if draft.regions:
+        used = {0}
+    if not used:
+        return draft
+    if max(used) >= len(images):
+        raise RowError(
+            "bad grounding objects",
+            f"a box or point is on image {max(used)}, and the row has {len(images)}. Count `image_id` from 0.",
+        )
+    canvases = {index: _canvas(draft, images[index], rotations[index], changes) for index in used}
+    turns = [replace(t, parts=tuple(_part(p, canvases.__getitem__, changes) for p in t.parts)) for t in draft.turns]
+    regions = tuple(_regions(draft.regions, canvases[0], changes)) if draft.regions else ()
+    return replace(draft, turns=tuple(turns), regions=regions, normalised=False)
+
+
+def _canvas(draft: Draft, image: ImageEntry, rotation: Rotation, changes: Counter[str]) -> _Canvas:
+    stated = draft.stated_size or (image.width, image.height)
+    if stated == (image.width, image.height):
+        changes["images with an EXIF rotation, whose coordinates are taken as upright"] += rotation is not None
+        return _Canvas(image, draft.normalised, None)
+    if stated == (image.height, image.width) and rotation in _MIRRORS:
+        changes["images with an EXIF rotation, whose coordinates were turned with them"] += 1
+        return _Canvas(image, draft.normalised, _MIRRORS[rotation])
+    raise RowError(
+        "image of another size",
+        f"the annotation is for {stated[0]}x{stated[1]} pixels, and the image has {image.width}x{image.height}. "
+        "Give the image that was annotated, or scale the annotation.",
+    )
+
+
+def _part(part: Part, canvas_of: Callable[[int], _Canvas], changes: Counter[str]) -> Part:
+    if isinstance(part, Box):
+        return replace(part, xyxy=canvas_of(part.image).box(part.xyxy, changes))
+    if not isinstance(part, Point):
+        return part
+    canvas = canvas_of(part.image)
+    x, y = canvas.point(*part.xy)
+    if not (0 <= x <= canvas.image.width and 0 <= y <= canvas.image.height):
+        raise RowError("point outside its image", f"{list(part.xy)} lies outside the upright {canvas}. Correct it.")
+    return replace(part, xy=(x, y))
+
+
+def _regions(regions: Sequence[Region], canvas: _Canvas, changes: Counter[str]) -> Iterator[Region]:
+    """One bad region does not cost its image the others, since the public datasets all have some."""
+    faults = []
+    for region in regions:
+        try:
+            if not region.phrases:
+                raise RowError("no phrase", f"region {region.id} has no text. Give it `phrases` or a `category`.")
+            box = canvas.box(region.box, changes)
+        except RowError as fault:
+            faults.append(fault)
+            changes[f"regions left out ({fault.cause})"] += 1
+        else:
+            yield replace(region, box=box, mask=region.mask and canvas.mask(region.mask, changes))
+    if len(faults) == len(regions):
+        raise faults[0]
+
+
+def typed_control_tokens(sample: Draft | Record) -> list[str]:
+    parts = [part for turn in sample.turns for part in (*turn.parts, turn.reasoning)]
+    texts = [part.text if isinstance(part, Reference) else part for part in parts if isinstance(part, str | Reference)]
+    return sorted({token for text in (*texts, *sample.answers) for token in _CONTROL_TOKEN.findall(text)})
+
+
+@dataclass
+class Remarks:
+    unused_fields: Counter[str] = field(default_factory=Counter)
+    typed_tokens: Counter[str] = field(default_factory=Counter)
+
+    def count(self, unused_fields: Iterable[str], typed_tokens: Iterable[str]) -> None:
+        self.typed_tokens.update(typed_tokens)
+        for name in unused_fields:
+            if name in self.unused_fields or len(self.unused_fields) < _MAX_NAMES:
+                self.unused_fields[name] += 1
+
+    def lines(self, unit: str) -> list[str]:
+        titles = {"Fields not used": self.unused_fields, "Control tokens that train as plain text": self.typed_tokens}
+        lines = []
+        for title, counts in titles.items():
+            if names := [f"{name} ({count})" for name, count in counts.most_common(_NAMES_SHOWN)]:
+                lines.append(f"{title} ({unit}): {', '.join(names)}{', ...' * (len(counts) > _NAMES_SHOWN)}")
+        return lines

@@ -5,8 +5,7 @@ from typing import Any
 
 from megatron_patch.data.masks import checked_rle
 from megatron_patch.data.record import Mask
-from megatron_patch.data.sources.fields import Fields, as_number, is_empty, show
-from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.row import Fields, RowError, as_number, is_empty, show
 
 _NORMALISED = {"real": False, "norm1": True}
 

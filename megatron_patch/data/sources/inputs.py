@@ -6,14 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.data.sources import coco, internvl, json_files
+from megatron_patch.data.sources import internvl, json_files, tables
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
-from megatron_patch.data.sources.fields import PROMPTS
-from megatron_patch.data.sources.json_text import open_text, require_utf8
+from megatron_patch.data.sources.json_files import open_text, require_utf8
 from megatron_patch.data.sources.regions import refcoco, sa1b, visual_genome
 from megatron_patch.data.sources.regions.coco_style import coco_style_source
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, PROMPTS, Row, RowError, Source, row_too_large
 from megatron_patch.errors import UserError, did_you_mean
 
 _OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".arrow", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
@@ -37,8 +36,8 @@ def _sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bo
     taken = {file.resolve() for source in joined.values() for file in (source.path, *source.companions)}
     opened = {path: _open(path) for path in inputs if path.resolve() not in taken}
     outlines = {path: found for path, found in opened.items() if isinstance(found, dict)}
-    halves = {path: found for path, found in outlines.items() if coco.is_questions(found) or coco.is_answers(found)}
-    joined |= coco.vqa_sources(halves)
+    halves = {path: found for path, found in outlines.items() if tables.is_questions(found) or tables.is_answers(found)}
+    joined |= tables.vqa_sources(halves)
 
     def open_listed(path: Path) -> Source:
         return _joined_sources([path]).get(path) or _source(path, _open(path), as_regions)
@@ -115,19 +114,19 @@ def _holds_rows(value: Any) -> bool:
 def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_regions: bool) -> Source:
     if not isinstance(found, dict):
         return Source(path, found, subfolders=("images",) if as_regions else ())  # as in SBU
-    if coco.is_coco(found):
-        return coco_style_source(path, found, as_regions) or coco.caption_source(path, found)
-    tables = [key for key, value in found.items() if _holds_rows(value)]
-    if len(tables) > 1:
-        raise UserError(f"{path} holds rows under {' and '.join(tables)}. Write the ones to train on as one list.")
-    if not tables:
+    if tables.is_coco(found):
+        return coco_style_source(path, found, as_regions) or tables.caption_source(path, found)
+    keys = [key for key, value in found.items() if _holds_rows(value)]
+    if len(keys) > 1:
+        raise UserError(f"{path} holds rows under {' and '.join(keys)}. Write the ones to train on as one list.")
+    if not keys:
         raise UserError(
             f"{path} holds no rows in a known dialect: it is one object with the keys {list(found)[:10]}. "
             "Give a list of rows, such as objects with `messages` and `images`."
         )
     if shared := sorted(key for key in _SHARED_FIELDS & found.keys() if found[key]):
         raise UserError(f"{path} gives `{shared[0]}` once for all its rows. Put it in each row.")
-    return Source(path, json_files.rows_under(path, tables[0]))
+    return Source(path, json_files.rows_under(path, keys[0]))
 
 
 def _text_rows(path: Path) -> Iterator[Row]:

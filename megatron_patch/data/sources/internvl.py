@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.data.record import Settings
-from megatron_patch.data.sources.fields import Fields, as_list, as_number, is_empty, show
-from megatron_patch.data.sources.row import Row, RowError, Source
+from megatron_patch.data.sources.row import Fields, Row, RowError, Source, as_list, as_number, is_empty, show
 from megatron_patch.errors import UserError, did_you_mean
 
 _KEYS = ("annotation", "root", "repeat_time", "data_augment", "max_dynamic_patch", "length")

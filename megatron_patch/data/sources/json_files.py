@@ -1,14 +1,209 @@
-"""The ways a JSON file holds rows: one a line, in a list, one after another, or in a list under a key."""
+"""JSON files of any length, whose rows stand one a line, in a list, one after another, or in a list under a key."""
 
+import gzip
+import io
+import json
+import re
+import zlib
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from megatron_patch.data.sources.json_text import JsonStream, open_text
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, row_too_large
+from megatron_patch.data.sources.row import (
+    MAX_NESTING,
+    MAX_ROW_SIZE,
+    MAX_ROW_VALUES,
+    Row,
+    RowError,
+    row_too_deep,
+    row_too_large,
+)
 from megatron_patch.errors import UserError
 
+_BLOCK = 2**16
+_LONGEST_TOKEN = 64  # a value or a fault this close to the end of the buffer may only be cut off
+_SPACE = re.compile(r"[ \t\r\n]*")
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 _MAX_OUTLINE_KEYS = 10_000
+
+
+class _WrittenNumber(float):
+    """Prints as the file spells it, so that the answer 2.50 does not become 2.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields and fields[key] != value:
+            raise RowError("ambiguous row", f"`{key}` is given twice with different values. Keep one.")
+        fields[key] = value
+    return fields
+
+
+# Python and pandas write NaN for a missing value.
+_ROW_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique_keys, parse_float=_WrittenNumber, parse_constant=lambda _: None
+)
+_PLAIN_DECODER = json.JSONDecoder()
+
+
+def require_utf8(text: str) -> None:
+    if _NOT_UTF8.search(text):
+        raise RowError("not UTF-8", "the text holds bytes of another encoding. Save the file as UTF-8.")
+
+
+def _is_oversized(text: str) -> bool:
+    return len(text) > MAX_ROW_VALUES and (len(text) > MAX_ROW_SIZE or sum(map(text.count, ",[{")) > MAX_ROW_VALUES)
+
+
+def _require_shallow(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (child for v in level for child in (v.values() if isinstance(v, dict) else v))
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return
+    raise row_too_deep()
+
+
+def parse_row(text: str) -> Any:
+    if _is_oversized(text):
+        raise row_too_large()
+    require_utf8(text)
+    try:
+        value = _ROW_DECODER.decode(text)
+    except RecursionError:
+        raise row_too_deep() from None
+    except json.JSONDecodeError as error:
+        raise RowError(
+            "invalid JSON", f"{error.msg} (column {error.colno}). Each line must be one whole JSON object."
+        ) from None
+    except ValueError:
+        raise RowError("invalid JSON", "a number has thousands of digits. Put it in quotes.") from None
+    if isinstance(value, dict | list):
+        _require_shallow(value)
+    return value
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[tuple[TextIO, Callable[[], float]]]:
+    """Yields the text and a function for the share read. Undecodable bytes are kept, to fault only their row."""
+    try:
+        with path.open("rb") as file:
+            size = max(path.stat().st_size, 1)
+            data = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
+            with io.TextIOWrapper(data, encoding="utf-8-sig", errors="surrogateescape") as text:
+                yield text, lambda: file.tell() / size
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {error}. Check that the file is whole and readable.") from None
+
+
+class JsonStream:
+    """A cursor in a JSON file. It holds about one value in memory."""
+
+    def __init__(self, path: Path, text: TextIO) -> None:
+        self._path, self._text = path, text
+        self._buffer, self._at, self._ended = "", 0, False
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not white space; empty at the end of the file."""
+        while True:
+            space = _SPACE.match(self._buffer, self._at)
+            assert space
+            self._advance(space.end())
+            if self._at < len(self._buffer) or self._ended:
+                return self._buffer[self._at : self._at + 1]
+            self._read_more()
+
+    def value(self) -> tuple[Any, str]:
+        """The next value, and its text."""
+        self.peek()
+        while True:
+            settled = len(self._buffer) - _LONGEST_TOKEN
+            try:
+                value, end = _PLAIN_DECODER.raw_decode(self._buffer, self._at)
+            except RecursionError:
+                raise self._refusal(row_too_deep()) from None
+            except json.JSONDecodeError as error:
+                if self._ended or (error.pos < settled and not error.msg.startswith("Unterminated string")):
+                    self._advance(error.pos)
+                    raise self.syntax_error(error.msg.removesuffix(" at")) from None
+            except ValueError:
+                raise self.syntax_error("A number has thousands of digits") from None
+            else:
+                if self._ended or end < settled:
+                    text = self._buffer[self._at : end]
+                    self._advance(end)
+                    return value, text
+            if _is_oversized(self._buffer[self._at :]):
+                raise self._refusal(row_too_large())
+            self._read_more()
+
+    def elements(self) -> Iterator[None]:
+        """Stops before each element of the list that comes next. The caller reads the element."""
+        return self._sequence("[", "]")
+
+    def keys(self) -> Iterator[str]:
+        """Yields each key of the object that comes next. The caller reads the key's value."""
+        for _ in self._sequence("{", "}"):
+            if self.peek() != '"':
+                raise self.syntax_error("Expecting a name in double quotes")
+            key, _text = self.value()
+            self._expect(":")
+            yield key
+
+    def skip(self) -> Any:
+        """Passes over a value of any length. Returns it, with a list cut to its first element."""
+        if self.peek() != "[":
+            return self.value()[0]
+        first: list[Any] = []
+        for _ in self.elements():
+            value, _text = self.value()
+            first = first or [value]
+        return first
+
+    def syntax_error(self, problem: str) -> UserError:
+        nearby = self._buffer[self._at : self._at + 30]
+        try:
+            require_utf8(nearby)
+        except RowError as error:
+            return self._refusal(error)
+        place = f"at {nearby!r}" if nearby else "at the end of the file, which may be cut off"
+        return self._refusal(RowError("invalid JSON", f"{problem} {place}. Correct the file."))
+
+    def _refusal(self, error: RowError) -> UserError:
+        return UserError(f"{self._path}, line {self.line}: {error}")
+
+    def _sequence(self, opening: str, closing: str) -> Iterator[None]:
+        self._expect(opening)
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self._expect(",")
+        self._expect(closing)
+
+    def _expect(self, character: str) -> None:
+        if self.peek() != character:
+            raise self.syntax_error(f"Expecting {character!r}")
+        self._at += 1
+
+    def _advance(self, position: int) -> None:
+        self.line += self._buffer.count("\n", self._at, position)
+        self._at = position
+
+    def _read_more(self) -> None:
+        rest = self._buffer[self._at :]
+        # A long value is parsed again after each read, so reads grow; but not so fast as to leap over the limits.
+        block = self._text.read(min(max(_BLOCK, len(rest)), 64 * _BLOCK))
+        self._buffer, self._at, self._ended = rest + block, 0, not block
 
 
 def layout(path: Path) -> Literal["lines", "list", "objects"]:

@@ -6,8 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from megatron_patch.data.sources.draft import ImageRef, Location, VideoRef
-from megatron_patch.data.sources.fields import Fields, as_list, as_number, is_empty, show
-from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.row import Fields, RowError, as_list, as_number, is_empty, show
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".jfif", ".ppm", ".pgm")
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".flv", ".wmv", ".ts", ".gif")

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE
+from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.config.schema import ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json

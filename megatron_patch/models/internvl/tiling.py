@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
-from megatron_patch.data.media.limits import check_size
+from megatron_patch.data.media.errors import check_size
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import ImageEntry, VideoEntry
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from megatron_patch.data.media.limits import check_size
+from megatron_patch.data.media.errors import check_size
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import ImageEntry, VideoEntry
 

@@ -11,7 +11,7 @@ from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.media.limits import check_size
+from megatron_patch.data.media.errors import check_size
 from megatron_patch.data.media.pixels import Member, source_frames
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import ImageEntry, VideoEntry

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.transformer_block import TransformerBlock
 
-from megatron_patch.checkpoint.blocks import placements
+from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.layers import Additions, LoraBranch, NewRows
 from megatron_patch.models.tuning.plan import Tuning

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id, write_safetensors
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError

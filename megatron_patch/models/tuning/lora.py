@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.mapping import Region, Shape
 from megatron_patch.config.schema import Config, LoraConfig
 from megatron_patch.errors import UserError, did_you_mean

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, write_tensor_file
 from megatron_patch.checkpoint.mapping import Rule

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_patch.checkpoint.blocks import read_whole
 from megatron_patch.checkpoint.descriptions import apply_patches, overlay_descriptions
+from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, SafetensorsFolder
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json

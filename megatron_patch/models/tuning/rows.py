@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from megatron_patch.checkpoint.blocks import block_at, fill_from
+from megatron_patch.checkpoint.distributed import block_at, fill_from
 from megatron_patch.checkpoint.mapping import Rule, Shape, rename
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.tuning.selection import EMBEDDING_KEY

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.blocks import block_at
 from megatron_patch.checkpoint.descriptions import Patches
+from megatron_patch.checkpoint.distributed import block_at
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.assembly import patched_files, redescribed

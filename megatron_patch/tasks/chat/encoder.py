@@ -15,8 +15,8 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_data_keys
 from megatron_patch.config.schema import Config, ModelConfig
 from megatron_patch.data.arena import result_bytes
-from megatron_patch.data.batches import BatchLoader
 from megatron_patch.data.datasets.opening import require_dataset
+from megatron_patch.data.loader import BatchLoader
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs

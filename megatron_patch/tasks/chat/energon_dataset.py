@@ -22,12 +22,19 @@ from megatron.energon import (
     edataclass,
 )
 
-from megatron_patch.data.datasets.decoding import Files
+from megatron_patch.data.datasets.base import draw_seed
 from megatron_patch.data.datasets.energon import require_samples
-from megatron_patch.data.datasets.formats import colours_unknown, format_of, swaps_red_blue
-from megatron_patch.data.datasets.integrity import Checksums
+from megatron_patch.data.datasets.foreign import Files
+from megatron_patch.data.datasets.tar_files import Checksums
+from megatron_patch.data.datasets.tars import colours_unknown, format_of, swaps_red_blue
+from megatron_patch.data.energon.bridge import (
+    PlainDecoder,
+    WatchedReader,
+    record_of_sample,
+    require_sample_type,
+    self_described,
+)
 from megatron_patch.data.energon.chatml import PaiSample
-from megatron_patch.data.energon.decoder import PlainDecoder
 from megatron_patch.data.energon.internals import (
     FieldAccessError,
     RawSample,
@@ -36,10 +43,7 @@ from megatron_patch.data.energon.internals import (
     undecoded,
     wrap_readers,
 )
-from megatron_patch.data.energon.samples import record_of_sample, require_sample_type, self_described
-from megatron_patch.data.energon.watched import WatchedReader
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.order import draw_seed
 from megatron_patch.data.shards.format import Part
 from megatron_patch.data.skips import Skip, modality_of
 from megatron_patch.data.sources.finishing import Origin

@@ -24,9 +24,8 @@ from megatron.energon import (
 )
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.datasets.formats import nothing_to_swap
-from megatron_patch.data.energon.counts import SharedCounts
-from megatron_patch.data.energon.decoder import PlainDecoder
+from megatron_patch.data.datasets.tars import nothing_to_swap
+from megatron_patch.data.energon.bridge import PlainDecoder, SharedCounts
 from megatron_patch.data.energon.internals import ErrorHandler, handling_errors
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member

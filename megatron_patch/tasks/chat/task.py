@@ -9,8 +9,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
-from megatron_patch.data.batches import BatchLoader
-from megatron_patch.data.loader import StepLoader
+from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.sequence import TokenRun, rank_share

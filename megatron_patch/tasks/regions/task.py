@@ -11,8 +11,7 @@ import torch
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.regions import UNCUT_CAPTION_TOKENS
 from megatron_patch.config.schema import Config
-from megatron_patch.data.batches import BatchLoader
-from megatron_patch.data.loader import StepLoader
+from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.sequence import TokenRun, rank_share
 from megatron_patch.models.region_captioner.config import CaptionerArchitecture, read_tokenizer

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from megatron_patch import ChatTaskEncoder, UserError, open_loader
-from megatron_patch.data.datasets import integrity
+from megatron_patch.data.datasets import tar_files
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.shards import tars
 from megatron_patch.data.shards.format import MARKER_NAME
@@ -110,13 +110,13 @@ def test_shards_that_change_stop_their_readers(tmp_path, write, routes, replace)
 
 def test_a_remote_shard_is_asked_about_now_and_then(tmp_path, monkeypatch):
     data, other = own(tmp_path / "data", "one"), own(tmp_path / "other", "two")
-    asked, state = [], integrity._state
-    monkeypatch.setattr(integrity, "_state", lambda path: asked.append(path) or state(path))
-    monkeypatch.setattr(integrity, "_is_remote", lambda path: True)
+    asked, state = [], tar_files._state
+    monkeypatch.setattr(tar_files, "_state", lambda path: asked.append(path) or state(path))
+    monkeypatch.setattr(tar_files, "_is_remote", lambda path: True)
     dataset = open_dataset(data, "train")
     assert len([dataset.record(index) for index in range(6)]) > len(asked) == 2
     copy_over(other, data)
-    monkeypatch.setattr(integrity, "_REMOTE_SECONDS", 0)
+    monkeypatch.setattr(tar_files, "_REMOTE_SECONDS", 0)
     with pytest.raises(UserError, match="changed or replaced"):
         dataset.record(0)
 

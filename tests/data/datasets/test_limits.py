@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_patch.data.datasets import decoding, metadataset
-from megatron_patch.data.datasets.decoding import decode_file
+from megatron_patch.data.datasets import foreign, metadataset
+from megatron_patch.data.datasets.foreign import decode_file
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.skips import Skip
@@ -47,7 +47,7 @@ def test_values(name):
 
 @pytest.mark.parametrize(("name", "limit"), [("txt", "MAX_ROW_SIZE"), ("png", "MAX_IMAGE_BYTES")])
 def test_an_outsized_file_costs_only_its_sample(tmp_path, monkeypatch, name, limit):
-    monkeypatch.setattr(decoding, limit, 100_000)
+    monkeypatch.setattr(foreign, limit, 100_000)
     samples = building.captions("a", 3)
     samples["a001"][name] = b"x" * 100_001
     dataset = open_dataset(building.write_tar(tmp_path / "a.tar", samples), "train")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from megatron.energon import load_dataset
 
-from megatron_patch.data.datasets.decoding import decode_file
+from megatron_patch.data.datasets.foreign import decode_file
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.sources.row import RowError
 from megatron_patch.errors import UserError

@@ -6,7 +6,7 @@ import pytest
 from megatron.energon import BaseWebdatasetFactory
 
 from megatron_patch.cli.main import main
-from megatron_patch.data.datasets import tar_index
+from megatron_patch.data.datasets import raw
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
@@ -138,13 +138,13 @@ def test_indexing_continues_and_notices_a_changed_tar(folder, capsys):
 
 
 def test_a_source_that_cannot_be_written_is_indexed_in_the_cache(folder, cache):
-    (folder / tar_index.INDEX_FOLDER).touch()  # unlike permissions, this stops root too
+    (folder / raw.INDEX_FOLDER).touch()  # unlike permissions, this stops root too
     assert len(keys_in_order(open_dataset(folder, "train"))) == 9
     assert len(list(cache.rglob("*.idx"))) == 3
 
 
 def test_ranks_that_start_together_share_the_work(folder, tmp_path, monkeypatch):
-    context, scan = multiprocessing.get_context("fork"), tar_index._scan
+    context, scan = multiprocessing.get_context("fork"), raw._scan
     start = context.Barrier(3)
 
     def noted_scan(path):
@@ -155,7 +155,7 @@ def test_ranks_that_start_together_share_the_work(folder, tmp_path, monkeypatch)
         start.wait()
         assert len(keys_in_order(open_dataset(folder, "train"))) == 9
 
-    monkeypatch.setattr(tar_index, "_scan", noted_scan)
+    monkeypatch.setattr(raw, "_scan", noted_scan)
     ranks = [context.Process(target=rank) for _ in range(3)]
     for process in ranks:
         process.start()

@@ -6,8 +6,7 @@ from PIL import Image
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import check_image
-from megatron_patch.data.media.jpeg import choose_reduction
-from megatron_patch.data.media.pixels import image_tensor, load_frames
+from megatron_patch.data.media.pixels import choose_reduction, image_tensor, load_frames
 from megatron_patch.data.media.visual import Visual
 from tests.data.samples import IMAGE, batch_of, chat, encoded, picture, tiny_encoder
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from megatron_patch.data.media import limits
+from megatron_patch.data.media import errors
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.video import VideoInfo, check_video, decode_frames
 from tests.data.samples import encoded, picture, write_video
@@ -92,7 +92,7 @@ def test_other_files_are_refused(tmp_path, monkeypatch):
 def test_limits(tmp_path, monkeypatch):
     with pytest.raises(MediaError, match="aspect ratio"):
         check_video(write_video(tmp_path / "strip.mp4", [Image.new("RGB", (1000, 4))]).read_bytes())
-    monkeypatch.setattr(limits, "MAX_FRAMES", 8)
+    monkeypatch.setattr(errors, "MAX_FRAMES", 8)
     for name in ("counted.mp4", "uncounted.mkv"):
         with pytest.raises(MediaError, match="more than 8 frames"):
             check_video(write_video(tmp_path / name, FRAMES).read_bytes())

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_patch.data.sources import json_text, parquet
-from megatron_patch.data.sources.json_text import JsonStream
+from megatron_patch.data.sources import json_files, parquet
+from megatron_patch.data.sources.json_files import JsonStream
 from megatron_patch.errors import UserError
 from tests.data.shards.sharding import (
     GOOD_ROW,
@@ -68,7 +68,7 @@ JSON_VALUES = st.recursive(
 
 @given(st.lists(JSON_VALUES, max_size=12), st.integers(1, 200), st.sampled_from([None, 1]))
 def test_the_stream_agrees_with_json_wherever_reads_end(values, block, indent):
-    with mock.patch.object(json_text, "_BLOCK", block):
+    with mock.patch.object(json_files, "_BLOCK", block):
         stream = JsonStream(Path("a.json"), io.StringIO(json.dumps(values, indent=indent)))
         assert [stream.value()[0] for _ in stream.elements()] == values
 

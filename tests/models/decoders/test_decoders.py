@@ -12,7 +12,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from megatron_patch import UserError
-from megatron_patch.checkpoint.blocks import cut, placements, read_whole
+from megatron_patch.checkpoint.distributed import cut, placements, read_whole
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.assembly import Supplied
 from megatron_patch.models.common.architecture import Architecture

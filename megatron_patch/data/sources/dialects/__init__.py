@@ -5,13 +5,11 @@ from typing import Any
 
 from megatron_patch.data.sources.dialects import documents
 from megatron_patch.data.sources.dialects.conversation import TURN_LISTS, read_conversation
-from megatron_patch.data.sources.dialects.instruction import read_instruction
+from megatron_patch.data.sources.dialects.instruction import ANSWERS, read_instruction, read_vqa
 from megatron_patch.data.sources.dialects.regions import read_regions, whole_image_regions
-from megatron_patch.data.sources.dialects.vqa import ANSWERS, read_vqa
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_id, as_list, show
 from megatron_patch.data.sources.media_fields import RowMedia, refuse_segments, require_no_stray_media, take_media
-from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.row import PROMPTS, REASONING, RESPONSES, Fields, RowError, as_id, as_list, show
 
 Reader = Callable[[Fields, RowMedia], list[Draft]]
 

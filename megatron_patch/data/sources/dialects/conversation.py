@@ -6,14 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_patch.data.record import Role
-from megatron_patch.data.sources.dialects.content import ContentReader
-from megatron_patch.data.sources.dialects.objects import place_objects
+from megatron_patch.data.sources.dialects.content import ContentReader, place_objects
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_text, is_empty, show
-from megatron_patch.data.sources.json_text import parse_row
+from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
 from megatron_patch.data.sources.placement import RawTurn
-from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.row import PROMPTS, REASONING, RESPONSES, Fields, RowError, as_text, is_empty, show
 
 TURN_LISTS = ("messages", "conversations", "conversation")
 

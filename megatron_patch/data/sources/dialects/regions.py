@@ -5,10 +5,9 @@ from typing import Any, get_args
 
 from megatron_patch.data.record import Corners, Phrasing, Region, RegionTask
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import Fields, as_id, as_list, as_text, is_empty, show
 from megatron_patch.data.sources.geometry import as_coordinates, read_mask, take_normalised, take_size
 from megatron_patch.data.sources.media_fields import RowMedia
-from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.row import Fields, RowError, as_id, as_list, as_text, is_empty, show
 
 WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)  #: normalised
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.data.sources.dialects.regions import names_of
-from megatron_patch.data.sources.fields import as_id, as_list, as_text, show
 from megatron_patch.data.sources.json_files import rows_under
 from megatron_patch.data.sources.regions.common import Entry
-from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.row import RowError, as_id, as_list, as_text, show
 from megatron_patch.data.sources.tables import keyed
 from megatron_patch.errors import UserError
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.data.sources.dialects.regions import WHOLE_IMAGE
-from megatron_patch.data.sources.fields import as_list, as_text, show
 from megatron_patch.data.sources.json_files import rows_under
 from megatron_patch.data.sources.regions import visual_genome
 from megatron_patch.data.sources.regions.categories import Categories
@@ -20,7 +19,7 @@ from megatron_patch.data.sources.regions.common import (
     size_of,
     unread_fields,
 )
-from megatron_patch.data.sources.row import Row, RowError, Source
+from megatron_patch.data.sources.row import Row, RowError, Source, as_list, as_text, show
 from megatron_patch.data.sources.tables import Outline, Table, first_has, keyed
 
 #: From an image and its annotations to the row's `regions`, and the fields that describe them.

@@ -5,11 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from megatron_patch.data.sources.fields import show
-from megatron_patch.data.sources.pickles import unpickle
 from megatron_patch.data.sources.regions.categories import Categories
 from megatron_patch.data.sources.regions.common import Entry, companion, image_fields, region_fields, size_of
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, RowError, Source, row_too_large
+from megatron_patch.data.sources.row import (
+    MAX_ROW_SIZE,
+    MAX_ROW_VALUES,
+    Row,
+    RowError,
+    Source,
+    row_too_large,
+    show,
+    unpickle,
+)
 from megatron_patch.data.sources.tables import Table
 from megatron_patch.errors import UserError
 

@@ -14,8 +14,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_patch.data.sources.json_files import line_rows
-from megatron_patch.data.sources.json_text import require_utf8
+from megatron_patch.data.sources.json_files import line_rows, require_utf8
 from megatron_patch.data.sources.regions.common import region_fields, size_of
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
 from megatron_patch.data.sources.tables import Table

@@ -1,6 +1,11 @@
-"""What Energon has opened or loaded, in the terms in which our own loader reads the same files."""
+"""Lets a task encoder under Energon's own loaders read the same files in the same way as our loader does."""
 
+import json
+import multiprocessing
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from megatron.energon import (
     BaseWebdatasetFactory,
@@ -8,18 +13,17 @@ from megatron.energon import (
     CrudeSample,
     InterleavedSample,
     Sample,
+    SampleDecoder,
     TextSample,
     VQASample,
 )
 
-from megatron_patch.data.datasets.decoding import Files, plain
 from megatron_patch.data.datasets.energon import energon_split, with_checksums
-from megatron_patch.data.datasets.foreign import record_of_row, skipping
-from megatron_patch.data.datasets.raw_samples import read_by_suffix
-from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, SampleType
-from megatron_patch.data.datasets.stored import Shard, Stored
-from megatron_patch.data.datasets.tar_files import TarFiles
+from megatron_patch.data.datasets.foreign import Files, decode_file, plain, record_of_row, skipping
+from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, SampleType, read_by_suffix
+from megatron_patch.data.datasets.tar_files import Shard, ShardWatch, Stored, TarFiles, unreadable
 from megatron_patch.data.energon.chatml import PaiSample
+from megatron_patch.data.energon.internals import READ_ERRORS, ITarReader, RawSample
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import read_marker
 from megatron_patch.data.sources.finishing import Origin
@@ -32,6 +36,7 @@ _BY_CLASS = {
     TextSample: SAMPLE_TYPES["Text"],
     PaiSample: PAI,
 }
+_CAPACITY = 2**16  # bytes of JSON; the names come from our source, and are a few dozen
 
 
 def self_described(factory: BaseWebdatasetFactory) -> Stored | None:
@@ -65,3 +70,52 @@ def record_of_sample(sample: Sample, files: Files, origin: Origin, swap_red_blue
         values = {field: plain(getattr(sample, field)) for field in sample_type.required + sample_type.optional}
         row = sample_type.to_row(values, sample.__key__, files)
     return record_of_row(row, origin, swap_red_blue)
+
+
+class PlainDecoder(SampleDecoder):
+    """Text, JSON, arrays and pickles become plain values. Images and videos stay bytes."""
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        files = {name: content for name, content in sample.items() if isinstance(content, bytes)}
+        with skipping(sample["__key__"]):
+            return sample | {name: decode_file(name, content) for name, content in files.items()}
+
+    def config(self) -> dict[str, Any]:
+        return {"decoder": type(self).__name__}
+
+
+class WatchedReader:
+    def __init__(self, reader: ITarReader) -> None:
+        self._reader = reader
+        self._watch = ShardWatch(dict(zip(reader.tar_filenames, reader.tar_filepaths, strict=True)))
+
+    def __getitem__(self, index: int) -> RawSample | None:
+        try:
+            sample = self._reader[index]
+        except READ_ERRORS as error:
+            self._watch.check_all()
+            raise unreadable(self._reader.base_path, error) from None
+        if sample is not None:  # unless split.yaml excludes it
+            self._watch.check(sample["__shard__"])
+        return sample
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_reader"), name)
+
+
+class SharedCounts:
+    """Make it before the workers are forked."""
+
+    def __init__(self) -> None:
+        self._json: Any = multiprocessing.get_context("fork").Array("c", _CAPACITY)
+
+    def read(self) -> Counter[str]:
+        return Counter(json.loads(self._json.value or b"{}"))
+
+    def add(self, counts: Mapping[str, int]) -> None:
+        if counts:
+            with self._json.get_lock():
+                self._json.value = json.dumps(self.read() + Counter(counts)).encode()
