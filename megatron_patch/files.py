@@ -3,17 +3,22 @@
 import errno
 import itertools
 import json
+import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+
+import yaml
 
 from megatron_patch.errors import UserError, os_error_in
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MAX_YAML_VALUES, _MAX_YAML_LEVELS = 2_000_000, 64
+_KEPT_YAML_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
 def real_path(path: Path) -> Path:
@@ -59,7 +64,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
     require_free(path)
     final = real_path(path)
     must_stay = final.is_mount() or final == Path.cwd() or (final.exists() and not os.access(final.parent, os.W_OK))
-    staging = (final if must_stay else final.parent) / _staging_name(final)
+    staging = final / staging_path(final).name if must_stay else staging_path(final)
     taken = UserError(f"{path} was written by something else meanwhile, and is left as it is. Choose another folder.")
     try:
         with writing(path, "make"):
@@ -69,20 +74,39 @@ def staged_folder(path: Path) -> Iterator[Path]:
                 if list(final.iterdir()) != [staging]:
                     raise taken
                 for entry in list(staging.iterdir()):
-                    entry.rename(final / entry.name)
+                    publish(entry, final / entry.name)
                 return
             try:
-                staging.rename(final)
+                publish(staging, final)
             except OSError as error:
                 raise taken if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def staging_path(path: Path) -> Path:
+    """A hidden name beside `path`. It is random, since writers on two nodes may have the same process id."""
+    return path.with_name(_staging_prefix(path) + secrets.token_hex(4))
+
+
+def publish(staging: Path, final: Path) -> None:
+    """Renames a file or folder once its content is on the disk, so that a power cut cannot leave it half written."""
+    for path in (staging, *staging.rglob("*")):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+    staging.replace(final)
+
+
+def free_path(path: Path, numbered: str = "{path.stem}-{number}{path.suffix}") -> Path:
+    """`path`, or if that is taken, the first free name with a number from 2 on."""
+    others = (path.with_name(numbered.format(path=path, number=number)) for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], others) if not os.path.lexists(each))
+
+
 def set_aside(path: Path, label: str) -> Path:
     """Renames it to NAME.LABEL, with a number if that is taken."""
-    names = (path.with_name(f"{path.name}.{label}{number if number > 1 else ''}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    return path.rename(free_path(path.with_name(f"{path.name}.{label}"), "{path.name}{number}"))
 
 
 def remove_matching(folder: Path, patterns: Iterable[str]) -> None:
@@ -94,12 +118,23 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return content
+
+
+def read_yaml(path: Path, what: str = "", parse: Callable[..., Any] = yaml.load) -> Any:
+    """Plain values, or with `parse=yaml.compose`, nodes that know their lines. Messages say `what` it is."""
+    try:
+        return parse(path.read_bytes(), _YamlLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read {what}{path}: {error.strerror or error}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<byte string>",', "in").split())
+        raise UserError(f"{path} is not valid YAML: {cause}. Correct it, and save it as UTF-8.") from None
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -107,14 +142,16 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """A file name that is not UTF-8 holds halves of characters. They are written as escapes, which JSON reads back."""
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Raises an OSError that names `path`."""
-    staging = path.with_name(_staging_name(path))
+    staging = staging_path(path)
     try:
-        with staging.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        staging.replace(path)
+        staging.write_bytes(content)
+        publish(staging, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
@@ -126,11 +163,46 @@ def _staging_prefix(path: Path) -> str:
     return f".{path.name[:50]}.partial-"  # a name has at most 255 bytes, and a character up to 4
 
 
-def _staging_name(path: Path) -> str:
-    """Not the process id, which writers in two containers or on two nodes may share."""
-    return _staging_prefix(path) + secrets.token_hex(4)
-
-
 def _belongs_to(output: Path, file: Path) -> bool:
     staged = any(part.startswith(_staging_prefix(output)) for part in file.parts)
     return staged or file.is_relative_to(output) or file in output.parents
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Scalars stay text, since YAML 1.1 reads 1e-3 as a string and a folder named 010 as eight."""
+
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_YAML_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._extents: dict[yaml.Node, tuple[float, float]] = {}  # values and levels, with aliases written out
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Aliases let a few lines stand for billions of values, or for a list that holds itself."""
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if is_alias:
+            return node
+        values, levels = 1.0, 1.0
+        if not isinstance(node, yaml.ScalarNode):
+            for child in itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+                its_values, its_levels = self._extents.get(child, (math.inf, math.inf))  # unfinished, so a loop
+                values, levels = values + its_values, max(levels, 1 + its_levels)
+        if values > _MAX_YAML_VALUES or levels > _MAX_YAML_LEVELS:
+            problem = f"it has more than {_MAX_YAML_VALUES:,} values or {_MAX_YAML_LEVELS} levels"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        self._extents[node] = values, levels
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """PyYAML would keep the last of two equal keys."""
+        for mapping in (each for each in self._extents if isinstance(each, yaml.MappingNode)):
+            seen = set()
+            for key, _ in mapping.value:
+                if str(key.value) in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(str(key.value))
+        return super().construct_document(node)

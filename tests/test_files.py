@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from megatron_patch.errors import UserError
-from megatron_patch.files import require_free, staged_folder, write_text
+from megatron_patch.files import free_path, require_free, set_aside, staged_folder, write_text
 from tests.storage import full_disk
 
 
@@ -74,3 +75,22 @@ def test_the_longest_name_can_be_staged(tmp_path):
     with staged_folder(tmp_path / ("x" * 255)) as folder:
         write_text(folder / ("y" * 255), "whole")
     assert (tmp_path / ("x" * 255) / ("y" * 255)).read_text() == "whole"
+
+
+def test_a_folder_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_size, (tmp_path / "out").exists())))
+    with staged_folder(tmp_path / "out") as folder:
+        (folder / "inner").mkdir()
+        (folder / "inner/file").write_text("12")
+        (folder / "file").write_text("1")
+    assert sorted(synced) == [(1, False), (2, False)]
+
+
+def test_taken_names_get_numbers(tmp_path):
+    for expected in ("a.txt", "a-2.txt", "a-3.txt"):
+        (path := free_path(tmp_path / "a.txt")).symlink_to("nowhere")
+        assert path.name == expected
+    for expected in ("hf.previous", "hf.previous2"):
+        (tmp_path / "hf").mkdir()
+        assert set_aside(tmp_path / "hf", "previous").name == expected

@@ -28,7 +28,7 @@ from megatron_patch import UserError
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.raw import cache_folder
-from megatron_patch.files import require_free, write_json
+from megatron_patch.files import free_path, require_free, write_json
 from megatron_patch.runtime.process import keep_freed_memory
 
 RECIPE = Path(__file__).with_name("fashion.yaml")
@@ -156,9 +156,8 @@ def fine_tune(options: argparse.Namespace) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    folders = (Path("runs", f"example-{number}" if number > 1 else "example") for number in itertools.count(1))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=next(folder for folder in folders if not folder.exists()))
+    parser.add_argument("--out", type=Path, default=free_path(Path("runs/example")))
     parser.add_argument("--rows", type=int, default=TRAINING_ROWS, help="pictures to train on, up to 60,000")
     parser.add_argument("--held-out", type=int, default=HELD_OUT_ROWS, help="pictures to score, up to 10,000")
     parser.add_argument("--shuffle-images", action="store_true", help="the control: train on the wrong pictures")

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError, did_you_mean
+from megatron_patch.files import read_yaml
 
 KEY_TYPES = {
     f"{section.name}.{name.rstrip('_')}": hint
@@ -78,12 +79,7 @@ def _read_override(argument: str) -> tuple[str, Any]:
 
 def read_recipe(path: Path) -> dict[str, Any]:
     # Nodes, not values: they keep line numbers and repeated keys, and each scalar stays text until its type is known.
-    try:
-        root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
-    except OSError as error:
-        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from None
+    root = read_yaml(path, "the recipe ", parse=yaml.compose)
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):

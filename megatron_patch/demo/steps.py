@@ -1,6 +1,5 @@
 """What the demos share: a folder, real commands, and the report."""
 
-import itertools
 import shlex
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 import transformers
 
 from megatron_patch.errors import UserError
-from megatron_patch.files import require_free, write_json
+from megatron_patch.files import free_path, require_free, write_json
 from megatron_patch.runtime.process import gpu_count
 
 RANKS = 2
@@ -21,7 +20,7 @@ class Demo:
     def __init__(self, out: Path | None) -> None:
         self._started = time.monotonic()
         self._commands: list[str] = []
-        self.out = out or _unused_folder()
+        self.out = out or free_path(Path("runs/demo"))
         require_free(self.out)
         self.device = "cuda" if gpu_count() >= RANKS else "cpu"
         transformers.logging.disable_progress_bar()
@@ -46,8 +45,3 @@ class Demo:
         write_json(path, scores | more | {"commands": self._commands, "seconds": seconds})
         print(f"\nAccuracy {accuracy:.2f}. {control}, {control_accuracy:.2f}. See {path}")
         print("The commands were:", *self._commands, sep="\n  ")
-
-
-def _unused_folder() -> Path:
-    folders = (Path("runs", f"demo-{number}" if number > 1 else "demo") for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())

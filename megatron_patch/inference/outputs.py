@@ -1,6 +1,5 @@
 """Names for results, and what goes to the terminal."""
 
-import itertools
 import json
 import logging
 import os
@@ -14,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from megatron_patch.errors import UserError
-from megatron_patch.files import real_path, require_free, require_room, writing
+from megatron_patch.files import free_path, publish, real_path, require_free, require_room, writing
 
 if TYPE_CHECKING:
     from megatron_patch.inference.guarding import Inputs
@@ -27,7 +26,7 @@ _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 def free_file(out: Path | None, overwrite: bool, default: str, inputs: "Inputs | None" = None) -> Path:
     """Without `out`, the first free one of NAME.SUFFIX, NAME-2.SUFFIX and so on. It is never one of the `inputs`."""
-    out = out or (Path(default) if overwrite else _next_free(Path(default)))
+    out = out or (Path(default) if overwrite else free_path(Path(default)))
     with writing(out):
         present = real_path(out) if not out.exists() else out  # /dev/stdout has no real path
         if present.is_dir():
@@ -44,14 +43,14 @@ def free_file(out: Path | None, overwrite: bool, default: str, inputs: "Inputs |
 
 
 def free_folder(out: Path | None, default: str) -> Path:
-    require_free(folder := out or _next_free(Path(default)))
+    require_free(folder := out or free_path(Path(default)))
     return folder
 
 
 @contextmanager
 def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function that writes one line. The file takes its name at the end; an interrupted one is kept."""
-    staging, whole = _next_free(path.with_name(f"{path.stem}.partial{path.suffix}")), 0
+    staging, whole = free_path(path.with_name(f"{path.stem}.partial{path.suffix}")), 0
 
     def write(line: dict[str, Any]) -> None:
         nonlocal whole
@@ -74,7 +73,7 @@ def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[s
             raise
         if path.exists() and not overwrite:  # such as by a run on another GPU
             raise UserError(f"{path} was written by something else meanwhile. This run's lines are all in {staging}.")
-        staging.replace(path)
+        publish(staging, path)
 
 
 def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
@@ -85,8 +84,3 @@ def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Ite
 def printable(text: str) -> str:
     """What a dataset or a model wrote must not steer the terminal."""
     return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def _next_free(path: Path) -> Path:
-    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))

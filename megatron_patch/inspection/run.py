@@ -41,5 +41,5 @@ def run_inspection(
     html = render_page(survey, summary, viewer, data=str(config.path), model=model, cards=cards)
     with writing(page):
         page.parent.mkdir(parents=True, exist_ok=True)
-        write_text(page, html.encode(errors="backslashreplace").decode())
+        write_text(page, html)
     return summary

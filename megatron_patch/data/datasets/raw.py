@@ -4,7 +4,6 @@ Each tar has an index of its own, named after its size and time, which appears b
 therefore cannot harm each other, and the locks only keep them from doing the same work twice.
 """
 
-import fcntl
 import fnmatch
 import hashlib
 import json
@@ -13,13 +12,13 @@ import os
 import re
 import struct
 import tarfile
-import uuid
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
 from rich.console import Console
 
 from megatron_patch.data.annotations import COMPRESSED_TARS
@@ -33,6 +32,7 @@ from megatron_patch.data.shards.format import SPLITS
 from megatron_patch.data.shards.pool import available_cores
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
+from megatron_patch.files import write_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MEGATRON_PATCH_CACHE") or Path(home, "megatron-patch")).absolute()
 
 
-def index_tars(tars: Sequence[EPath], workers: int = 0) -> tuple[list[TarIndex], int]:
+def index_tars(tars: Sequence[EPath], workers: int) -> tuple[list[TarIndex], int]:
     """Each tar's index, and how many were not there yet."""
     indexer = _Indexer(tars)
     found = [indexer.find(number) for number in range(len(tars))]
@@ -183,12 +183,10 @@ class _Indexer:
         for stem in self._stems[number]:
             try:
                 stem.parent.mkdir(parents=True, exist_ok=True)
-                with Path(f"{stem}.lock").open("ab") as lock:
-                    if not _take(lock.fileno(), wait):
-                        return None
-                    index = self.find(number) or _write_index(self._tars[number], stem)
-                    Path(lock.name).unlink(missing_ok=True)
-                    return index
+                with _locked(Path(f"{stem}.lock"), wait):
+                    return self.find(number) or _write_index(self._tars[number], stem)
+            except filelock.Timeout:
+                return None
             except OSError as error:  # read-only or full, so on to the cache
                 failure = error
         raise UserError(
@@ -208,28 +206,29 @@ def _stems(tar: EPath) -> list[Path]:
     return [cached] if str(tar).startswith("msc://") else [Path(str(tar.parent), INDEX_FOLDER, name), cached]
 
 
-def _take(lock: int, wait: bool) -> bool:
+@contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    """Raises filelock.Timeout if another process has the lock and `wait` is false. Forked children do not keep it."""
+    path.touch()  # so that a folder that cannot be written fails before the tar is read
+    lock = filelock.FileLock(path, fallback_to_soft=False)  # a soft lock would outlive a rank that is killed
     try:
-        fcntl.lockf(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except (BlockingIOError, PermissionError):
-        return wait
+        lock.acquire(blocking=wait)
+    except filelock.Timeout:
+        raise
     except OSError:  # some cluster file systems have no locks
         pass
-    return True
+    try:
+        yield
+        path.unlink(missing_ok=True)
+    finally:
+        lock.release()
 
 
 def _write_index(tar: EPath, stem: Path) -> TarIndex:
     offsets, suffixes = _scan(tar)
     index = TarIndex(str(stem), len(offsets) - 1, sorted(suffixes))
-    facts = {name: value for name, value in asdict(index).items() if name != "stem"}
-    contents = {"tar.idx": struct.pack(f"{len(offsets)}Q", *offsets), "json": json.dumps(facts).encode()}
-    for ending, content in contents.items():
-        staging = Path(f"{stem}.{uuid.uuid4().hex}.partial")
-        try:
-            staging.write_bytes(content)
-            staging.replace(f"{stem}.{ending}")
-        finally:
-            staging.unlink(missing_ok=True)
+    write_bytes(Path(f"{stem}.tar.idx"), struct.pack(f"{len(offsets)}Q", *offsets))
+    write_bytes(Path(f"{stem}.json"), json.dumps({"samples": index.samples, "suffixes": index.suffixes}).encode())
     return index
 
 

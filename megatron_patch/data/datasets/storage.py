@@ -1,25 +1,20 @@
 """Local and `msc://` paths, and the small files that describe a dataset."""
 
 import itertools
-import json
-import math
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
 from braceexpand import braceexpand
 
 from megatron_patch.data.energon.internals import EPath
-from megatron_patch.data.sources.row import MAX_NESTING, MAX_ROW_VALUES
 from megatron_patch.errors import UserError, did_you_mean
+from megatron_patch.files import read_json, read_yaml
 
 _MAX_NAMES = 1_000_000
 _RANGE = re.compile(r"\{-?(\d+)\.\.-?(\d+)")
 _PROTOCOL = re.compile(r"([a-z][a-z0-9+]*)://")
-_ENDLESS = (math.inf, math.inf)
-_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
 def resolve(written: str | Path, base: EPath | None = None) -> EPath:
@@ -58,53 +53,9 @@ def expand_braces(pattern: str) -> list[str]:
     return names
 
 
-class _TextLoader(yaml.SafeLoader):
-    """Scalars stay text, since YAML 1.1 reads 1e-3 as a string and a folder named 010 as eight."""
-
-    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
-        first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def __init__(self, stream: bytes) -> None:
-        super().__init__(stream)
-        self._extents: dict[yaml.Node, tuple[float, float]] = {}  # values and levels, with aliases written out
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        """Aliases let a few lines stand for billions of values, or for a list that holds itself."""
-        is_alias = self.check_event(yaml.AliasEvent)
-        node = super().compose_node(parent, index)
-        if is_alias:
-            return node
-        children = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
-        inner = [] if isinstance(node, yaml.ScalarNode) else [self._extents.get(c, _ENDLESS) for c in children]
-        values, levels = 1 + sum(count for count, _ in inner), 1 + max((depth for _, depth in inner), default=0)
-        if values > MAX_ROW_VALUES or levels > MAX_NESTING:
-            problem = f"it has more than {MAX_ROW_VALUES:,} values or {MAX_NESTING} levels"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-        self._extents[node] = values, levels
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return node
-
-
 def read_description(path: EPath) -> dict[str, Any]:
     """Plain values alone. Energon's own parser imports whatever module a file names."""
-    try:
-        content = path.read_bytes()
-        value = json.loads(content) if path.name.endswith(".json") else yaml.load(content, _TextLoader)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = " ".join(str(error).replace('in "<byte string>",', "in").split())
-        raise UserError(f"{path} cannot be parsed: {cause}. Correct it, and save it as UTF-8.") from None
-    return as_mapping(value, str(path))
+    return read_json(path) if path.name.endswith(".json") else as_mapping(read_yaml(path), str(path))
 
 
 def as_mapping(value: Any, where: str) -> dict[str, Any]:

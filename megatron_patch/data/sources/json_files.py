@@ -106,7 +106,11 @@ def open_text(path: Path) -> Iterator[tuple[TextIO, Callable[[], float]]]:
 
 
 class JsonStream:
-    """A cursor in a JSON file. It holds about one value in memory."""
+    """A place in a JSON file, from which values are read one at a time by the standard library's parser.
+
+    ijson would not do: its errors have no line number, it refuses the NaN that pandas writes, one byte that is not
+    UTF-8 costs it the whole file and not one row, and it builds a value before its size can be judged.
+    """
 
     def __init__(self, path: Path, text: TextIO) -> None:
         self._path, self._text = path, text
@@ -214,7 +218,7 @@ def layout(path: Path) -> Literal["lines", "list", "objects"]:
         first = next(filled, "")
         if first.startswith("["):
             return "list"
-        if {".jsonl", ".ndjson"} & set(path.suffixes) and first != "{" and not first.startswith("\udcff"):
+        if {".jsonl", ".ndjson"} & set(path.suffixes) and first != "{":
             return "lines"
         return "lines" if first.endswith("}") and next(filled, "").startswith("{") else "objects"
 

@@ -113,7 +113,7 @@ def test_other_places_for_code(tmp_path, marker):
     with pytest.raises(UserError, match="`__function__` names code"):
         open_dataset(metadataset(tmp_path / "m.yaml", train={"path": "d"} | function), "train")
     (tmp_path / "tag.yaml").write_text(f"splits: !!python/object/apply:builtins.open [{marker}, w]")
-    with pytest.raises(UserError, match="cannot be parsed"):
+    with pytest.raises(UserError, match="not valid YAML: could not determine a constructor"):
         open_dataset(tmp_path / "tag.yaml", "train")
     info = path / ".nv-meta/.info.json"
     info.write_text(json.dumps(json.loads(info.read_text()) | FOREIGN))

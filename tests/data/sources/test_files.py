@@ -110,7 +110,6 @@ def test_a_bad_line_costs_only_its_row(tmp_path, line, cause):
         ("a.json", LIST[:-2], "line 9.*may be cut off"),
         ("a.json", LIST.replace('"Q2",', '"Q2"'), "line 8.*Expecting ','"),
         ("a.json", LIST.encode("utf-16"), "Save the file as UTF-8"),
-        ("a.jsonl", LINES.encode("utf-16"), "Save the file as UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
         ("a.json", {"train": ROWS, "test": ROWS}, "under train and test"),
         ("a.json", {"system": "S", "data": ROWS}, "`system` once for all its rows"),
@@ -125,6 +124,11 @@ def test_a_bad_file_gets_one_message(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         shard_files(tmp_path, write(tmp_path / name, content))
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [name]
+
+
+def test_lines_in_another_encoding_are_all_rejected(tmp_path):
+    with pytest.raises(UserError, match=r"(?s)No row is usable.*Save the file as UTF-8"):
+        shard_files(tmp_path, write(tmp_path / "a.jsonl", LINES.encode("utf-16")))
 
 
 def test_a_missing_or_repeated_input(tmp_path):
