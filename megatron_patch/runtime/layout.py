@@ -1,6 +1,13 @@
 """How a run is spread over its ranks, with every default resolved."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+
+def stage_ranges(stage_layers: Sequence[int]) -> list[range]:
+    """From each stage's number of layers to the layers that it holds."""
+    return [range(first, end) for first, end in pairwise([0, *accumulate(stage_layers)])]
 
 
 @dataclass(frozen=True)

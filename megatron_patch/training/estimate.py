@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import Tuning, describe_tuning, plan_tuning
 from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of
-from megatron_patch.runtime.layout import Layout
+from megatron_patch.runtime.layout import Layout, stage_ranges
 from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import newest_whole_checkpoint, open_origin
@@ -70,23 +70,20 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
     return "\n".join(lines)
 
 
-def rank_parameters(
-    source: ModelSource, layout: Layout, pipeline_rank: int, tuning: Tuning | None = None
-) -> dict[str, int]:
+def rank_parameters(source: ModelSource, layout: Layout, pipeline_rank: int, tuning: Tuning) -> dict[str, int]:
     """The entries of each Megatron tensor that one rank of a pipeline stage holds."""
-    ends = [sum(layout.stage_layers[: stage + 1]) for stage in range(len(layout.stage_layers))]
+    ranges = stage_ranges(layout.stage_layers)
     held = {}
     for rule in source.mapping.rules:
         if layer := re.match(r"decoder\.layers\.(\d+)\.", rule.key):
-            stages = {next(stage for stage, end in enumerate(ends) if int(layer[1]) < end)}
+            stages = {stage for stage, layers in enumerate(ranges) if int(layer[1]) in layers}
         elif rule.key == EMBEDDING_KEY:
-            stages = {0, len(ends) - 1} if source.architecture.decoder.tied else {0}
+            stages = {0, len(ranges) - 1} if source.architecture.decoder.tied else {0}
         else:
-            stages = {0 if rule.key.startswith(("tower.", "embedding.")) else len(ends) - 1}
+            stages = {0 if rule.key.startswith(("tower.", "embedding.")) else len(ranges) - 1}
         if pipeline_rank in {stage % layout.pipeline for stage in stages}:
             held[rule.key] = math.prod(rule.shape) // (layout.tensor if _is_sharded(rule, layout) else 1)
-    added = tuning.added.values() if tuning else ()
-    return held | {rule.key: math.prod(rule.shape) for rule, host in added if host.key in held}
+    return held | {rule.key: math.prod(rule.shape) for rule, host in tuning.added.values() if host.key in held}
 
 
 def _is_sharded(rule: Rule, layout: Layout) -> bool:
@@ -127,24 +124,24 @@ def _rank_line(source: ModelSource, tuning: Tuning, layout: Layout, rank: int, l
 
 def _kept_values(source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch) -> float:
     decoder, tower = source.architecture.decoder, source.architecture.tower
-    layers = sum(layout.stage_layers[rank :: layout.pipeline])
+    layers = [layer for stage in stage_ranges(layout.stage_layers)[rank :: layout.pipeline] for layer in stage]
     values = largest.tokens * _saved_per_token(decoder, layers, layout, layout.tensor)
     values += largest.kept_values if rank == 0 else 0
     if rank == 0 and any(part_of(tuning.host(key), source.mapping) == "tower" for key in tuning.rates):
         patches = sum(len(tensor) for tensor in largest.pixels.values())
-        if layout.replicated_tower:
-            values += patches / layout.tensor * _saved_per_token(tower, tower.layers, layout, 1)
-        else:
-            values += patches * _saved_per_token(tower, tower.layers, layout, layout.tensor)
+        shards = 1 if layout.replicated_tower else layout.tensor
+        own_patches = patches * shards / layout.tensor
+        values += own_patches * _saved_per_token(tower, range(tower.layers), layout, shards)
     return values
 
 
-def _saved_per_token(shape: StackShape, layers: int, layout: Layout, shards: int) -> float:
-    """The values that a stack keeps for its backward pass."""
-    stream = shape.hidden / (shards if layout.sequence else 1)
-    attention = (3 * shape.heads + 3 * shape.kv_heads) * shape.head_dim / shards
-    mlp = (5 if shape.gated else 2) * shape.ffn / shards
-    whole_layer = 4 * stream + attention + mlp
-    if layout.recompute == "full":
-        return layers * stream + whole_layer
-    return layers * (whole_layer - (mlp if layout.recompute == "selective" and not shape.bias else 0))
+def _saved_per_token(shape: StackShape, layers: Iterable[int], layout: Layout, shards: int) -> float:
+    """The values that these layers of a stack keep for the backward pass."""
+    stream, selective = shape.hidden / (shards if layout.sequence else 1), layout.recompute == "selective"
+    saved = []
+    for layer in layers:
+        inner = sum(sublayer.saved_values(shape, selective) for sublayer in shape.layer_kinds[layer].sublayers)
+        saved.append(4 * stream + inner / shards)
+    if layout.recompute == "full":  # each layer's input, and the one layer that is being computed again
+        return len(saved) * stream + max(saved, default=0)
+    return sum(saved)

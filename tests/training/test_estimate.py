@@ -32,7 +32,8 @@ def test_parameter_counts_equal_those_of_the_built_ranks(noisy_models, settings)
 
     def counts():
         engine = build(config)
-        foreseen = rank_parameters(engine.task.source, engine.groups.layout, engine.groups.megatron.pp.rank())
+        groups = engine.groups
+        foreseen = rank_parameters(engine.task.source, groups.layout, groups.megatron.pp.rank(), engine.tuning)
         built = sum(parameter.numel() for stage in engine.stages for parameter in stage.parameters())
         return from_all_ranks(dist.group.WORLD, (sum(foreseen.values()), built))
 

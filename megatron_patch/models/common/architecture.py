@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
+
+from megatron_patch.models.common.layers import LayerKind
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -28,6 +31,7 @@ class StackShape:
     output_bias: bool | None = None  #: on attention's output projection, where that differs from `bias`
     qk_norm: Literal["head", "channels"] | None = None  #: over each head, or over all; the latter cannot be sharded
     rope_theta: float = 0.0
+    pattern: tuple[LayerKind, ...] = (LayerKind(),)  #: the kinds of the layers from the first on; a short one repeats
 
     @property
     def attention_output_bias(self) -> bool:
@@ -37,14 +41,24 @@ class StackShape:
     def padded_ffn(self) -> int:
         return self.ffn
 
-    @property
-    def layer_weights(self) -> int:
-        """The matrix entries in one layer."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden * (attention + (3 if self.gated else 2) * self.ffn)
+    @cached_property
+    def layer_kinds(self) -> list[LayerKind]:
+        return [self.pattern[layer % len(self.pattern)] for layer in range(self.layers)]
+
+    @cached_property
+    def layer_weights(self) -> list[int]:
+        """For each layer, the matrix entries that a token meets."""
+        return [kind.attention.weights(self) + kind.mlp.weights(self) for kind in self.layer_kinds]
+
+    @cached_property
+    def layer_pair_flops(self) -> list[int]:
+        return [kind.attention.pair_flops(self) + kind.mlp.pair_flops(self) for kind in self.layer_kinds]
 
     def forward_flops(self, tokens: int, attended_pairs: float) -> float:
-        return self.layers * (2 * self.layer_weights * tokens + 4 * self.heads * self.head_dim * attended_pairs)
+        return 2 * sum(self.layer_weights) * tokens + sum(self.layer_pair_flops) * attended_pairs
+
+    def can_shard(self, ranks: int) -> bool:
+        return all(sublayer.can_shard(self, ranks) for kind in self.pattern for sublayer in kind.sublayers)
 
 
 @dataclass(frozen=True)

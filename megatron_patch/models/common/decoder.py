@@ -26,7 +26,7 @@ from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.common.stack import DTYPES, stack_config, stack_spec
 from megatron_patch.models.common.tower import Frames, Tower
 from megatron_patch.runtime.groups import Groups
-from megatron_patch.runtime.layout import Layout
+from megatron_patch.runtime.layout import Layout, stage_ranges
 
 
 class Decoder(LanguageModule):
@@ -54,9 +54,10 @@ class Decoder(LanguageModule):
                 scatter_to_sequence_parallel=False,
                 tp_group=megatron.tp,
             ).to(groups.device, self.config.params_dtype)
+        held = stage_ranges(layout.stage_layers)[stage]
         self.decoder = TransformerBlock(
             self.config,
-            stack_spec(layout.stage_layers[stage], layout, final_norm=True, shape=shape, layer_class=DeepStackLayer),
+            stack_spec(shape, layout, final_norm=True, layer_class=DeepStackLayer, held=held),
             pre_process=self.pre_process,
             post_process=self.post_process,
             pg_collection=megatron,

@@ -1,12 +1,17 @@
 """The mapping rules that every transformer stack shares."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import torch
 
-from megatron_patch.checkpoint.mapping import Rows, Rule, gated, qkv, rename
-from megatron_patch.models.common.architecture import StackShape, TowerShape
+from megatron_patch.checkpoint.mapping import Rule, rename
+
+if TYPE_CHECKING:
+    from megatron_patch.models.common.architecture import StackShape, TowerShape
 
 HEAD = "lm_head.weight"
 
@@ -40,40 +45,12 @@ class LayerNames:
 
 
 def stack_rules(key: str, name: str, shape: StackShape, names: LayerNames) -> Iterator[Rule]:
-    for layer in range(shape.layers):
+    for layer, kind in enumerate(shape.layer_kinds):
         ours, theirs = f"{key}.layers.{layer}", f"{name}.{layer}"
         yield from norm_rules(f"{ours}.input_layernorm", f"{theirs}.{names.input_norm}", shape)
         yield from norm_rules(f"{ours}.pre_mlp_layernorm", f"{theirs}.{names.mlp_norm}", shape)
-        for suffix, columns in _weight_and_bias(shape.hidden, shape.qkv_bias):
-            sources = [f"{theirs}.{module}.{suffix}" for module in names.qkv]
-            target = f"{ours}.self_attention.linear_qkv.{suffix}"
-            rule = qkv(target, sources, shape.heads, shape.kv_heads, shape.head_dim, columns)
-            yield rename(target, sources[0], rule.shape) if names.grouped_qkv else rule
-        if shape.qk_norm:
-            width = shape.head_dim * (shape.heads if shape.qk_norm == "channels" else 1)
-            for norm, module in zip(("q_layernorm", "k_layernorm"), names.qk_norms, strict=True):
-                yield rename(f"{ours}.self_attention.{norm}.weight", f"{theirs}.{module}.weight", (width,))
-        size = (shape.hidden, shape.heads * shape.head_dim)
-        yield from linear_rules(
-            f"{ours}.self_attention.linear_proj",
-            f"{theirs}.{names.attention_output}",
-            size,
-            shape.attention_output_bias,
-        )
-        for suffix, columns in _weight_and_bias(shape.hidden, shape.bias):
-            sources = [f"{theirs}.{module}.{suffix}" for module in names.mlp_input]
-            target = f"{ours}.mlp.linear_fc1.{suffix}"
-            if shape.gated and len(sources) == 1:
-                halves = tuple(Rows(sources[0], n * shape.ffn, n * shape.padded_ffn, shape.ffn) for n in range(2))
-                yield Rule(target, (2 * shape.padded_ffn, *columns), {sources[0]: (2 * shape.ffn, *columns)}, halves)
-            elif shape.gated:
-                yield gated(target, sources[0], sources[1], (shape.ffn, *columns), shape.padded_ffn)
-            else:
-                yield rename(target, sources[0], (shape.ffn, *columns), (shape.padded_ffn, *columns))
-        size = (shape.hidden, shape.ffn)
-        yield from linear_rules(
-            f"{ours}.mlp.linear_fc2", f"{theirs}.{names.mlp_output}", size, shape.bias, shape.padded_ffn
-        )
+        yield from kind.attention.rules(shape, f"{ours}.self_attention", theirs, names)
+        yield from kind.mlp.rules(shape, f"{ours}.mlp", theirs, names)
 
 
 def linear_rules(key: str, name: str, size: tuple[int, int], bias: bool, padded_inputs: int = 0) -> Iterator[Rule]:
@@ -117,7 +94,3 @@ def module_rules(key: str, name: str, module: torch.nn.Module) -> Iterator[Rule]
     """For a plain torch module, which is whole on every rank. It may be on the meta device."""
     for suffix, parameter in module.named_parameters():
         yield rename(f"{key}.{suffix}", f"{name}.{suffix}", tuple(parameter.shape))
-
-
-def _weight_and_bias(inputs: int, bias: bool) -> list[tuple[str, tuple[int, ...]]]:
-    return [("weight", (inputs,)), ("bias", ())] if bias else [("weight", (inputs,))]

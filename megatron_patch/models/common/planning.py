@@ -2,14 +2,14 @@
 
 from megatron_patch.config.schema import Config, ParallelConfig
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.architecture import Architecture, DecoderShape
-from megatron_patch.runtime.layout import Layout
+from megatron_patch.models.common.architecture import Architecture
+from megatron_patch.runtime.layout import Layout, stage_ranges
 
 
 def plan_layout(config: Config, architecture: Architecture, device: str, ranks: int) -> Layout:
     parallel, decoder, tower = config.parallel, architecture.decoder, architecture.tower
-    if not _shards_evenly(decoder, parallel.tensor):
-        choices = [str(size) for size in range(1, decoder.heads + 1) if _shards_evenly(decoder, size)]
+    if not decoder.can_shard(parallel.tensor):
+        choices = [str(size) for size in range(1, decoder.heads + 1) if decoder.can_shard(size)]
         raise UserError(
             f"parallel.tensor={parallel.tensor} does not divide the decoder's {decoder.heads} attention heads, "
             f"{decoder.kv_heads} key-value heads and MLP width {decoder.ffn}. Use one of: {', '.join(choices)}."
@@ -44,13 +44,6 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
     )
 
 
-def _shards_evenly(decoder: DecoderShape, ranks: int) -> bool:
-    # With more ranks than key-value heads, Megatron lets several ranks share one.
-    groups_fit = decoder.kv_heads % ranks == 0 or ranks % decoder.kv_heads == 0
-    qkv_rows = (decoder.heads + 2 * decoder.kv_heads) * decoder.head_dim
-    return groups_fit and all(size % ranks == 0 for size in (decoder.heads, decoder.ffn, qkv_rows))
-
-
 def _stage_layers(parallel: ParallelConfig, architecture: Architecture) -> tuple[int, ...]:
     decoder, tower = architecture.decoder, architecture.tower
     stages = parallel.pipeline * parallel.virtual_pipeline
@@ -65,14 +58,14 @@ def _stage_layers(parallel: ParallelConfig, architecture: Architecture) -> tuple
             f"The decoder's {decoder.layers} layers do not divide over {stages} pipeline stages. "
             "Lower parallel.pipeline or parallel.virtual_pipeline."
         )
-    # Each further layer goes to the stage with the least work per token. The first also runs the tower and the last
-    # the head; the estimate takes half of the tokens to be visual and a quarter to be labelled.
-    work = [float(decoder.layer_weights)] * stages
-    work[0] += tower.layers * tower.layer_weights * tower.merge**2 / 2
-    work[-1] += decoder.vocab * decoder.hidden / 4
-    layers = [1] * stages
-    for _ in range(decoder.layers - stages):
-        lightest = work.index(min(work))
-        layers[lightest] += 1
-        work[lightest] += decoder.layer_weights
-    return tuple(layers)
+    # The first stage also runs the tower, and the last the head. The estimate takes half of the tokens to be visual
+    # and a quarter to be labelled.
+    other_work = [0.0] * stages
+    other_work[0] += sum(tower.layer_weights) * tower.merge**2 / 2
+    other_work[-1] += decoder.vocab * decoder.hidden / 4
+    counts = [1] * stages
+    for _ in range(decoder.layers - stages):  # each further layer goes to the stage with the least work per token
+        weights = [sum(decoder.layer_weights[layer] for layer in layers) for layers in stage_ranges(counts)]
+        work = [own + other for own, other in zip(weights, other_work, strict=True)]
+        counts[work.index(min(work))] += 1
+    return tuple(counts)

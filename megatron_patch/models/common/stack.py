@@ -71,8 +71,7 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         # An MLP returns its bias, and Megatron's checkpoint then recurses for ever through that parameter.
         "recompute_modules": ["core_attn"] if shape.bias else ["core_attn", "mlp"],
         "calculate_per_token_loss": True,
-        # Weight gradients go straight into Megatron's buffers. That takes Transformer Engine, Apex or the CPU shim.
-        "gradient_accumulation_fusion": _uses_transformer_engine(layout) or layers._grad_accum_fusion_available,
+        "gradient_accumulation_fusion": Backend(layout).fuses_gradients,
         # These go through torch.compile, which only pays on a GPU. Megatron's fused GELU is an approximation.
         "bias_activation_fusion": layout.device == "cuda" and shape.gated and shape.activation == "silu",
         "bias_dropout_fusion": layout.device == "cuda" and shape.bias,
@@ -80,43 +79,56 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
     return TransformerConfig(**(settings | overrides))
 
 
-def _uses_transformer_engine(layout: Layout) -> bool:
-    return layout.transformer_engine and transformer_engine.HAVE_TE
+class Backend:
+    """The one place that chooses between Megatron's torch classes and Transformer Engine's."""
 
+    def __init__(self, layout: Layout) -> None:
+        self.column_linear, self.row_linear, self.norm = ColumnParallelLinear, RowParallelLinear, build_norm
+        #: Whether weight gradients go straight into Megatron's buffers. Apex and the CPU shim can do that.
+        self.fuses_gradients = layers._grad_accum_fusion_available
+        if layout.transformer_engine and transformer_engine.HAVE_TE:
+            # Not those with a fused norm: tensor names would change, and LoRA would see the input before the norm.
+            self.column_linear = transformer_engine.TEColumnParallelLinear
+            self.row_linear = transformer_engine.TERowParallelLinear
+            self.fuses_gradients = True
 
-def linear_layers(layout: Layout) -> tuple[Any, Any]:
-    """(column, row). Transformer Engine's are those without a fused norm, so that tensor names stay the same."""
-    if _uses_transformer_engine(layout):
-        return transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear
-    return ColumnParallelLinear, RowParallelLinear
+    def attention(self, shape: StackShape) -> ModuleSpec:
+        qk_norm = {"head": self.norm, "channels": ChannelNorm, None: None}[shape.qk_norm]
+        submodules = SelfAttentionSubmodules(
+            linear_qkv=_with_bias(self.column_linear, shape.qkv_bias),
+            core_attention=CoreAttention,
+            linear_proj=_with_bias(self.row_linear, shape.attention_output_bias),
+            q_layernorm=qk_norm,
+            k_layernorm=qk_norm,
+        )
+        return ModuleSpec(SelfAttention, submodules=submodules)
+
+    def mlp(self) -> Callable[..., MLP]:
+        return functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(self.column_linear, self.row_linear))
 
 
 def stack_spec(
-    depth: int,
+    shape: StackShape,
     layout: Layout,
     *,
     final_norm: bool,
-    shape: StackShape | None = None,
     layer_class: type[TransformerLayer] = TransformerLayer,
+    held: range | None = None,
 ) -> TransformerBlockSubmodules:
-    """Without `shape`, attention has Megatron's usual biases and no QK norm."""
-    column, row = linear_layers(layout)
-    attention = SelfAttentionSubmodules(linear_qkv=column, core_attention=CoreAttention, linear_proj=row)
-    if shape is not None:
-        attention.linear_qkv = _with_bias(column, shape.qkv_bias)
-        attention.linear_proj = _with_bias(row, shape.attention_output_bias)
-        norms = {"head": build_norm, "channels": ChannelNorm, None: None}
-        attention.q_layernorm = attention.k_layernorm = norms[shape.qk_norm]
-    layer = TransformerLayerSubmodules(
-        input_layernorm=build_norm,
-        self_attention=ModuleSpec(SelfAttention, submodules=attention),
-        self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=build_norm,
-        mlp=functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row)),
-        mlp_bda=get_bias_dropout_add,
-    )
-    specs = [ModuleSpec(layer_class, submodules=layer)] * depth
-    return TransformerBlockSubmodules(layer_specs=specs, layer_norm=build_norm if final_norm else None)
+    """Of the whole stack, or of the layers that are `held` by one pipeline stage."""
+    backend, specs = Backend(layout), []
+    for layer in range(shape.layers) if held is None else held:
+        kind = shape.layer_kinds[layer]
+        submodules = TransformerLayerSubmodules(
+            input_layernorm=backend.norm,
+            self_attention=kind.attention.spec(shape, backend),
+            self_attn_bda=get_bias_dropout_add,
+            pre_mlp_layernorm=backend.norm,
+            mlp=kind.mlp.spec(shape, backend),
+            mlp_bda=get_bias_dropout_add,
+        )
+        specs.append(ModuleSpec(layer_class, submodules=submodules))
+    return TransformerBlockSubmodules(layer_specs=specs, layer_norm=backend.norm if final_norm else None)
 
 
 def _with_bias(linear: Any, bias: bool) -> Callable[..., Any]:

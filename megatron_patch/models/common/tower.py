@@ -13,11 +13,13 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region a
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as sum_over
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_patch.models.common.architecture import TowerShape
 from megatron_patch.models.common.attention import AttentionPlan, to_device
-from megatron_patch.models.common.stack import build_norm, linear_layers, stack_config
+from megatron_patch.models.common.stack import Backend, stack_config, stack_spec
 from megatron_patch.runtime.groups import Groups
 
 
@@ -57,6 +59,11 @@ class Tower(MegatronModule, ABC):
 
         It may be several times as wide. The decoder's first layers then each add a further part to their output.
         """
+
+    def build_blocks(self, final_norm: bool = False, layer_class: type = TransformerLayer) -> TransformerBlock:
+        """What `transform` expects as `self.blocks`."""
+        spec = stack_spec(self.shape, self.groups.layout, final_norm=final_norm, layer_class=layer_class)
+        return TransformerBlock(self.config, spec, pg_collection=self.pg_collection)
 
     def by_square(self, table: Tensor, side: int) -> Tensor:
         """[side * side, hidden], row by row -> in the order in which patches arrive"""
@@ -187,8 +194,9 @@ class Merger(MegatronModule):
         super().__init__(stack_config(sizes, groups.layout, ffn_hidden_size=inner, **parallel))
         self.tp_group, self.width = tp_group, shape.merged_hidden
         self.norm_width = self.width if norm_squares else shape.hidden
-        self.norm = build_norm(self.config, self.norm_width, shape.norm_eps)
-        linears = MLPSubmodules(*linear_layers(groups.layout))
+        backend = Backend(groups.layout)
+        self.norm = backend.norm(self.config, self.norm_width, shape.norm_eps)
+        linears = MLPSubmodules(backend.column_linear, backend.row_linear)
         self.mlp = MLP(self.config, linears, input_size=self.width, ffn_hidden_size=inner, tp_group=tp_group)
 
     def forward(self, patches: Tensor) -> Tensor:

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
-from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_patch.models.common.attention import AttentionPlan, Segments
-from megatron_patch.models.common.stack import stack_spec
 from megatron_patch.models.common.tower import Frames, Merger, PatchEmbedding, Tower
 from megatron_patch.models.internvl.config import InternViTShape
 from megatron_patch.runtime.groups import Groups
@@ -71,8 +69,7 @@ class InternViT(Tower):
         self.class_token = torch.nn.Parameter(torch.empty(1, shape.hidden, dtype=dtype))
         self.positions = torch.nn.Parameter(torch.empty(1, (1 + shape.side**2) * shape.hidden, dtype=dtype))
         self.patch_embedding = PatchEmbedding(shape, mean, std, dtype, bias=True)
-        spec = stack_spec(shape.layers, groups.layout, final_norm=False, shape=shape, layer_class=InternLayer)
-        self.blocks = TransformerBlock(self.config, spec, pg_collection=self.pg_collection)
+        self.blocks = self.build_blocks(layer_class=InternLayer)
         self.projector = Merger(shape.projector, groups, self.tp_group, norm_squares=True)
 
     def encode(self, media: list[Frames]) -> Tensor:

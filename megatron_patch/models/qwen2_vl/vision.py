@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from megatron_patch.models.common.architecture import TowerShape
 from megatron_patch.models.common.attention import AttentionPlan, Rotary, Segments, to_device
-from megatron_patch.models.common.stack import stack_spec
 from megatron_patch.models.common.tower import Frames, Merger, PatchEmbedding, Tower
 from megatron_patch.runtime.groups import Groups
 
@@ -43,8 +41,7 @@ class QwenTower(Tower):
     ) -> None:
         super().__init__(shape, groups)
         self.patch_embedding = PatchEmbedding(shape, mean, std, self.config.params_dtype, patch_bias)
-        spec = stack_spec(shape.layers, groups.layout, final_norm=False)
-        self.blocks = TransformerBlock(self.config, spec, pg_collection=self.pg_collection)
+        self.blocks = self.build_blocks()
         self.projector = Merger(shape, groups, self.tp_group)
         half = shape.head_dim // 2  # rows turn one half of the frequencies, columns the other
         exponents = torch.arange(0, half, 2, dtype=torch.float32) / half

@@ -4,13 +4,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 import torch
-from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.attention import AttentionPlan, Segments
 from megatron_patch.models.common.decoder import VisionLanguageModel
-from megatron_patch.models.common.stack import stack_spec
 from megatron_patch.models.common.tower import Frames, PatchEmbedding, Tower
 from megatron_patch.models.smolvlm.config import SiglipShape
 from megatron_patch.runtime.groups import Groups
@@ -27,8 +25,7 @@ class Siglip(Tower):
         self.smallest_grid = (shape.side, shape.side)
         self.positions = torch.nn.Parameter(torch.empty(shape.side**2, shape.hidden, dtype=dtype))
         self.patch_embedding = PatchEmbedding(shape, mean, std, dtype, bias=True)
-        spec = stack_spec(shape.layers, groups.layout, final_norm=True, shape=shape)
-        self.blocks = TransformerBlock(self.config, spec, pg_collection=self.pg_collection)
+        self.blocks = self.build_blocks(final_norm=True)
         # Whole on every tensor-parallel rank: it is under 1% of the tower's work.
         linear = torch.nn.Linear(shape.merged_hidden, shape.out_hidden, bias=False, dtype=dtype)
         self.projector = torch.nn.Sequential(OrderedDict(linear=linear))

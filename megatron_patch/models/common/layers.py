@@ -1,0 +1,121 @@
+"""The kinds of layer that a stack is made of, each with its Megatron spec, its mapping rules and its costs.
+
+Nothing here imports Megatron, so that a model can be planned and mapped without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from megatron_patch.checkpoint.mapping import Rows, Rule, gated, qkv, rename
+from megatron_patch.models.common.mapping import LayerNames, linear_rules
+
+if TYPE_CHECKING:
+    from megatron_patch.models.common.architecture import StackShape
+    from megatron_patch.models.common.stack import Backend
+
+
+class Sublayer(Protocol):
+    """What follows one of a layer's two norms. It must be hashable, and `shape` is that of its stack."""
+
+    def spec(self, shape: StackShape, backend: Backend) -> Any:
+        """What Megatron builds in the layer's `self_attention` or `mlp` slot."""
+
+    def rules(self, shape: StackShape, key: str, layer: str, names: LayerNames) -> Iterator[Rule]:
+        """`key` is the slot's name in Megatron, and `layer` the whole layer's in transformers."""
+
+    def weights(self, shape: StackShape) -> int:
+        """The matrix entries that each token meets."""
+
+    def pair_flops(self, shape: StackShape) -> int:
+        """The forward work for each pair of tokens of which one attends to the other."""
+
+    def saved_values(self, shape: StackShape, selective_recompute: bool) -> int:
+        """The activations that each token keeps for the backward pass, over all tensor-parallel ranks."""
+
+    def can_shard(self, shape: StackShape, ranks: int) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Attention(Sublayer):
+    def spec(self, shape: StackShape, backend: Backend) -> Any:
+        return backend.attention(shape)
+
+    def rules(self, shape: StackShape, key: str, layer: str, names: LayerNames) -> Iterator[Rule]:
+        for suffix, columns in _weight_and_bias(shape.hidden, shape.qkv_bias):
+            sources = [f"{layer}.{module}.{suffix}" for module in names.qkv]
+            rule = qkv(f"{key}.linear_qkv.{suffix}", sources, shape.heads, shape.kv_heads, shape.head_dim, columns)
+            yield rename(rule.key, sources[0], rule.shape) if names.grouped_qkv else rule
+        all_heads = shape.heads * shape.head_dim
+        if shape.qk_norm:
+            width = all_heads if shape.qk_norm == "channels" else shape.head_dim
+            for norm, module in zip(("q_layernorm", "k_layernorm"), names.qk_norms, strict=True):
+                yield rename(f"{key}.{norm}.weight", f"{layer}.{module}.weight", (width,))
+        output = f"{layer}.{names.attention_output}"
+        yield from linear_rules(f"{key}.linear_proj", output, (shape.hidden, all_heads), shape.attention_output_bias)
+
+    def weights(self, shape: StackShape) -> int:
+        return 2 * (shape.heads + shape.kv_heads) * shape.head_dim * shape.hidden
+
+    def pair_flops(self, shape: StackShape) -> int:
+        return 4 * shape.heads * shape.head_dim
+
+    def saved_values(self, shape: StackShape, selective_recompute: bool) -> int:
+        return 3 * (shape.heads + shape.kv_heads) * shape.head_dim
+
+    def can_shard(self, shape: StackShape, ranks: int) -> bool:
+        # With more ranks than key-value heads, Megatron lets several ranks share one.
+        groups_fit = shape.kv_heads % ranks == 0 or ranks % shape.kv_heads == 0
+        qkv_rows = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        return groups_fit and shape.heads % ranks == 0 and qkv_rows % ranks == 0
+
+
+@dataclass(frozen=True)
+class DenseMLP(Sublayer):
+    def spec(self, shape: StackShape, backend: Backend) -> Any:
+        return backend.mlp()
+
+    def rules(self, shape: StackShape, key: str, layer: str, names: LayerNames) -> Iterator[Rule]:
+        ffn, padded = shape.ffn, shape.padded_ffn
+        for suffix, columns in _weight_and_bias(shape.hidden, shape.bias):
+            sources = [f"{layer}.{module}.{suffix}" for module in names.mlp_input]
+            target = f"{key}.linear_fc1.{suffix}"
+            if not shape.gated:
+                yield rename(target, sources[0], (ffn, *columns), (padded, *columns))
+            elif len(sources) == 2:
+                yield gated(target, sources[0], sources[1], (ffn, *columns), padded)
+            else:
+                halves = (Rows(sources[0], 0, 0, ffn), Rows(sources[0], ffn, padded, ffn))
+                yield Rule(target, (2 * padded, *columns), {sources[0]: (2 * ffn, *columns)}, halves)
+        output = f"{layer}.{names.mlp_output}"
+        yield from linear_rules(f"{key}.linear_fc2", output, (shape.hidden, ffn), shape.bias, padded)
+
+    def weights(self, shape: StackShape) -> int:
+        return (3 if shape.gated else 2) * shape.ffn * shape.hidden
+
+    def pair_flops(self, shape: StackShape) -> int:
+        return 0
+
+    def saved_values(self, shape: StackShape, selective_recompute: bool) -> int:
+        if selective_recompute and not shape.bias:  # see `recompute_modules` in `stack_config`
+            return 0
+        return (5 if shape.gated else 2) * shape.ffn
+
+    def can_shard(self, shape: StackShape, ranks: int) -> bool:
+        return shape.ffn % ranks == 0
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    attention: Sublayer = Attention()
+    mlp: Sublayer = DenseMLP()
+
+    @property
+    def sublayers(self) -> tuple[Sublayer, Sublayer]:
+        return self.attention, self.mlp
+
+
+def _weight_and_bias(inputs: int, bias: bool) -> list[tuple[str, tuple[int, ...]]]:
+    return [("weight", (inputs,)), ("bias", ())] if bias else [("weight", (inputs,))]
