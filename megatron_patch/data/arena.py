@@ -9,9 +9,12 @@ import os
 import weakref
 from collections import deque
 from pickle import PickleBuffer
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 CAPACITY = 2**30
 
@@ -20,11 +23,13 @@ type Block = tuple[int, int]  #: offset and length in bytes
 _of_worker: dict[int, "Arena"] = {}  # by process id, since a worker's own children must not use it
 
 
-def result_bytes(*shape: int) -> torch.Tensor:
+def result_bytes(*shape: int) -> "torch.Tensor":
     """An unfilled uint8 tensor for the result of the running job, which must not keep it.
 
     It is ordinary memory outside a worker, or when the parent still holds so many results that the arena is full.
     """
+    import torch  # the workers that make shards do without it
+
     arena = _of_worker.get(os.getpid())
     array = arena.allocate(math.prod(shape)) if arena else None
     return torch.from_numpy(np.empty(shape, np.uint8) if array is None else array.reshape(shape))
@@ -33,8 +38,8 @@ def result_bytes(*shape: int) -> torch.Tensor:
 class Arena:
     """Made before the fork. The worker fills a block and lends it; the parent returns it once nothing refers to it."""
 
-    def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, CAPACITY)
+    def __init__(self, in_use: bool) -> None:
+        self._memory = mmap.mmap(-1, CAPACITY if in_use else mmap.PAGESIZE)
         self._address = self._view((0, 1)).ctypes.data
         self._lent: set[Block] = set()
         self._of_job: set[Block] = set()

@@ -132,13 +132,6 @@ class Record:
     phrasing: Phrasing | None = None
     absent: tuple[str, ...] = ()  #: names of things that are known not to be in the image
 
-    @property
-    def format_version(self) -> int:
-        """The oldest shard format that can hold it."""
-        plain = all(t.reasoning is None and all(isinstance(p, str | Slot) for p in t.parts) for t in self.turns)
-        whole_videos = all(video.clip is None for video in self.videos)
-        return 1 if plain and whole_videos and self.settings == Settings() and self.kind != "regions" else 2
-
     def to_json(self) -> dict[str, Any]:
         return asdict(self, dict_factory=_without_unset)
 
@@ -162,7 +155,7 @@ class Record:
         )
 
 
-# Format 1 writes these even when they are unset. Later fields are left out then, so that format 1 stays as it is.
+# These are written even when they are unset, and the others are not. Fingerprints hash the JSON, so that must stay.
 _ALWAYS_STORED = {"turns", "parts", "images", "videos", "answers", "answer_weights", "fps"}
 _PART_BY_FIELD = {"modality": Slot, "text": Reference, "xyxy": Box, "xy": Point}
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.annotations import is_annotation_file
-from megatron_patch.data.shards.format import read_marker
-from megatron_patch.data.shards.media_list import MEDIA_LIST, changed_in_list, changed_in_rows
+from megatron_patch.data.shards.format import MEDIA_LIST, read_marker
+from megatron_patch.data.shards.media_list import changed_in_list, changed_in_rows
 from megatron_patch.data.shards.report import is_failed_run
 from megatron_patch.data.shards.samples import SampleMaker
 from megatron_patch.data.shards.write import write_dataset, written_paths
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.errors import UserError
+from megatron_patch.files import staging_path
 
 #: What the shards were made from, as JSON. `path` is as it was typed, and `identity` is the digests of the annotations
 #: followed by the validation fraction. Early releases stored no more. `file` is the absolute path, and `content`
@@ -36,7 +36,7 @@ def run_dataset(
     source, place = Path(config.path), shards.resolve()
     stamp = {"path": config.path, "file": str(_absolute(source)), "identity": _identity(source, config)}
     is_first = not resuming and _is_vacant(place)
-    fresh = place if is_first else place.with_name(f".{place.name}.partial-{os.getpid()}")
+    fresh = place if is_first else staging_path(place)
     splits_by_row = bool(resuming and before and "content" not in before)  # as the release that began the run did
     try:
         report = write_dataset(
@@ -48,7 +48,8 @@ def run_dataset(
             keeps_rejections=is_first,
         )
         stamp["content"] = _content(fresh)
-        if resuming and before and before.get("content", stamp["content"]) != stamp["content"]:
+        same_samples = (None, stamp["content"], _content(fresh, format_version=1))  # which earlier releases wrote
+        if resuming and before and before.get("content") not in same_samples:
             raise UserError(_OTHER_DATA.format(f"{shards} is gone, and the media of {source} are not as they were"))
         if not is_first:
             shutil.rmtree(place, ignore_errors=True)  # `current_shards` found nothing in it that the run did not write
@@ -136,9 +137,10 @@ def _identity(source: Path, config: DataConfig) -> list[str | float]:
     return [*map(_digest, dict.fromkeys([source, *listed])), config.val_fraction]
 
 
-def _content(shards: Path) -> str:
+def _content(shards: Path, **instead: int) -> str:
     """The marker's checksums cover every sample."""
-    return hashlib.sha256(json.dumps(read_marker(shards)).encode()).hexdigest()
+    marker = read_marker(shards) or {}
+    return hashlib.sha256(json.dumps(marker | instead).encode()).hexdigest()
 
 
 def _digest(path: Path) -> str:

@@ -1,7 +1,8 @@
 """Runs the methods of one object in forked processes.
 
 Unlike the workers of a torch DataLoader, these take any job in any order, need no room in /dev/shm, and ignore the
-signals that ask a run to save and stop.
+signals that ask a run to save and stop. Unlike the standard pools, which share one pipe for results, they do not wait
+for ever when a worker is killed halfway through writing one. Sharding uses them too, so torch is not imported here.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import pickle
 import queue
 import signal
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -21,8 +23,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
-
 from megatron_patch.data.arena import Arena, Block
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.process import STOP_SIGNALS, keep_freed_memory
@@ -32,26 +32,34 @@ _DYING_SECONDS = 10
 _LONGEST_WAIT = 2e6  # seconds; `poll` counts milliseconds in 32 bits
 
 
+class WorkerDied(UserError):
+    pass
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Workers:
     """With a count of 0, a job runs in this process when its result is asked for.
 
     A job that takes longer than `timeout_seconds` in its worker fails, and so do all others from then on.
+    Workers whose results hold no pixels can do without an `arena`, which takes much address space.
     """
 
-    def __init__(self, target: object, count: int, timeout_seconds: float | None = None) -> None:
+    def __init__(self, target: object, count: int, timeout_seconds: float | None = None, arena: bool = True) -> None:
         self.count = count
         self._target = target
-        self._pool = _Pool()
-        self._threads = ThreadPoolExecutor(max(count, 1), thread_name_prefix="loader")
-        self.close = weakref.finalize(self, _stop, os.getpid(), self._pool, self._threads)
+        self._pool = _Pool(count)
+        self.close = weakref.finalize(self, self._pool.stop, os.getpid())
         for _ in range(count):
-            self._pool.add(_Process(target, timeout_seconds))
+            self._pool.add(_Process(target, timeout_seconds, Arena(arena)))
 
     def submit(self, method: str, *arguments: object) -> Callable[[], Any]:
         """Starts `target.method(*arguments)`. Call the result once, to wait for its value."""
         if self.count == 0:
             return partial(getattr(self._target, method), *arguments)
-        return self._threads.submit(self._pool.call, method, arguments).result
+        return self._pool.threads.submit(self._pool.call, method, arguments).result
 
 
 def run_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:
@@ -86,10 +94,10 @@ def keep_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:
 
 
 class _Process:
-    def __init__(self, target: object, timeout_seconds: float | None) -> None:
+    def __init__(self, target: object, timeout_seconds: float | None, arena: Arena) -> None:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(timeout_seconds and min(timeout_seconds, _LONGEST_WAIT))
-        self._arena = Arena()
+        self._arena = arena
         parent = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the child has set them to be ignored
         try:
@@ -102,19 +110,8 @@ class _Process:
         theirs.close()
 
     def call(self, method: str, arguments: tuple[object, ...]) -> Any:
-        try:
-            _send(self.socket, (method, arguments, self._arena.take_dropped()))
-            reply, blocks = _receive(self.socket)
-        except TimeoutError:
-            raise _Stalled(
-                f"Loader worker {self.pid} did not answer for {self.socket.gettimeout():g} seconds, and was ended. "
-                "Check that the data's storage responds. If a batch can take that long, raise runtime.timeout_minutes."
-            ) from None
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise UserError(
-                f"Loader worker {self.pid} died, most likely for lack of memory or in a media decoder. "
-                "Lower data.workers, or set data.workers=0 to see the failure itself."
-            ) from None
+        _send(self.socket, (method, arguments, self._arena.take_dropped()))
+        reply, blocks = _receive(self.socket)
         result, error = pickle.loads(reply, buffers=[self._arena.borrow(block) for block in blocks])
         if error is not None:
             raise error
@@ -134,52 +131,60 @@ class _Process:
         self.socket.close()
 
 
-class _Stalled(UserError):
-    pass
-
-
 class _Pool:
-    def __init__(self) -> None:
-        self.processes: list[_Process] = []
+    """A thread for each process hands it a job and waits for the result."""
+
+    def __init__(self, count: int) -> None:
+        self.threads = ThreadPoolExecutor(max(count, 1), thread_name_prefix="loader")
+        self._processes: list[_Process] = []
         self._idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
         self._stall: str | None = None
 
     def add(self, process: _Process) -> None:
-        self.processes.append(process)
+        self._processes.append(process)
         self._idle.put(process)
 
     def call(self, method: str, arguments: tuple[object, ...]) -> Any:
         process = self._idle.get()
         try:
             return process.call(method, arguments)
-        except UserError as error:
-            if isinstance(error, _Stalled) and self._stall is None:
-                self._stall = str(error)
-                self.kill()
-            raise UserError(self._stall or str(error)) from None
+        except TimeoutError:
+            self._stall = self._stall or (
+                f"Loader worker {process.pid} did not answer for {process.socket.gettimeout():g} seconds, and was "
+                "ended. Check that the data's storage responds. If a batch can take that long, raise "
+                "runtime.timeout_minutes."
+            )
+            self._kill()
+            raise UserError(self._stall) from None
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise WorkerDied(
+                self._stall
+                or f"Loader worker {process.pid} died, most likely for lack of memory or in a media decoder. "
+                "Lower data.workers, or set data.workers=0 to see the failure itself."
+            ) from None
         finally:
             self._idle.put(process)
 
-    def kill(self) -> None:
-        for process in self.processes:
+    def stop(self, owner: int) -> None:
+        if os.getpid() != owner:  # a forked copy
+            return
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        self._kill()
+        deadline = time.monotonic() + _DYING_SECONDS
+        for process in self._processes:
+            process.reap(deadline)
+
+    def _kill(self) -> None:
+        for process in self._processes:
             process.kill()
-
-
-def _stop(owner: int, pool: _Pool, threads: ThreadPoolExecutor) -> None:
-    if os.getpid() != owner:  # a forked copy
-        return
-    threads.shutdown(wait=False, cancel_futures=True)
-    pool.kill()
-    deadline = time.monotonic() + _DYING_SECONDS
-    for process in pool.processes:
-        process.reap(deadline)
 
 
 def _serve(target: object, connection: socket.socket, arena: Arena, parent: int) -> NoReturn:
     try:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        torch.set_num_threads(1)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
         keep_freed_memory(_KEPT_BYTES)
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         while True:
@@ -188,6 +193,8 @@ def _serve(target: object, connection: socket.socket, arena: Arena, parent: int)
             reply: tuple[object, Exception | None]
             try:
                 reply = getattr(target, method)(*arguments), None
+            except MemoryError:
+                raise  # the parent reports the worker's death
             except UserError as error:
                 reply = None, UserError(str(error))
             except Exception:
@@ -205,9 +212,11 @@ def _exit_with(parent: int) -> None:
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         # An array offers its memory to the pickler as it is, and a tensor does not.
-        return (torch.from_numpy, (value.numpy(),)) if isinstance(value, torch.Tensor) else NotImplemented
+        if type(value).__name__ == "Tensor":
+            return sys.modules["torch"].from_numpy, (value.numpy(),)
+        return NotImplemented
 
 
 def _pack(reply: object, arena: Arena) -> tuple[bytes, list[Block]]:

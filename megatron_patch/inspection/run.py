@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.shards.pool import available_cores
+from megatron_patch.data.workers import available_cores
 from megatron_patch.files import write_text, writing
 from megatron_patch.inference.guarding import Inputs
 from megatron_patch.inference.outputs import free_file

@@ -9,7 +9,7 @@ from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.masks import checked_rle, decode_mask, encode_mask
 from megatron_patch.data.record import Box, ImageEntry, Mask, Point, Record, Reference, Region, Settings, Turn
 from megatron_patch.data.shards.format import read_marker
-from tests.data.shards.sharding import GOOD_ROW, add_pictures, read_samples, shard_files, write_rows
+from tests.data.shards.sharding import add_pictures, read_samples, shard_files, write_rows
 
 FORMAT_1 = (
     b'{"id":"2","source":"rows.jsonl","row":1,"kind":"chat","turns":[{"role":"user","parts":[{"modality":"image"},'
@@ -20,19 +20,17 @@ FORMAT_1 = (
 )
 
 
-def test_format_1_is_still_written_byte_for_byte_and_read_whole(tmp_path):
+def test_a_plain_record_is_written_as_in_format_1_and_read_whole(tmp_path):
     add_pictures(tmp_path)
     row = {"id": 2, "image": "a.png", "video": ["b.png"], "query": "Who?", "response": "Me."}
     out, _ = shard_files(tmp_path, write_rows(tmp_path / "rows.jsonl", [row]))
     assert read_samples(out)[0]["json"] == FORMAT_1
-    assert read_marker(out) == {"format_version": 1, "samples": {"train": 1, "val": 0}}
+    assert read_marker(out)["format_version"] == 2
     _, record = open_dataset(out, "train").record(0)
     assert json.loads(json.dumps(record.to_json())) == json.loads(FORMAT_1)
-    out, _ = shard_files(tmp_path, write_rows(tmp_path / "rows.jsonl", [row | {"reasoning_content": "Hm."}, GOOD_ROW]))
-    assert read_marker(out)["format_version"] == 2
 
 
-def test_each_new_field_survives_storage_and_needs_format_2():
+def test_each_new_field_survives_storage():
     old = Record.from_json(json.loads(FORMAT_1))
     masks = (None, Mask(rle="0"), Mask(polygons=((0, 0, 3, 0, 3, 3),)))
     regions = tuple(Region("1", (0, 0, 1, 1), ("a",), mask, "mug", "handle", crowd=True) for mask in masks)
@@ -45,7 +43,6 @@ def test_each_new_field_survives_storage_and_needs_format_2():
     ):
         record = replace(old, **changes)
         assert Record.from_json(json.loads(json.dumps(record.to_json()))) == record
-        assert record.format_version == 2
 
 
 @pytest.mark.parametrize("seed", range(10))

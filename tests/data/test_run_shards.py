@@ -7,7 +7,8 @@ import pytest
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.run_shards import current_shards, run_dataset
-from megatron_patch.data.shards.media_list import MEDIA_LIST
+from megatron_patch.data.shards import format as shard_format
+from megatron_patch.data.shards.format import MEDIA_LIST
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
 from tests.data.samples import exchange, picture
@@ -144,3 +145,13 @@ def test_an_early_run_keeps_its_split_when_its_shards_are_made_again(run):
     held_out = open_dataset(run.start(True, val_fraction=0.2), "val")
     assert [held_out.record(index)[1].row for index in range(len(held_out))] == [2]
     assert run.resumes_untouched(val_fraction=0.2)
+
+
+def test_lost_shards_of_format_1_are_made_again_for_a_resume(run, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(shard_format, "FORMAT_VERSION", 1)
+        run.start(False)
+    fingerprint = open_dataset(run.shards, "train").fingerprint()
+    shutil.rmtree(run.shards)
+    assert open_dataset(run.start(True), "train").fingerprint() == fingerprint
+    assert run.resumes_untouched()

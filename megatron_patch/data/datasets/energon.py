@@ -9,10 +9,9 @@ from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_fiel
 from megatron_patch.data.datasets.storage import as_mapping, expand_braces, read_description, require_known_keys
 from megatron_patch.data.datasets.tar_files import Shard, Stored, TarFiles
 from megatron_patch.data.energon.internals import EPath, ShardInfo
-from megatron_patch.data.shards.format import MARKER_NAME, listed_parts, read_marker
+from megatron_patch.data.shards.format import MARKER_NAME, META, listed_parts, read_marker
 from megatron_patch.errors import UserError
 
-META = ".nv-meta"
 _CLASS_KEYS = ("__module__", "__class__")
 _DATASET_KEYS = (*_CLASS_KEYS, "sample_type", "field_map", "subflavors", "subflavor", "part_filter")
 _KNOWN_PACKAGES = ("megatron.energon", "megatron_patch.data")

@@ -22,15 +22,14 @@ import filelock
 from rich.console import Console
 
 from megatron_patch.data.annotations import COMPRESSED_TARS
-from megatron_patch.data.datasets.energon import META, is_energon_dataset
+from megatron_patch.data.datasets.energon import is_energon_dataset
 from megatron_patch.data.datasets.foreign import suffix_of
 from megatron_patch.data.datasets.sample_types import read_by_suffix
 from megatron_patch.data.datasets.storage import expand_braces, resolve
 from megatron_patch.data.datasets.tar_files import Shard, Stored
 from megatron_patch.data.energon.internals import EPath, skip_meta_re, split_name_re
-from megatron_patch.data.shards.format import SPLITS
-from megatron_patch.data.shards.pool import available_cores
-from megatron_patch.data.workers import Workers
+from megatron_patch.data.shards.format import META, SPLITS
+from megatron_patch.data.workers import Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_bytes
 
@@ -154,7 +153,7 @@ def index_tars(tars: Sequence[EPath], workers: int) -> tuple[list[TarIndex], int
     found = [indexer.find(number) for number in range(len(tars))]
     missing = [number for number, index in enumerate(found) if index is None]
     console = Console(stderr=True, highlight=False)
-    with closing(Workers(indexer, min(workers, len(missing)) if len(missing) > 1 else 0)) as pool:
+    with closing(Workers(indexer, min(workers, len(missing)) if len(missing) > 1 else 0, arena=False)) as pool:
         # The first round passes over the tars that another process is busy with.
         results = [pool.submit("make", number, False) for number in missing]
         for done, (number, result) in enumerate(zip(missing, results, strict=True), 1):

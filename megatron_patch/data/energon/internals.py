@@ -1,5 +1,7 @@
 """Everything that we use of Energon beyond what its top-level package exports. It is why Energon is pinned."""
 
+# ruff: noqa: F401 (the rest of the package imports them from here)
+
 import copy
 import struct
 import tarfile
@@ -17,31 +19,6 @@ from megatron.energon.flavors.webdataset.itar_reader import ITarReader, ShardInf
 from megatron.energon.flavors.webdataset.prepare import IndexSample, IndexSamplePart
 from megatron.energon.flavors.webdataset.structs import DatasetSubset, ShardInfo
 from megatron.energon.metadataset.metadataset_v2 import Subset
-
-__all__ = [
-    "READ_ERRORS",
-    "DatasetSubset",
-    "EPath",
-    "ErrorHandler",
-    "FieldAccessError",
-    "ITarReader",
-    "IndexSample",
-    "IndexSamplePart",
-    "RawSample",
-    "ShardInfo",
-    "SqliteIndexWriter",
-    "Subset",
-    "TarIndexReader",
-    "TarIndexWriter",
-    "TarReader",
-    "handling_errors",
-    "index_in_split",
-    "skip_meta_re",
-    "split_name_re",
-    "typed_loader",
-    "undecoded",
-    "wrap_readers",
-]
 
 #: Each file's bytes by what follows the key's dot, beside `__key__`, `__shard__`, `__restore_key__` and `__sources__`.
 type RawSample = dict[str, Any]

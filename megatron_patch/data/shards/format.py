@@ -1,4 +1,8 @@
-"""The format of our shards: the marker that names its version, and the checksums beside each tar."""
+"""The format of our shards: the marker that names its version, and the checksums beside each tar.
+
+A `.crc` file has two little-endian CRC-32s for each sample, since records are read without their media. The first is
+of its JSON. The second is of a text with a line for each other member, sorted by name, as in `image0.jpg 0a1b2c3d`.
+"""
 
 import json
 import struct
@@ -10,12 +14,13 @@ from typing import Any
 
 from megatron_patch.errors import UserError
 
-FORMAT_VERSION = 2  #: the newest; a dataset gets the oldest that can hold it
+FORMAT_VERSION = 2  #: what is written; format 1 is a subset of it
 MARKER_NAME = "megatron_patch.json"
+META = ".nv-meta"  #: Energon's folder
+MEDIA_LIST = "media_files.jsonl"  #: in a run's own shards: the files that their media came from
 RECORD_MEMBER = "json"  #: a sample is KEY.json, and KEY.<member> for each member that the record names
 SPLITS = ("train", "val", "test")
 CHECKSUM_SUFFIX = ".crc"  #: beside the tar, which stays as any WebDataset reader expects it
-#: One for each sample, in order. Records are read without their media, so each has a checksum of its own.
 CHECKSUMS = struct.Struct("<II")
 
 
@@ -51,22 +56,17 @@ def listed_parts(marker: Mapping[str, Any], split: str, samples: int) -> list[Pa
     """Empty if the split is one dataset. Raises ValueError unless they account for its samples."""
     parts = [Part(**entry) for entry in marker.get("parts", {}).get(split, ())]
     numbers = [number for part in parts for number in (part.samples, part.repeats)]
-    if parts and (any(type(n) is not int or n < 1 for n in numbers) or sum(p.samples for p in parts) != samples):
+    are_counts = all(type(number) is int and number >= 1 for number in numbers)
+    if parts and not (are_counts and sum(part.samples for part in parts) == samples):
         raise ValueError(f"the parts in {MARKER_NAME} do not add up to the {samples} samples of the split")
     return parts
 
 
 def write_marker(
-    root: Path,
-    version: int,
-    samples: Mapping[str, int],
-    parts: Mapping[str, Sequence[Part]],
-    checksums: Mapping[str, int],
+    root: Path, samples: Mapping[str, int], parts: Mapping[str, Sequence[Part]], checksums: Mapping[str, int]
 ) -> None:
-    """`version` is what the records need."""
-    repeated = any(part.repeats > 1 for listed in parts.values() for part in listed)
     marker: dict[str, Any] = {
-        "format_version": max(version, 2 if repeated else 1),
+        "format_version": FORMAT_VERSION,
         "samples": {split: count for split, count in samples.items() if count or split != "test"},
         "checksums": checksums,
     }

@@ -5,24 +5,16 @@ import itertools
 import json
 import os
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
 
-from megatron_patch.data.shards.format import SPLITS
+from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS
 from megatron_patch.data.shards.samples import SampleMaker, Task, digest_of, digest_of_frames
 from megatron_patch.data.shards.tars import MediaFile
 from megatron_patch.data.sources.media_files import frames_in
 from megatron_patch.data.sources.row import RowError, Source
 from megatron_patch.errors import UserError
-
-MEDIA_LIST = "media_files.jsonl"
-
-
-def list_media(files: Iterable[tuple[MediaFile, bytes]], listing: TextIO) -> None:
-    """`files` come with their digests."""
-    listing.writelines(json.dumps([*file, digest.hex()]) + "\n" for file, digest in files)
 
 
 def changed_in_list(shards: Path, was_in: Path, is_in: Path) -> Path | None:

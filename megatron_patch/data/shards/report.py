@@ -107,8 +107,5 @@ def show_progress(report: ShardReport, enabled: bool) -> Iterator[Callable[[floa
         else:
             console.print(f"{text} ({done:.0%})", highlight=False)
 
-    if console.is_terminal:
-        with bar:
-            yield update
-    else:
+    with bar:
         yield update

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,7 +47,6 @@ class Outcome:
     changes: Mapping[str, int] = field(default_factory=dict)  #: counts of what was clipped, turned or left out
     regions: int = 0
     split: str | None = None  #: if the row names one
-    format_version: int = 1
     digests: Sequence[bytes] = ()  #: of its media
     files: Sequence[tuple[MediaFile, bytes]] = ()  #: that its media came from, with their digests
 
@@ -98,15 +98,14 @@ class SampleMaker:
             row_id = take_id(row)
             origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
             drafts = self._drafts(task.row, row, changes)
-            records, samples = [], []
+            samples = []
             for index, draft in enumerate(drafts):
                 media = _Media()
                 record = self._record(draft, origin, finder, media, changes)
                 if any(kept.container and video.fps for kept, video in zip(record.videos, draft.videos, strict=True)):
                     row.unused.add("fps")
                 region_task = record.task and (self._region_task or record.task)
-                records.append(replace(record, settings=task.row.settings or Settings(), task=region_task))
-                stored = _stored(records[-1])
+                stored = _stored(replace(record, settings=task.row.settings or Settings(), task=region_task))
                 sums = CHECKSUMS.pack(zlib.crc32(stored), media_checksum(media.crcs))
                 samples.append(tar_sample(_key(task, index), {RECORD_MEMBER: stored, **media.members}, sums))
         except RowError as error:
@@ -118,12 +117,16 @@ class SampleMaker:
             typed_tokens=sorted({token for draft in drafts for token in typed_control_tokens(draft)}),
             is_document=drafts[0].kind == "document",
             changes=+changes,
-            regions=len(records[0].regions),
+            regions=len(record.regions),
             split=drafts[0].split,
-            format_version=max(record.format_version for record in records),
             digests=media.digests,  # a row's samples have the same media
             files=media.files,
         )
+
+    def timed(self, tasks: Sequence[Task]) -> tuple[list[Outcome], float]:
+        """A worker's job: several rows, and the seconds that they took."""
+        start = time.perf_counter()
+        return [self(task) for task in tasks], time.perf_counter() - start
 
     def named_files(self, task: Task) -> Iterator[tuple[str, dict[str, Path]]]:
         """The keys of a row's samples, each with the files that can be found for its members. None is opened."""

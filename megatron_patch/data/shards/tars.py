@@ -15,12 +15,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 import yaml
 
-from megatron_patch.data.shards.format import CHECKSUM_SUFFIX, RECORD_MEMBER, SPLITS
+from megatron_patch.data.shards.format import CHECKSUM_SUFFIX, META, RECORD_MEMBER, SPLITS
 from megatron_patch.errors import UserError
 
 SHARD_SAMPLES = 10_000
 SHARD_BYTES = 2**30
-META = ".nv-meta"
 META_FILES = ("index.sqlite", "index.uuid", "split.yaml", "dataset.yaml", ".info.json")
 # A sample type of Energon's own, so that its tools read the dataset without this package.
 _DATASET_YAML = {
@@ -131,35 +130,23 @@ class EnergonIndex:
         self._counts: dict[str, int] = {}  # a shard's place here is its id in the database
 
     def add_shard(self, name: str, spans: Sequence[SampleSpan]) -> None:
-        from megatron_patch.data.energon.internals import (
-            EPath,
-            IndexSample,
-            IndexSamplePart,
-            SqliteIndexWriter,
-            TarIndexWriter,
-        )
+        from megatron_patch.data.energon import internals as energon
 
-        with TarIndexWriter(EPath(self._root / name)) as offsets:
+        with energon.TarIndexWriter(energon.EPath(self._root / name)) as offsets:
             for offset in (*(span.start for span in spans), spans[-1].end):
                 offsets.append(offset)
-        self._database = self._database or SqliteIndexWriter(EPath(self._meta / "index.sqlite"))
-        shard = len(self._counts)
-        self._counts[name] = len(spans)
-        self._database.append_samples(
-            [
-                IndexSample(tar_file_id=shard, sample_key=key, sample_index=i, byte_offset=start, byte_size=end - start)
-                for i, (key, start, end, _) in enumerate(spans)
-            ]
-        )
-        self._database.append_parts(
-            [
-                IndexSamplePart(
-                    tar_file_id=shard, sample_index=i, part_name=part, content_byte_offset=at, content_byte_size=size
+        samples, members = [], []
+        for index, (key, start, end, places) in enumerate(spans):
+            sample: dict[str, Any] = {"tar_file_id": len(self._counts), "sample_index": index}
+            samples.append(energon.IndexSample(**sample, sample_key=key, byte_offset=start, byte_size=end - start))
+            for member, at, size in places:
+                members.append(
+                    energon.IndexSamplePart(**sample, part_name=member, content_byte_offset=at, content_byte_size=size)
                 )
-                for i, span in enumerate(spans)
-                for part, at, size in span.members
-            ]
-        )
+        self._database = self._database or energon.SqliteIndexWriter(energon.EPath(self._meta / "index.sqlite"))
+        self._database.append_samples(samples)
+        self._database.append_parts(members)
+        self._counts[name] = len(spans)
 
     def finish(self, shards: Mapping[str, list[str]]) -> None:
         from megatron.energon import __version__

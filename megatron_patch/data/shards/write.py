@@ -1,10 +1,11 @@
 """Annotation files to an Energon dataset that appears whole or not at all."""
 
 import itertools
+import json
 import pickle
 import sqlite3
-from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -14,23 +15,27 @@ from megatron_patch.data.record import RegionTask
 from megatron_patch.data.shards.format import (
     CHECKSUM_SUFFIX,
     MARKER_NAME,
+    MEDIA_LIST,
+    META,
     SPLITS,
     Part,
     read_marker,
     write_marker,
 )
-from megatron_patch.data.shards.media_list import MEDIA_LIST, list_media
-from megatron_patch.data.shards.pool import WorkerDied, available_cores, run_in_order
 from megatron_patch.data.shards.report import REJECTED_NAME, ShardReport, is_failed_run, show_progress
 from megatron_patch.data.shards.samples import Outcome, SampleMaker, Task
 from megatron_patch.data.shards.split import Holdout
-from megatron_patch.data.shards.tars import META, META_FILES, EnergonIndex, SplitWriter, TarSample
+from megatron_patch.data.shards.tars import META_FILES, EnergonIndex, SplitWriter, TarSample
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.row import Source
+from megatron_patch.data.workers import WorkerDied, Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder
 
-__all__ = ["ShardReport", "write_dataset", "written_paths"]
+_BATCH_SECONDS = 0.2  # a text row takes microseconds and a video seconds, so a worker's batches are sized by time
+_BATCH_ROWS = 512
+_BATCH_BYTES = 2 * 2**20
+_PENDING_BYTES = 128 * 2**20
 
 
 def write_dataset(
@@ -121,7 +126,6 @@ class _Placed(NamedTuple):
 class _Run:
     def __init__(self, sources: Sequence[Source], root: Path, split: str | None) -> None:
         self._sources, self._root, self._forced_split = sources, root, split
-        self._format_version = 1
         self._index = EnergonIndex(root)
         self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in SPLITS}
         self._parts: dict[str, dict[tuple[int, str | None], Part]] = defaultdict(dict)
@@ -137,25 +141,47 @@ class _Run:
             (self._root / REJECTED_NAME).open("w", encoding="utf-8", errors="backslashreplace") as log,
             (self._root / MEDIA_LIST).open("w") if lists_media else nullcontext() as listing,
             show_progress(self.report, progress) as update,
-            closing(run_in_order(make, self._tasks(), workers)) as outcomes,
+            closing(Workers(make, workers, arena=False)) as pool,
         ):
+            for task, outcome in self._outcomes(make, pool):
+                if outcome.error:
+                    self.report.count_rejected(self._sources[task.source].path, task, outcome, log)
+                else:
+                    yield task, outcome
+                    if listing:
+                        listing.writelines(json.dumps([*file, digest.hex()]) + "\n" for file, digest in outcome.files)
+                    self.report.count_written(outcome)
+                update((starts[task.source] + task.row.progress * sizes[task.source]) / starts[-1])
+
+    def _outcomes(self, make: SampleMaker, pool: Workers) -> Iterator[tuple[Task, Outcome]]:
+        """In the order of the input, and with bounded memory."""
+        tasks = self._tasks()
+        if pool.count == 0:
+            yield from ((task, make(task)) for task in tasks)
+            return
+        pending: deque[tuple[list[Task], int, Callable[[], tuple[list[Outcome], float]]]] = deque()
+        rows_per_batch, pending_bytes = 1, 0
+        while True:
+            while len(pending) < 4 * pool.count and pending_bytes < _PENDING_BYTES:
+                batch, size = _next_batch(tasks, rows_per_batch)
+                if not batch:
+                    break
+                pending.append((batch, size, pool.submit("timed", batch)))
+                pending_bytes += size
+            if not pending:
+                return
+            batch, size, wait = pending.popleft()
             try:
-                for task, outcome in outcomes:
-                    if outcome.error:
-                        self.report.count_rejected(self._sources[task.source].path, task, outcome, log)
-                    else:
-                        yield task, outcome
-                        if listing:
-                            list_media(outcome.files, listing)
-                        self.report.count_written(outcome)
-                        self._format_version = max(self._format_version, outcome.format_version)
-                    update((starts[task.source] + task.row.progress * sizes[task.source]) / starts[-1])
-            except WorkerDied as death:
-                task = death.batch[0]
+                outcomes, seconds = wait()
+            except WorkerDied:
                 raise UserError(
-                    f"A worker died at or soon after row {task.number} of {self._sources[task.source].path}, "
+                    f"A worker died at or soon after row {batch[0].number} of {self._sources[batch[0].source].path}, "
                     "out of memory or in a decoder. No dataset was written. Try fewer --workers, or check those rows."
                 ) from None
+            pending_bytes -= size
+            fitting = int(len(batch) * _BATCH_SECONDS / max(seconds, 1e-6))
+            rows_per_batch = max(1, min(fitting, 2 * len(batch), _BATCH_ROWS))
+            yield from zip(batch, outcomes, strict=True)
 
     def write(self, rows: Iterable[tuple[Task, Outcome]]) -> None:
         for task, outcome in rows:
@@ -195,7 +221,7 @@ class _Run:
         self.report.parts = {split: list(self._parts[split].values()) for split in named}
         self._index.finish({split: writer.shards for split, writer in self._writers.items()})
         sums = {shard: crc for writer in self._writers.values() for shard, crc in writer.checksums.items()}
-        write_marker(self._root, self._format_version, samples, self.report.parts, sums)
+        write_marker(self._root, samples, self.report.parts, sums)
 
     def close(self) -> None:
         with ExitStack() as stack:  # on a full disk, closing one may fail too
@@ -213,6 +239,16 @@ class _Run:
             if number == 0:
                 why = "".join(f" ({what}: {count})" for what, count in source.left_out.items())
                 raise UserError(f"{source.path} is empty: it holds no rows{why}. Give a file with at least one.")
+
+
+def _next_batch(tasks: Iterator[Task], rows: int) -> tuple[list[Task], int]:
+    batch, size = [], 0
+    for task in tasks:
+        batch.append(task)
+        size += task.row.size
+        if len(batch) == rows or size >= _BATCH_BYTES:
+            break
+    return batch, size
 
 
 def _check_options(val_fraction: float, media_roots: Sequence[Path], max_rejected: float, workers: int) -> None:

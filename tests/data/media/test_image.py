@@ -92,8 +92,6 @@ def test_sharding_and_training_refuse_the_same_files(decode, data, reason):
         decode(data)
 
 
-def test_the_checks_do_not_import_torch():
-    code = (
-        "import sys, megatron_patch.data.media.image, megatron_patch.data.media.video; sys.exit('torch' in sys.modules)"
-    )
+def test_the_checks_and_their_workers_do_not_import_torch():
+    code = "import sys, megatron_patch.data.shards.write; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

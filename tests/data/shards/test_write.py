@@ -1,6 +1,5 @@
 import itertools
 import json
-import multiprocessing
 import os
 import shutil
 import signal
@@ -8,6 +7,7 @@ import sqlite3
 import zlib
 from contextlib import closing
 
+import psutil
 import pytest
 from click.testing import CliRunner
 from hypothesis import given
@@ -40,17 +40,18 @@ def annotations(tmp_path, monkeypatch):
 
 
 def test_rows_keep_their_order_and_workers_change_no_byte(annotations, tmp_path):
+    children = psutil.Process().children()
     out, report = shard_files(tmp_path, annotations, val_fraction=0.25, workers=2)
     train, val = ([record.row for record in read_records(out, split)] for split in ("train", "val"))
     assert (train, val) == (sorted(train), sorted(val))
     assert sorted(train + val) == list(range(1, 41))
     assert (report.train, report.val, len(val)) == (30, 10, 10)
     checksums = {path.stem: zlib.crc32(path.read_bytes()) for path in out.glob("*.tar.crc")}
-    assert read_marker(out) == {"format_version": 1, "samples": {"train": 30, "val": 10}, "checksums": checksums}
+    assert read_marker(out) == {"format_version": 2, "samples": {"train": 30, "val": 10}, "checksums": checksums}
     alone, _ = shard_files(tmp_path, annotations, val_fraction=0.25)
     assert len(shards := list(out.glob("*.tar"))) == 7
     assert all(shard.read_bytes() == (alone / shard.name).read_bytes() for shard in shards)
-    assert not multiprocessing.active_children()
+    assert psutil.Process().children() == children
 
 
 def test_the_index_equals_the_one_that_energon_prepares(annotations, tmp_path):
@@ -151,11 +152,11 @@ def test_options_out_of_range(annotations, tmp_path, option):
 
 def test_a_dead_worker_ends_the_run(annotations, tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "check_image", lambda data: os.kill(os.getpid(), signal.SIGKILL))
-    before = set(tmp_path.iterdir())
+    before, children = set(tmp_path.iterdir()), psutil.Process().children()
     with pytest.raises(UserError, match=r"worker died at or soon after row [12] of .*rows\.json"):
         write_dataset([annotations], tmp_path / "out", workers=2)
     assert set(tmp_path.iterdir()) == before
-    assert not multiprocessing.active_children()
+    assert psutil.Process().children() == children
 
 
 def test_media_that_change_after_their_check_are_not_written(annotations, tmp_path, monkeypatch):
