@@ -27,7 +27,7 @@ class Piece(Protocol):
 
 
 class RowEncoder[BatchT](Protocol):
-    """What the loader asks of a task. The last three are the Energon task encoder's hooks."""
+    """What the loader asks of a task. The two for packing are also hooks of an Energon task encoder."""
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> Sequence[Piece]:
         """At least one piece, none longer than a row. Raises Skip."""
@@ -40,7 +40,7 @@ class RowEncoder[BatchT](Protocol):
     def pack_selected_samples(self, samples: list[Any]) -> Any:
         """An empty list gives a row without labels."""
 
-    def batch(self, samples: list[Any]) -> BatchT: ...
+    def collate(self, samples: list[Any]) -> BatchT: ...
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class RowJobs[BatchT]:
                 outcomes.append((drawn.position, skip))
             if samples or keep_empty_rows:
                 packs.append(self.encoder.pack_selected_samples(samples))
-        return Built(self.encoder.batch(packs) if packs else None, outcomes)
+        return Built(self.encoder.collate(packs) if packs else None, outcomes)
 
     def _measure_one(self, position: int) -> Measured:
         index = self.dataset.index_at(position, self.seed if self.shuffle else None)

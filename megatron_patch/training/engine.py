@@ -49,12 +49,11 @@ class Engine:
         return loss
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
-        """This rank's part of the labels' summed loss, without further terms. Call it inside `evaluating`."""
+        """This rank's part of the labels' summed loss, without further terms. All ranks call it, in `evaluating`."""
         return self._run(micro_batches, dict.fromkeys(self.task.terms, 0.0), forward_only=True)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Inside it replicas never wait for each other, so they may run different numbers of batches."""
         overlap = self.groups.layout.overlap
         for stage in self.wrapped:
             stage.eval()
@@ -66,6 +65,14 @@ class Engine:
             stage.train()
             if overlap:
                 stage.enable_forward_pre_hook()
+
+    def most_micro_batches(self, own: int) -> int:
+        """Of any replica. All run that many, since a layer may communicate across replicas in each of them."""
+        if self.groups.layout.data == 1:
+            return own
+        most = torch.tensor(own, device=self.groups.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX, group=self.groups.megatron.dp)
+        return int(most)
 
     def _wrap(self, stage: Any, later: bool) -> Any:
         overlap = self.groups.layout.overlap
@@ -96,9 +103,9 @@ class Engine:
         return {name: labels / max(count, 1) for name, count in zip(terms, counts, strict=True)}
 
     def _run(self, micro_batches: list[MicroBatch], weights: dict[str, float], forward_only: bool) -> torch.Tensor:
-        blanks = self._runnable_count(len(micro_batches), forward_only) - len(micro_batches)
-        micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
-
+        count = self._runnable_count(self.most_micro_batches(len(micro_batches)), forward_only)
+        if blanks := count - len(micro_batches):  # at the end, so that they do not change what dropout draws
+            micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
         self.ratios = defaultdict(lambda: [0.0, 0.0])
 
         def summed(micro_batch: MicroBatch, output: torch.Tensor | Losses) -> tuple[torch.Tensor, ...]:
@@ -129,7 +136,11 @@ class Engine:
         return sum(sums, nothing) if self.groups.megatron.tp.rank() == 0 else nothing
 
     def _note_ratios(self, losses: Losses, micro_batch: MicroBatch) -> None:
-        if self.groups.megatron.tp.rank() == 0:
-            terms = {f"loss_{name}": (t.detach(), micro_batch.counts.get(name, 0)) for name, t in losses.terms.items()}
-            for name, pair in (terms | losses.measures).items():
-                self.ratios[name] = [so_far + more for so_far, more in zip(self.ratios[name], pair, strict=True)]
+        megatron = self.groups.megatron
+        if megatron.tp.rank() > 0:
+            return
+        counts = micro_batch.counts if megatron.cp.rank() == 0 else {}  # they are those of the whole micro-batch
+        terms = {f"loss_{name}": (term.detach(), counts.get(name, 0)) for name, term in losses.terms.items()}
+        for name, (numerator, denominator) in (terms | losses.measures).items():
+            self.ratios[name][0] += numerator
+            self.ratios[name][1] += denominator

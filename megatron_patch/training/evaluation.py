@@ -31,7 +31,10 @@ def evaluate(engine: Engine, sets: Mapping[str, BatchLoader[Any]], max_skipped: 
         for name, total in zip(names, totals, strict=True):
             batches = iter(sets.get(name, ()))
             at_once = ROUNDS_IN_FLIGHT * groups.layout.pipeline
-            while some := share(prepare(engine.task, itertools.islice(batches, at_once), groups.device), groups):
+            while True:
+                some = share(prepare(engine.task, itertools.islice(batches, at_once), groups.device), groups)
+                if not engine.most_micro_batches(len(some)):
+                    break
                 total[0] += engine.forward(some)
                 ratios[name].append(engine.ratios)
                 if groups.reads_data:

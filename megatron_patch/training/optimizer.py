@@ -1,4 +1,4 @@
-"""AdamW on Megatron's distributed optimizer, and its state as blocks of the whole model's tensors."""
+"""AdamW on Megatron's distributed optimizers, clipped as one. Its state is saved as blocks of the model's tensors."""
 
 import math
 from collections.abc import Iterator
@@ -39,13 +39,20 @@ class Optimizer:
             overlap_param_gather=engine.groups.layout.overlap,
         )
         overrides = get_standard_config_overrides(settings) | self._rate_overrides()
-        (self._sharded,) = get_megatron_optimizer(settings, engine.wrapped, overrides).chained_optimizers
-        self._adam = self._sharded.optimizer
-        for group in self._adam.param_groups:
+        self._chain = get_megatron_optimizer(settings, engine.wrapped, overrides)
+        # Megatron gives experts an optimizer of their own, and leaves a stub where nothing trains.
+        self._optimizers = [each for each in self._chain.chained_optimizers if not each.is_stub_optimizer]
+        for adam, group in self._groups():
             # Megatron marks norms and biases, but leaves it to its scheduler to exempt them.
             group["weight_decay"] = config.weight_decay * group["wd_mult"]
-            if isinstance(self._adam, torch.optim.AdamW):  # Apex's and Transformer Engine's are fused already
+            if isinstance(adam, torch.optim.AdamW):  # Apex's and Transformer Engine's are fused already
                 group["fused"] = True
+
+    def _groups(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Every parameter group, after the Adam that has it."""
+        for each in self._optimizers:
+            for group in each.optimizer.param_groups:
+                yield each.optimizer, group
 
     def _rate_overrides(self) -> dict[ParamKey, dict[str, float]]:
         """Megatron makes a group for each, which holds the rate as a multiple of `optimizer.lr`."""
@@ -57,35 +64,36 @@ class Optimizer:
         return {having(rate): {"lr_mult": rate / lr} for rate in set(rates.values()) - {lr}}
 
     def gradient_norm(self) -> float:
-        self._sharded.prepare_grads()
+        self._chain.prepare_grads()
         # Megatron says which gradients count. Its own sum, without Apex, waits for the GPU once per tensor.
-        gradients, device = self._sharded.get_grads_for_grad_norm(), self.engine.groups.device
+        gradients = [gradient for each in self._optimizers for gradient in each.get_grads_for_grad_norm()]
+        device = self.engine.groups.device
         if device.type == "cpu":  # torch's norm loses digits over a long tensor there
             gradients = [piece for gradient in gradients for piece in gradient.split(1 << 14)]
         norms = torch._foreach_norm([torch.zeros(1, device=device), *gradients])
         squares = torch.stack(norms).double().square().sum()
-        dist.all_reduce(squares, group=self._sharded.get_grad_stats_parallel_group())
+        dist.all_reduce(squares, group=self._chain.get_grad_stats_parallel_group())
         return math.sqrt(squares.item())
 
     def discard_gradient(self) -> float:
         """Returns its norm."""
         norm = self.gradient_norm()
-        self._sharded.zero_grad()
+        self._chain.zero_grad()
         return norm
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
         norm = self.gradient_norm()
         if math.isfinite(norm):
-            if 0 < self.config.clip_grad < norm and (masters := self._sharded.get_parameters()):
+            if 0 < self.config.clip_grad < norm and (masters := self._chain.get_parameters()):
                 torch._foreach_mul_([master.grad for master in masters], self.config.clip_grad / (norm + 1e-6))
             if not self.updates:
                 self._start_moments(0)
-            for group in self._adam.param_groups:
+            for _, group in self._groups():
                 group["lr"] = lr * group["lr_mult"]
-            self._sharded.step_with_ready_grads()
+            self._chain.step_with_ready_grads()
             self.updates += 1
-        self._sharded.zero_grad()
+        self._chain.zero_grad()
         return norm
 
     def load_weights(self, weights: Weights, exact_in_bf16: bool = True) -> None:
@@ -117,31 +125,32 @@ class Optimizer:
 
     def gradient_blocks(self) -> Iterator[ShardedTensor]:
         """The parts of the gradient that this rank would step with."""
-        for parameter, start, master in self._owned():
+        for parameter, start, master, _ in self._owned():
             owned = parameter.main_grad.view(-1)[start : start + len(master)]
             yield from cut(self.engine.placements[parameter], start, owned)
 
     def _master_blocks(self) -> Iterator[ShardedTensor]:
-        for parameter, start, master in self._owned():
+        for parameter, start, master, _ in self._owned():
             yield from cut(self.engine.placements[parameter], start, master.detach())
 
     def _moment_blocks(self) -> Iterator[ShardedTensor]:
-        for parameter, start, master in self._owned():
+        for parameter, start, master, adam in self._owned():
             for name in MOMENTS:
-                moment = self._adam.state[master][name]
+                moment = adam.state[master][name]
                 yield from cut(self.engine.placements[parameter], start, moment, f"optimizer.state.{name}.")
 
-    def _owned(self) -> Iterator[tuple[Any, int, torch.Tensor]]:
-        """(model parameter, the first element of it that this rank updates, the fp32 master from there on)"""
-        for parameter, (group, index) in self._sharded.model_param_group_index_map.items():
-            start = self._sharded._get_model_param_range_map(parameter)["param"].start
-            yield parameter, start, self._adam.param_groups[group]["params"][index]
+    def _owned(self) -> Iterator[tuple[Any, int, torch.Tensor, Any]]:
+        """(model parameter, the first element of it that this rank updates, the fp32 master from there on, its Adam)"""
+        for each in self._optimizers:
+            for parameter, (group, index) in each.model_param_group_index_map.items():
+                start = each._get_model_param_range_map(parameter)["param"].start
+                yield parameter, start, each.optimizer.param_groups[group]["params"][index], each.optimizer
 
     def _start_moments(self, updates: int) -> None:
-        for group in self._adam.param_groups:
+        for adam, group in self._groups():
             for master in group["params"]:
-                self._adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
-                if isinstance(self._adam, torch.optim.AdamW):
+                adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
+                if isinstance(adam, torch.optim.AdamW):
                     # A counter each: torch advances it once per parameter, so a shared one would race ahead.
-                    self._adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
+                    adam.state[master]["step"] = torch.tensor(float(updates), device=master.device)
             group["step"] = updates  # where Apex and Transformer Engine count

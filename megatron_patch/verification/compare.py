@@ -14,7 +14,7 @@ from megatron_patch.models.common.head import LossHead
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
-from megatron_patch.tasks.chat.samples import Batch
+from megatron_patch.tasks.chat.samples import FlatBatch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
@@ -54,7 +54,7 @@ class OurStep:
     `batches` are a whole global batch, on every rank.
     """
 
-    def __init__(self, task: ChatTask, groups: Groups, batches: list[Batch]) -> None:
+    def __init__(self, task: ChatTask, groups: Groups, batches: list[FlatBatch]) -> None:
         source, everyone = task.source, groups.everyone
         self._groups, self._yardsticks = groups, _yardsticks(source)
         engine = Engine(task, groups)
@@ -62,7 +62,7 @@ class OurStep:
         optimizer.load_weights(source.weights)
         count = len(batches) // groups.layout.data
         first = groups.megatron.dp.rank() * count
-        labels = [int((batch.target != IGNORED).sum()) for batch in batches]
+        labels = [int((batch.run.targets != IGNORED).sum()) for batch in batches]
         micro_batches = share(prepare(task, batches[first : first + count], groups.device), groups)
         if groups.layout.overlap:  # Megatron only overlaps from the second step on
             engine.forward_backward(micro_batches)

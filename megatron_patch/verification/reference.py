@@ -14,7 +14,7 @@ from megatron_patch.models.pretrained import load_pretrained, own_files
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import read_factors
 from megatron_patch.models.tuning.rows import row_rules
-from megatron_patch.tasks.chat.samples import Batch
+from megatron_patch.tasks.chat.samples import FlatBatch
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Reference:
 
 
 def compute_reference(
-    source: ModelSource, batches: list[Batch], dtype: torch.dtype, device: torch.device, recompute: bool = False
+    source: ModelSource, batches: list[FlatBatch], dtype: torch.dtype, device: torch.device, recompute: bool = False
 ) -> Reference:
     transformers.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False  # on by default, for the patch embedding's convolution
@@ -59,12 +59,12 @@ def _stored_tensors(source: ModelSource) -> tuple[list[str], Callable[[str], tor
     return list(tensors), tensors.pop
 
 
-def run_batches(model: Any, batches: list[Batch], device: torch.device) -> tuple[float, torch.Tensor]:
+def run_batches(model: Any, batches: list[FlatBatch], device: torch.device) -> tuple[float, torch.Tensor]:
     """The mean loss, whose gradient it leaves in the model, and the logits that predict labels."""
-    labels = sum(int((batch.target != IGNORED).sum()) for batch in batches)
+    labels = sum(int((batch.run.targets != IGNORED).sum()) for batch in batches)
     loss, logits = 0.0, []
     for batch in batches:
-        arguments = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.to_transformers().items()}
+        arguments = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.padded().to_transformers().items()}
         output = model(**arguments, num_items_in_batch=labels)
         loss += output.loss.item()
         following = F.pad(arguments["labels"][:, 1:], (0, 1), value=IGNORED)

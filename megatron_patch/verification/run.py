@@ -16,7 +16,7 @@ from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import Groups, init_groups, long_timeout_group, on_first_rank
 from megatron_patch.runtime.layout import Layout
-from megatron_patch.tasks.chat.samples import Batch
+from megatron_patch.tasks.chat.samples import FlatBatch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.compare import Errors, OurStep, reference_on_first_rank
 from megatron_patch.verification.inputs import InputReport, compare_inputs
@@ -111,7 +111,7 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     return Verdict(layout, inputs, comparisons, tolerance)
 
 
-def _compare(task: ChatTask, groups: Groups, batches: list[Batch], tolerance: float) -> Comparison:
+def _compare(task: ChatTask, groups: Groups, batches: list[FlatBatch], tolerance: float) -> Comparison:
     def reference(dtype: torch.dtype, recompute: bool) -> Reference:
         compute = partial(compute_reference, task.source, batches, dtype, groups.device, recompute)
         return reference_on_first_rank(groups, compute)

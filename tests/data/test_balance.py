@@ -18,6 +18,7 @@ from megatron_patch.data.packing import deal
 from megatron_patch.data.planning import GlooExchange
 from megatron_patch.errors import UserError
 from megatron_patch.models.start import open_start
+from megatron_patch.tasks.chat.samples import FlatBatch
 from megatron_patch.tasks.chat.task import ChatTask
 from tests.data.samples import tiny_encoder
 from tests.data.test_loader import SEQ_LENGTH, questions, with_documents
@@ -61,7 +62,7 @@ class Ranks(ExitStack):
 def rows_of(share):
     return [
         (key, text[: sum(lengths)].tolist())
-        for batch in share.batches
+        for batch in map(FlatBatch.padded, share.batches)
         for key, lengths, text in zip(batch.__key__, batch.sample_lengths, batch.text, strict=True)
     ]
 

@@ -70,7 +70,7 @@ class Numbers(Dataset):
     def pack_selected_samples(self, samples):
         return samples
 
-    def batch(self, samples):
+    def collate(self, samples):
         return [piece for row in samples for piece in row]
 
 

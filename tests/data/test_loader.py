@@ -48,7 +48,7 @@ class Run(ExitStack):
 
     def step(self):
         shares = [loader.next_step() for loader in self.loaders]
-        batches = [batch for share in shares for batch in share.batches]
+        batches = [batch.padded() for share in shares for batch in share.batches]
         rows = [row for batch in batches for row in zip(batch.__key__, batch.sample_lengths, batch.text, strict=True)]
         return {
             "keys": [[int(key) for key in keys.split(",") if key] for keys, _, _ in rows],

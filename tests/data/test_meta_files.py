@@ -49,7 +49,7 @@ class IdEncoder:
     def pack_selected_samples(self, samples):
         return samples[0]
 
-    def batch(self, samples):
+    def collate(self, samples):
         return samples
 
 

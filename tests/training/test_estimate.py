@@ -47,7 +47,7 @@ def test_the_flops_behind_mfu_agree_with_torchs_counter(noisy_models):
     def count():
         engine = build(config)
         encoder = ChatTaskEncoder(engine.task.inputs, 4096)
-        micro_batch = engine.task.micro_batch(encoder.batch(probe_samples(encoder, 2)))
+        micro_batch = engine.task.micro_batch(encoder.collate(probe_samples(encoder, 2)))
         in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
         with FlopCounterMode(display=False, custom_mapping=in_place) as counter, sdpa_kernel(SDPBackend.MATH):
             engine.forward_backward([micro_batch])

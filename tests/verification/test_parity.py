@@ -133,7 +133,7 @@ def compare_packs_with_single_samples(config):
     packs = [encoder.pack_selected_samples(samples[start:end]) for start, end in itertools.pairwise([0, 3, 4, 6, 8])]
     groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
     return compare(
-        task, groups, [encoder.batch(packs[:2]), encoder.batch(packs[2:])], [encoder.batch([s]) for s in samples]
+        task, groups, [encoder.collate(packs[:2]), encoder.collate(packs[2:])], [encoder.collate([s]) for s in samples]
     )
 
 

@@ -14,7 +14,7 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.samples import Batch, EncodedSample
+from megatron_patch.tasks.chat.samples import EncodedSample, FlatBatch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare
@@ -29,12 +29,12 @@ class Way:
     labelled_logits_only: bool = False
 
 
-def batches_of(encoder: ChatTaskEncoder, samples: list[EncodedSample], rows: str, micro_batch: int) -> list[Batch]:
+def batches_of(encoder: ChatTaskEncoder, samples: list[EncodedSample], rows: str, micro_batch: int) -> list[FlatBatch]:
     groups = [list(some) for some in itertools.batched(samples, 1 if rows == "single" else micro_batch)]
-    return [encoder.batch([encoder.pack_selected_samples(some)] if rows == "packed" else some) for some in groups]
+    return [encoder.collate([encoder.pack_selected_samples(some)] if rows == "packed" else some) for some in groups]
 
 
-def our_step(task: ChatTask, batches: list[Batch], device: str) -> TrainingStep:
+def our_step(task: ChatTask, batches: list[FlatBatch], device: str) -> TrainingStep:
     groups = init_groups(plan_layout(task.config, task.source.architecture, device, 1), long_timeout_group())
     engine = Engine(task, groups)
     optimizer = Optimizer(engine, task.config.optimizer)
@@ -56,7 +56,7 @@ def peer_attention(device: str) -> str:
     )
 
 
-def peer_step(task: ChatTask, batches: list[Batch], device: str, way: Way) -> TrainingStep:
+def peer_step(task: ChatTask, batches: list[FlatBatch], device: str, way: Way) -> TrainingStep:
     """In bf16 it keeps no fp32 copy of the weights, which is faster than what we do and less exact."""
     transformers.logging.disable_progress_bar()
     config, settings = task.config, task.config.optimizer
@@ -68,9 +68,9 @@ def peer_step(task: ChatTask, batches: list[Batch], device: str, way: Way) -> Tr
         model.gradient_checkpointing_enable()
     lr, _ = settings.peaks(adapted=False)
     adamw = torch.optim.AdamW(model.parameters(), lr, (settings.beta1, settings.beta2), fused=True)
-    labels = sum(int((batch.target != IGNORED).sum()) for batch in batches)
+    labels = sum(int((batch.run.targets != IGNORED).sum()) for batch in batches)
     inputs = []
-    for batch in batches:
+    for batch in map(FlatBatch.padded, batches):
         arguments = batch.to_transformers() | {"use_cache": False}
         if way.labelled_logits_only:
             kept = (batch.target[0] != IGNORED).nonzero()[:, 0]

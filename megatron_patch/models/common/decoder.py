@@ -127,12 +127,13 @@ class Decoder(LanguageModule):
         return hidden.squeeze(1)
 
     def token_losses(self, hidden: Tensor, share: RankShare) -> Tensor:
-        """Cross-entropy at the labelled positions. No other token meets the head."""
+        """Each label's cross-entropy times its weight. No other token meets the head."""
         return self._losses(self.whole(hidden), share)
 
     def _losses(self, whole: Tensor, share: RankShare) -> Tensor:
         weight = self.shared_embedding_or_output_weight() if self.shape.tied else self.output_layer.weight
-        return self.output_layer(whole.index_select(0, share.labelled), weight, share.labels)
+        losses = self.output_layer(whole.index_select(0, share.labelled), weight, share.labels)
+        return losses if share.run.weights is None else losses * share.label_weights
 
     def _split(self, hidden: Tensor) -> Tensor:
         if not self.config.sequence_parallel:

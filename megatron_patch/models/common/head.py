@@ -52,7 +52,8 @@ class _CrossEntropy(torch.autograd.Function):
         """`learnt` only takes the gradient of its rows, which the weight already holds."""
         ctx.head, ctx.learnt, rows, group = head, learnt, head.real_rows, head.tp_group
         width = max(MIN_CHUNK_COLUMNS, GPU_CHUNK_LOGITS // max(len(hidden), 1) if hidden.is_cuda else 0)
-        ctx.chunks = [slice(start, min(start + width, rows)) for start in range(0, rows, width)]
+        starts = range(0, rows, width) if len(hidden) else ()  # without labels, the vocabulary need not be read
+        ctx.chunks = [slice(start, min(start + width, rows)) for start in starts]
         ctx.kept, ctx.weight, room = {}, weight, KEPT_BYTES if any(ctx.needs_input_grad) else 0
         normaliser = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
         picked = torch.zeros_like(normaliser)

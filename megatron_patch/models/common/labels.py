@@ -1,3 +1,22 @@
 """What loaders and models agree on. Loader workers import this, so it must stay free of Megatron."""
 
+from dataclasses import dataclass
+
+from torch import Tensor
+
 IGNORED = -100  #: a target that has no loss
+
+
+@dataclass(frozen=True)
+class TokenRun:
+    """Samples end to end with no padding, on the CPU.
+
+    The loss is the sum of each label's weight times its cross-entropy, over the number of labels in the global batch.
+    """
+
+    lengths: list[int]  #: of each sample
+    tokens: Tensor  #: [tokens]
+    targets: Tensor  #: [tokens], shifted; IGNORED where there is no loss
+    positions: Tensor  #: [axes, tokens], each sample's own
+    feature_rows: Tensor  #: [tokens], the row of the tower's output that replaces the token, or -1
+    weights: Tensor | None = None  #: float32 [tokens], of each target; None if all are 1

@@ -1,31 +1,22 @@
-"""A micro-batch as one flat run of tokens, and the share of it that a rank computes."""
+"""The share of a micro-batch's tokens that a rank computes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_patch.models.common.attention import Segments, context_chunks, to_device
-from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.runtime.groups import Groups
-
-
-@dataclass(frozen=True)
-class TokenRun:
-    """Samples end to end with no padding, on the CPU."""
-
-    lengths: list[int]
-    tokens: Tensor  #: [tokens]
-    targets: Tensor  #: [tokens], shifted; IGNORED where there is no loss
-    positions: Tensor  #: [axes, tokens], each sample's own
-    feature_rows: Tensor  #: [tokens], the row of the tower's output that replaces the token, or -1
 
 
 @dataclass(frozen=True)
 class RankShare:
     """On the device. Indices are worked out on the CPU, so that nothing here waits for the GPU."""
 
+    run: TokenRun  #: the whole of it
     tokens: Tensor
     positions: Tensor
     extents: Tensor  #: for each token, its sample's highest position plus one
@@ -34,10 +25,27 @@ class RankShare:
     context_group: Any
     labelled: Tensor  #: indices into `tokens`
     labels: Tensor
-    label_order: Tensor  #: each label's number among the whole run's labels, on the CPU
+    label_places: Tensor  #: the same labels as indices into `run.tokens`, on the CPU
     visual: Tensor  #: indices into `tokens`
     feature_rows: Tensor  #: one for each of `visual`
     feature_count: int  #: the rows of the tower's output for the whole run
+
+    @cached_property
+    def label_samples(self) -> Tensor:
+        """For each label, the index of its sample in `run.lengths`."""
+        samples = torch.repeat_interleave(torch.tensor(self.run.lengths))
+        return to_device(samples[self.label_places], self.labels.device)
+
+    @cached_property
+    def label_weights(self) -> Tensor:
+        if self.run.weights is None:
+            return torch.ones(len(self.labels), device=self.labels.device)
+        return to_device(self.run.weights[self.label_places], self.labels.device)
+
+    @property
+    def label_order(self) -> Tensor:
+        """Each label's number among the whole run's labels, on the CPU."""
+        return (self.run.targets != IGNORED).cumsum(0)[self.label_places] - 1
 
 
 def rank_share(run: TokenRun, groups: Groups) -> RankShare:
@@ -62,6 +70,7 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
     visual = (real & (run.feature_rows[source] >= 0)).nonzero()[:, 0]
     extents = torch.cat([(each.max() + 1).expand(each.shape[1]) for each in run.positions.split(run.lengths, dim=1)])
     return RankShare(
+        run=run,
         tokens=to_device(run.tokens[source], device),
         positions=to_device(run.positions[:, source], device),
         extents=to_device(extents[source], device),
@@ -70,7 +79,7 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
         context_group=context if layout.context > 1 else None,
         labelled=to_device(labelled, device),
         labels=to_device(run.targets[source[labelled]], device),
-        label_order=(run.targets != IGNORED).cumsum(0)[source[labelled]] - 1,
+        label_places=source[labelled],
         visual=to_device(visual, device),
         feature_rows=to_device(run.feature_rows[source[visual]], device),
         feature_count=int(run.feature_rows.max()) + 1,

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -23,12 +23,12 @@ from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
 from megatron_patch.data.rows import RowJobs
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.describing import locate_start
 from megatron_patch.models.locate import context_length
 from megatron_patch.tasks.chat.energon_hooks import EnergonHooks
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.samples import Batch, EncodedSample, FlatBatch, TokenizedSample
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer
 
 
@@ -73,10 +73,14 @@ class ChatTaskEncoder(EnergonHooks):
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
         target = np.full(piece.length, IGNORED)
         target[:-1] = np.where(piece.labelled[1:], piece.ids[1:], IGNORED)
+        weights = np.ones(piece.length, dtype=np.float32)
+        if piece.weights is not None:
+            weights[:-1] = piece.weights[1:]
         return EncodedSample.derive_from(
             piece,
             text=piece.ids,
             target=target,
+            weights=weights,
             positions=self._inputs.positions(piece.ids, piece.spans),
             visuals=[(visual, self._inputs.frames(visual, members)) for _, visual in piece.spans],
             sample_lengths=[piece.length],
@@ -91,53 +95,46 @@ class ChatTaskEncoder(EnergonHooks):
     def pack_selected_samples(self, samples: list[EncodedSample]) -> EncodedSample:
         if not samples and self._is_stream:  # only our sampler has planned around the row
             raise SkipSample
-        samples = samples or [self._filler()]
-        return EncodedSample(
-            __key__=",".join(sample.__key__ for sample in samples),
-            __restore_key__=(),
-            text=np.concatenate([sample.text for sample in samples]),
-            target=np.concatenate([sample.target for sample in samples]),
-            positions=np.concatenate([sample.positions for sample in samples], axis=1),
-            visuals=[visual for sample in samples for visual in sample.visuals],
-            sample_lengths=[length for sample in samples for length in sample.sample_lengths],
-        )
+        return _joined(samples or [self._filler()])
 
     @stateless
     def batch(self, samples: list[EncodedSample]) -> Batch:
-        shape = (len(samples), max(len(sample.text) for sample in samples))
-        text = np.full(shape, self._pad_id, dtype=np.int64)
-        target = np.full(shape, IGNORED, dtype=np.int64)
-        positions = np.zeros((3, *shape), dtype=np.int64)
-        for row, sample in enumerate(samples):
-            length = len(sample.text)
-            text[row, :length] = sample.text
-            target[row, :length] = sample.target
-            positions[:, row, :length] = sample.positions
+        return self.collate(samples).padded()
 
-        visuals = [visual for sample in samples for visual in sample.visuals]
-        images = [(visual, frames) for visual, frames in visuals if visual.modality == "image"]
-        videos = [(visual, frames) for visual, frames in visuals if visual.modality == "video"]
-        # Some families have one placeholder for both modalities.
-        placeholders = np.logical_or.reduce([text == each for each in self._inputs.placeholder_ids.values()])
-        in_video = np.zeros(shape, dtype=bool)
-        in_video[placeholders] = np.repeat([v.modality == "video" for v, _ in visuals], [v.tokens for v, _ in visuals])
-        form = self._inputs.patch_format
-        return Batch(
-            __key__=[sample.__key__ for sample in samples],
-            __restore_key__=(),
-            imgs=self._patches(images, 3 * form.patch_size**2),
-            videos=self._patches(videos, 3 * form.temporal_patch_size * form.patch_size**2),
-            image_thw_grids=torch.tensor([visual.grid for visual, _ in images], dtype=torch.int64).view(-1, 3),
-            video_thw_grids=torch.tensor([visual.grid for visual, _ in videos], dtype=torch.int64).view(-1, 3),
-            second_per_grid_ts=torch.tensor([visual.seconds_per_grid for visual, _ in videos], dtype=torch.float32),
-            image_input_mask=torch.from_numpy(placeholders & ~in_video),
-            video_input_mask=torch.from_numpy(in_video),
-            text=torch.from_numpy(text),
-            target=torch.from_numpy(target),
-            position_ids=torch.from_numpy(positions),
-            sample_lengths=[sample.sample_lengths for sample in samples],
-            patch_format=form,
+    def collate(self, samples: list[EncodedSample]) -> FlatBatch:
+        whole = _joined(samples)
+        images = [(visual, frames) for visual, frames in whole.visuals if visual.modality == "image"]
+        videos = [(visual, frames) for visual, frames in whole.visuals if visual.modality == "video"]
+        run = TokenRun(
+            lengths=whole.sample_lengths,
+            tokens=torch.from_numpy(whole.text.astype(np.int64)),
+            targets=torch.from_numpy(whole.target),
+            positions=torch.from_numpy(whole.positions),
+            feature_rows=torch.from_numpy(self._feature_rows(whole)),
+            weights=None if (whole.weights == 1).all() else torch.from_numpy(whole.weights),
         )
+        form = self._inputs.patch_format
+        return FlatBatch(
+            keys=[sample.__key__ for sample in samples],
+            sample_lengths=[sample.sample_lengths for sample in samples],
+            run=run,
+            images=[visual for visual, _ in images],
+            videos=[visual for visual, _ in videos],
+            image_patches=self._patches(images, 3 * form.patch_size**2),
+            video_patches=self._patches(videos, 3 * form.temporal_patch_size * form.patch_size**2),
+            patch_format=form,
+            pad_id=self._pad_id,
+        )
+
+    def _feature_rows(self, row: EncodedSample) -> np.ndarray:
+        """The tower returns all images' features, then all videos'. Some families have one placeholder for both."""
+        places = np.flatnonzero(np.isin(row.text, list(self._inputs.placeholder_ids.values())))
+        visuals = [visual for visual, _ in row.visuals]
+        in_video = np.repeat([each.modality == "video" for each in visuals], [each.tokens for each in visuals])
+        assert len(places) == len(in_video), f"{len(places)} placeholders for {len(in_video)} tokens in {row.__key__}"
+        feature_rows = np.full(len(row.text), -1)
+        feature_rows[places[np.argsort(in_video, kind="stable")]] = np.arange(len(places))
+        return feature_rows
 
     def _stop_augmenting(self) -> None:
         self._records = RecordTokenizer(self._inputs, self._seq_length, augment=False)
@@ -157,10 +154,24 @@ class ChatTaskEncoder(EnergonHooks):
             __restore_key__=(),
             text=np.array([self._pad_id]),
             target=np.array([IGNORED]),
+            weights=np.ones(1, dtype=np.float32),
             positions=np.zeros((3, 1), dtype=np.int64),
             visuals=[],
             sample_lengths=[1],
         )
+
+
+def _joined(samples: list[EncodedSample]) -> EncodedSample:
+    return EncodedSample(
+        __key__=",".join(sample.__key__ for sample in samples),
+        __restore_key__=(),
+        text=np.concatenate([sample.text for sample in samples]),
+        target=np.concatenate([sample.target for sample in samples]),
+        weights=np.concatenate([sample.weights for sample in samples]),
+        positions=np.concatenate([sample.positions for sample in samples], axis=1),
+        visuals=[visual for sample in samples for visual in sample.visuals],
+        sample_lengths=[length for sample in samples for length in sample.sample_lengths],
+    )
 
 
 #: The keys that our sampler reads, and what does their job under Energon's loaders.
@@ -194,15 +205,21 @@ def open_inputs(model: str | Path, keys: Mapping[str, Any]) -> tuple[ChatInputs,
     return location.family.inputs(location.files, config), config
 
 
+class PaddedLoader(BatchLoader[Any]):
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in super().__iter__():
+            yield batch.padded()
+
+
 def open_loader(
     data: str | Path, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
-) -> BatchLoader[Batch]:
+) -> PaddedLoader:
     """Never packs."""
     config.validate()
     dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
     jobs = RowJobs(
         dataset, ChatTaskEncoder(inputs, config.seq_length, augment=split == "train"), seed=0, shuffle=config.shuffle
     )
-    return BatchLoader(
+    return PaddedLoader(
         jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped
     )

@@ -1,13 +1,14 @@
 """A sample on its way to the model: as stored, tokenised, with pixels, and in a batch."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import torch
 from megatron.energon import Batch as EnergonBatch
 from megatron.energon import Sample, basic_sample_keys, edataclass
+from torch.nn.utils.rnn import pad_sequence
 
 from megatron_patch.data.datasets.foreign import record_of_row
 from megatron_patch.data.energon.internals import index_in_split
@@ -15,7 +16,7 @@ from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Record
-from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.common.labels import IGNORED, TokenRun
 
 
 @edataclass
@@ -47,6 +48,7 @@ class TokenizedSample(Sample):
     shrunk: bool
     members: Mapping[str, Member]
     counts: dict[str, int] = field(default_factory=dict)  #: of what was left out of it, by kind
+    weights: np.ndarray | None = None  #: [length]: multiplies the loss of predicting each token; None for all 1
 
     @property
     def length(self) -> int:
@@ -59,6 +61,7 @@ class EncodedSample(Sample):
 
     text: np.ndarray  #: [length]
     target: np.ndarray  #: [length], shifted within each sample
+    weights: np.ndarray  #: float32 [length], of each target
     positions: np.ndarray  #: [3, length], from 0 in each sample
     visuals: list[tuple[Visual, list[torch.Tensor]]]  #: each with its resized frames
     sample_lengths: list[int]
@@ -66,7 +69,10 @@ class EncodedSample(Sample):
 
 @edataclass
 class Batch(EnergonBatch):
-    """Media come in the order of their placeholders, row by row. Absent media are empty tensors."""
+    """Padded rows, for users' own loops and for transformers.
+
+    Media come in the order of their placeholders, row by row. Absent media are empty tensors.
+    """
 
     imgs: torch.Tensor  #: uint8 [patches, 3 * p * p], without the temporal copy
     videos: torch.Tensor  #: uint8 [patches, 3 * t * p * p]
@@ -77,6 +83,7 @@ class Batch(EnergonBatch):
     video_input_mask: torch.Tensor  #: bool [rows, s]
     text: torch.Tensor  #: int64 [rows, s], padded on the right
     target: torch.Tensor  #: int64 [rows, s]: the next token, or IGNORED
+    target_weights: torch.Tensor  #: float32 [rows, s]; transformers takes none, so `to_transformers` leaves them out
     position_ids: torch.Tensor  #: int64 [3, rows, s], from 0 in each sample, and 0 in the padding
     sample_lengths: list[list[int]]  #: per row, the length of each sample in it
     patch_format: PatchFormat
@@ -96,3 +103,47 @@ class Batch(EnergonBatch):
         restarting = [torch.cat([torch.arange(n) for n in (*row, width - sum(row))]) for row in self.sample_lengths]
         position_ids = self.patch_format.packed_positions(torch.stack(restarting).to(device), self.position_ids)
         return {"position_ids": position_ids, "use_cache": False}
+
+
+@dataclass(kw_only=True)
+class FlatBatch:
+    """The rows of a micro-batch end to end, as training takes them."""
+
+    keys: list[str]  #: of each row
+    sample_lengths: list[list[int]]  #: per row, the length of each sample in it
+    run: TokenRun  #: its `feature_rows` count all images' features, and then all videos'
+    images: list[Visual]
+    videos: list[Visual]
+    image_patches: torch.Tensor  #: as `Batch.imgs`
+    video_patches: torch.Tensor
+    patch_format: PatchFormat
+    pad_id: int
+
+    def padded(self) -> Batch:
+        run, row_lengths = self.run, [sum(row) for row in self.sample_lengths]
+
+        def rows(values: torch.Tensor, padding: int) -> torch.Tensor:
+            return pad_sequence(list(values.split(row_lengths)), batch_first=True, padding_value=padding)
+
+        def grids(visuals: list[Visual]) -> torch.Tensor:
+            return torch.tensor([visual.grid for visual in visuals], dtype=torch.int64).view(-1, 3)
+
+        feature_rows = rows(run.feature_rows, -1)
+        in_video = feature_rows >= sum(image.tokens for image in self.images)
+        return Batch(
+            __key__=self.keys,
+            __restore_key__=(),
+            imgs=self.image_patches,
+            videos=self.video_patches,
+            image_thw_grids=grids(self.images),
+            video_thw_grids=grids(self.videos),
+            second_per_grid_ts=torch.tensor([video.seconds_per_grid for video in self.videos], dtype=torch.float32),
+            image_input_mask=(feature_rows >= 0) & ~in_video,
+            video_input_mask=in_video,
+            text=rows(run.tokens, self.pad_id),
+            target=rows(run.targets, IGNORED),
+            target_weights=rows(torch.ones(len(run.tokens)) if run.weights is None else run.weights, 1),
+            position_ids=rows(run.positions.T, 0).permute(2, 0, 1).contiguous(),
+            sample_lengths=self.sample_lengths,
+            patch_format=self.patch_format,
+        )

@@ -10,9 +10,10 @@ import torch
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import BatchLoader, StepLoader
+from megatron_patch.data.media.visual import Visual
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.labels import IGNORED
-from megatron_patch.models.common.sequence import TokenRun, rank_share
+from megatron_patch.models.common.labels import IGNORED, TokenRun
+from megatron_patch.models.common.sequence import RankShare, rank_share
 from megatron_patch.models.common.tower import Frames
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import flop_estimate
@@ -20,7 +21,7 @@ from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.samples import Batch, TokenizedSample
+from megatron_patch.tasks.chat.samples import FlatBatch, TokenizedSample
 from megatron_patch.tasks.loaders import training_loader, validation_loaders
 
 
@@ -28,6 +29,10 @@ from megatron_patch.tasks.loaders import training_loader, validation_loaders
 class Description:
     run: TokenRun
     grids: dict[str, list[tuple[int, int]]]  #: each frame's, under the name of its pixels
+
+
+def _frame_grids(visuals: list[Visual]) -> list[tuple[int, int]]:
+    return [visual.grid[1:] for visual in visuals for _ in range(visual.grid[0])]
 
 
 class ChatTask(Task):
@@ -46,55 +51,53 @@ class ChatTask(Task):
     def encoder(self, training: bool) -> ChatTaskEncoder:
         return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
 
-    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Batch]:
+    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[FlatBatch]:
         return training_loader(data, self.encoder(training=True), self.config, self._cost, dp_rank, dp_size)
 
-    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[Batch]]:
+    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[FlatBatch]]:
         return validation_loaders(data, self.encoder(training=False), self.config, dp_rank, dp_size)
 
-    def micro_batch(self, batch: Batch | None) -> MicroBatch:
+    def micro_batch(self, batch: FlatBatch | None) -> MicroBatch:
         if batch is None:
             zero = torch.zeros(1, dtype=torch.long)
             blank = TokenRun([1], zero, zero + IGNORED, zero.expand(3, 1), zero - 1)
             return MicroBatch(Description(blank, {}), {}, samples=0, tokens=0, labelled=0, flops=0.0)
-        lengths = [length for row in batch.sample_lengths for length in row]
-        real = torch.arange(batch.text.shape[1]) < torch.tensor([sum(row) for row in batch.sample_lengths])[:, None]
-        # The tower returns all images' features, then all videos'.
-        visual = torch.cat([mask[real].nonzero()[:, 0] for mask in (batch.image_input_mask, batch.video_input_mask)])
-        feature_rows = torch.full((sum(lengths),), -1).index_put((visual,), torch.arange(len(visual)))
-        run = TokenRun(lengths, batch.text[real], batch.target[real], batch.position_ids[:, real], feature_rows)
-        media = {"images": (batch.imgs, batch.image_thw_grids), "videos": (batch.videos, batch.video_thw_grids)}
-        grids = {
-            name: [(height, width) for steps, height, width in thw.tolist() for _ in range(steps)]
-            for name, (_, thw) in media.items()
-            if len(thw)
-        }
-        frames = [grid for each in grids.values() for grid in each]
+        run, grids, pixels = batch.run, {}, {}
+        media = (("images", batch.images, batch.image_patches), ("videos", batch.videos, batch.video_patches))
+        for name, visuals, patches in media:
+            if visuals:
+                grids[name], pixels[name] = _frame_grids(visuals), patches
+        frames = _frame_grids(batch.images + batch.videos)
         features = sum(height * width for height, width in frames) // self.source.architecture.tower.merge**2
-        assert features == len(visual), f"{len(visual)} placeholders for {features} features in {batch.__key__}"
+        placeholders = sum(visual.tokens for visual in batch.images + batch.videos)
+        assert features == placeholders, f"{placeholders} placeholders for {features} features in {batch.keys}"
         labelled = int((run.targets != IGNORED).sum())
         return MicroBatch(
             Description(run, grids),
-            {name: media[name][0] for name in grids},
-            samples=len(lengths),
-            tokens=sum(lengths),
+            pixels,
+            samples=len(run.lengths),
+            tokens=len(run.tokens),
             labelled=labelled,
-            flops=self.estimate(lengths, labelled, frames),
+            flops=self.estimate(run.lengths, labelled, frames),
         )
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         return self._build(self.source.architecture, groups, chunk, self.inputs.pixel_mean, self.inputs.pixel_std)
 
     def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor | Losses:
+        return model(*self.model_inputs(micro_batch, groups))
+
+    def model_inputs(self, micro_batch: MicroBatch, groups: Groups) -> tuple[RankShare, list[Frames]]:
+        """The share tells the sample and the weight of each label whose loss the model returns on this rank."""
         description: Description = micro_batch.description
         media = [Frames(patches, description.grids[name]) for name, patches in micro_batch.pixels.items()]
-        return model(rank_share(description.run, groups), media)
+        return rank_share(description.run, groups), media
 
     def export_patches(self) -> Patches:
         return self.inputs.export_patches()
 
     def _cost(self, sample: TokenizedSample) -> float:
-        frames = [visual.grid[1:] for _, visual in sample.spans for _ in range(visual.grid[0])]
+        frames = _frame_grids([visual for _, visual in sample.spans])
         return self.estimate([sample.length], int(sample.labelled[1:].sum()), frames)
 
     def _check_inputs_fit_model(self) -> None:

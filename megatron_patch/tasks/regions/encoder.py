@@ -91,7 +91,7 @@ class RegionEncoder:
     def pack_selected_samples(self, samples: list[RegionSample]) -> list[RegionSample]:
         return samples
 
-    def batch(self, samples: list[list[RegionSample]]) -> RegionBatch:
+    def collate(self, samples: list[list[RegionSample]]) -> RegionBatch:
         flat = [sample for row in samples for sample in row]
         images = result_bytes(len(flat), 3, self.side, self.side).zero_()
         for square, sample in zip(images, flat, strict=True):

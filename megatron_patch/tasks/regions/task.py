@@ -12,8 +12,8 @@ from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.regions import UNCUT_CAPTION_TOKENS
 from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import BatchLoader, StepLoader
-from megatron_patch.models.common.labels import IGNORED
-from megatron_patch.models.common.sequence import TokenRun, rank_share
+from megatron_patch.models.common.labels import IGNORED, TokenRun
+from megatron_patch.models.common.sequence import rank_share
 from megatron_patch.models.region_captioner.config import CaptionerArchitecture, read_tokenizer
 from megatron_patch.models.region_captioner.design import TASKS
 from megatron_patch.models.region_captioner.model import RECOMPUTED_REGIONS, Prompts, build_model

@@ -18,7 +18,7 @@ from megatron_patch.data.record import Record
 from megatron_patch.models.locator.shape import LocatorShape
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.inputs import ChatInputs
-from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.samples import EncodedSample, FlatBatch, TokenizedSample
 from megatron_patch.tasks.search.conversation import locate_record
 from megatron_patch.tasks.search.queries import Query, training_queries, validation_queries
 from megatron_patch.tasks.search.targets import Target, build_target, token_grid
@@ -49,9 +49,9 @@ class SearchSample(EncodedSample):
     questions: list[Question]
 
 
-@edataclass
-class SearchBatch(Batch):
-    questions: list[Question]  #: their indices run on from row to row, and skip the padding
+@dataclass(kw_only=True)
+class SearchBatch(FlatBatch):
+    questions: list[Question]  #: their indices run on from row to row
 
 
 class SearchTaskEncoder(ChatTaskEncoder):
@@ -94,9 +94,8 @@ class SearchTaskEncoder(ChatTaskEncoder):
     def pack_selected_samples(self, samples: list[Any]) -> SearchSample:
         return SearchSample(**_fields(super().pack_selected_samples(samples)), questions=_joined(samples))
 
-    @stateless
-    def batch(self, samples: list[Any]) -> SearchBatch:
-        return SearchBatch(**_fields(super().batch(samples)), questions=_joined(samples))
+    def collate(self, samples: list[Any]) -> SearchBatch:
+        return SearchBatch(**_fields(super().collate(samples)), questions=_joined(samples))
 
 
 def _crop(query: Query, members: Mapping[str, Member]) -> torch.Tensor:

@@ -208,6 +208,6 @@ def test_the_key_swaps_pais_colours_in_training_and_is_refused_elsewhere(pai, tm
     keys = DataConfig(swap_red_blue=True, shuffle=False, workers=0)
     arguments = (tiny_encoder(4096), Config(data=keys, train=TrainConfig(global_batch_size=1)), lambda _: 1, 0, 1)
     (batch,) = training_loader(pai, *arguments).next_step().batches
-    assert batch.imgs.view(len(batch.imgs), 3, -1).float().mean((0, 2)).argmax() == 0
+    assert batch.image_patches.view(len(batch.image_patches), 3, -1).float().mean((0, 2)).argmax() == 0
     with pytest.raises(UserError, match="has none"):
         training_loader(write_tar(tmp_path / "a.tar", captions("a", 1)), *arguments)

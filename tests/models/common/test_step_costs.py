@@ -32,7 +32,7 @@ def on_meta_device(model, settings, watch):
         for parameter in stage.parameters():
             parameter.main_grad, parameter.grad_added_to_main_grad = torch.empty_like(parameter), False
         encoder = ChatTaskEncoder(task.inputs, 4096)
-        (micro_batch,) = prepare(task, [encoder.batch(probe_samples(encoder, 4))], groups.device)
+        (micro_batch,) = prepare(task, [encoder.collate(probe_samples(encoder, 4))], groups.device)
         return watch(stage, lambda: task.forward(stage, micro_batch, groups), micro_batch)
 
     return run_ranks(Launch("cpu", 1, False), job)

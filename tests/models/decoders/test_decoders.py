@@ -17,9 +17,10 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.models.assembly import Supplied
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.decoder import Decoder
+from megatron_patch.models.common.labels import TokenRun
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.common.planning import plan_layout
-from megatron_patch.models.common.sequence import TokenRun, rank_share
+from megatron_patch.models.common.sequence import rank_share
 from megatron_patch.models.decoders import DECODERS, decoder_for, llama_keys
 from megatron_patch.models.locate import locate
 from megatron_patch.models.source import open_model

@@ -114,7 +114,7 @@ def test_features_carried_to_the_last_stage_get_their_gradient(tied, monkeypatch
     monkeypatch.setattr(ChatTask, "terms", ("coupling",))
     monkeypatch.setattr(ChatTask, "forward", forward_with_finish)
     encoder = ChatTask(open_model(locate(str(tied), weights=True)), parse_config([])).encoder(training=False)
-    batches = [encoder.batch([sample]) for sample in probe_samples(encoder, 4)]
+    batches = [encoder.collate([sample]) for sample in probe_samples(encoder, 4)]
     _, ours = gradients([f"model.path={tied}", *settings.split()], nproc, batches)
 
     def add_term(_, __, given, output):
@@ -123,9 +123,9 @@ def test_features_carried_to_the_last_stage_get_their_gradient(tied, monkeypatch
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(tied)
     model.model.language_model.register_forward_hook(add_term, with_kwargs=True)
-    labels = sum(int((batch.target >= 0).sum()) for batch in batches)
+    labels = sum(int((batch.run.targets >= 0).sum()) for batch in batches)
     for batch in batches:
-        model(**batch.to_transformers(), num_items_in_batch=labels).loss.backward()
+        model(**batch.padded().to_transformers(), num_items_in_batch=labels).loss.backward()
     for name, parameter in model.named_parameters():
         assert (ours[name] - parameter.grad).abs().max() < 1e-5 * parameter.grad.abs().max(), name
 

@@ -42,7 +42,7 @@ def compare_with(peer, config):
     task = ChatTask(source, config)
     encoder = ChatTaskEncoder(task.inputs, config.data.seq_length)
     samples = probe_samples(encoder, 12)[2:10] if config.parallel.overlap else probe_samples(encoder, 8)
-    batches = [encoder.batch(list(rows)) for rows in itertools.batched(samples, config.train.micro_batch_size)]
+    batches = [encoder.collate(list(rows)) for rows in itertools.batched(samples, config.train.micro_batch_size)]
     groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
     return compare(task, groups, batches, peer=peer)
 

@@ -64,7 +64,7 @@ def test_a_packed_step_counts_what_it_skipped_and_shrank(mixed, inputs):
     )
     with closing(training_loader(mixed, ChatTaskEncoder(inputs, 128), config, lambda _: 1, 0, 1)) as loader:
         step = loader.next_step()
-    assert sorted(answers(inputs, step.batches)) == [0, 1, 2, 3]
+    assert sorted(answers(inputs, [batch.padded() for batch in step.batches])) == [0, 1, 2, 3]
     assert (step.samples, step.skipped, step.shrunk) == (5, {"too_long/image": 1}, 1)
 
 
@@ -84,5 +84,5 @@ def test_validation_sees_each_held_out_sample_once_in_any_layout(tmp_path, input
         seen = []
         for rank in range(ranks):
             shares = validation_loaders(data, ChatTaskEncoder(inputs, 128), Config(data=CONFIG), rank, ranks)
-            seen += answers(inputs, shares["shards"])
+            seen += answers(inputs, [batch.padded() for batch in shares["shards"]])
         assert sorted(trained + seen) == list(range(20))

@@ -45,7 +45,7 @@ def test_a_box_stays_on_its_object_through_jitter_flips_and_exif_rotation(orient
     for seed in range(24):
         own = jittering if seed else plain
         samples += own.tokenize("a", record, random.Random(seed))
-        (image,) = own.batch([[own.add_pixels(samples[-1], members)]]).images
+        (image,) = own.collate([[own.add_pixels(samples[-1], members)]]).images
         shown = {region.phrase: region.box for region in samples[-1].regions}
         for name, channel in zip(OBJECTS, image, strict=True):
             rows, columns = (channel > 127).nonzero(as_tuple=True)

@@ -42,7 +42,7 @@ def micro_batches(shards, task):
     encoder = task.encoder(training=True)
     first, second, referred, boxed, *chats = encode(encoder, require_dataset(shards, "train"), range(7))
     rows = [[[chats[1], first, referred], [second]], [[boxed]], [[chats[0]], [chats[2]]], [[chats[3]]]]
-    return [encoder.batch([encoder.pack_selected_samples(row) for row in each]) for each in rows]
+    return [encoder.collate([encoder.pack_selected_samples(row) for row in each]) for each in rows]
 
 
 @pytest.fixture(scope="module")

@@ -80,7 +80,7 @@ def unmerged_predictions(settings):
     engine = Engine(task, init_groups(plan_layout(config, task.source.architecture, "cpu", 1), everyone))
     Optimizer(engine, config.optimizer).load_weights(task.source.weights)
     encoder = task.encoder(training=False)
-    batch = encoder.batch(encode(encoder, require_dataset(config.data.path, "train"), [1]))
+    batch = encoder.collate(encode(encoder, require_dataset(config.data.path, "train"), [1]))
     with mock.patch("megatron_patch.tasks.search.task.measure", return_value={}) as measure, engine.evaluating():
         engine.forward([task.micro_batch(batch)])
     (prediction,), _ = measure.call_args.args
