@@ -18,9 +18,8 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.packing import best_fit_packs, deal
-from megatron_patch.data.planning import Exchange, Planner
 from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs, count_in_pieces
-from megatron_patch.data.sampler import Cursor, Packing, Place
+from megatron_patch.data.sampler import Cursor, Exchange, Packing, Place, Planner
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, SkipLimit, SkipLog
 from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
 from megatron_patch.errors import UserError

@@ -1,20 +1,34 @@
-"""Walks through every n-th position of the order and groups what it finds into rows."""
+"""Plans the rows of each step, and hands them to the data-parallel ranks. No pixel is read.
+
+Each of n samplers walks through every n-th position of the order, and groups the samples that it finds into rows. A
+step takes an equal number of rows from each sampler that is still in the oldest unfinished pass, so no sample of a
+pass comes before the last one of the pass before it.
+"""
 
 import itertools
+import pickle
 import random
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
-from megatron_patch.data.packing import spread
+import torch
+import torch.distributed as dist
+
+from megatron_patch.data.packing import deal, even_runs, spread
 from megatron_patch.data.rows import Drawn, Measured, Piece, Row, RowJobs
 from megatron_patch.data.skips import SkipLimit
-from megatron_patch.data.workers import Workers
+from megatron_patch.data.workers import Workers, run_ahead
 from megatron_patch.errors import UserError
 
 _SAMPLES_PER_JOB = 16
+#: Every rank passes one message for each rank, and gets the one that each rank had for it.
+type Exchange = Callable[[Sequence[Any]], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -122,3 +136,124 @@ class Cursor:
         if self.jobs.shuffle:
             random.Random(f"{self.jobs.seed}/packs/{pieces[0][0].position}").shuffle(packs)
         return packs
+
+
+type Planned = Iterator[tuple[Row, Place]]
+_opened = itertools.count()  # reading ranks open their loaders in the same order, so they agree on the number
+
+
+@dataclass(frozen=True)
+class Planner:
+    """With an `exchange`, each cursor runs on one rank, and the ranks swap costs and then rows. Else each runs all."""
+
+    cursor: Cursor
+    rows_per_step: int
+    fills_steps: bool  #: whether the last step of a pass is filled from the next
+    rank: int
+    ranks: int
+    cost: Callable[[Any], float] | None
+    balance: bool
+    exchange: Exchange | None
+
+    def steps(self, start: list[Place], depth: int) -> Generator[tuple[list[Row], list[Place]]]:
+        """This rank's rows of each step, and each cursor's place after it. Threads plan `depth` steps ahead."""
+        places, rows_ahead = list(start), depth * self.rows_per_step // len(start)
+        with ExitStack() as threads:
+            running = {
+                number: threads.enter_context(closing(run_ahead(self._priced(self.cursor.rows(place)), rows_ahead)))
+                for number, place in enumerate(start)
+                if self.exchange is None or number * self.ranks // len(start) == self.rank
+            }
+            while True:
+                costs, held = self._take_step(running, places)
+                yield self._own_rows(costs, held), list(places)
+
+    def _priced(self, planned: Planned) -> Planned:
+        for row, place in planned:
+            row.cost = sum(self.cost(piece) for _, piece in row.pieces) if self.cost else 0.0
+            yield row, place
+
+    def _pass_of(self, place: Place) -> int:
+        return place.position // len(self.cursor.jobs.dataset)
+
+    def _take_step(self, running: dict[int, Any], places: list[Place]) -> tuple[list[float], dict[int, Row]]:
+        """The cost of each row of the step, and the rows that this rank planned, by number. It advances `places`."""
+        costs: list[float] = []
+        held: dict[int, Row] = {}
+        first_pass = min(map(self._pass_of, places))
+        while missing := self.rows_per_step - len(costs):
+            oldest = min(map(self._pass_of, places))
+            if oldest > first_pass and not self.fills_steps:
+                break
+            active = [number for number, place in enumerate(places) if self._pass_of(place) == oldest]
+            quotas = dict(zip(active, map(len, even_runs(missing, len(active))), strict=True))
+            try:
+                taken = {n: self._take(running[n], places[n], quotas[n]) for n in quotas if n in running}
+            except Exception as error:  # all ranks must stop at the same step
+                self._from_all_ranks(str(error) if isinstance(error, UserError) else f"A loader failed: {error!r}")
+                raise
+            reports = self._from_all_ranks({n: ([row.cost for row in rows], at) for n, (rows, at) in taken.items()})
+            if failure := next((report for report in reports if isinstance(report, str)), None):
+                raise UserError(failure)
+            for number, (its_costs, place) in (item for report in reports for item in report.items()):
+                if number in taken:
+                    held |= enumerate(taken[number][0], len(costs))
+                costs += its_costs
+                places[number] = place
+        return costs, held
+
+    def _take(self, planned: Planned, place: Place, most: int) -> tuple[list[Row], Place]:
+        """A cursor's next rows, as far as its pass goes."""
+        rows: list[Row] = []
+        this_pass = self._pass_of(place)
+        while len(rows) < most and self._pass_of(place) == this_pass:
+            row, place = next(planned)
+            rows.append(row)
+        return rows, place
+
+    def _from_all_ranks(self, message: object) -> list[Any]:
+        return self.exchange([message] * self.ranks) if self.exchange else [message]
+
+    def _own_rows(self, costs: list[float], held: dict[int, Row]) -> list[Row]:
+        hands = deal(costs, self.ranks) if self.balance else even_runs(len(costs), self.ranks)
+        if self.exchange is None:
+            return [held[number] for number in hands[self.rank]]
+        parcels = self.exchange([{number: held[number] for number in hand if number in held} for hand in hands])
+        received = {number: row for parcel in parcels for number, row in parcel.items()}
+        return [received[number] for number in hands[self.rank]]
+
+
+class GlooExchange:
+    """Connections of its own, so it may be used from any one thread while the step runs its collectives.
+
+    It is not a registered process group: every rank would have to take part in making one, and only some read data.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> None:
+        self._arguments = (store, rank, ranks, timeout)
+
+    def __call__(self, messages: Sequence[Any]) -> list[Any]:
+        """Sends one message to each rank, and returns one from each."""
+        parts = [pickle.dumps(message, protocol=5) for message in messages]
+        sent = [len(part) for part in parts]
+        single = [1] * len(parts)
+        received = self._all_to_all(torch.tensor(sent), single, single).tolist()
+        content = self._all_to_all(torch.frombuffer(bytearray().join(parts), dtype=torch.uint8), sent, received)
+        return [pickle.loads(part.numpy().data) for part in content.split(received)]
+
+    @cached_property
+    def _gloo(self) -> Any:
+        return dist.ProcessGroupGloo(*self._arguments)
+
+    def _all_to_all(self, values: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        result = values.new_empty(sum(received))
+        self._gloo.alltoall_base(result, values, received, sent).wait()
+        return result
+
+
+def between_loaders(rank: int, ranks: int, timeout_minutes: int) -> GlooExchange | None:
+    """None outside a distributed run. It connects when it is first used."""
+    if dist.group.WORLD is None:
+        return None
+    store = dist.PrefixStore(f"loaders/{next(_opened)}", dist.group.WORLD.get_group_store())
+    return GlooExchange(store, rank, ranks, timedelta(minutes=timeout_minutes))

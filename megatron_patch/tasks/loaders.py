@@ -6,8 +6,8 @@ from typing import Any
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.loader import BatchLoader, StepLoader, Tokens
-from megatron_patch.data.planning import between_loaders
 from megatron_patch.data.rows import RowEncoder, RowJobs
+from megatron_patch.data.sampler import between_loaders
 
 
 def training_loader[BatchT](

@@ -15,7 +15,7 @@ from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import loader as loader_module
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.packing import deal
-from megatron_patch.data.planning import GlooExchange
+from megatron_patch.data.sampler import GlooExchange
 from megatron_patch.errors import UserError
 from megatron_patch.models.start import open_start
 from megatron_patch.tasks.chat.samples import FlatBatch

@@ -16,7 +16,7 @@ from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.packing import best_fit_packs
-from megatron_patch.data.planning import GlooExchange
+from megatron_patch.data.sampler import GlooExchange
 from megatron_patch.data.skips import Skip
 from megatron_patch.training.schedule import total_steps
 from megatron_patch.training.state import TrainingState

@@ -1,12 +1,22 @@
-"""What the loader needs from a dataset, and the order of its samples."""
+"""A dataset as the loader sees it, the order of its samples, and datasets that are made of others.
 
+Which sample stands at a position is computed, so a shuffle needs no memory and a resume has nothing to replay.
+"""
+
+import bisect
+import hashlib
+import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from hashlib import blake2b
 
 from megatron_patch.data.record import Record
 
 _ROUNDS = 6
+#: Positions that are shuffled among themselves, so that no reader of every n-th one meets a single dataset.
+_BLOCK = 64
 
 
 class Dataset(ABC):
@@ -65,3 +75,109 @@ def shuffled_index(index: int, size: int, key: str) -> int:
         index = left << half_bits | right
         if index < size:
             return index
+
+
+class Subset(Dataset):
+    """Some of a dataset's samples, `repeats` times over."""
+
+    def __init__(self, dataset: Dataset, indices: range, repeats: int = 1) -> None:
+        self.name, self.media_checked = dataset.name, dataset.media_checked
+        self._dataset, self._indices, self._repeats = dataset, indices, repeats
+
+    def __len__(self) -> int:
+        return len(self._indices) * self._repeats
+
+    def record(self, index: int) -> tuple[str, Record]:
+        return self._dataset.record(self._indices[index % len(self._indices)])
+
+    def members(self, index: int) -> Mapping[str, bytes]:
+        return self._dataset.members(self._indices[index % len(self._indices)])
+
+    def fingerprint(self) -> str:
+        return _digest(self._dataset.fingerprint(), self._indices, *[self._repeats] * (self._repeats > 1))
+
+
+class Blend(Dataset):
+    """An index counts through the parts one after another, whatever the length of a pass."""
+
+    def __init__(self, name: str, parts: Mapping[str, Dataset], amounts: Sequence[Fraction | int]) -> None:
+        self.name = name
+        self.media_checked = all(part.media_checked for part in parts.values())
+        self._by_name = dict(parts)
+        self._parts = list(parts.values())
+        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
+        self._amounts_before = [0, *itertools.accumulate(amounts)]
+
+    @abstractmethod
+    def _draw(self, position: int, seed: int | None) -> tuple[int, int]:
+        """The number of the part, and the position in that part's own order."""
+
+    def index_at(self, position: int, seed: int | None) -> int:
+        part, inner = self._draw(position, seed)
+        own_seed = None if seed is None else seed * len(self._parts) + part
+        return self._starts[part] + self._parts[part].index_at(inner, own_seed)
+
+    def record(self, index: int) -> tuple[str, Record]:
+        part, inner = self._locate(index)
+        return part.record(inner)
+
+    def members(self, index: int) -> Mapping[str, bytes]:
+        part, inner = self._locate(index)
+        return part.members(inner)
+
+    def fingerprint(self) -> str:
+        shares = [Fraction(amount, self._amounts_before[-1]) for amount in self._amounts_before]
+        kind = type(self).__name__
+        return _digest(kind, len(self), list(map(str, shares)), [part.fingerprint() for part in self._parts])
+
+    def parts(self) -> dict[str, Dataset]:
+        return self._by_name
+
+    def shares(self) -> dict[str, float]:
+        amounts = (after - before for before, after in itertools.pairwise(self._amounts_before))
+        total = self._amounts_before[-1]
+        return {name: float(amount / total) for name, amount in zip(self._by_name, amounts, strict=True)}
+
+    def _locate(self, index: int) -> tuple[Dataset, int]:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[part], index - self._starts[part]
+
+
+class WeightedBlend(Blend):
+    """`amounts` are weights. A pass is as long as the parts together, and each part loops at its own pace."""
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _draw(self, position: int, seed: int | None) -> tuple[int, int]:
+        if seed is not None:
+            block, within = divmod(position, _BLOCK)
+            position = block * _BLOCK + shuffled_index(within, _BLOCK, f"{seed}/blend/{block}")
+        # Halve the list of parts until one is left. Of the first n positions, round(n * share) go to the first half.
+        before, low, high = self._amounts_before, 0, len(self._parts)
+        while high - low > 1:
+            middle = (low + high) // 2
+            share = Fraction(before[middle] - before[low], before[high] - before[low])
+            taken, taken_after = (math.floor(n * share + Fraction(1, 2)) for n in (position, position + 1))
+            if taken_after > taken:
+                position, high = taken, middle
+            else:
+                position, low = position - taken, middle
+        return low, position
+
+
+class RepeatedBlend(Blend):
+    """`amounts` are each part's samples in a pass. A part that a pass leaves unfinished goes on in the next."""
+
+    def __len__(self) -> int:
+        return int(self._amounts_before[-1])
+
+    def _draw(self, position: int, seed: int | None) -> tuple[int, int]:
+        place = Dataset.index_at(self, position, seed)
+        part = bisect.bisect_right(self._amounts_before, place) - 1
+        first, end = self._amounts_before[part : part + 2]
+        return part, int(position // len(self) * (end - first) + place - first)
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

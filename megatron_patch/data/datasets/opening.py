@@ -7,8 +7,7 @@ from collections.abc import Container, Sequence
 from fractions import Fraction
 from pathlib import Path
 
-from megatron_patch.data.datasets.base import Dataset
-from megatron_patch.data.datasets.blend import RepeatedBlend, Subset, WeightedBlend
+from megatron_patch.data.datasets.base import Dataset, RepeatedBlend, Subset, WeightedBlend
 from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
 from megatron_patch.data.datasets.raw import find_tars

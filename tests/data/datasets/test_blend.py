@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from megatron.energon import WorkerConfig, load_dataset
 
-from megatron_patch.data.datasets.blend import WeightedBlend
+from megatron_patch.data.datasets.base import WeightedBlend
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.errors import UserError
 from tests.data.datasets.building import keys_in_order, metadataset, read_with_energon, texts
