@@ -4,19 +4,66 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from megatron_patch.errors import UserError
+from megatron_patch.registry import (
+    Dialect,
+    register_command,
+    register_dialect,
+    register_family,
+    register_payload,
+    register_task,
+)
 
 if TYPE_CHECKING:
     from megatron_patch.api import open_loader
-    from megatron_patch.inference.captioning.loading import load_captioner
+    from megatron_patch.config.keys import Keys, key
+    from megatron_patch.data.record import Payload
+    from megatron_patch.models.attachment import Attachment
+    from megatron_patch.models.family import Family
+    from megatron_patch.models.inputs import ChatInputs
+    from megatron_patch.regions.captioning.loading import load_captioner
+    from megatron_patch.tasks.base import Losses, Task
     from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
     from megatron_patch.tasks.chat.samples import ChatMLSample
+    from megatron_patch.tasks.chat.task import ChatTask
 
 __version__ = "0.1.0"
-__all__ = ["ChatMLSample", "ChatTaskEncoder", "UserError", "__version__", "load_captioner", "open_loader"]
+__all__ = [
+    "Attachment",
+    "ChatInputs",
+    "ChatMLSample",
+    "ChatTask",
+    "ChatTaskEncoder",
+    "Dialect",
+    "Family",
+    "Keys",
+    "Losses",
+    "Payload",
+    "Task",
+    "UserError",
+    "__version__",
+    "key",
+    "load_captioner",
+    "open_loader",
+    "register_command",
+    "register_dialect",
+    "register_family",
+    "register_payload",
+    "register_task",
+]
+
 _HOMES = {
+    "Attachment": "models.attachment",
+    "ChatInputs": "models.inputs",
     "ChatMLSample": "tasks.chat.samples",
+    "ChatTask": "tasks.chat.task",
     "ChatTaskEncoder": "tasks.chat.encoder",
-    "load_captioner": "inference.captioning.loading",
+    "Family": "models.family",
+    "Keys": "config.keys",
+    "Losses": "tasks.base",
+    "Payload": "data.record",
+    "Task": "tasks.base",
+    "key": "config.keys",
+    "load_captioner": "regions.captioning.loading",
     "open_loader": "api",
 }
 

@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
+from megatron_patch.registry import TASKS, resolved
 from megatron_patch.runtime.process import launcher_ranks, select_device
 from megatron_patch.training.request import read_request
 
 if TYPE_CHECKING:
-    from megatron_patch.inspection.summary import Summary
     from megatron_patch.runtime.launch import Launch
     from megatron_patch.tasks.chat.samples import Batch
     from megatron_patch.verification.run import Verdict
@@ -57,37 +57,6 @@ def open_loader(
     return loader
 
 
-def index(tars: str, workers: int | None = None) -> str:
-    """Indexes raw WebDataset tars, and says what it found."""
-    from megatron_patch.data.datasets.raw import index_ahead
-
-    return index_ahead(tars, workers)
-
-
-def inspect(
-    config: Config,
-    out: Path | None,
-    overwrite: bool,
-    *,
-    split: str,
-    limit: int | None,
-    cards: int,
-    media_roots: Sequence[Path] = (),
-) -> tuple["Summary", Path]:
-    """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
-    select_device("cpu")  # parts, adapters and new tokens import Megatron
-    from megatron_patch.inspection.run import page_path, run_inspection
-    from megatron_patch.inspection.viewers import open_viewer
-
-    page = page_path(out, overwrite, [Path(str(config.data.path))])
-    viewer = open_viewer(config, training=split == "train")
-    model = config.lora.path or config.model.path or f"{config.model.vision} with {config.model.language}"
-    summary = run_inspection(
-        viewer, config.data, page, model=model, split=split, limit=limit, cards=cards, media_roots=media_roots
-    )
-    return summary, page
-
-
 def train(arguments: Sequence[str], nproc: int | None = None) -> int:
     """`arguments` are the command's: an optional recipe or run folder, and keys. Returns its exit status."""
     request = read_request(arguments, nproc or launcher_ranks())
@@ -95,10 +64,10 @@ def train(arguments: Sequence[str], nproc: int | None = None) -> int:
 
     launch = _plan_launch(request.config, nproc)
     _check_training(request.config, launch.ranks)
-    from megatron_patch.tasks.registry import make_task
+    from megatron_patch.tasks.base import make_task
     from megatron_patch.training.run import run_training
 
-    importlib.import_module("megatron_patch.tasks.chat.task")  # once, rather than in each forked rank
+    resolved(TASKS[request.config.train.task or "chat"].task)  # imported once, rather than in each forked rank
 
     return run_ranks(launch, functools.partial(run_training, request, launch.device, make_task))
 
@@ -110,7 +79,7 @@ def dry_run(arguments: Sequence[str], nproc: int | None = None) -> str:
     device = select_device("auto") if config.runtime.device == "auto" else config.runtime.device
     ranks = nproc or config.parallel.replica_size
     _check_training(config, ranks)
-    from megatron_patch.tasks.registry import make_task
+    from megatron_patch.tasks.base import make_task
     from megatron_patch.training.estimate import estimate_run
 
     return estimate_run(request, device, ranks, make_task)

@@ -1,6 +1,7 @@
 import functools
 import importlib
 import os
+import re
 
 # Ranks and loader workers are forked from this process, and a child hangs once its parent has used a thread pool.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -19,9 +20,10 @@ LAZY_IMPORTS = (
     "megatron.core.models.gpt.experimental_attention_variant_module_specs",
     "megatron.core.models.mimo.model.base",
     "megatron.core.extensions.transformer_engine_spec_provider",
-    "megatron_patch.models.qwen2_5_vl.inputs",
-    "megatron_patch.models.qwen2_5_vl.model",
-    "megatron_patch.models.smolvlm.inputs",
+    "megatron_patch.families.qwen2_vl.family",
+    "megatron_patch.families.qwen2_vl.inputs",
+    "megatron_patch.families.qwen2_vl.vision",
+    "megatron_patch.families.smolvlm.inputs",
     "megatron_patch.verification.run",
     "transformers.models.auto.processing_auto",
     "transformers.models.qwen2_5_vl.processing_qwen2_5_vl",
@@ -67,3 +69,33 @@ def pytest_runtest_setup(item):
 
     if (marker := item.get_closest_marker("gpu")) and gpu_count() < (needed := marker.kwargs.get("count", 1)):
         pytest.skip(f"needs {needed} GPU(s), and `make test-gpu`")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs in `tmp_path`, and gives what was printed, or else the error."""
+    from megatron_patch.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as caught:
+            main(list(map(str, arguments)))
+        return caught.value.code or capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture
+def inspect(tmp_path, monkeypatch, capsys):
+    from megatron_patch.cli.main import main
+    from tests.data.samples import tiny_folder
+
+    def run(data, arguments="", model=None):
+        named = [] if "model.vision" in arguments else ["--model", str(model or tiny_folder())]
+        with pytest.raises(SystemExit) as caught:
+            main(["inspect", str(data), *named, "data.workers=0", *arguments.split()])
+        return caught.value.code or re.sub(" +", " ", capsys.readouterr().out)
+
+    monkeypatch.chdir(tmp_path)
+    return run

@@ -23,12 +23,12 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
-from megatron_patch.tasks.registry import make_task
+from megatron_patch.tasks.base import make_task
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
-from tests.models.internvl.building import write_internvl
-from tests.models.smolvlm.building import write_smolvlm
+from tests.families.internvl.building import write_internvl
+from tests.families.smolvlm.building import write_smolvlm
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ["qwen2_vl", "qwen2_5_vl"]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.files import read_json, remove_matching, write_json
+from megatron_patch.registry import attachments
 
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer_config.json"
@@ -23,7 +24,6 @@ PROCESSOR_FILES = (IMAGE_FILE, VIDEO_FILE, NESTED_FILE)
 TEMPLATE_FILES = (TEMPLATE_FILE, LEGACY_TEMPLATE_FILE, f"{NAMED_TEMPLATES}/*.jinja")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKEN_FILES = (*_VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
-_OWN_FILES = ("locator.json", "search.json")
 _SETTINGS = ("config.json", TOKENIZER_FILE, *PROCESSOR_FILES)  #: these may have an `auto_map`
 # Narrow, so that a user's license_plates.txt is none.
 _LICENCE = re.compile(
@@ -34,7 +34,7 @@ _LICENCE = re.compile(
 #: Weights in any format, and what is read with them.
 _WEIGHTS = re.compile(
     r".*\.(safetensors|gguf|onnx|h5|msgpack|index\.json)|(pytorch|adapter)_model.*\.bin"
-    r"|adapter_config\.json|input_settings\.json|locator"
+    r"|adapter_config\.json|input_settings\.json"
 )
 
 Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set
@@ -62,6 +62,7 @@ def copy_descriptions(source: Path, destination: Path, patches: Patches) -> None
 def left_out(source: Path) -> list[str]:
     """The files and folders in `source` that `copy_descriptions` does not take, but for weights and hidden ones."""
     known = {file.relative_to(source).parts[0] for file in _descriptions(source)}
+    known |= {each.name for each in attachments()}
     if (source / PROVENANCE_FILE).exists():
         known |= {PROVENANCE_FILE, CARD_FILE}
     others = (each for each in source.iterdir() if each.name not in known and not each.name.startswith("."))
@@ -77,16 +78,22 @@ def overlay_descriptions(base: Path, adapter: Path, destination: Path) -> None:
     copy_descriptions(base, destination, {})
     if _matching(adapter, _VOCABULARIES):  # a whole tokenizer, which a file of the base's could outrank
         remove_matching(destination, _TOKEN_FILES)
-    own = _matching(adapter, (*_TOKEN_FILES, TOKENIZER_FILE, GENERATION_FILE, *PROCESSOR_FILES, *_OWN_FILES))
-    _copy(own | _code(adapter), adapter, destination)
+    own = _matching(adapter, (*_TOKEN_FILES, TOKENIZER_FILE, GENERATION_FILE, *PROCESSOR_FILES))
+    _copy(own | _of_attachments(adapter) | _code(adapter), adapter, destination)
     processors.store_templates(destination, templates)
     processors.store_settings(destination, image, video)
 
 
 def _descriptions(folder: Path) -> set[Path]:
-    named = _matching(folder, (*_SETTINGS, GENERATION_FILE, *_TOKEN_FILES, *TEMPLATE_FILES, *_OWN_FILES))
+    named = _matching(folder, (*_SETTINGS, GENERATION_FILE, *_TOKEN_FILES, *TEMPLATE_FILES))
     licences = {file for file in folder.iterdir() if _LICENCE.fullmatch(file.name) and file.is_file()}
-    return named | licences | _code(folder)
+    return named | licences | _of_attachments(folder) | _code(folder)
+
+
+def _of_attachments(folder: Path) -> set[Path]:
+    """The files of a module that a task has attached. Beside any other model, such a file is the user's."""
+    present = [each for each in attachments() if (folder / each.files[0]).is_file()]
+    return _matching(folder, [name for each in present for name in each.files])
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:

@@ -31,7 +31,7 @@ def convert(
     ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA run's adapter, for PEFT, unmerged.")] = False,
     format: Annotated[
-        Format | None, typer.Option(case_sensitive=False, help="Export InternVL in this format. By default its own.")
+        Format | None, typer.Option(case_sensitive=False, help="For a family with two formats. By default its own.")
     ] = None,
     base: Annotated[
         str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it is not the one that it names.")

@@ -17,6 +17,6 @@ def index(
     ] = None,
 ) -> None:
     """Index raw WebDataset tars where they lie, so that training need not. The same command again continues."""
-    from megatron_patch import api
+    from megatron_patch.data.datasets.raw import index_ahead
 
-    typer.echo(api.index(tars, workers))
+    typer.echo(index_ahead(tars, workers))

@@ -27,18 +27,21 @@ def inspect(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the page if it exists.")] = False,
 ) -> None:
     """Show what a model will see of a dataset: a summary, and an HTML page of samples."""
-    from megatron_patch import api
     from megatron_patch.config.parse import parse_config
+    from megatron_patch.config.schema import all_keys
     from megatron_patch.inference.guarding import Inputs
     from megatron_patch.inference.outputs import free_file
 
     settings, roots = settings or [], media_root or []
     config = parse_config([*settings, *([f"model.path={model}"] if model else []), f"data.path={data}"])
-    parts = (config.model.vision, config.model.language, config.model.projector, config.regions.encoder)
+    named = [name for name, key in all_keys().items() if "path" in key.traits and name in config.all_added]
+    parts = (config.model.vision, config.model.language, *(config[name] for name in named))
     files = [Path(each) for each in (*settings[:1], *parts) if each]  # a recipe comes first, and a part may be a file
     models = [config.model.path, config.lora.path, *parts]
     inputs = Inputs(files=files, models=models, data=config.data.path, media_roots=roots)
     out = free_file(out, overwrite, "inspect.html", inputs)
     limit, show = None if every else min(samples, sys.maxsize), min(show, sys.maxsize)
-    summary, page = api.inspect(config, out, overwrite, split=split, limit=limit, cards=show, media_roots=roots)
-    typer.echo(f"{summary}\n\nWrote {page}.")
+    from megatron_patch.inspection.run import run_inspection
+
+    summary = run_inspection(config, out, split=split, limit=limit, cards=show, media_roots=roots)
+    typer.echo(f"{summary}\n\nWrote {out}.")

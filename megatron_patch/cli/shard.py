@@ -1,7 +1,7 @@
 """`megatron-patch shard`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -24,10 +24,11 @@ def shard(
         str | None, typer.Option(metavar="NAME", help="Put every row in train, val or test, whatever its file says.")
     ] = None,
     kind: Annotated[
-        Literal["regions"] | None, typer.Option("--as", help="Write captions as regions that cover their image.")
+        str | None,
+        typer.Option("--as", metavar="KIND", help="With `regions`, captions become regions of their whole image."),
     ] = None,
     task: Annotated[
-        Literal["caption", "recognition"] | None, typer.Option(help="The task of all regions, whatever their source.")
+        str | None, typer.Option(metavar="NAME", help="For regions, caption or recognition, whatever their source.")
     ] = None,
 ) -> None:
     """Turn annotation files and their media into an Energon dataset."""
@@ -42,8 +43,8 @@ def shard(
         max_rejected=max_rejected,
         workers=workers,
         split=split,
-        as_regions=kind == "regions",
-        region_task=task,
+        as_kind=kind,
+        payload_task=task,
     )
     typer.echo(report.summary())
     typer.echo(f"Wrote {out}." + (f" {out / REJECTED_NAME} lists the rejected rows." if report.rejected else ""))

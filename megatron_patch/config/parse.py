@@ -1,28 +1,20 @@
 """A YAML recipe and `key=value` arguments to a validated Config."""
 
 import csv
-import keyword
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.config.schema import Config
+from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.files import read_yaml
+from megatron_patch.registry import INSTALL_IT
 
-KEY_TYPES = {
-    f"{section.name}.{name.rstrip('_')}": hint
-    for section in fields(Config)
-    for name, hint in get_type_hints(section.type, include_extras=True).items()
-}
-#: Keys that hold a mapping, whose entries are set as section.name.entry.
-TABLES = [key for key, hint in KEY_TYPES.items() if get_origin(hint) is dict]
-PATH_KEYS = (".path", ".dir", "run.from", "model.vision", "model.language", "model.projector", ".encoder")
 NULLS = ("null", "none", "~", "")
 # Each measures the run's length, so one that is given later replaces the other.
 RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
@@ -49,13 +41,19 @@ def overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str
 def build_config(keys: Mapping[str, Any]) -> Config:
     config = Config()
     for key, value in keys.items():
-        section, name, *entry = key.split(".", 2)
-        if not entry:
-            setattr(getattr(config, section), f"{name}_" if keyword.iskeyword(name) else name, value)
+        name, entry = _table_entry(key)
+        if entry is None:
+            config[name] = value
         elif value is not None:
-            getattr(getattr(config, section), name)[entry[0]] = value
+            config[name] = config[name] | {entry: value}
     config.validate()
     return config
+
+
+def installed_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Of those in a checkpoint. It also holds the keys of families and tasks that its run did not use."""
+    known = all_keys()
+    return {key: value for key, value in stored.items() if _table_entry(key)[0] in known}
 
 
 def parse_data_keys(keys: Mapping[str, Any], known: Collection[str]) -> DataConfig:
@@ -64,9 +62,7 @@ def parse_data_keys(keys: Mapping[str, Any], known: Collection[str]) -> DataConf
         if name not in known:
             remedy = did_you_mean(name, known) or f" The keys read here are {', '.join(known)}."
             raise UserError(f"Unknown key {name}.{remedy}")
-    config = DataConfig(**{name: _typed_value(f"data.{name}", str(value), "") for name, value in keys.items()})
-    config.validate()
-    return config
+    return build_config(dict(_read_override(f"data.{name}={value}") for name, value in keys.items())).data
 
 
 def _read_override(argument: str) -> tuple[str, Any]:
@@ -77,7 +73,8 @@ def _read_override(argument: str) -> tuple[str, Any]:
     return key, _typed_value(key, text, "")
 
 
-def read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path, of_a_run: bool = False) -> dict[str, Any]:
+    """A run's own recipe has a section for each task that was installed then. Those that have gone are passed over."""
     # Nodes, not values: they keep line numbers and repeated keys, and each scalar stays text until its type is known.
     root = read_yaml(path, "the recipe ", parse=yaml.compose)
     if root is None:
@@ -86,6 +83,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} must hold sections of keys, such as 'train:' with 'steps: 100' indented below it.")
     values: dict[str, Any] = {}
     for written, node in _leaves(root, "", path):
+        if of_a_run and _is_of_an_absent_task(written):
+            continue
         where = f"{path}, line {node.start_mark.line + 1}: "
         key = _known_key(written, where)
         if key in values:
@@ -103,24 +102,44 @@ def _leaves(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tupl
     for name, node in mapping.value:
         key = f"{prefix}{name.value}"
         if isinstance(node, yaml.MappingNode):
-            if prefix and key.lower() not in TABLES:
+            if prefix and key.lower() not in _tables():
                 raise UserError(f"{path}, line {name.start_mark.line + 1}: {key} takes a value, not further keys.")
             yield from _leaves(node, f"{key}.", path)
-        elif node.value != "" or not any(
-            k.startswith(f"{key.lower()}.") for k in [*KEY_TYPES, *(f"{t}." for t in TABLES)]
-        ):
+        elif node.value != "" or key.lower() not in (*_sections(), *_tables()):
             yield key, node  # all but a section whose keys are commented out
 
 
 def _known_key(written: str, where: str) -> str:
     key = written.strip().lower()
-    if key in TABLES:
+    if key in _tables():
         raise UserError(f"{where}{key} is set one entry at a time, such as {key}.tower=2e-6.")
-    if key in KEY_TYPES or key.startswith(tuple(f"{table}." for table in TABLES)):
+    if key in all_keys() or _table_entry(key)[0] in _tables():
         return key
-    same_name = [known for known in KEY_TYPES if known.split(".")[1] == key.split(".")[-1]]
-    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, KEY_TYPES)
-    raise UserError(f"{where}Unknown key {written}.{hint or ' `megatron-patch train --help` lists the keys.'}")
+    same_name = [known for known in all_keys() if known.split(".")[1] == key.split(".")[-1]]
+    hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, all_keys())
+    hint = hint or f" `megatron-patch train --help` lists the keys. {INSTALL_IT}"
+    raise UserError(f"{where}Unknown key {written}.{hint}")
+
+
+def _is_of_an_absent_task(key: str) -> bool:
+    """A section that resembles a known one is rather a slip in editing the file."""
+    section, dot, _ = key.lower().partition(".")
+    return bool(dot) and not get_close_matches(section, _sections(), cutoff=0.8)
+
+
+def _sections() -> set[str]:
+    return {each.group.section for each in all_keys().values()}
+
+
+def _tables() -> list[str]:
+    """The keys that hold a mapping."""
+    return [name for name, each in all_keys().items() if get_origin(each.hint) is dict]
+
+
+def _table_entry(key: str) -> tuple[str, str | None]:
+    """A table's entries are set as section.name.entry."""
+    section, name, *entry = key.split(".", 2) if "." in key else (key, "")
+    return f"{section}.{name}", entry[0] if entry else None
 
 
 def _items(text: str) -> list[str]:
@@ -131,7 +150,9 @@ def _items(text: str) -> list[str]:
 
 
 def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
-    hint = KEY_TYPES.get(key) or get_args(KEY_TYPES[".".join(key.split(".")[:2])])[1] | None
+    name, entry = _table_entry(key)
+    declared = all_keys()[name]
+    hint = declared.hint if entry is None else get_args(declared.hint)[1] | None
     options = [hint, *get_args(hint)]
     takes_list = any(get_origin(option) is list for option in options)
     value: Any = written
@@ -146,7 +167,7 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
         raise UserError(f"{where}{key} takes one value, not a list.")
     if key.endswith("freeze") or any(get_origin(option) is Literal for option in options):
         value = [str(item).lower() for item in value] if isinstance(value, list) else value.lower()
-    elif key.endswith(PATH_KEYS) and isinstance(value, str) and value.startswith("~/"):
+    elif "path" in declared.traits and isinstance(value, str) and value.startswith("~/"):
         value = str(Path(value).expanduser())
     try:
         return TypeAdapter(hint).validate_python(value)

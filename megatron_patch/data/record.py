@@ -4,16 +4,23 @@ All coordinates are pixels of the upright image, that is after EXIF rotation, fr
 """
 
 import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+from megatron_patch.errors import UserError
+from megatron_patch.registry import PAYLOADS
+
+if TYPE_CHECKING:
+    from megatron_patch.data.sources.draft import Draft
+    from megatron_patch.data.sources.finishing import Canvas
+    from megatron_patch.data.sources.row import Fields, Source
 
 Role = Literal["system", "user", "assistant"]
-Kind = Literal["chat", "vqa", "document", "regions"]
-RegionTask = Literal["caption", "recognition"]
-#: What the phrases of a record's regions are.
-#: descriptions: free text about each region. instances: the category's name, and all of its instances are listed.
-#: expressions: each singles out its region. grounding: words of one sentence, and regions may share them.
-Phrasing = Literal["descriptions", "instances", "expressions", "grounding"]
+TEXT_KINDS = ("chat", "vqa", "document")  #: a record of any other kind holds a payload
 Corners = tuple[float, float, float, float]  #: left, top, right, bottom
 
 
@@ -80,30 +87,53 @@ class VideoEntry:
 
 
 @dataclass(frozen=True)
-class Mask:
-    """One of COCO's two forms, at the size of the upright image."""
-
-    rle: str | None = None  #: the compressed `counts`
-    polygons: tuple[tuple[float, ...], ...] = ()  #: each is x, y, x, y...
-
-
-@dataclass(frozen=True)
-class Region:
-    id: str
-    box: Corners  #: inside the image, and not empty
-    phrases: tuple[str, ...]  #: at least one
-    mask: Mask | None = None
-    category: str | None = None  #: the object's name; for a part, that of the whole object
-    part: str | None = None  #: such as "handle", of the category "mug"
-    crowd: bool = False  #: whether it covers many instances at once
-
-
-@dataclass(frozen=True)
 class Settings:
     """What a meta file sets for one of its datasets. None leaves it to the run."""
 
     max_tiles: int | None = None
     augment: bool | None = None  #: with a JPEG round trip
+
+
+class Payload(ABC):
+    """A frozen dataclass with what a task needs beside turns and media. Its fields are stored beside the record's."""
+
+    tasks: ClassVar[tuple[str, ...]] = ()  #: what `shard --task` may be
+
+    @classmethod
+    @abstractmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """From the whole record's JSON, which lacks the fields that are None or empty."""
+
+    @property
+    def count(self) -> int:
+        """For the report of `shard`."""
+        return 1
+
+    def placed(self, canvas_of: Callable[[int], "Canvas"], changes: Counter[str]) -> Self:
+        """With its coordinates in the pixels of the upright images. `canvas_of` takes an image's index."""
+        return self
+
+    def with_task(self, task: str) -> Self:
+        return self
+
+    def labelled_boxes(self) -> list[tuple[Corners, str]]:
+        """On the first image, for `inspect` to draw a sample that was dropped."""
+        return []
+
+    @classmethod
+    def converted(cls, row: "Fields", drafts: Sequence["Draft"]) -> "Draft":
+        """A row of another kind as one of this, for `shard --as`."""
+        raise UserError("No other rows can be written as this kind of record. Leave out --as.")
+
+    @classmethod
+    def joined_sources(cls, inputs: Sequence[Path]) -> list["Source"]:
+        """The datasets among `inputs` that span several files."""
+        return []
+
+    @classmethod
+    def coco_source(cls, path: Path, outline: dict[str, Any], converting: bool) -> "Source | None":
+        """For a file with `images` and `annotations`, if its rows are of this kind or are to be converted to it."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -114,26 +144,25 @@ class Record:
     vqa: the turns end with the question, and one of `answers` is drawn by weight for each pass.
     document: one assistant turn, trained whole and without a chat template. Any `answers` are captions, of which one
     is drawn to end it.
-    regions: one image with at least one region, and no turns.
+    Any other kind is one that `register_payload` has added.
     """
 
-    id: str  #: the user's own, for messages; not the shard key, and not always unique. With regions, the image's
+    id: str  #: the user's own, for messages; not the shard key, and not always unique
     source: str  #: the annotation file's name
     row: int  #: counted from 1
-    kind: Kind
+    kind: str
     turns: tuple[Turn, ...]
     images: tuple[ImageEntry, ...] = ()
     videos: tuple[VideoEntry, ...] = ()
     answers: tuple[str, ...] = ()
     answer_weights: tuple[float, ...] = ()  #: one per answer, or empty for equal weights
     settings: Settings = Settings()
-    regions: tuple[Region, ...] = ()
-    task: RegionTask | None = None  #: this and `phrasing` are set for the kind "regions"
-    phrasing: Phrasing | None = None
-    absent: tuple[str, ...] = ()  #: names of things that are known not to be in the image
+    payload: Payload | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self, dict_factory=_without_unset)
+        stored = asdict(self, dict_factory=_without_unset)
+        payload = stored.pop("payload", {})
+        return stored | payload
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Record":
@@ -148,10 +177,7 @@ class Record:
             answers=tuple(stored["answers"]),
             answer_weights=tuple(stored["answer_weights"]),
             settings=Settings(**stored.get("settings", {})),
-            regions=tuple(map(_region, stored.get("regions", ()))),
-            task=stored.get("task"),
-            phrasing=stored.get("phrasing"),
-            absent=tuple(stored.get("absent", ())),
+            payload=PAYLOADS[stored["kind"]].from_json(stored) if stored["kind"] in PAYLOADS else None,
         )
 
 
@@ -173,9 +199,3 @@ def _part(stored: str | dict[str, Any]) -> Part:
         return stored
     (kind,) = (kind for name, kind in _PART_BY_FIELD.items() if name in stored)
     return kind(**_with_tuples(stored))
-
-
-def _region(stored: dict[str, Any]) -> Region:
-    mask = stored.get("mask")
-    mask = Mask(mask.get("rle"), tuple(map(tuple, mask.get("polygons", ())))) if mask else None
-    return Region(**{**_with_tuples(stored), "mask": mask})

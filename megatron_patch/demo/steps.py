@@ -11,6 +11,7 @@ import transformers
 
 from megatron_patch.errors import UserError
 from megatron_patch.files import free_path, require_free, write_json
+from megatron_patch.registry import NAMED_PLUGINS
 from megatron_patch.runtime.process import gpu_count
 
 RANKS = 2
@@ -28,6 +29,8 @@ class Demo:
     def run(self, *arguments: str | Path) -> None:
         """A command, as a user would type it."""
         words = list(map(str, arguments))
+        for plugin in NAMED_PLUGINS:
+            words += ["--plugin", plugin]
         self._commands.append(shlex.join(["megatron-patch", *words]))
         print(f"\n$ {self._commands[-1]}", flush=True)
         if subprocess.run([sys.executable, "-m", "megatron_patch", *words], check=False).returncode:

@@ -21,12 +21,12 @@ from megatron_patch.inference.data_settings import check_settings, data_settings
 from megatron_patch.inference.decoding import Decoding
 from megatron_patch.inference.pictures import not_thin
 from megatron_patch.inference.sampling import samplers
+from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import context_length
 from megatron_patch.models.pretrained import load_pretrained
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.start import open_trained
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
 
 

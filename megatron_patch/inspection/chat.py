@@ -3,18 +3,20 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from PIL import Image
 
+from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.foreign import EitherReading
 from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Box, Point, Record, Reference
 from megatron_patch.inspection.views import Figure, RowView, Run, Shape, as_jpeg, resizing
+from megatron_patch.models.inputs import ChatInputs
+from megatron_patch.models.locate import Location
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.samples import TokenizedSample
 
 _VISUALS_SHOWN = 8
@@ -27,6 +29,15 @@ class ChatViewer:
     encoder: ChatTaskEncoder
     has_media_tokens: ClassVar[bool] = True
     split_samples: ClassVar[str] = "are documents that take several rows"
+    counted: ClassVar[Mapping[str, str]] = {
+        "stripped_reasoning": "answers whose reasoning the chat template leaves out",
+        "dropped_turns": "answers left out since they come before the first question",
+    }
+
+    @classmethod
+    def open(cls, location: Location, config: Config, training: bool) -> Self:
+        inputs = location.family.inputs(location.files, config.data)
+        return cls(inputs, ChatTaskEncoder(inputs, config.data.seq_length, augment=training))
 
     @staticmethod
     def tokens(piece: TokenizedSample) -> tuple[int, int]:

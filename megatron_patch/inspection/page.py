@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,14 +12,9 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.record import Box, Part, Record, Reference, Slot
 from megatron_patch.data.skips import Skip
-from megatron_patch.inspection.chat import ChatViewer
 from megatron_patch.inspection.summary import Summary
 from megatron_patch.inspection.survey import Survey
-from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Run, Shape, Viewer, as_jpeg, shares
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.inputs import ChatInputs
-
-__all__ = ["Card", "Figure", "RowView", "Run", "render_page"]
+from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Shape, as_jpeg, shares
 
 _BARS = 32
 _ROWS_SHOWN = 3
@@ -34,13 +28,10 @@ class Card:
     rows: list[RowView] = field(default_factory=list)
     drop: Skip | None = None
     text: str = ""  #: the beginning of a dropped sample
-    figures: list[Figure] = field(default_factory=list)  #: of a dropped sample's regions
+    figures: list[Figure] = field(default_factory=list)  #: of a dropped sample's boxes
 
 
-def render_page(
-    survey: Survey, summary: Summary, inputs: ChatInputs | Viewer, *, data: str, model: str, cards: int
-) -> str:
-    viewer = inputs if isinstance(inputs, Viewer) else ChatViewer(inputs, cast(ChatTaskEncoder, survey.encoder))
+def render_page(survey: Survey, summary: Summary, *, data: str, model: str, cards: int) -> str:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -49,7 +40,7 @@ def render_page(
         model=model,
         summary=summary,
         bars=_histogram(survey.total.lengths),
-        cards=[_card(sample, survey, viewer) for sample in survey.examples(cards)],
+        cards=[_card(sample, survey) for sample in survey.examples(cards)],
         shapes_shown=SHAPES_SHOWN,
     )
 
@@ -63,15 +54,15 @@ def _histogram(lengths: Sequence[int]) -> list[tuple[int, int, int]]:
     return [(number * width + 1, (number + 1) * width, count) for number, count in enumerate(counts)]
 
 
-def _card(sample: Sample, survey: Survey, viewer: Viewer) -> Card:
+def _card(sample: Sample, survey: Survey) -> Card:
     record = sample.record
     if isinstance(record, Skip):
         return Card(sample.label, drop=record)
     try:
         pieces, members = survey.encode(sample), sample.members()
-        rows = [viewer.row(piece, record, members) for piece in pieces[:_ROWS_SHOWN]]
+        rows = [survey.viewer.row(piece, record, members) for piece in pieces[:_ROWS_SHOWN]]
     except (Skip, MediaError) as error:
-        return Card(sample.label, drop=as_skip(error), text=_plain_text(record), figures=_plain_regions(sample, record))
+        return Card(sample.label, drop=as_skip(error), text=_plain_text(record), figures=_plain_boxes(sample, record))
     if len(pieces) > 1:
         rows = [replace(row, caption=f"Row {n} of {len(pieces)}: {row.caption}") for n, row in enumerate(rows, 1)]
     return Card(sample.label, rows)
@@ -88,13 +79,14 @@ def _plain_part(part: Part) -> str:
     return f"[{part.modality if isinstance(part, Slot) else 'box' if isinstance(part, Box) else 'point'}]"
 
 
-def _plain_regions(sample: Sample, record: Record) -> list[Figure]:
-    if not record.regions:
+def _plain_boxes(sample: Sample, record: Record) -> list[Figure]:
+    boxes = record.payload.labelled_boxes() if record.payload else []
+    if not boxes:
         return []
     try:
         picture = decode_image(sample.members().get(record.images[0].member, b""))
     except (Skip, MediaError):
         return []
-    shapes = [Shape(shares(region.box, *picture.size), " / ".join(region.phrases)) for region in record.regions]
+    shapes = [Shape(shares(box, *picture.size), label) for box, label in boxes]
     picture.thumbnail((_DROPPED_SIDE, _DROPPED_SIDE))
     return [Figure([as_jpeg(picture)], "As annotated", shapes)]

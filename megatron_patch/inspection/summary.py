@@ -9,17 +9,6 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.inference.outputs import printable
 from megatron_patch.inspection.survey import STOPS_TRAINING, Survey, Tally
 
-#: What the encoders count. The readers' counts have a phrase for a name.
-_COUNTED = {
-    "stripped_reasoning": "answers whose reasoning the chat template leaves out",
-    "dropped_turns": "answers left out since they come before the first question",
-    "regions": "regions shown",
-    "boxes_clipped": "boxes clipped by the crop",
-    "boxes_dropped": "boxes outside the crop",
-    "captions_cut": "texts cut to regions.max_tokens or to the context",
-    "boxes_over_limit": "boxes beyond locator.max_boxes",
-}
-
 
 @dataclass(frozen=True)
 class Table:
@@ -59,7 +48,8 @@ def summarise(survey: Survey, config: DataConfig) -> Summary:
         facts.append(("Shrunk", f"{_of(total.shrunk, total)} had their media made smaller to fit"))
     if total.split:
         facts.append(("Split", f"{_of(total.split, total)} {survey.viewer.split_samples}"))
-    facts += [("Counted", f"{_COUNTED.get(name, name)}: {count:,}") for name, count in sorted(survey.counts.items())]
+    for name, count in sorted(survey.counts.items()):  # the readers' counts have a phrase for a name
+        facts.append(("Counted", f"{survey.viewer.counted.get(name, name)}: {count:,}"))
     facts += [("Note", line) for line in survey.remarks.lines("samples")]
     facts.append(("Dropped", f"{_of(total.dropped, total)} at data.seq_length={config.seq_length}"))
     # A small part is looked at more closely than training draws it.

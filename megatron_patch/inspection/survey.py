@@ -12,12 +12,10 @@ from typing import Any
 from megatron_patch.data.browsing import Sample, Samples, as_skip
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record
-from megatron_patch.data.rows import RowEncoder
 from megatron_patch.data.skips import Skip, modality_of
 from megatron_patch.data.sources.finishing import Remarks, typed_control_tokens
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
-from megatron_patch.inspection.chat import ChatViewer
 from megatron_patch.inspection.views import Viewer
 
 STOPS_TRAINING = "stops_training"
@@ -64,8 +62,8 @@ class Tally:
 
 
 class Survey:
-    def __init__(self, samples: Samples, encoder: RowEncoder, viewer: type[Viewer] = ChatViewer) -> None:
-        self.samples, self.encoder, self.viewer = samples, encoder, viewer
+    def __init__(self, samples: Samples, viewer: Viewer) -> None:
+        self.samples, self.encoder, self.viewer = samples, viewer.encoder, viewer
         self.total = Tally()
         self.by_part: dict[str, Tally] = defaultdict(Tally)
         self.by_source: dict[tuple[str, str, str], Tally] = defaultdict(Tally)  #: by part, source and modality

@@ -4,12 +4,14 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self
 
 from PIL import Image
 
+from megatron_patch.config.schema import Config
 from megatron_patch.data.record import Record
 from megatron_patch.data.rows import RowEncoder
+from megatron_patch.models.locate import Location
 
 SHAPES_SHOWN = 48
 
@@ -45,12 +47,16 @@ class RowView:
     figures: list[Figure]
 
 
-@runtime_checkable
 class Viewer(Protocol):
     """A piece is what the encoder's `tokenize` gives."""
 
     has_media_tokens: ClassVar[bool]
     split_samples: ClassVar[str]  #: what the summary says of samples with several pieces
+    counted: ClassVar[Mapping[str, str]]  #: in words, what the encoder counts under each name
+
+    @classmethod
+    def open(cls, location: Location, config: Config, training: bool) -> Self:
+        """Without `training`, samples are shown as validation sees them."""
 
     @property
     def encoder(self) -> RowEncoder: ...

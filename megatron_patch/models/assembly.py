@@ -18,9 +18,9 @@ from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.decoders import decoder_for
+from megatron_patch.models.family import family_of
 from megatron_patch.models.locate import Location
-from megatron_patch.models.registry import family_of
-from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, read_config, untied
+from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, untied
 from megatron_patch.models.weights import Routed, StoredWeights, check_tensors, stores_own_head
 
 
@@ -84,8 +84,8 @@ def redescribed(source: ModelSource, files: Path) -> ModelSource:
         files = patched_files(files, {"config.json": untied(files)})
         rest = {key: value for key, value in keys.items() if key not in ("tie_word_embeddings", *LANGUAGE_SECTIONS)}
         patches = patches | {"config.json": rest}
-    location = Location(files, family_of(files), None)
-    config = read_config(location)
+    location = source.location.with_files(files)
+    config = location.family.read_config(files)
     architecture, mapping = describe(location, config)
     return replace(
         source, location=location, config=config, architecture=architecture, mapping=mapping, patches=patches
@@ -120,7 +120,7 @@ def assembled(
     types = {name: tensor.dtype for name, tensor in supplied.tensors.items()}
     if base is None:
         location = Location(files, family_of(files), None)
-        config = read_config(location)
+        config = location.family.read_config(files)
         architecture, mapping = describe(location, config)
         check_tensors(supplied, mapping, config.tie_word_embeddings, where)
         weights = StoredWeights(mapping, supplied)

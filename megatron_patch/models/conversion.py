@@ -14,11 +14,9 @@ from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import write_safetensors
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
-from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, staged_folder
 from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.provenance import write_provenance
-from megatron_patch.models.registry import LOCATOR
 from megatron_patch.models.rounding import rounding_note
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import merged
@@ -52,8 +50,7 @@ def write_huggingface(
             copy_descriptions(source.location.files, folder, _write_tensors(source, folder, dtype))
         return
     served = in_format(source, format) if format else merged(source)
-    if served.location.family.has("formats"):
-        served = served.location.family.module("formats").for_servers(served)
+    served = served.location.family.for_export(served)
     with staged_folder(destination) as folder:
         write_descriptions(served.location.files, folder, _write_tensors(served, folder, dtype))
         write_provenance(source, folder)
@@ -67,19 +64,19 @@ def write_huggingface(
 
 def _write_tensors(source: ModelSource, folder: Path, dtype: str | None) -> Patches:
     """Returns the patches for the files that describe them."""
-    write_safetensors(_tensors(source, dtype, _rules(source, locator=False)), folder)
-    write_locator(source, folder, dtype)
+    write_safetensors(_tensors(source, dtype, rules_of(source, attached=False)), folder)
+    write_attachment(source, folder, dtype)
     patches = dict(source.patches)
     if dtype:
         patches["config.json"] = patches.get("config.json", {}) | _type_keys(source, dtype)
     return patches
 
 
-def write_locator(source: ModelSource, folder: Path, dtype: str | None) -> None:
-    """In a folder of their own, where transformers and servers do not meet them."""
-    if rules := _rules(source, locator=True):
-        (folder / LOCATOR).mkdir()
-        write_safetensors(_tensors(source, dtype, rules), folder / LOCATOR)
+def write_attachment(source: ModelSource, folder: Path, dtype: str | None) -> None:
+    """Its tensors, in a folder of their own."""
+    if attachment := source.location.attachment:
+        (folder / attachment.name).mkdir()
+        write_safetensors(_tensors(source, dtype, rules_of(source, attached=True)), folder / attachment.name)
 
 
 def huggingface_tensors(
@@ -94,15 +91,13 @@ def in_format(source: ModelSource, name: str, in_memory: bool = False) -> ModelS
 
     One that stays `in_memory` is only for `load_pretrained`, and has no processor files.
     """
-    if source.location.family.has("formats"):
-        return source.location.family.module("formats").reformat(merged(source), name, in_memory)
-    if name != "transformers":
-        raise UserError(f"--format {name} does not apply: this family has only transformers' format.")
-    return merged(source)
+    return source.location.family.reformat(merged(source), name, in_memory)
 
 
-def _rules(source: ModelSource, locator: bool) -> list[Rule]:
-    return [rule for rule in source.mapping.rules if rule.rows[0].name.startswith(f"{LOCATOR}.") == locator]
+def rules_of(source: ModelSource, attached: bool) -> list[Rule]:
+    """Those of the module that a task has attached, or all the others."""
+    prefixes = (f"{attachment.name}.",) if (attachment := source.location.attachment) else ()
+    return [rule for rule in source.mapping.rules if rule.key.startswith(prefixes) == attached]
 
 
 def _tensors(source: ModelSource, dtype: str | None, rules: list[Rule]) -> Iterator[tuple[str, torch.Tensor]]:

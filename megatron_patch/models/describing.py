@@ -3,33 +3,32 @@
 from dataclasses import replace
 
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id
-from megatron_patch.config.schema import Config, LoraConfig
+from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import Location, locate
 
 
 def locate_start(config: Config) -> Location:
-    """As `open_start` resolves it, but for a new locator. Only parts and an adapter's local base are read."""
-    model, adapter = config.model, config.lora.path
+    """As `open_start` resolves it, but for what a task attaches. Only parts and an adapter's local base are read."""
+    model, adapter = config.without("path").model, config.lora.path  # a family's own files hold only weights
+    changed = adapter or model.new_tokens or any(all_keys()[name].affects == "start" for name in model.added)
     if not (model.path or model.vision or adapter):
         raise UserError("Name the model with --model, or its parts with model.vision and model.language.")
-    changed = adapter or model.new_tokens or model.image_size
     if model.path and not is_adapter(fetch(model.path, weights=False)):
         location = locate(model.path, weights=False)
         if location.manifest and location.manifest.patches:
             from megatron_patch.models.assembly import patched_files
 
-            location = Location(patched_files(location.files, location.manifest.patches), location.family, None)
+            location = location.with_files(patched_files(location.files, location.manifest.patches))
             model = replace(model, path=str(location.folder))
         if not changed:
             return location
 
-    from megatron_patch.models.start import open_start  # it imports Megatron
+    from megatron_patch.models.start import open_unattached  # it imports Megatron
 
     reads_weights = model.vision or (not (adapter and model.path) and _checks_local_base(str(adapter or model.path)))
-    model = replace(model, init=model.init if reads_weights else "random", projector=None)
-    start = Config(model, config.data, lora=LoraConfig(path=adapter), regions=config.regions)
-    return open_start(start, alone=True).location
+    model = replace(model, init=model.init if reads_weights else "random")
+    return open_unattached(replace(config, model=model)).location
 
 
 def _checks_local_base(path: str) -> bool:

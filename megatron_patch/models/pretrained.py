@@ -7,21 +7,15 @@ import torch
 import transformers
 
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
-from megatron_patch.errors import UserError
-from megatron_patch.models.conversion import huggingface_tensors, in_format
-from megatron_patch.models.registry import LOCATOR
+from megatron_patch.models.conversion import huggingface_tensors, in_format, rules_of
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.weights import StoredWeights
 
 
 def load_pretrained(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
-    """With any adapter merged, and without a locator's heads. transformers reads the files itself where it can."""
-    if source.location.task == "regions":
-        raise UserError(f"{source.location.folder} captions regions and does not chat. Use `megatron-patch caption`.")
+    """With any adapter merged, and without a task's attachment. transformers reads the files itself where it can."""
     model = _load(in_format(source, "transformers", in_memory=True), dtype)
-    if source.location.family.has("formats"):
-        source.location.family.module("formats").adapt(model)
-    return model.to(device)
+    return source.location.family.adapt(model).to(device)
 
 
 def own_files(source: ModelSource) -> SafetensorsFolder | None:
@@ -36,8 +30,7 @@ def _load(source: ModelSource, dtype: torch.dtype) -> Any:
     options = {"config": copy.deepcopy(source.config), "dtype": dtype}
     if (folder := own_files(source)) and not folder.lacks_index:
         return model_class.from_pretrained(folder.path, **options)
-    tensors = huggingface_tensors(source, str(dtype).removeprefix("torch."))
-    state = {name: tensor for name, tensor in tensors if not name.startswith(f"{LOCATOR}.")}
+    state = dict(huggingface_tensors(source, str(dtype).removeprefix("torch."), rules_of(source, attached=False)))
     model, report = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **options)
     assert not report["missing_keys"], f"transformers found no value for {report['missing_keys']}"
     if (source.location.files / "generation_config.json").exists():

@@ -7,18 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.checkpoint.descriptions import CARD_FILE, PROVENANCE_FILE
+from megatron_patch.config.schema import all_keys
 from megatron_patch.files import write_json, write_text
 from megatron_patch.models.source import ModelSource
 
 _LIBRARIES = ("megatron-core", "transformers", "torch")
-#: Each is a number, a switch, or one or more of a fixed set of words.
-_KEYS = (
-    *(f"train.{key}" for key in ("steps", "epochs", "global_batch_size", "precision", "seed")),
-    *(f"optimizer.{key}" for key in ("lr", "min_lr", "schedule", "warmup_steps", "weight_decay")),
-    *(f"model.{key}" for key in ("freeze", "unfreeze", "image_size", "select_layer")),
-    *(f"data.{key}" for key in ("seq_length", "packing", "decode", "max_pixels", "max_tiles")),
-    *(f"data.video_{key}" for key in ("max_pixels", "max_frames", "fps")),
-)
 _METRICS = ("loss", "eval_loss", "eval_token_accuracy")
 _SAYS_LITTLE = re.compile(r"hf|adapter|checkpoints|step_\d+|shards")
 
@@ -35,6 +28,7 @@ def _facts(source: ModelSource) -> dict[str, Any]:
     training = (manifest and manifest.training) or {}
     keys = training.get("keys") or training.get("settings", {})
     parts = [keys[key] for key in ("model.vision", "model.language") if keys.get(key)]
+    published = [name for name, key in all_keys().items() if "published" in key.traits]
     own_version = import_module("megatron_patch").__version__  # a checkout that is not installed has no metadata
     facts = {
         "task": source.location.task,
@@ -43,7 +37,7 @@ def _facts(source: ModelSource) -> dict[str, Any]:
         "step": training.get("step"),
         "samples": training.get("samples"),
         "lora": adapter and {"rank": adapter.rank, "alpha": adapter.alpha},
-        "keys": {key: keys[key] for key in _KEYS if keys.get(key) not in (None, [])},
+        "keys": {key: keys[key] for key in published if keys.get(key) not in (None, [])},
         "metrics": {name: value for name, value in training.get("metrics", {}).items() if name in _METRICS},
         "versions": {"megatron-patch": own_version} | {name: version(name) for name in _LIBRARIES},
     }

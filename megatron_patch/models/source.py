@@ -1,13 +1,10 @@
 """A model as its checkpoint describes it, checked against the tensors present but with none loaded."""
 
 import copy
-import importlib
 import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from transformers import AutoConfig
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.checkpoint.distributed import TensorReader, read_whole
@@ -18,7 +15,6 @@ from megatron_patch.files import read_json
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.locate import Location
-from megatron_patch.models.registry import LOCATOR
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
 from megatron_patch.models.tuning.rows import WithRows, row_rules, tables
 from megatron_patch.models.weights import RandomWeights, StoredWeights, Weights, check_tensors, stores_own_head
@@ -49,19 +45,17 @@ class ModelSource:
         return {"adapter": asdict(replace(self.adapter, trained=changed)), "new_tokens": self.new_tokens}
 
 
-def open_model(location: Location, *, random_seed: int | None = None, layers: int | None = None) -> ModelSource:
-    """With `random_seed`, stored weights are ignored. `layers` keeps only the first ones of each stack."""
-    config = read_config(location)
+def open_model(location: Location, *, random_seed: int | None = None) -> ModelSource:
+    """With `random_seed`, stored weights are ignored."""
+    config = location.family.read_config(location.files)
     if random_seed is not None:
         architecture, mapping = describe(location, config)
         dtype = str(config.dtype or "float32").removeprefix("torch.")
         types = {name: dtype for rule in mapping.rules for name in rule.sources}
-        source = ModelSource(location, config, architecture, mapping, RandomWeights(mapping, random_seed), types, {})
-    elif location.manifest:
-        source = _open_megatron(location, config, location.manifest)
-    else:
-        source = _open_huggingface(location, config)
-    return source if layers is None else first_layers(source, layers)
+        return ModelSource(location, config, architecture, mapping, RandomWeights(mapping, random_seed), types, {})
+    if location.manifest:
+        return _open_megatron(location, config, location.manifest)
+    return _open_huggingface(location, config)
 
 
 def _open_megatron(location: Location, config: Any, manifest: Manifest) -> ModelSource:
@@ -91,8 +85,8 @@ def _open_huggingface(location: Location, config: Any) -> ModelSource:
             "Remove the key, and give that file the usual name: model.safetensors, or model.safetensors.index.json."
         )
     stored, patches = SafetensorsFolder(location.folder), {}
-    if location.task == "search":
-        stored.tensors |= SafetensorsFolder(location.folder / LOCATOR).tensors
+    if attachment := location.attachment:
+        stored.tensors |= SafetensorsFolder(location.folder / attachment.name).tensors
     architecture, mapping = describe(location, config)
     if config.tie_word_embeddings and stores_own_head(stored, mapping):
         print(
@@ -109,7 +103,7 @@ def _open_huggingface(location: Location, config: Any) -> ModelSource:
 
 def first_layers(source: ModelSource, layers: int) -> ModelSource:
     config, adapter = copy.deepcopy(source.config), source.adapter
-    source.location.family.module("config").keep_first_layers(config, layers)
+    source.location.family.keep_first_layers(config, layers)
     architecture, mapping = describe(source.location, config)
     if adapter:
         kept = linear_modules(mapping)
@@ -117,23 +111,11 @@ def first_layers(source: ModelSource, layers: int) -> ModelSource:
     return replace(source, config=config, architecture=architecture, mapping=mapping, adapter=adapter)
 
 
-def read_config(location: Location) -> Any:
-    return getattr(location.family.module("config"), "read_config", read_transformers_config)(location.files)
-
-
-def read_transformers_config(files: Path) -> Any:
-    try:
-        return AutoConfig.from_pretrained(files, trust_remote_code=False)
-    except Exception as error:  # its validators raise many types
-        raise UserError(f"transformers cannot read {files / 'config.json'}: {error}") from None
-
-
 def describe(location: Location, config: Any) -> tuple[Architecture, Mapping]:
-    architecture = location.family.module("config").read_architecture(config)
-    mapping = location.family.module("mapping").build_mapping(architecture)
-    if location.task == "search":
-        extend = importlib.import_module(f"megatron_patch.models.{LOCATOR}.mapping").extend
-        mapping = extend(mapping, architecture, location.files)
+    architecture = location.family.read_architecture(config)
+    mapping = location.family.build_mapping(architecture)
+    if attachment := location.attachment:
+        mapping = attachment.extend(mapping, architecture, location.files)
     return architecture, mapping
 
 

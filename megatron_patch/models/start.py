@@ -1,22 +1,20 @@
 """From what a user names to a model: the one that a run starts from, or a trained one to use."""
 
-import importlib
 from dataclasses import replace
 from pathlib import Path
 
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch, holds_model, is_adapter, is_hub_id
-from megatron_patch.config.regions import EARLY_DEFAULTS
-from megatron_patch.config.schema import TASK_SECTIONS, Config, ModelConfig
+from megatron_patch.config.schema import Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
-from megatron_patch.models.registry import LOCATOR, family_for_parts
 from megatron_patch.models.source import ModelSource, first_layers, open_model
 from megatron_patch.models.tuning.base import OWN_BASE
-from megatron_patch.models.tuning.lora import add_adapter, check_adapter_keys, merged, search_defaults
+from megatron_patch.models.tuning.lora import add_adapter, check_adapter_keys, merged
 from megatron_patch.models.tuning.peft_config import PeftConfig, read_peft_config
 from megatron_patch.models.tuning.peft_files import base_fingerprint
 from megatron_patch.models.tuning.peft_import import with_adapter
@@ -25,26 +23,27 @@ from megatron_patch.models.tuning.tokens import add_tokens
 _NAME_ANOTHER = "--base, or model.path beside lora.path,"
 
 
-def open_start(config: Config, layers: int | None = None, probing: bool = False, alone: bool = False) -> ModelSource:
+def open_start(config: Config, layers: int | None = None, probing: bool = False) -> ModelSource:
     """`layers` keeps only the first ones of each stack. When `probing`, a new adapter is noisy and none drops out.
 
-    If there are ranks, all must call it, unless it is `alone`.
+    If there are ranks, all must call it.
     """
-    together = dist.is_initialized() and not alone
+    together = dist.is_initialized()
     source, base = _open_named(config, together)
     if not config.model.vision and (source.adapter is None or config.lora.rank == 0):
         source = replace(merged(source), new_tokens=())  # an earlier run's are now like any others
-    if config.train.task == "search" and source.location.task == "chat":
-        source = importlib.import_module(f"megatron_patch.models.{LOCATOR}.assembly").attach(source, config)
-    if source.location.task == "search" and source.adapter is None:
-        config = replace(config, lora=search_defaults(config.lora, source.mapping))
+    if attachment := source.location.choose_task(config).attachment:
+        if source.location.attachment is None:
+            source = attachment.attach(source, config)
+        if source.adapter is None:
+            config = replace(config, lora=attachment.lora_defaults(config.lora, source.mapping))
     source = add_tokens(source, config.model.new_tokens)
     if layers is not None:
         source = first_layers(source, layers)
     if source.adapter is None and config.lora.rank:
         # An adapter's run would otherwise leave a projector that was just drawn at random as it is.
-        fresh = config.model.vision and not config.model.projector and source.location.task != "regions"
-        source = add_adapter(source, config, noisy=probing, in_full=["projector"] if fresh else [])
+        fresh = source.location.family.fresh_parts(config.model) if config.model.vision else []
+        source = add_adapter(source, config, noisy=probing, in_full=fresh)
         if base:
             known = fingerprint(base) if together and not probing else None
             source = _naming_base(source, str(config.model.path), base, known)
@@ -52,14 +51,17 @@ def open_start(config: Config, layers: int | None = None, probing: bool = False,
     return replace(source, adapter=replace(source.adapter, dropout=0.0)) if probing and source.adapter else source
 
 
+def open_unattached(config: Config) -> ModelSource:
+    """Only the changes that a tokenizer or a processor would show. One process may call it alone."""
+    source, _ = _open_named(config, together=False)
+    return add_tokens(source, config.model.new_tokens)
+
+
 def check_keys_fit(source: ModelSource, config: Config) -> None:
     """What a model stores need not be said again, but must not be contradicted."""
-    lora, task = config.lora, source.location.task
-    config.train.check_task(task)
-    for other, section in TASK_SECTIONS.items():
-        if other != task and getattr(config, section) not in (getattr(Config(), section), EARLY_DEFAULTS):
-            remedy = "Set train.task=search" if other == "search" else "Give a SAM as model.vision"
-            raise UserError(f"The {section} keys have no effect on the {task} task. {remedy}, or remove them.")
+    lora, location = config.lora, source.location
+    if location.choose_task(config).attachment is not location.attachment:
+        raise UserError(f"train.task={config.train.task} adds to the model, so start a new run from it as model.path.")
     if source.adapter:
         check_adapter_keys(source, config)
     elif lora.rank:
@@ -126,8 +128,8 @@ def _open_plain(path: str, random_seed: int | None) -> ModelSource:
     if location.manifest:
         share = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         location.manifest.check(location.folder, *share)
-    elif random_seed is None and location.family.has("unmerged"):
-        return location.family.module("unmerged").open_merged(location) or open_model(location)
+    elif random_seed is None and (unmerged := location.family.merge_stored_adapter(location)):
+        return unmerged
     return open_model(location, random_seed=random_seed)
 
 
@@ -138,27 +140,24 @@ def _open_named(config: Config, together: bool) -> tuple[ModelSource, ModelSourc
         for key, part in (("vision", model.vision), ("language", model.language)):
             if part and is_adapter(fetch(part, weights=False)):
                 raise UserError(f"model.{key}={part} has an {ADAPTER_CONFIG}. Merge that adapter with PEFT first.")
-        return family_for_parts(fetch(model.vision, weights=False)).module("assembly").assemble(config), None
+        family = family_for_parts(fetch(model.vision, weights=False))
+        family.refuse_foreign_keys(config.all_added)  # before the large downloads
+        return family.assemble(config), None
     path = config.lora.path or model.path
     if path is None:
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
     stored = open_path(path, model.path if config.lora.path else None, seed, together)
     source = replace(_changed(as_exported(stored), model), named=stored.named if config.lora.path else stored)
-    can_be_base = source.location.task != "regions" and seed is None and not source.in_memory
+    can_be_base = source.location.family.task == "chat" and seed is None and not source.in_memory
     return source, stored if can_be_base else None
 
 
 def _changed(source: ModelSource, keys: ModelConfig) -> ModelSource:
-    if source.location.family.has("changes"):
-        changed = source.location.family.module("changes").change(source, keys)
-        if changed is not source and changed.adapter:
-            return replace(changed, adapter=replace(changed.adapter, base=None))
-        return changed
-    for key in ("projector", "image_size", "select_layer"):
-        if getattr(keys, key) is not None:
-            raise UserError(f"model.{key} applies only to InternVL. Remove the key.")
-    return source
+    changed = source.location.family.change(source, keys)
+    if changed is not source and changed.adapter:
+        return replace(changed, adapter=replace(changed.adapter, base=None))
+    return changed
 
 
 def _naming_base(source: ModelSource, name: str, base: ModelSource, known: str | None) -> ModelSource:

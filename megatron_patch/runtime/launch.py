@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_patch.errors import UserError, storage_error
+from megatron_patch.registry import NAMED_PLUGINS, load_plugins
 from megatron_patch.runtime.process import STOP_SIGNALS, gpu_count, silence_expected_warnings
 
 PR_SET_PDEATHSIG = 1
@@ -139,7 +140,7 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
         cleanup.callback(gc.unfreeze)
         for rank in range(launch.ranks):
             receiver, sender = context.Pipe(duplex=False)
-            arguments = (launch, job, rank, Path(scratch, "store"), sender, os.getpid())
+            arguments = (launch, job, rank, Path(scratch, "store"), sender, os.getpid(), NAMED_PLUGINS)
             process = context.Process(target=_run_local_rank, args=arguments)
             process.start()
             cleanup.callback(process.join)
@@ -194,7 +195,7 @@ def _describe_death(rank: int, exit_code: int) -> UserError:
 
 
 def _run_local_rank(
-    launch: Launch, job: Callable[[], Any], rank: int, store: Path, pipe: Connection, parent: int
+    launch: Launch, job: Callable[[], Any], rank: int, store: Path, pipe: Connection, parent: int, plugins: list[str]
 ) -> None:
     silence_expected_warnings()
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # a killed launcher leaves no rank behind
@@ -204,6 +205,7 @@ def _run_local_rank(
     cores = max(1, len(os.sched_getaffinity(0)) // launch.ranks)
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", cores)))
     try:
+        load_plugins(plugins)  # a spawned rank has none yet
         _init_process_group(launch, dist.FileStore(str(store), launch.ranks), rank, rank)
         result = job()
         dist.barrier()

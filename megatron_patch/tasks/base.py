@@ -10,6 +10,7 @@ from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.models.source import ModelSource
+from megatron_patch.registry import resolved
 from megatron_patch.runtime.groups import Groups
 
 
@@ -35,6 +36,8 @@ class Losses:
 
 
 class Task(Protocol):
+    """What is learnt. Each rank makes one as `TaskClass(source, config)`, before any weights load."""
+
     source: ModelSource
     config: Config
     terms: tuple[str, ...] = ()  #: the names in `Losses.terms` and `MicroBatch.counts`
@@ -56,3 +59,8 @@ class Task(Protocol):
         """The stage's output: on the last stage, the loss of each label that this rank holds."""
 
     def export_patches(self) -> Patches: ...
+
+
+def make_task(source: ModelSource, config: Config) -> Task:
+    task_class: Any = resolved(source.location.choose_task(config).task)
+    return task_class(source, config)

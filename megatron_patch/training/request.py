@@ -36,7 +36,7 @@ def read_request(arguments: Sequence[str], ranks: int | None = None) -> Request:
     if named and Path(given.setdefault("run.dir", str(named))).resolve() != named.resolve():
         if Path(arguments[0]).is_dir():
             raise UserError(f"{named} is a run, and run.dir names another. To branch off, give run.from={named}.")
-        given = overridden(read_recipe(named / RECIPE), given)
+        given = overridden(read_recipe(named / RECIPE, of_a_run=True), given)
         named = None
     run_dir = Path(given.get("run.dir", RunConfig.dir))
     if named or any(saved_checkpoints(run_dir)):  # but for step 0, which a run that failed at once may have left
@@ -79,7 +79,7 @@ def _stored_keys(run_dir: Path) -> dict[str, Any]:
             continue
     if read_stamp(run_dir) and (run_dir / RECIPE).exists():
         keys = {key: value for key, value in keys.items() if key.count(".") == 1}  # a table is replaced whole
-        keys = overridden(keys, read_recipe(run_dir / RECIPE))
+        keys = overridden(keys, read_recipe(run_dir / RECIPE, of_a_run=True))
     return _with_data_found(keys, run_dir)
 
 

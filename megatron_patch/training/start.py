@@ -29,7 +29,7 @@ class Start:
         before = origin.before and keys.resolve(origin.before, task, device, validates)
         changes = keys.changes(before, config) if before else []
         if origin.kind == "resume":
-            keys.check_can_resume(changes, task.source.location.task, config.run.dir)
+            keys.check_can_resume(changes, config.run.dir)
         elif origin.kind == "branch":
             keys.check_can_branch(changes, str(config.run.from_))
         start = cls(origin, config, before, changes, replace(origin.state, keys=config.flat()))
@@ -49,7 +49,7 @@ class Start:
         if self.origin.kind == "resume":
             loader.load_state_dict(streams)
         elif self.origin.kind == "branch":
-            same_rows = not keys.changes_rows(self.changes, self.origin.source.location.task)
+            same_rows = not keys.changes_rows(self.changes)
             if (samples := loader.follow(streams, same_rows)) is not None:
                 rows = state.rows * samples // max(state.samples, 1) if self.config.data.packing else samples
                 return replace(state, samples=samples, rows=rows, skipped=0)

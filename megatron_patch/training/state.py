@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.checkpoint.runs import RECIPE
-from megatron_patch.config.parse import KEY_TYPES, read_keys, read_recipe
+from megatron_patch.config.parse import installed_keys, read_keys, read_recipe
 from megatron_patch.errors import UserError
 
 
@@ -36,11 +36,11 @@ def read_state(checkpoint: Path) -> TrainingState:
     if stored is None:
         raise UserError(f"{checkpoint} holds only weights. Give it as model.path, with a new run.dir.")
     if "keys" in stored:
-        return TrainingState(**stored)
+        return replace(TrainingState(**stored), keys=installed_keys(stored["keys"]))
     # Formats 1 and 2 hold only the keys that a resume may not change, as text. The others are in the run's recipe.
     settings, recipe = stored.pop("settings"), checkpoint.parent.parent / RECIPE
     settings.pop("model.new_tokens", None)  # the text may not tell where a token ends, and the model has them anyway
-    keys = read_recipe(recipe) if recipe.exists() else {}
-    keys |= read_keys([f"{key}={value}" for key, value in settings.items() if key in KEY_TYPES])
+    keys = read_recipe(recipe, of_a_run=True) if recipe.exists() else {}
+    keys |= read_keys([f"{key}={value}" for key, value in installed_keys(settings).items()])
     state = TrainingState(**stored, keys={"train.fill_last_step": True} | keys)
     return replace(state, rows=state.step * keys.get("train.global_batch_size", 8))

@@ -18,8 +18,8 @@ from megatron_patch.data.record import Record, Slot, Turn, VideoEntry
 from megatron_patch.models.assembly import scratch_folder
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.export_files import write_descriptions
+from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.source import ModelSource
-from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.template import shared_length
 from megatron_patch.tasks.chat.tokens import TextTokenizer
 
@@ -38,8 +38,8 @@ class Processor:
         self._inputs, self._patch = inputs, source.architecture.tower.patch
         self._control = [*TextTokenizer(inputs).control_tokens, *inputs.media_marks]
         try:
-            if family.has("reference") and family.module("reference").applies(source.config):
-                self._processor = family.module("reference").OriginalProcessor.from_files(files, inputs)
+            if reference := family.own_reference(source.config):
+                self._processor = reference.processor(files, inputs)
             else:
                 self._processor = transformers.AutoProcessor.from_pretrained(files, trust_remote_code=False)
             self._tokenizer = self._processor.tokenizer

@@ -29,11 +29,9 @@ def compute_reference(
 ) -> Reference:
     transformers.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False  # on by default, for the patch embedding's convolution
-    family = source.location.family
-    # A family's own reference is for a format that transformers cannot read.
-    foreign = family.has("reference") and family.module("reference").applies(source.config)
-    if foreign:
-        model = family.module("reference").load(source, *_stored_tensors(source), dtype).to(device)
+    own = source.location.family.own_reference(source.config)
+    if own:
+        model = own.load(source, *_stored_tensors(source), dtype).to(device)
     else:
         model = load_pretrained(source, dtype, device)
     if recompute:
@@ -43,9 +41,9 @@ def compute_reference(
         name: torch.zeros(weight.shape) if weight.grad is None else weight.grad.cpu()
         for name, weight in model.named_parameters()
     }
-    if foreign:
+    if own:
         names = [name for rule in source.mapping.rules for name in rule.sources]
-        gradients = {name: family.module("reference").as_stored(name, source.config, gradients) for name in names}
+        gradients = {name: own.as_stored(name, source.config, gradients) for name in names}
     else:
         gradients = {source.mapping.usual_name(name): gradient for name, gradient in gradients.items()}
     return Reference(loss, logits, gradients | dict(_added_gradients(source, gradients)))

@@ -90,12 +90,10 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
     train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))
-    config = replace(config, train=train, model=replace(config.model, drop_path=None))
+    config = replace(config, train=train, model=config.without("random").model)
     source = open_start(config, layers, probing=True)
-    if source.location.task != "chat":
-        raise UserError(
-            f"transformers has no model for the {source.location.task} task to compare with. Give a chat model."
-        )
+    if (name := config.train.task or source.location.own_task) != "chat":
+        raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
     layout = plan_layout(config, source.architecture, device, everyone.size())
     task, path = ChatTask(source, config), config.data.path
     tolerance = TOLERANCES[layout.precision] if tolerance is None else tolerance

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from megatron_patch.cli.main import app
+from megatron_patch.cli.main import build_app
 from megatron_patch.data.shards import report
 from tests.data.shards.sharding import GOOD_ROW, add_pictures, read_records, write_rows
 
@@ -33,7 +33,7 @@ def test_the_command_shows_progress_and_prints_all_three_counts(tmp_path, monkey
     first = write_rows(tmp_path / "a.json", [{"image": name, **GOOD_ROW} for name in ("a.png", "gone.png")])
     second = write_rows(tmp_path / "b.jsonl", [GOOD_ROW] * 3)
     options = ["--out", tmp_path / "out", "--media-root", tmp_path / "media", "--val-fraction", 0.25]
-    result = CliRunner().invoke(app, map(str, ["shard", first, second, *options, "--max-rejected", 0.2]))
+    result = CliRunner().invoke(build_app(), map(str, ["shard", first, second, *options, "--max-rejected", 0.2]))
     assert "Rows: 5 read, 4 written, 1 rejected.\nSamples: 3 train, 1 val." in result.stdout
     assert "a.json, row 2 (line 3): gone.png" in result.stdout
     assert "4 written, 1 rejected (100%)" in result.stderr

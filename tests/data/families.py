@@ -6,12 +6,12 @@ from functools import cache
 
 from transformers import AutoConfig, AutoTokenizer
 
-from megatron_patch.config.data import DataConfig
+from megatron_patch.config.parse import build_config
 from megatron_patch.demo.tiny import CHAT_TEMPLATE
-from megatron_patch.models.registry import family_of
+from megatron_patch.models.family import family_of
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from tests.data.samples import tiny_folder
-from tests.models.smolvlm.building import write_smolvlm
+from tests.families.smolvlm.building import write_smolvlm
 
 SIDE = 56  # of an InternVL tile, which then has four tokens
 UNTILED = {"dynamic_image_size": False}
@@ -76,7 +76,7 @@ def _as_internvl(folder, native):
 
 
 def inputs_of(folder, **keys):
-    return family_of(folder).inputs(folder, DataConfig(**keys))
+    return family_of(folder).inputs(folder, build_config({f"data.{name}": value for name, value in keys.items()}).data)
 
 
 @cache

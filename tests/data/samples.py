@@ -17,7 +17,7 @@ from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.demo.tiny import write_tiny_model
-from megatron_patch.models.qwen2_5_vl.inputs import Qwen25VLInputs
+from megatron_patch.families.qwen2_vl.inputs import Qwen25VLInputs
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 
 IMAGE, VIDEO = Slot("image"), Slot("video")

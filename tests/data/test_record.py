@@ -6,9 +6,10 @@ import pytest
 from pycocotools import mask as coco_masks
 
 from megatron_patch.data.datasets.opening import open_dataset
-from megatron_patch.data.masks import checked_rle, decode_mask, encode_mask
-from megatron_patch.data.record import Box, ImageEntry, Mask, Point, Record, Reference, Region, Settings, Turn
+from megatron_patch.data.record import Box, ImageEntry, Point, Record, Reference, Settings, Turn
 from megatron_patch.data.shards.format import read_marker
+from megatron_patch.region_data.masks import Mask, checked_rle, decode_mask, encode_mask
+from megatron_patch.region_data.records import Region, Regions
 from tests.data.shards.sharding import add_pictures, read_samples, shard_files, write_rows
 
 FORMAT_1 = (
@@ -39,7 +40,7 @@ def test_each_new_field_survives_storage():
         {"turns": (Turn("assistant", (), "Hm."),)},
         {"videos": (replace(old.videos[0], fps=2, clip=(0, 1)),)},
         {"settings": Settings(augment=False)},
-        {"kind": "regions", "regions": regions, "task": "caption", "phrasing": "instances", "absent": ("b",)},
+        {"kind": "regions", "payload": Regions(regions, "caption", "instances", ("b",))},
     ):
         record = replace(old, **changes)
         assert Record.from_json(json.loads(json.dumps(record.to_json()))) == record

@@ -132,7 +132,7 @@ def test_the_answers_before_a_full_disk_are_kept_as_whole_lines(command):
 
 
 def test_a_fault_that_no_command_explains_is_still_a_message(command, monkeypatch):
-    monkeypatch.setattr(api, "index", lambda *_: Path("gone").read_bytes())
+    monkeypatch.setattr("megatron_patch.data.datasets.raw.index_ahead", lambda *_: Path("gone").read_bytes())
     assert command("index", "tars").startswith("error: Cannot read or write gone: No such file")
 
 

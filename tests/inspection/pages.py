@@ -4,7 +4,9 @@ import json
 import re
 from html.parser import HTMLParser
 
-from PIL import Image
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
 
 MARKUP = "</pre><script>alert(1)</script><img src=x>&amp;{{ 7*7 }}<|im_end|>"
 
@@ -40,3 +42,30 @@ class Page(HTMLParser):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+X0, Y0, X1, Y1 = OBJECT = [90, 520, 300, 760]  # in the upright photograph of 600 x 900
+
+
+def write_photograph(tmp_path):
+    """A green object on blue, stored on its side."""
+    upright, exif = Image.new("RGB", (600, 900), "blue"), Image.Exif()
+    upright.paste("lime", OBJECT)
+    exif[ExifTags.Base.Orientation] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "photo.jpg", exif=exif, quality=95)
+    Image.new("RGB", (60, 60), "blue").save(tmp_path / "blank.png")
+
+
+def extent(chosen):
+    rows, columns = chosen.nonzero()
+    return [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+
+
+def assert_on_object(picture, box):
+    _, green, blue = np.moveaxis(np.asarray(picture, int), 2, 0)
+    assert box == pytest.approx(extent(green > blue + 20), abs=1.5)
+
+
+def region_rows(tmp_path, count, **fields):
+    region = {"box": OBJECT, "phrase": "red ball", "mask": [[X0, Y0, X1, Y0, X1, Y1, X0, Y1]]}
+    return write_rows(tmp_path / "rows.jsonl", [{"image": "photo.jpg", "regions": [region], **fields}] * count)

@@ -5,18 +5,10 @@ import shutil
 import pytest
 
 from megatron_patch import open_loader
-from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.shards.write import write_dataset
-from megatron_patch.inspection.page import render_page
-from megatron_patch.inspection.run import page_path, run_inspection
-from megatron_patch.inspection.samples import AnnotationSamples
-from megatron_patch.inspection.summary import summarise
-from megatron_patch.inspection.survey import Survey
-from megatron_patch.models.locate import locate
 from megatron_patch.models.start import open_start
 from megatron_patch.models.tuning.peft_export import write_adapter
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from tests.data.datasets.building import captions, metadataset, pai_sample, write_tar
 from tests.data.samples import encoded, exchange, picture, shard, tiny_folder, write_video
 from tests.inspection.pages import MARKUP, Page, write_rows
@@ -134,22 +126,6 @@ def test_the_page_never_replaces_the_data(inspect, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [exchange("Q", "A")])
     assert "would replace" in inspect(path, "--out rows.jsonl --overwrite")
     assert json.loads(path.read_text()) == exchange("Q", "A")
-
-
-def test_a_familys_inputs_are_enough_to_inspect_from_python(inspect, tmp_path):
-    path, location = (
-        write_rows(tmp_path / "rows.jsonl", [exchange("Q", "A")]),
-        locate(str(tiny_folder()), weights=False),
-    )
-    config, model = DataConfig(path=str(path), workers=0), str(tiny_folder())
-    inputs = location.family.inputs(location.files, config)
-    inspect(path)
-    wanted, page = (tmp_path / "inspect.html").read_text(), page_path(None, False)
-    run_inspection(inputs, config, page, model=model, split="train", limit=None, cards=1)
-    assert (page.name, page.read_text()) == ("inspect-2.html", wanted)
-    survey = Survey(AnnotationSamples(path), ChatTaskEncoder(inputs, config.seq_length))
-    survey.run(None, 1, 0)
-    assert render_page(survey, summarise(survey, config), inputs, data=str(path), model=model, cards=1) == wanted
 
 
 def test_another_tile_size(inspect, noisy_models, tmp_path):

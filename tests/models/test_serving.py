@@ -24,7 +24,7 @@ from megatron_patch.models.locate import locate
 from megatron_patch.models.source import open_model
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
-from megatron_patch.tasks.registry import make_task
+from megatron_patch.tasks.base import make_task
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer

@@ -7,12 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
+from megatron_patch.families.qwen2_vl import budgets
+from megatron_patch.families.qwen2_vl import inputs as qwen_inputs
+from megatron_patch.models import inputs
 from megatron_patch.models.common import stack
 from megatron_patch.models.common.mapping import renamed
 from megatron_patch.models.decoders import DECODERS, INTERNLM2
-from megatron_patch.models.qwen2_vl import budgets
-from megatron_patch.models.qwen2_vl import inputs as qwen_inputs
-from megatron_patch.models.registry import family_of
+from megatron_patch.models.family import family_of
 from megatron_patch.tasks.chat import template, tokens
 from tests.data.families import patch
 from tests.data.samples import exchange, picture, write_video
@@ -31,8 +32,8 @@ SMALL = "data.max_tiles=1 data.video_max_frames=4"
 
 def swap_rows(monkeypatch, model, keys):
     """In every table that the family builds, the two Megatron tensors take each other's source."""
-    module = family_of(model).module("mapping")
-    build = module.build_mapping
+    family = family_of(model)
+    build = family.build_mapping
 
     def swapped(architecture):
         mapping = build(architecture)
@@ -42,7 +43,7 @@ def swap_rows(monkeypatch, model, keys):
         rules = renamed(mapping.rules, lambda name: {one: other, other: one}.get(name, name))
         return dataclasses.replace(mapping, rules=rules)
 
-    monkeypatch.setattr(module, "build_mapping", swapped)
+    monkeypatch.setattr(family, "build_mapping", swapped)
 
 
 @pytest.mark.parametrize(
@@ -100,8 +101,8 @@ def first_frames(monkeypatch):
 
 
 def another_template(monkeypatch):
-    read = qwen_inputs.read_template
-    monkeypatch.setattr(qwen_inputs, "read_template", lambda *given: "Hello" + read(*given))
+    read = inputs.read_template
+    monkeypatch.setattr(inputs, "read_template", lambda *given: "Hello" + read(*given))
 
 
 def no_end_label(monkeypatch):

@@ -31,7 +31,7 @@ class ShardReport:
     val: int = 0
     test: int = 0
     documents: int = 0  #: of those samples
-    regions: int = 0  #: in those samples
+    payloads: Counter[str] = field(default_factory=Counter)  #: by kind of record, the things in those samples
     parts: dict[str, list[Part]] = field(default_factory=dict)  #: of the splits that keep datasets apart
     changes: Counter[str] = field(default_factory=Counter)  #: what was clipped, turned or left out, with no rejection
     causes: Counter[str] = field(default_factory=Counter)
@@ -41,7 +41,7 @@ class ShardReport:
     def count_written(self, outcome: Outcome) -> None:
         self.written += 1
         self.documents += len(outcome.samples) * outcome.is_document
-        self.regions += outcome.regions
+        self.payloads.update(outcome.payloads)
         self.changes.update(outcome.changes)
         self.remarks.count(outcome.unused_fields, outcome.typed_tokens)
 
@@ -64,8 +64,7 @@ class ShardReport:
         for split, parts in self.parts.items():
             sizes = (f"{part.name} {part.samples}" + f" x {part.repeats}" * (part.repeats > 1) for part in parts)
             lines.append(f"Datasets in {split}: {', '.join(sizes)}.")
-        if self.regions:
-            lines.append(f"Regions: {self.regions}.")
+        lines += [f"{kind.capitalize()}: {count}." for kind, count in self.payloads.items()]
         lines += [f"{what[0].upper()}{what[1:]}: {count}." for what, count in sorted(self.changes.items()) if count]
         if self.documents:
             lines.append(f"Documents, which train whole and without the chat template: {self.documents}.")

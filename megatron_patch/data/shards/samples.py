@@ -15,7 +15,7 @@ from typing import NamedTuple
 from megatron_patch.data.media.errors import MAX_FRAMES, MediaError
 from megatron_patch.data.media.image import check_image, open_image, upright_turn
 from megatron_patch.data.media.video import check_video
-from megatron_patch.data.record import ImageEntry, Record, RegionTask, Settings, VideoEntry
+from megatron_patch.data.record import ImageEntry, Record, Settings, VideoEntry
 from megatron_patch.data.shards.format import CHECKSUMS, RECORD_MEMBER, media_checksum
 from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
 from megatron_patch.data.sources.dialects import read_row, take_id
@@ -45,7 +45,7 @@ class Outcome:
     is_document: bool = False
     error: RowError | None = None
     changes: Mapping[str, int] = field(default_factory=dict)  #: counts of what was clipped, turned or left out
-    regions: int = 0
+    payloads: Mapping[str, int] = field(default_factory=dict)  #: by kind of record, how many things it holds
     split: str | None = None  #: if the row names one
     digests: Sequence[bytes] = ()  #: of its media
     files: Sequence[tuple[MediaFile, bytes]] = ()  #: that its media came from, with their digests
@@ -78,11 +78,11 @@ class SampleMaker:
         sources: Sequence[Source],
         media_roots: Sequence[Path] = (),
         *,
-        as_regions: bool = False,
-        region_task: RegionTask | None = None,
+        as_kind: str | None = None,
+        payload_task: str | None = None,
         needs_answers: bool = True,
     ) -> None:
-        self._as_regions, self._region_task, self._needs_answers = as_regions, region_task, needs_answers
+        self._as_kind, self._payload_task, self._needs_answers = as_kind, payload_task, needs_answers
         self._sources = [
             (source.path, MediaFinder(source, media_roots, len(sources) > 1, functools.partial(self._named, source)))
             for source in sources
@@ -104,8 +104,9 @@ class SampleMaker:
                 record = self._record(draft, origin, finder, media, changes)
                 if any(kept.container and video.fps for kept, video in zip(record.videos, draft.videos, strict=True)):
                     row.unused.add("fps")
-                region_task = record.task and (self._region_task or record.task)
-                stored = _stored(replace(record, settings=task.row.settings or Settings(), task=region_task))
+                if record.payload and self._payload_task in record.payload.tasks:
+                    record = replace(record, payload=record.payload.with_task(self._payload_task))
+                stored = _stored(replace(record, settings=task.row.settings or Settings()))
                 sums = CHECKSUMS.pack(zlib.crc32(stored), media_checksum(media.crcs))
                 samples.append(tar_sample(_key(task, index), {RECORD_MEMBER: stored, **media.members}, sums))
         except RowError as error:
@@ -117,7 +118,7 @@ class SampleMaker:
             typed_tokens=sorted({token for draft in drafts for token in typed_control_tokens(draft)}),
             is_document=drafts[0].kind == "document",
             changes=+changes,
-            regions=len(record.regions),
+            payloads={record.kind: record.payload.count} if record.payload else {},
             split=drafts[0].split,
             digests=media.digests,  # a row's samples have the same media
             files=media.files,
@@ -166,7 +167,7 @@ class SampleMaker:
     def _drafts(self, read: Row, row: Fields, changes: Counter[str]) -> Sequence[Draft]:
         if read.settings:
             follow_row_rules(row, changes)
-        return read_row(row, self._as_regions)
+        return read_row(row, self._as_kind)
 
     def _record(
         self, draft: Draft, origin: Origin, finder: MediaFinder, media: _Media, changes: Counter[str]

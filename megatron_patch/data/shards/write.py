@@ -9,9 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from megatron_patch.data.record import RegionTask
 from megatron_patch.data.shards.format import (
     CHECKSUM_SUFFIX,
     MARKER_NAME,
@@ -31,6 +30,7 @@ from megatron_patch.data.sources.row import Source
 from megatron_patch.data.workers import WorkerDied, Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder
+from megatron_patch.registry import PAYLOADS
 
 _BATCH_SECONDS = 0.2  # a text row takes microseconds and a video seconds, so a worker's batches are sized by time
 _BATCH_ROWS = 512
@@ -48,22 +48,24 @@ def write_dataset(
     workers: int | None = None,
     progress: bool = True,
     split: str | None = None,
-    as_regions: bool = False,
-    region_task: RegionTask | None = None,
+    as_kind: str | None = None,
+    payload_task: str | None = None,
     split_by_row: bool = False,
     lists_media: bool = False,
     keeps_rejections: bool = True,
 ) -> ShardReport:
     """Shards the inputs' rows in order. `workers` defaults to one for each core; 0 works in this process.
 
-    `split` and `region_task` replace what the inputs say. `as_regions` writes captions as regions of the whole image.
+    `split` and `payload_task` replace what the inputs say. `as_kind` converts rows to that kind of record.
     If more than the share `max_rejected` of the rows is rejected, this fails, and `out` holds only their list,
     or nothing without `keeps_rejections`. `lists_media` notes the files that the media came from.
     `split_by_row` holds out rows whatever their media, as early releases did.
     """
     workers = available_cores() if workers is None else workers
     _check_options(val_fraction, media_roots, max_rejected, workers)
-    for option, value, choices in (("--split", split, SPLITS), ("--task", region_task, get_args(RegionTask))):
+    tasks = {task: kind for kind, payload in PAYLOADS.items() for task in payload.tasks}
+    chosen = (("--split", split, SPLITS), ("--as", as_kind, PAYLOADS), ("--task", payload_task, tasks))
+    for option, value, choices in chosen:
         if value is not None and value not in choices:
             raise UserError(f"{option} {value} is not available. Choose from {', '.join(choices)}.")
     if val_fraction and split not in (None, "train"):
@@ -74,8 +76,8 @@ def write_dataset(
             require_free(out)
         if out.is_mount():
             raise UserError(f"{out} is a mount point, which cannot be replaced at once. Name a folder inside it.")
-        sources = open_sources(inputs, media_roots, as_regions)
-        maker = SampleMaker(sources, media_roots, as_regions=as_regions, region_task=region_task)
+        sources = open_sources(inputs, media_roots, as_kind)
+        maker = SampleMaker(sources, media_roots, as_kind=as_kind, payload_task=payload_task)
         if retry:
             if any(map((out / REJECTED_NAME).samefile, (*inputs, *(source.path for source in sources)))):
                 raise UserError(f"{out / REJECTED_NAME} is an input, and would be replaced. Choose another --out.")
@@ -88,8 +90,8 @@ def write_dataset(
                 else:
                     run.write(rows)
                 report = run.report
-                if region_task and report.written and not report.regions:
-                    raise UserError("--task is for regions, and the inputs have none. For captions, add --as regions.")
+                if payload_task and report.written and not report.payloads[kind := tasks[payload_task]]:
+                    raise UserError(f"--task is for {kind}, and the inputs have none. For captions, add --as {kind}.")
                 usable = report.written > 0 and report.rejected / report.read <= max_rejected
                 if usable:
                     run.finish()

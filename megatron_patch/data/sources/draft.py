@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_patch.data.record import Kind, Phrasing, Region, RegionTask, Turn
+from megatron_patch.data.record import Payload, Turn
 
 Location = str | bytes  #: a path or URI as the row gives it, or embedded bytes
 
@@ -21,16 +21,13 @@ class VideoRef:
 
 @dataclass(frozen=True)
 class Draft:
-    kind: Kind
+    kind: str
     turns: tuple[Turn, ...]
     images: tuple[ImageRef, ...] = ()
     videos: tuple[VideoRef, ...] = ()
     answers: tuple[str, ...] = ()
     answer_weights: tuple[float, ...] = ()
-    regions: tuple[Region, ...] = ()
-    task: RegionTask | None = None
-    phrasing: Phrasing | None = None
-    absent: tuple[str, ...] = ()
+    payload: Payload | None = None
     split: str | None = None
     normalised: bool = False  #: whether boxes and points run from 0 to 1
     stated_size: tuple[int, int] | None = None  #: the width and height that the row gives for its only image

@@ -2,23 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import batched
+from functools import cache
 
 from PIL import Image
 
-from megatron_patch.data.masks import decode_mask, encode_mask
 from megatron_patch.data.record import (
     Box,
     Corners,
     ImageEntry,
-    Mask,
     Part,
     Point,
     Record,
     Reference,
-    Region,
     VideoEntry,
 )
 from megatron_patch.data.sources.draft import Draft, VideoRef
@@ -57,10 +54,7 @@ def finish_record(
         videos=tuple(map(_with_clip, videos, draft.videos)),
         answers=draft.answers,
         answer_weights=draft.answer_weights,
-        regions=draft.regions,
-        task=draft.task,
-        phrasing=draft.phrasing,
-        absent=draft.absent,
+        payload=draft.payload,
     )
 
 
@@ -77,7 +71,7 @@ def _with_clip(entry: VideoEntry, video: VideoRef) -> VideoEntry:
 
 
 @dataclass(frozen=True)
-class _Canvas:
+class Canvas:
     image: ImageEntry
     normalised: bool
     mirrors: tuple[bool, bool] | None  #: set if the row's coordinates are those of the pixels before rotation
@@ -107,52 +101,33 @@ class _Canvas:
             changes["boxes clipped to their image"] += 1
         return inside
 
-    def mask(self, mask: Mask, changes: Counter[str]) -> Mask | None:
-        if mask.rle is None:
-            polygons = tuple(self._polygon(polygon) for polygon in mask.polygons if len(polygon) >= 6)
-            changes["polygons left out (under three corners)"] += len(mask.polygons) - len(polygons)
-            return Mask(polygons=polygons) if polygons else None
-        if self.mirrors is None:
-            return mask
-        pixels = decode_mask(mask, replace(self.image, width=self.image.height, height=self.image.width)).T
-        return encode_mask(pixels[:: -1 if self.mirrors[1] else 1, :: -1 if self.mirrors[0] else 1])
-
-    def _polygon(self, polygon: Sequence[float]) -> tuple[float, ...]:
-        values = tuple(value for corner in batched(polygon, 2) for value in self.point(*corner))
-        # pycocotools draws every edge in memory, however far it goes.
-        if max(map(abs, values)) > 4 * max(self.image.width, self.image.height):
-            raise RowError("bad mask", f"a polygon reaches far outside the {self}. Correct it.")
-        return values
-
 
 def fit_coordinates(
     draft: Draft, images: Sequence[ImageEntry], rotations: Sequence[Rotation], changes: Counter[str]
 ) -> Draft:
     """Counts in `changes` what it clips, turns or leaves out."""
     used = {part.image for turn in draft.turns for part in turn.parts if isinstance(part, Box | Point)}
-    if draft.regions:
-        used = {0}
-    if not used:
+    if not used and draft.payload is None:
         return draft
-    if max(used) >= len(images):
+    if used and max(used) >= len(images):
         raise RowError(
             "bad grounding objects",
             f"a box or point is on image {max(used)}, and the row has {len(images)}. Count `image_id` from 0.",
         )
-    canvases = {index: _canvas(draft, images[index], rotations[index], changes) for index in used}
-    turns = [replace(t, parts=tuple(_part(p, canvases.__getitem__, changes) for p in t.parts)) for t in draft.turns]
-    regions = tuple(_regions(draft.regions, canvases[0], changes)) if draft.regions else ()
-    return replace(draft, turns=tuple(turns), regions=regions, normalised=False)
+    canvas_of = cache(lambda index: _canvas(draft, images[index], rotations[index], changes))
+    turns = [replace(turn, parts=tuple(_part(part, canvas_of, changes) for part in turn.parts)) for turn in draft.turns]
+    payload = draft.payload and draft.payload.placed(canvas_of, changes)
+    return replace(draft, turns=tuple(turns), payload=payload, normalised=False)
 
 
-def _canvas(draft: Draft, image: ImageEntry, rotation: Rotation, changes: Counter[str]) -> _Canvas:
+def _canvas(draft: Draft, image: ImageEntry, rotation: Rotation, changes: Counter[str]) -> Canvas:
     stated = draft.stated_size or (image.width, image.height)
     if stated == (image.width, image.height):
         changes["images with an EXIF rotation, whose coordinates are taken as upright"] += rotation is not None
-        return _Canvas(image, draft.normalised, None)
+        return Canvas(image, draft.normalised, None)
     if stated == (image.height, image.width) and rotation in _MIRRORS:
         changes["images with an EXIF rotation, whose coordinates were turned with them"] += 1
-        return _Canvas(image, draft.normalised, _MIRRORS[rotation])
+        return Canvas(image, draft.normalised, _MIRRORS[rotation])
     raise RowError(
         "image of another size",
         f"the annotation is for {stated[0]}x{stated[1]} pixels, and the image has {image.width}x{image.height}. "
@@ -160,7 +135,7 @@ def _canvas(draft: Draft, image: ImageEntry, rotation: Rotation, changes: Counte
     )
 
 
-def _part(part: Part, canvas_of: Callable[[int], _Canvas], changes: Counter[str]) -> Part:
+def _part(part: Part, canvas_of: Callable[[int], Canvas], changes: Counter[str]) -> Part:
     if isinstance(part, Box):
         return replace(part, xyxy=canvas_of(part.image).box(part.xyxy, changes))
     if not isinstance(part, Point):
@@ -170,23 +145,6 @@ def _part(part: Part, canvas_of: Callable[[int], _Canvas], changes: Counter[str]
     if not (0 <= x <= canvas.image.width and 0 <= y <= canvas.image.height):
         raise RowError("point outside its image", f"{list(part.xy)} lies outside the upright {canvas}. Correct it.")
     return replace(part, xy=(x, y))
-
-
-def _regions(regions: Sequence[Region], canvas: _Canvas, changes: Counter[str]) -> Iterator[Region]:
-    """One bad region does not cost its image the others, since the public datasets all have some."""
-    faults = []
-    for region in regions:
-        try:
-            if not region.phrases:
-                raise RowError("no phrase", f"region {region.id} has no text. Give it `phrases` or a `category`.")
-            box = canvas.box(region.box, changes)
-        except RowError as fault:
-            faults.append(fault)
-            changes[f"regions left out ({fault.cause})"] += 1
-        else:
-            yield replace(region, box=box, mask=region.mask and canvas.mask(region.mask, changes))
-    if len(faults) == len(regions):
-        raise faults[0]
 
 
 def typed_control_tokens(sample: Draft | Record) -> list[str]:

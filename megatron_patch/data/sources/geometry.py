@@ -1,11 +1,9 @@
-"""Boxes, masks and sizes as rows write them."""
+"""Coordinates and sizes as rows write them."""
 
 import math
 from typing import Any
 
-from megatron_patch.data.masks import checked_rle
-from megatron_patch.data.record import Mask
-from megatron_patch.data.sources.row import Fields, RowError, as_number, is_empty, show
+from megatron_patch.data.sources.row import Fields, RowError, as_number, show
 
 _NORMALISED = {"real": False, "norm1": True}
 
@@ -34,22 +32,3 @@ def take_size(row: Fields) -> tuple[int, int] | None:
     if not (row.has("width") and row.has("height")):
         return None
     return round(as_number(row.take("width"), "`width`")), round(as_number(row.take("height"), "`height`"))
-
-
-def read_mask(value: Any, what: str) -> tuple[Mask | None, tuple[int, int] | None]:
-    """The mask, and the width and height that an RLE is made for."""
-    if is_empty(value):
-        return None, None
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):  # as in RefCLEF
-        value = value[0]
-    if isinstance(value, list):
-        polygons = value if isinstance(value[0], list) else [value]
-        return Mask(polygons=tuple(as_coordinates(each, f"a polygon of {what}") for each in polygons)), None
-    if not isinstance(value, dict):
-        raise RowError("bad mask", f"the mask of {what} is {show(value)}. Give COCO's polygons or RLE.")
-    runs = Fields(value, "a mask")
-    height, width = map(round, as_coordinates(runs.take("size"), f"the size of the mask of {what}", (2,)))
-    mask = checked_rle(runs.take("counts"), width, height)
-    if mask is None:
-        raise RowError("bad mask", f"the RLE of {what} does not add up to {width}x{height} pixels. Encode it again.")
-    return mask, (width, height)

@@ -10,19 +10,18 @@ from megatron_patch.data.sources import internvl, json_files, tables
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.json_files import open_text, require_utf8
-from megatron_patch.data.sources.regions import refcoco, sa1b, visual_genome
-from megatron_patch.data.sources.regions.coco_style import coco_style_source
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, PROMPTS, Row, RowError, Source, row_too_large
 from megatron_patch.errors import UserError, did_you_mean
+from megatron_patch.registry import PAYLOADS
 
 _OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".arrow", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
 _TABLE_NAMES = ("data", "rows", "annotations", "samples", "examples", "items", "train")
 _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
 
 
-def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bool = False) -> list[Source]:
+def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_kind: str | None = None) -> list[Source]:
     """The inputs in order, with files that belong together joined, and a meta file replaced by those that it lists."""
-    sources = partial(_sources, inputs, media_roots, as_regions)
+    sources = partial(_sources, inputs, media_roots, as_kind)
 
     def reread(place: int) -> Iterator[Row]:
         return sources()[place].rows
@@ -30,7 +29,7 @@ def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions
     return [replace(source, reread=partial(reread, place)) for place, source in enumerate(sources())]
 
 
-def _sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bool) -> list[Source]:
+def _sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_kind: str | None) -> list[Source]:
     _require_distinct_files(inputs)
     joined = _joined_sources(inputs)
     taken = {file.resolve() for source in joined.values() for file in (source.path, *source.companions)}
@@ -40,7 +39,7 @@ def _sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bo
     joined |= tables.vqa_sources(halves)
 
     def open_listed(path: Path) -> Source:
-        return _joined_sources([path]).get(path) or _source(path, _open(path), as_regions)
+        return _joined_sources([path]).get(path) or _source(path, _open(path), as_kind)
 
     sources = []
     for path in inputs:
@@ -49,19 +48,13 @@ def _sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_regions: bo
         elif path in outlines and internvl.is_meta(outlines[path]):
             sources += internvl.listed_sources(path, outlines[path], media_roots, open_listed)
         elif path in opened and path not in halves:
-            sources.append(_source(path, opened[path], as_regions))
+            sources.append(_source(path, opened[path], as_kind))
     return sources
 
 
 def _joined_sources(inputs: Sequence[Path]) -> dict[Path, Source]:
-    """The region datasets that span several files, by their main file."""
-    sources = [sa1b.captioned_source(inputs)]
-    for path in inputs:
-        if refcoco.is_references(path):
-            sources.append(refcoco.references_source(path, inputs))
-        elif _suffix(path) == ".json" and visual_genome.is_descriptions(path):
-            sources.append(visual_genome.descriptions_source(path, inputs))
-    return {source.path: source for source in sources if source}
+    """The datasets that span several files, by their main file."""
+    return {source.path: source for payload in PAYLOADS.values() for source in payload.joined_sources(inputs)}
 
 
 def _suffix(path: Path) -> str:
@@ -111,11 +104,14 @@ def _holds_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_row(value[0])
 
 
-def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_regions: bool) -> Source:
+def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None) -> Source:
     if not isinstance(found, dict):
-        return Source(path, found, subfolders=("images",) if as_regions else ())  # as in SBU
+        return Source(path, found, subfolders=("images",) if as_kind else ())  # as in SBU
     if tables.is_coco(found):
-        return coco_style_source(path, found, as_regions) or tables.caption_source(path, found)
+        for kind, payload in PAYLOADS.items():
+            if source := payload.coco_source(path, found, converting=kind == as_kind):
+                return source
+        return tables.caption_source(path, found)
     keys = [key for key, value in found.items() if _holds_rows(value)]
     if len(keys) > 1:
         raise UserError(f"{path} holds rows under {' and '.join(keys)}. Write the ones to train on as one list.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from megatron_patch.data.record import Box, Kind, Part, Point, Reference, Role, Slot, Turn
+from megatron_patch.data.record import Box, Part, Point, Reference, Role, Slot, Turn
 from megatron_patch.data.sources.draft import Draft, ImageRef, VideoRef
 from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
 from megatron_patch.data.sources.row import RowError
@@ -71,7 +71,7 @@ def split_markers(pieces: Sequence[Piece], listed: RowMedia) -> list[Piece]:
     return placed
 
 
-def place_media(kind: Kind, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
+def place_media(kind: str, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
     """Pairs the slots with the row's media. Media without any slot go before the first user turn."""
     if not media.images:
         turns = [replace(turn, pieces=_with_inline_images(turn)) if turn.role == "user" else turn for turn in turns]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from megatron_patch.data.record import Part, Record, Slot, Turn
+from megatron_patch.data.record import TEXT_KINDS, Part, Record, Slot, Turn
 from megatron_patch.data.skips import Skip
 
 type Reference = tuple[Part, ...]
@@ -29,8 +29,11 @@ class Question:
 def question_of(records: Sequence[Record], wording: Wording) -> Question:
     """`records` are those of one row: one, or one for each of its captions."""
     record = records[0]
-    if record.kind == "regions":
-        raise Skip("wrong_kind", "it holds regions, and no question. Use `megatron-patch caption`")
+    if record.kind not in TEXT_KINDS:
+        raise Skip(
+            "wrong_kind",
+            f"it holds {record.kind}, and no question. Use the command of its task, such as `megatron-patch caption`",
+        )
     if record.kind == "document":
         return _about_document(records, wording)
     turns, references = record.turns, _answers(record)

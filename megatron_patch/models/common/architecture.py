@@ -101,6 +101,7 @@ class TowerShape(StackShape):
     window: int | None = None  #: its side in tokens; None where every layer sees the whole frame
     full_attention_layers: tuple[int, ...] = ()
     shardable: bool = True  #: False for a tower that is whole on every tensor-parallel rank
+    by_columns: bool = False  #: whether a frame's tokens come column by column
 
     @property
     def padded_ffn(self) -> int:

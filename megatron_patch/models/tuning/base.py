@@ -10,7 +10,7 @@ from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id, write_safetensors
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
-from megatron_patch.models.conversion import huggingface_tensors, write_locator
+from megatron_patch.models.conversion import huggingface_tensors, write_attachment
 from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
@@ -58,7 +58,7 @@ def write_own_base(source: ModelSource, folder: Path, final: Path) -> Adapter:
     plain, dtype = replace(source, adapter=None), None if exact else "float32"
     (own := folder / OWN_BASE).mkdir()
     write_safetensors(huggingface_tensors(plain, dtype, transformers_rules(source.mapping)), own)
-    write_locator(plain, own, dtype)
+    write_attachment(plain, own, dtype)
     write_descriptions(source.location.files, own, source.patches)
     written = fingerprint(open_model(locate(str(own), weights=True)), together=False)
     return replace(source.adapter, base=str(final.resolve() / OWN_BASE), revision=None, fingerprint=written)

@@ -11,7 +11,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.mapping import Region, Shape
-from megatron_patch.config.schema import Config, LoraConfig
+from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource
@@ -53,17 +53,6 @@ def check_adapter_keys(source: ModelSource, config: Config) -> None:
             f"The stored adapter has {' and '.join(differing)}. Leave the lora keys out to go on with it. "
             "For another adapter, start a new run from the merged export."
         )
-
-
-def search_defaults(keys: LoraConfig, mapping: Mapping) -> LoraConfig:
-    """V*'s adapter, on the decoder's queries and values, or on the matrix that holds them."""
-    fused = [name for name, rule in linear_modules(mapping).items() if re.match(r"decoder\..*linear_qkv", rule.key)]
-    return replace(
-        keys,
-        rank=8 if keys.rank is None else keys.rank,
-        dropout=0.05 if keys.dropout is None else keys.dropout,
-        targets=keys.targets or [name for name in fused if not name.endswith("k_proj")],
-    )
 
 
 def _target_modules(source: ModelSource, config: Config) -> tuple[str, ...]:

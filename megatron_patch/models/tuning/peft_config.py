@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG
-from megatron_patch.config.types import Count, Fraction, Positive, Whole
+from megatron_patch.config.keys import Count, Fraction, Positive, Whole
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 

@@ -13,7 +13,7 @@ from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, remove_matching, staged_folder, write_json
 from megatron_patch.models.common.mapping import Mapping
-from megatron_patch.models.conversion import huggingface_tensors, write_locator
+from megatron_patch.models.conversion import huggingface_tensors, write_attachment
 from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.provenance import write_provenance
 from megatron_patch.models.source import ModelSource
@@ -25,9 +25,8 @@ from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of, trans
 
 #: Beside a config.json, transformers would look for the whole model's weights here.
 BASE_FILES = ("config.json", "*.py")
-#: OpenGVLab's format has its processor's settings in config.json, so an adapter keeps them in this file.
+#: Where an adapter keeps its family's `input_settings`.
 INPUT_FILE = "input_settings.json"
-INPUT_KEYS = ("template", "dynamic_image_size", "min_dynamic_patch", "max_dynamic_patch", "use_thumbnail", "pad2square")
 
 
 def write_adapter(
@@ -55,9 +54,10 @@ def write_adapter(
         named = {PREFIX + source.mapping.live_name(name): tensor for name, tensor in tensors.items()}
         metadata = {FINGERPRINT_KEY: adapter.fingerprint} if adapter.fingerprint else None
         write_tensor_file(named, folder / ADAPTER_FILE, metadata)
-        write_locator(source, folder, dtype)
+        write_attachment(source, folder, dtype)
         write_descriptions(source.location.files, folder, source.patches)
-        if keys := {key: value for key, value in read_json(folder / "config.json").items() if key in INPUT_KEYS}:
+        config = read_json(folder / "config.json")
+        if keys := {key: value for key, value in config.items() if key in source.location.family.input_settings}:
             write_json(folder / INPUT_FILE, keys)
         remove_matching(folder, BASE_FILES)
         origin = {"base_model_name_or_path": adapter.base, "revision": adapter.revision}

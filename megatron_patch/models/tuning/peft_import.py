@@ -13,12 +13,12 @@ from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, SafetensorsFol
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.assembly import Borrowed, Supplied, assembled, patched_files, scratch_folder
+from megatron_patch.models.attachment import attachment_in
 from megatron_patch.models.common.mapping import Mapping
-from megatron_patch.models.registry import LOCATOR, LOCATOR_FILE
 from megatron_patch.models.source import ModelSource, untied
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
 from megatron_patch.models.tuning.peft_config import PeftConfig
-from megatron_patch.models.tuning.peft_export import INPUT_FILE, INPUT_KEYS
+from megatron_patch.models.tuning.peft_export import INPUT_FILE
 from megatron_patch.models.tuning.peft_files import AdapterTensors, read_adapter_tensors
 from megatron_patch.models.tuning.rows import row_rules, tables
 from megatron_patch.models.tuning.selection import transformers_rules
@@ -133,7 +133,8 @@ def _with_whole_tensors(
     whole: Tensors = dict(tensors.whole)
     overlay_descriptions(base.location.files, folder, files := scratch_folder())
     inputs = read_json(folder / INPUT_FILE) if (folder / INPUT_FILE).exists() else {}
-    apply_patches(files, {"config.json": {key: inputs[key] for key in INPUT_KEYS if key in inputs}})
+    settings = {key: inputs[key] for key in base.location.family.input_settings if key in inputs}
+    apply_patches(files, {"config.json": settings})
     given, pair = Supplied(whole).tensors, (mapping.embedding, mapping.head)
     if sizes := [given[name].shape[0] for name in pair if name in whole]:
         if decoder.tied:
@@ -151,7 +152,7 @@ def _with_whole_tensors(
         if whole.keys() & rule.sources.keys() and rule.sources.keys() - whole.keys():
             fused = read_whole(base.weights.fill, rule.key, rule.shape)
             whole |= {name: tensor for name, tensor in rule.split(fused).items() if name not in whole}
-    heads = SafetensorsFolder(folder / LOCATOR) if (folder / LOCATOR_FILE).exists() else None
+    heads = SafetensorsFolder(folder / attachment.name) if (attachment := attachment_in(folder)) else None
     beside: Tensors = {name: Borrowed(heads, name) for name in heads.tensors} if heads else {}
     return assembled(files, whole | beside, base, where=folder), set(whole)
 

@@ -55,7 +55,7 @@ def plan_tuning(source: ModelSource, config: Config) -> Tuning:
     if not hosts:
         raise UserError("Nothing is left to train. Take a part out of model.freeze, or name one in model.unfreeze.")
     lr, pretrained_lr = _peaks(config.optimizer, adapted=adapter is not None)
-    drawn = {"projector"} if config.model.vision and not config.model.projector else set()
+    drawn = set(source.location.family.fresh_parts(config.model)) if config.model.vision else set()
     pretrained = {key for key in whole if part_of(key, mapping) in set(PARTS.values()) - drawn}
     rates = _rates(source, config, {host: pretrained_lr if host in pretrained else lr for host in hosts.values()})
     added = {rule.key: (rule, host) for rule, host in factors + rows}

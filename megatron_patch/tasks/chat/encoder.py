@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from megatron.energon import SkipSample, stateless
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_data_keys
-from megatron_patch.config.schema import Config, ModelConfig
+from megatron_patch.config.schema import Config, ModelConfig, all_keys
 from megatron_patch.data.arena import result_bytes
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
@@ -25,9 +24,9 @@ from megatron_patch.data.rows import RowJobs
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.describing import locate_start
+from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import context_length
 from megatron_patch.tasks.chat.energon_hooks import EnergonHooks
-from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, FlatBatch, TokenizedSample
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer
 
@@ -186,7 +185,6 @@ _SAMPLER_KEYS = {
     "streams": "Remove it, since each worker is a stream",
     "resampling": "Give each dataset a weight in a metadataset",
 }
-_ENCODER_KEYS = [field.name for field in fields(DataConfig) if field.name not in _SAMPLER_KEYS]
 
 
 def refuse_sampler_keys(keys: Mapping[str, Any]) -> None:
@@ -198,7 +196,8 @@ def refuse_sampler_keys(keys: Mapping[str, Any]) -> None:
 def open_inputs(model: str | Path, keys: Mapping[str, Any]) -> tuple[ChatInputs, DataConfig]:
     """`keys` are the encoder's `data.*` keys without the prefix. `seq_length` defaults to the model's context."""
     given = {key: value for key, value in keys.items() if (key, value) != ("seq_length", None)}
-    config = parse_data_keys(given, _ENCODER_KEYS)
+    data_keys = [key.field for key in all_keys().values() if key.group.section == "data"]
+    config = parse_data_keys(given, [name for name in data_keys if name not in _SAMPLER_KEYS])
     location = locate_start(Config(model=ModelConfig(path=str(model))))
     if "seq_length" not in given:
         config.seq_length = context_length(location)
@@ -215,7 +214,6 @@ def open_loader(
     data: str | Path, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
 ) -> PaddedLoader:
     """Never packs."""
-    config.validate()
     dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
     jobs = RowJobs(
         dataset, ChatTaskEncoder(inputs, config.seq_length, augment=split == "train"), seed=0, shuffle=config.shuffle

@@ -1,9 +1,7 @@
 """The chat task, as the training loop sees it."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -15,12 +13,12 @@ from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.common.sequence import RankShare, rank_share
 from megatron_patch.models.common.tower import Frames
+from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import flop_estimate
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.tasks.chat.inputs import ChatInputs
 from megatron_patch.tasks.chat.samples import FlatBatch, TokenizedSample
 from megatron_patch.tasks.loaders import training_loader, validation_loaders
 
@@ -42,11 +40,6 @@ class ChatTask(Task):
         self._check_inputs_fit_model()
         self.most_tokens = config.data.seq_length * (config.train.micro_batch_size or 1)
         self.estimate = flop_estimate(source, config)
-        self._build = source.location.family.module("model").build_model
-        if (rate := config.model.drop_path) is not None:
-            if "drop_path" not in inspect.signature(self._build).parameters:
-                raise UserError("This family's tower has no drop path. Remove model.drop_path.")
-            self._build = partial(self._build, drop_path=rate)
 
     def encoder(self, training: bool) -> ChatTaskEncoder:
         return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
@@ -82,7 +75,8 @@ class ChatTask(Task):
         )
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
-        return self._build(self.source.architecture, groups, chunk, self.inputs.pixel_mean, self.inputs.pixel_std)
+        family = self.source.location.family
+        return family.build_stage(self.source.architecture, groups, chunk, self.inputs, self.config)
 
     def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor | Losses:
         return model(*self.model_inputs(micro_batch, groups))

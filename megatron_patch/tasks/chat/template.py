@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 
 from megatron_patch.data.record import Slot, Turn
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.tasks.chat.tokens import Segment
 
 MARK = "\ue000{}\ue001"  # private-use characters

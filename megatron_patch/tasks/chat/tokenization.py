@@ -11,10 +11,10 @@ from functools import partial
 import numpy as np
 
 from megatron_patch.data.media.visual import Visual
-from megatron_patch.data.record import Box, ImageEntry, Point, Record, Slot, Turn, VideoEntry
+from megatron_patch.data.record import TEXT_KINDS, Box, ImageEntry, Point, Record, Slot, Turn, VideoEntry
 from megatron_patch.data.skips import Skip, describe
 from megatron_patch.errors import UserError
-from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.tasks.chat.samples import TokenizedSample
 from megatron_patch.tasks.chat.template import ChatTemplate
 from megatron_patch.tasks.chat.tokens import Encoded, Segment, TextTokenizer
@@ -167,8 +167,8 @@ def _check_shapes(record: Record, images: int) -> None:
 
 
 def _media_in_order(record: Record) -> list[ImageEntry | VideoEntry]:
-    if record.kind == "regions":
-        raise Skip("wrong_kind", "it holds regions, and no conversation")
+    if record.kind not in TEXT_KINDS:
+        raise Skip("wrong_kind", f"it holds {record.kind}, and no conversation")
     slots = [part.modality for turn in record.turns for part in turn.parts if isinstance(part, Slot)]
     if (slots.count("image"), slots.count("video")) != (len(record.images), len(record.videos)):
         raise Skip(

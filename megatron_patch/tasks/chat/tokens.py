@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from megatron_patch.data.skips import Skip
-from megatron_patch.tasks.chat.inputs import ChatInputs
+from megatron_patch.models.inputs import ChatInputs
 
 type Encoded = tuple[array[int], array[int]]  #: ids, and whether each is labelled
 

@@ -10,9 +10,9 @@ from transformers.video_utils import VideoMetadata, load_video
 from megatron_patch.inference.outputs import printable
 from tests.data.families import NATIVE_TEMPLATE, patch
 from tests.data.samples import exchange, picture, write_video
+from tests.families.internvl.building import original_tensors
 from tests.inference.peers import generated, message, read_lines
 from tests.inspection.pages import write_rows
-from tests.models.internvl.building import original_tensors
 from tests.models.tuning.peers import load, write_peft_adapter
 from tests.support import edit_json, read_tensors, rewrite_tensors, train
 

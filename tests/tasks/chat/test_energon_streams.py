@@ -197,7 +197,7 @@ def test_a_template_that_drops_text_stops_the_stream(shards, tmp_path):
         ({"packing": False}, "packing_buffer_size"),
         ({"seq_length": "long"}, "data.seq_length=long is not valid"),
         ({"max_pixels": True}, "data.max_pixels=True is not valid"),
-        ({"seq_length": 1}, "must be at least 2"),
+        ({"seq_length": 1}, "greater than or equal to 2"),
         ({"max_tiles": 2}, "data.max_tiles cannot be used"),
     ],
 )

@@ -69,8 +69,6 @@ def test_a_packed_step_counts_what_it_skipped_and_shrank(mixed, inputs):
 
 
 def test_refusals(mixed, inputs):
-    with pytest.raises(UserError, match="decode=rough is not available"):
-        open_loader(mixed, inputs, replace(CONFIG, decode="rough"), split="train", batch_size=1, repeat=True)
     with pytest.raises(UserError, match=r"val split .* is empty"):
         open_loader(mixed, inputs, CONFIG, split="val", batch_size=1, repeat=True)
     assert validation_loaders(mixed, ChatTaskEncoder(inputs, 128), Config(data=CONFIG), 0, 1) == {}

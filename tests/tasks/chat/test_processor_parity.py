@@ -14,9 +14,8 @@ from transformers.video_utils import VideoMetadata, load_video
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.record import VideoEntry
 from megatron_patch.data.shards.write import write_dataset
-from megatron_patch.models.qwen2_5_vl.inputs import Qwen25VLInputs
-from megatron_patch.models.qwen2_vl.inputs import Qwen2VLInputs
-from megatron_patch.models.qwen3_vl.inputs import Qwen3VLInputs
+from megatron_patch.families.qwen2_vl.inputs import Qwen2VLInputs, Qwen25VLInputs
+from megatron_patch.families.qwen3_vl.inputs import Qwen3VLInputs
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder, open_loader
 from tests.data.samples import IMAGE, VIDEO, batch_of, chat, encoded, messages_of, picture, tiny_folder
 

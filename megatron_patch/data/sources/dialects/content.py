@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from megatron_patch.data.record import Box, Kind, Point, Reference
+from megatron_patch.data.record import Box, Point, Reference
 from megatron_patch.data.sources.draft import Draft
 from megatron_patch.data.sources.geometry import as_coordinates, take_normalised, take_size
 from megatron_patch.data.sources.json_files import parse_row
@@ -87,7 +87,7 @@ class ContentReader:
         return slot
 
 
-def place_objects(kind: Kind, turns: Sequence[RawTurn], media: RowMedia, row: Fields) -> Draft:
+def place_objects(kind: str, turns: Sequence[RawTurn], media: RowMedia, row: Fields) -> Draft:
     """Places the media too. Placeholders take the entries in order, through all the turns."""
     objects = _take_objects(row)
     if objects is None:

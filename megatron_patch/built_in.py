@@ -1,0 +1,30 @@
+"""The one list of what is built in. It makes the same calls as a plugin, and imports nothing heavy."""
+
+from importlib import import_module
+
+from megatron_patch.families.internvl.keys import InternVLKeys, TileKeys
+from megatron_patch.registry import register_dialect, register_family, register_task
+
+register_task(
+    "chat",
+    "megatron_patch.tasks.chat.task:ChatTask",
+    extends=None,
+    viewer="megatron_patch.inspection.chat:ChatViewer",
+    demo="megatron_patch.demo.chat:run_demo",
+)
+
+register_family("qwen2_vl", "megatron_patch.families.qwen2_vl.family:Qwen2VL")
+register_family("qwen2_5_vl", "megatron_patch.families.qwen2_vl.family:Qwen25VL")
+register_family("qwen3_vl", "megatron_patch.families.qwen3_vl.family:Qwen3VL")
+register_family("internvl", "megatron_patch.families.internvl.family:InternVL", keys=[InternVLKeys, TileKeys])
+register_family("internvl_chat", "megatron_patch.families.internvl.family:InternVL", keys=[InternVLKeys, TileKeys])
+register_family("idefics3", "megatron_patch.families.smolvlm.family:SmolVLM")
+register_family("smolvlm", "megatron_patch.families.smolvlm.family:SmolVLM")
+
+import_module("megatron_patch.region_data.plugin")  # the next two train on its records
+import_module("megatron_patch.regions.plugin")
+import_module("megatron_patch.search.plugin")
+
+# The last is asked first.
+for name in ("text", "parallel_lists", "matched_sentences", "captions", "instruction", "vqa", "conversation"):
+    register_dialect(name, f"megatron_patch.data.sources.dialects:{name.upper()}")

@@ -1,0 +1,106 @@
+"""InternVL's tensors, under the names of either format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megatron_patch.checkpoint.mapping import Rule, rename
+from megatron_patch.families.internvl.config import InternViTShape, InternVLArchitecture
+from megatron_patch.models.common.mapping import LayerNames, Mapping, merger_rules, prefixed, stack_rules
+from megatron_patch.models.decoders import decoder_for
+from megatron_patch.models.tuning.selection import UNUSED
+
+LANGUAGE = "language_model."
+POSITIONS_KEY = "tower.positions"
+#: transformers' names in memory -> in its files
+PREFIXES = {
+    "model.vision_tower.": "vision_tower.",
+    "model.multi_modal_projector.": "multi_modal_projector.",
+    "model.language_model.": "language_model.model.",
+    "lm_head.": "language_model.lm_head.",
+}
+
+
+@dataclass(frozen=True)
+class TowerNames:
+    """Within a vision encoder on its own."""
+
+    class_token: str
+    positions: str
+    patches: str
+    blocks: str
+    layer: LayerNames
+    scales: tuple[str, str]
+
+
+ORIGINAL_TOWER = TowerNames(
+    "embeddings.class_embedding",
+    "embeddings.position_embedding",
+    "embeddings.patch_embedding",
+    "encoder.layers",
+    LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.fc1",), "mlp.fc2", ("attn.q_norm", "attn.k_norm")),
+    ("ls1", "ls2"),
+)
+NATIVE_TOWER = TowerNames(
+    "embeddings.cls_token",
+    "embeddings.position_embeddings",
+    "embeddings.patch_embeddings.projection",
+    "encoder.layer",
+    LayerNames(
+        input_norm="layernorm_before",
+        qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
+        attention_output="attention.projection_layer",
+        mlp_norm="layernorm_after",
+        mlp_input=("mlp.fc1",),
+        mlp_output="mlp.fc2",
+        qk_norms=("attention.q_norm", "attention.k_norm"),
+    ),
+    ("lambda_1", "lambda_2"),
+)
+ORIGINAL_PROJECTOR = ("mlp1", ("0", "1", "3"))
+NATIVE_PROJECTOR = ("multi_modal_projector", ("layer_norm", "linear_1", "linear_2"))
+
+
+def build_mapping(architecture: InternVLArchitecture) -> Mapping:
+    tower, decoder, original = architecture.tower, decoder_for(architecture.language), architecture.original
+    names, prefix = (ORIGINAL_TOWER, "vision_model.") if original else (NATIVE_TOWER, "vision_tower.")
+    rules = [
+        *prefixed(tower_rules(tower, names), prefix),
+        *projector_rules(tower, *(ORIGINAL_PROJECTOR if original else NATIVE_PROJECTOR)),
+        *prefixed(decoder.rules(architecture.decoder), LANGUAGE),
+    ]
+    return Mapping(
+        rules,
+        embedding=LANGUAGE + decoder.embedding,
+        head=LANGUAGE + decoder.head,
+        usual_name=str if original else _stored_name,
+        live_name=str if original else _live_name,
+        parts={f"tower.blocks.layers.{layer}.": UNUSED for layer in range(tower.used_layers, tower.layers)},
+    )
+
+
+def tower_rules(tower: InternViTShape, names: TowerNames) -> Iterator[Rule]:
+    kernel = (tower.hidden, tower.channels, tower.patch, tower.patch)
+    yield rename("tower.class_token", names.class_token, (1, 1, tower.hidden))
+    yield rename(POSITIONS_KEY, names.positions, (1, 1 + tower.side**2, tower.hidden))
+    yield rename("tower.patch_embedding.weight", f"{names.patches}.weight", kernel)
+    yield rename("tower.patch_embedding.bias", f"{names.patches}.bias", (tower.hidden,))
+    yield from stack_rules("tower.blocks", names.blocks, tower, names.layer)
+    for layer in range(tower.layers):
+        for ours, theirs in zip(("self_attn_bda", "mlp_bda"), names.scales, strict=True):
+            key = f"tower.blocks.layers.{layer}.{ours}.scale"
+            yield rename(key, f"{names.blocks}.{layer}.{theirs}", (tower.hidden,))
+
+
+def projector_rules(tower: InternViTShape, name: str, modules: tuple[str, str, str]) -> Iterator[Rule]:
+    return merger_rules("tower.projector", name, modules, tower.projector, norm_squares=True)
+
+
+def _stored_name(name: str) -> str:
+    # transformers 5 saves the language model's body without its inner `model`.
+    if name.startswith(LANGUAGE) and not name.startswith((f"{LANGUAGE}model.", f"{LANGUAGE}lm_head.")):
+        name = f"model.{name}"
+    return next((stored + name[len(live) :] for live, stored in PREFIXES.items() if name.startswith(live)), name)
+
+
+def _live_name(name: str) -> str:
+    return next((live + name[len(stored) :] for live, stored in PREFIXES.items() if name.startswith(stored)), name)

@@ -1,0 +1,97 @@
+"""What the chat task needs from a family: its tokenizer and template, and the way from media to patches."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_patch.checkpoint.descriptions import Patches
+from megatron_patch.data.media.patch_format import PatchFormat
+from megatron_patch.data.media.pixels import Member
+from megatron_patch.data.media.visual import Modality, Visual
+from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.processor import StopTokens, read_template, reading_files
+from megatron_patch.models.grounding.forms import BoxJson, Grounding
+
+
+class ChatInputs(ABC):
+    """A subclass sets the attributes that have no value here. Loader workers use it, so it must not need Megatron."""
+
+    media_marks: dict[str, Modality]  #: what the template writes for a medium, and `lay_out` replaces
+    placeholder_ids: dict[Modality, int]  #: the tokens whose embeddings the tower's features replace
+    control_ids: frozenset[int]  #: tokens that users' text must never produce
+    pixel_mean: tuple[float, float, float]  #: normalised = (uint8 - mean) / std
+    pixel_std: tuple[float, float, float]
+    patch_format: PatchFormat
+    start_ids: tuple[int, ...] = ()  #: begin every sample, unless the template has written them
+    grounding: Grounding = BoxJson(scale=1000)  #: how boxes and points are written as text
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with reading_files(folder):
+            self.tokenizer = self.read_tokenizer(folder)
+            self.chat_template: str | None = read_template(folder)
+            self._stops = StopTokens(folder)
+        added = self.tokenizer.get_added_vocab()
+        self.end_of_document_id: int = added.get("<|endoftext|>", self.tokenizer.eos_token_id)
+
+    @abstractmethod
+    def media_plans(
+        self,
+        entries: Sequence[ImageEntry | VideoEntry],
+        settings: Settings | None = None,
+        rng: random.Random | None = None,
+    ) -> Iterator[list[Visual]]:
+        """The media at their budgets, and then ever smaller for as long as a budget may give way.
+
+        Without `rng`, nothing is augmented or drawn.
+        """
+
+    @abstractmethod
+    def lay_out(self, visual: Visual, in_document: bool = False) -> str:
+        """The text that stands for a visual. Its placeholders are later repeated, equally, to `visual.tokens`."""
+
+    @abstractmethod
+    def frames(self, visual: Visual, members: Mapping[str, Member]) -> list[torch.Tensor]:
+        """Decoded and resized: uint8 [3, height, width] each. Raises MediaError."""
+
+    @abstractmethod
+    def write_patches(self, visual: Visual, frames: list[torch.Tensor], out: torch.Tensor) -> None:
+        """Fills the visual's part of a batch: uint8 [patches, values]."""
+
+    def read_tokenizer(self, folder: Path) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def arrange(self, turns: list[Turn]) -> list[Turn]:
+        """Any change that the family's own trainer makes to a conversation before the template."""
+        return turns
+
+    def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
+        """int64 [3, length]. A span is the index of a visual's first token, and the visual."""
+        return np.tile(np.arange(len(ids), dtype=np.int64), (3, 1))
+
+    def training_patches(self) -> Patches:
+        """Give transformers' processor the budgets of training, as they were cut down to fit a row."""
+        return {}
+
+    def served_patches(self) -> Patches:
+        """Give an export's processor the budgets that the user set. The others stay the source's."""
+        return self.training_patches()
+
+    def export_patches(self) -> Patches:
+        return self.served_patches() | self._stops.patches(self.tokenizer, self.chat_template, self.end_of_document_id)
+
+    def check_token(self, token: str, key: str, wanted: int) -> None:
+        """`wanted` is the token's id according to `key` in config.json."""
+        if (found := self.tokenizer.get_added_vocab().get(token)) != wanted:
+            raise UserError(
+                f"In {self._folder}, config.json has {key}={wanted}, but the tokenizer gives {token} the id {found}. "
+                "Copy the tokenizer files that belong to this model."
+            )

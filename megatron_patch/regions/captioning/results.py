@@ -1,0 +1,81 @@
+"""The files that `caption` writes for one image or dataset."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+from PIL import Image
+
+from megatron_patch.region_data.masks import encode_mask
+from megatron_patch.regions.captioning.picture import draw_regions
+from megatron_patch.regions.captioning.regions import RegionCaption
+
+LONGEST_NAME = 56  #: characters of up to 4 bytes each, in a file name of at most 255
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Path
+    masks: bool = True
+    pictures: int = 16  #: the images of each dataset that are drawn
+
+
+@dataclass
+class Results:
+    """Entries go to the file as they come, since a test set's masks would not fit in memory."""
+
+    output: Output
+    name: str
+    split: str | None
+    file: TextIO
+    images: int = 0
+    texts: list[str] = field(default_factory=list)
+
+    def add_image(
+        self,
+        image: Image.Image,
+        image_id: str,
+        regions: Iterator[RegionCaption],
+        labels: Sequence[tuple[str, Sequence[str]]],
+    ) -> None:
+        """`labels` has each region's id and references."""
+        self.images += 1
+        drawn = []
+        for region, (region_id, references) in zip(regions, labels, strict=True):
+            entry = self._entry(region, image_id, region_id, references)
+            self.file.write(("," if self.texts else "") + "\n" + json.dumps(entry, ensure_ascii=False))
+            self.texts.append(region.text)
+            drawn += [region] if self.images <= self.output.pictures else []
+        if drawn:
+            number = f"-{self.images}" if self.split else ""
+            draw_regions(image, drawn).save(self.output.folder / f"{self.name}{number}.png")
+
+    def _entry(self, region: RegionCaption, image_id: str, region_id: str, references: Sequence[str]) -> dict[str, Any]:
+        metadata = {"metadata_input_boxes": region.box, "metadata_image_id": image_id, "metadata_region_id": region_id}
+        entry: dict[str, Any] = {
+            "_id": len(self.texts),
+            "split": self.split,
+            "references": list(references),
+            "candidates": region.candidates,
+            "caption": region.text,
+            "metadata": metadata | ({"metadata_input_points": region.point} if region.point else {}),
+            "logits": {"iou_scores": region.iou_scores},
+        }
+        if self.output.masks:
+            entry["masks"] = [{"size": mask.shape, "counts": encode_mask(mask).rle} for mask in region.masks]
+        return entry
+
+
+@contextmanager
+def open_results(output: Output, name: str, split: str | None) -> Iterator[Results]:
+    stem = re.sub(r"[^\w.-]+", "_", "-".join(filter(None, (name[:LONGEST_NAME], split))))
+    while (path := output.folder / f"infer-{stem}.json").exists():  # two datasets whose names differ only in symbols
+        stem += "_"
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:  # an image's name may not be UTF-8
+        file.write("[")
+        yield Results(output, stem, split, file)
+        file.write("\n]\n")

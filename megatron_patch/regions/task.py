@@ -1,0 +1,117 @@
+"""The region task, as the training loop sees it."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import cast
+
+import torch
+
+from megatron_patch.checkpoint.descriptions import Patches
+from megatron_patch.config.schema import Config
+from megatron_patch.data.loader import BatchLoader, StepLoader
+from megatron_patch.models.common.labels import IGNORED, TokenRun
+from megatron_patch.models.common.sequence import rank_share
+from megatron_patch.models.source import ModelSource
+from megatron_patch.regions.checks import caption_room, check_run
+from megatron_patch.regions.config import CaptionerArchitecture, read_tokenizer
+from megatron_patch.regions.encoder import RegionBatch, RegionEncoder, RegionSample
+from megatron_patch.regions.keys import TASKS, UNCUT_CAPTION_TOKENS, RegionsConfig
+from megatron_patch.regions.model import RECOMPUTED_REGIONS, Prompts, RegionCaptioner
+from megatron_patch.runtime.groups import Groups
+from megatron_patch.tasks.base import MicroBatch, Task
+from megatron_patch.tasks.loaders import training_loader, validation_loaders
+
+
+@dataclass(frozen=True)
+class Description:
+    run: TokenRun
+    prompts: Prompts
+
+
+class RegionTask(Task):
+    def __init__(self, source: ModelSource, config: Config) -> None:
+        self.source, self.config, self.keys = source, config, RegionsConfig.of(config)
+        self.architecture = cast(CaptionerArchitecture, source.architecture)
+        self.model = self.architecture.config
+        check_run(source, self.model, config)
+        self.tokenizer = read_tokenizer(source.location.files, self.model.text_config)
+
+    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[RegionBatch]:
+        encoder = self._encoder(training=True)
+        return training_loader(data, encoder, self._by_image(), lambda each: self._flops([each]), dp_rank, dp_size)
+
+    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[RegionBatch]]:
+        return validation_loaders(data, self._encoder(training=False), self._by_image(), dp_rank, dp_size)
+
+    def _by_image(self) -> Config:
+        """An image's memory does not show in its captions' tokens, so rows are neither packed nor joined by those."""
+        train = replace(self.config.train, micro_batch_size=self.config.train.micro_batch_size or 1)
+        return replace(self.config, train=train, data=replace(self.config.data, packing=False))
+
+    def micro_batch(self, batch: RegionBatch | None) -> MicroBatch:
+        samples = batch.samples if batch else []
+        images = {"images": batch.images} if batch and samples else {}
+        regions = [(number, sample, region) for number, sample in enumerate(samples) for region in sample.regions]
+        cached = images.get("images", ()) if self.keys.cached_images else ()
+        prompts = Prompts(
+            sizes=[sample.view.size for sample in samples],
+            digests=[_digest(image, sample) for image, sample in zip(cached, samples, strict=False)],
+            image_of=torch.tensor([number for number, _, _ in regions], dtype=torch.long),
+            boxes=torch.tensor([region.box for _, _, region in regions], dtype=torch.float32),
+            tasks=torch.tensor([TASKS.index(sample.task) for _, sample, _ in regions], dtype=torch.long),
+        )
+        texts = [region.ids for _, _, region in regions for _ in range(self.model.heads)]
+        run = _token_run(texts, self.model.design.prefix_length)
+        return MicroBatch(
+            Description(run, prompts),
+            images,
+            samples=len(samples),
+            tokens=sum(run.lengths) if texts else 0,
+            labelled=sum(map(len, texts)),
+            flops=self._flops(samples),
+            kept_values=self._kept_values(len(regions)),
+        )
+
+    def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
+        stage = RegionCaptioner(self.architecture, groups, chunk, self.keys.cached_images)
+        if stage.post_process:
+            stage.output_layer.smoothing = self.keys.label_smoothing
+        return stage
+
+    def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
+        description: Description = micro_batch.description
+        return model(rank_share(description.run, groups), micro_batch.pixels.get("images"), description.prompts)
+
+    def export_patches(self) -> Patches:
+        most = self.keys.max_tokens or min(caption_room(self.model, self.config), UNCUT_CAPTION_TOKENS)
+        return {"config.json": {"max_caption_tokens": most}}
+
+    def _encoder(self, training: bool) -> RegionEncoder:
+        regions = replace(self.keys, max_tokens=caption_room(self.model, self.config))
+        return RegionEncoder(self.tokenizer, self.model.image_size, regions, training=training)
+
+    def _kept_values(self, regions: int) -> int:
+        own = math.ceil(regions / self.config.parallel.tensor)
+        at_once = min(own, RECOMPUTED_REGIONS) if self.config.train.recompute == "full" else own
+        return at_once * self.architecture.kept_values()
+
+    def _flops(self, samples: list[RegionSample]) -> float:
+        lengths = [len(region.ids) for sample in samples for region in sample.regions]
+        return self.architecture.flops(len(samples), lengths)
+
+
+def _token_run(texts: list[tuple[int, ...]], prefix: int) -> TokenRun:
+    """Each text after its prefix, whose last position predicts the first token. With none, one blank token."""
+    tokens = [token for ids in texts for token in (*[0] * prefix, *ids[:-1])] or [0]
+    targets = [token for ids in texts for token in (*[IGNORED] * (prefix - 1), *ids)] or [IGNORED]
+    lengths = [prefix + len(ids) - 1 for ids in texts] or [1]
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    in_prefix = positions < (prefix if texts else 0)
+    feature_rows = torch.where(in_prefix, in_prefix.cumsum(0) - 1, -1)
+    return TokenRun(lengths, torch.tensor(tokens), torch.tensor(targets), positions[None], feature_rows)
+
+
+def _digest(image: torch.Tensor, sample: RegionSample) -> bytes:
+    return hashlib.blake2b(image.numpy().data).digest() + repr(sample.view.size).encode()
