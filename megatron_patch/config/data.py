@@ -60,9 +60,7 @@ class DataConfig(Section):
     swap_red_blue: bool | None = key(
         None, "Required for Pai-Megatron-Patch's shards, whose converter stores the two swapped."
     )
-    streams: Limit | None = key(
-        None, "It must divide the global batch. By default one per row of that batch.", affects="order"
-    )
+    streams: Limit | None = key(None, "Never needed. If it is set, a new run's number of samplers divides it.")
     resampling: bool = key(False, "Draws the datasets of a meta file by the square roots of their sizes.")
     max_tiles: Limit | None = key(
         None,

@@ -14,7 +14,7 @@ from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.shards.samples import SampleMaker, Task
 from megatron_patch.data.shards.tars import MediaFile, TarSample
-from megatron_patch.data.skips import Skip, describe
+from megatron_patch.data.skips import Skip, as_skip, describe
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
 
@@ -154,10 +154,6 @@ def _written(part: str, sample: TarSample) -> Sample:
 
 def _sample_of(part: str, record: Record, members: Callable[[], Mapping[str, bytes]]) -> Sample:
     return Sample(part, record.source, describe(record), record, members, row=record.row, id=record.id)
-
-
-def as_skip(error: Skip | MediaError) -> Skip:
-    return error if isinstance(error, Skip) else Skip("bad_media", f"a file {error}")
 
 
 def _bytes_of(content: bytes | MediaFile) -> bytes:

@@ -1,7 +1,6 @@
-"""The training loader: the same global batches in any layout, and a saved position that any layout can resume.
+"""The loaders. Training's gives the same global batches in any layout, and any layout can resume its saved position.
 
-The position is saved per stream, and neighbouring streams share a cursor. Who decodes and trains on a row changes
-nothing that is saved.
+That position is the state of each sampler. Which rank decodes a row and trains on it changes nothing that is saved.
 """
 
 import itertools
@@ -17,19 +16,20 @@ from typing import Any
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.base import Dataset
-from megatron_patch.data.packing import best_fit_packs, deal
-from megatron_patch.data.rows import Built, Row, RowEncoder, RowJobs, count_in_pieces
-from megatron_patch.data.sampler import Cursor, Exchange, Packing, Place, Planner
+from megatron_patch.data.packing import balance, best_fit_packs
+from megatron_patch.data.rows import Built, PlannedRow, RowEncoder, RowJobs, count_in_pieces
+from megatron_patch.data.sampler import Exchange, Packing, Planner, Sampler, SamplerState
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, SkipLimit, SkipLog
 from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
 from megatron_patch.errors import UserError
 
 STATE_VERSION = 1
 
-#: More cursors mean less planning per rank, and more half-used packing buffers.
-MIN_ROWS_PER_CURSOR = 16
-MIN_SAMPLES_PER_CURSOR = 4096
+#: More samplers mean less planning per rank, and more half-used packing buffers.
+MIN_ROWS_PER_SAMPLER = 16
+MIN_SAMPLES_PER_SAMPLER = 4096
 _ORDER = ("the dataset's fingerprint", "the seed", "data.shuffle")  #: what gives a position its meaning
+_ENTRIES = "data.streams"  #: the stored name for the number of entries in a saved position
 
 
 @dataclass(frozen=True)
@@ -47,25 +47,18 @@ class Step[BatchT]:
 
 @dataclass(frozen=True)
 class _StartedStep[BatchT]:
-    rows: list[Row]
+    rows: list[PlannedRow]
     batches: list[Callable[[], Built[BatchT]]]
-    places: list[Place]  #: of each cursor, after this step
+    states: list[SamplerState]  #: of each sampler, after this step
 
 
-def _count_streams(config: DataConfig, global_batch_size: int, dp_size: int) -> int:
-    streams = config.streams or global_batch_size
-    if streams % dp_size:
-        raise UserError(f"data.streams={streams} must be a multiple of the {dp_size} data-parallel ranks.")
-    if global_batch_size % streams:
-        raise UserError(f"data.streams={streams} must divide train.global_batch_size={global_batch_size}.")
-    return streams
-
-
-def _count_cursors(config: DataConfig, streams: int, global_batch_size: int, samples: int) -> int:
+def _count_samplers(config: DataConfig, global_batch_size: int, samples: int) -> int:
+    """For a new run. It divides the global batch, and `data.streams` if that is set."""
     if not config.shuffle:
         return 1
-    most = max(1, min(global_batch_size // MIN_ROWS_PER_CURSOR, samples // MIN_SAMPLES_PER_CURSOR))
-    return max(count for count in range(1, most + 1) if streams % count == 0)
+    most = max(1, min(global_batch_size // MIN_ROWS_PER_SAMPLER, samples // MIN_SAMPLES_PER_SAMPLER))
+    multiple = math.gcd(global_batch_size, config.streams or global_batch_size)
+    return max(count for count in range(1, most + 1) if multiple % count == 0)
 
 
 class StepLoader[BatchT]:
@@ -88,42 +81,27 @@ class StepLoader[BatchT]:
         each plans the whole step by itself. The steps are the same either way.
         """
         train.check_divides(dp_size)
-        batch_size, self.samples_per_pass = train.global_batch_size, len(dataset)
-        self.streams = _count_streams(config, batch_size, dp_size)
+        self.samples_per_pass = len(dataset)
+        self._config, self._train, self._rank, self._ranks = config, train, dp_rank, dp_size
+        self._cost, self._balances, self._exchange = cost, bool(cost and config.balance), exchange
         self._fixed = {
             "the loader's format": STATE_VERSION,
             **dict(zip(_ORDER, (dataset.fingerprint(), train.seed, config.shuffle), strict=True)),
-            "train.global_batch_size": batch_size,
-            "data.streams": self.streams,
+            "train.global_batch_size": train.global_batch_size,
         }
-        cursors = _count_cursors(config, self.streams, batch_size, len(dataset))
-        self._places = [Place(cursor) for cursor in range(cursors)]
-        self._own_streams = range(dp_rank * self.streams // dp_size, (dp_rank + 1) * self.streams // dp_size)
-        self._micro_batch_size, self._seq_length = train.micro_batch_size, config.seq_length
-
-        jobs = RowJobs(dataset, encoder, seed=train.seed, shuffle=config.shuffle)
-        self.workers = Workers(jobs, config.workers, timeout_seconds)
-        limit = partial(SkipLimit, config.max_skipped, len(dataset), min(MIN_SAMPLES_JUDGED, len(dataset)))
-        window_tokens = max(config.packing_buffer, batch_size // cursors) * config.seq_length
-        packing = Packing(window_tokens, batch_size // cursors) if config.packing else None
-        self._planner = Planner(
-            Cursor(jobs, self.workers, stride=cursors, packing=packing, limit=limit),
-            rows_per_step=batch_size,
-            fills_steps=train.fills_steps,
-            rank=dp_rank,
-            ranks=dp_size,
-            cost=cost,
-            balance=bool(cost and config.balance),
-            exchange=exchange if cursors > 1 and dp_size > 1 else None,  # one cursor cannot be shared out
-        )
+        samplers = _count_samplers(config, train.global_batch_size, len(dataset))
+        self._states = [SamplerState(position) for position in range(samplers)]
+        self._jobs = RowJobs(dataset, encoder, seed=train.seed, shuffle=config.shuffle)
+        self.workers = Workers(self._jobs, config.workers, timeout_seconds)
         self._depth = min(config.workers, 2)  # steps that are being decoded, and as many again being planned
         self._steps: Generator[_StartedStep[BatchT]] | None = None
-        self._decode_limit = limit()
+        self._new_limit = partial(SkipLimit, config.max_skipped, len(dataset), min(MIN_SAMPLES_JUDGED, len(dataset)))
+        self._decode_limit = self._new_limit()
         self._skip_log = SkipLog()
 
     def next_step(self) -> Step[BatchT]:
         if self._steps is None:
-            self._steps = keep_ahead(self._start_steps(self._places), self._depth)
+            self._steps = keep_ahead(self._start_steps(self._states), self._depth)
         try:
             started = next(self._steps)
             built = [wait() for wait in started.batches]
@@ -134,7 +112,7 @@ class StepLoader[BatchT]:
         except BaseException:
             self._drop_read_ahead()  # a second call meets the same step, not the one after it
             raise
-        self._places = started.places
+        self._states = started.states
         return Step(
             batches=[each.batch for each in built if each.batch is not None],
             samples=sum(row.samples for row in started.rows),
@@ -146,12 +124,14 @@ class StepLoader[BatchT]:
         )
 
     def state_dict(self) -> dict[int, bytes]:
-        """JSON for each of this rank's streams, as of the last step handed out."""
-        places = {stream: self._places[stream * len(self._places) // self.streams] for stream in self._own_streams}
-        return {n: json.dumps({"fixed": self._fixed, "place": asdict(at)}).encode() for n, at in places.items()}
+        """JSON for this rank's share of the samplers, by their numbers, as of the last step handed out."""
+        fixed = self._fixed | {_ENTRIES: len(self._states)}
+        own = range(self._rank, len(self._states), self._ranks)
+        return {n: json.dumps({"fixed": fixed, "place": asdict(self._states[n])}).encode() for n in own}
 
-    def load_state_dict(self, all_streams: Mapping[int, bytes]) -> None:
-        fixed, places = _read_state(all_streams)
+    def load_state_dict(self, saved: Mapping[int, bytes]) -> None:
+        """`saved` has the entries of all ranks. The run keeps the number of samplers that it began with."""
+        fixed, states = _read_state(saved)
         for name, value in self._fixed.items():
             if fixed.get(name) != value:
                 raise UserError(
@@ -159,24 +139,24 @@ class StepLoader[BatchT]:
                     f"{value}. Change it back, or branch off with run.from and a new run.dir."
                 )
         self._drop_read_ahead()
-        self._places = places
+        self._states = states
 
-    def follow(self, all_streams: Mapping[int, bytes], same_rows: bool) -> int | None:
+    def follow(self, saved: Mapping[int, bytes], same_rows: bool) -> int | None:
         """Goes on from a position that was saved under other keys, as nearly as it can without passing a sample over.
 
         Returns how many samples lie before its new position, or None if that is exactly the saved one.
         """
-        fixed, places = _read_state(all_streams)
+        fixed, states = _read_state(saved)
         if fixed == self._fixed and same_rows:
-            self._places = places
+            self._states = states
             return None
         if any(fixed.get(name) != self._fixed[name] for name in _ORDER):
             return 0
-        cursors, positions = len(self._places), [place.position for place in places]
-        if len(places) != cursors:
-            positions = [min(positions) + (cursor - min(positions)) % cursors for cursor in range(cursors)]
-        self._places = list(map(Place, positions))
-        return sum(position // cursors for position in positions)
+        samplers, positions = len(self._states), [state.position for state in states]
+        if len(states) != samplers:
+            positions = [min(positions) + (sampler - min(positions)) % samplers for sampler in range(samplers)]
+        self._states = list(map(SamplerState, positions))
+        return sum(position // samplers for position in positions)
 
     def close(self) -> None:
         self._drop_read_ahead()
@@ -187,31 +167,46 @@ class StepLoader[BatchT]:
             self._steps.close()
         self._steps = None
 
-    def _start_steps(self, start: list[Place]) -> Iterator[_StartedStep[BatchT]]:
-        with closing(self._planner.steps(start, self._depth)) as plans:
-            for rows, places in plans:
-                groups = [[rows[number] for number in hand] for hand in self._micro_batches(rows) if hand]
-                yield _StartedStep(rows, [self.workers.submit("build", group, True) for group in groups], places)
+    def _start_steps(self, start: list[SamplerState]) -> Iterator[_StartedStep[BatchT]]:
+        samplers, batch_size = len(start), self._train.global_batch_size
+        packing = None
+        if self._config.packing:
+            window_rows = max(self._config.packing_buffer, batch_size // samplers)
+            packing = Packing(window_rows * self._config.seq_length, batch_size // samplers)
+        planner = Planner(
+            Sampler(self._jobs, self.workers, stride=samplers, packing=packing, limit=self._new_limit),
+            rows_per_step=batch_size,
+            fills_steps=self._train.fills_steps,
+            rank=self._rank,
+            ranks=self._ranks,
+            cost=self._cost,
+            balances=self._balances,
+            exchange=self._exchange if samplers > 1 and self._ranks > 1 else None,  # one cannot be shared out
+        )
+        with closing(planner.steps(start, self._depth)) as plans:
+            for rows, states in plans:
+                groups = [[rows[number] for number in numbers] for numbers in self._micro_batches(rows) if numbers]
+                yield _StartedStep(rows, [self.workers.submit("build", group, True) for group in groups], states)
 
-    def _micro_batches(self, rows: list[Row]) -> list[list[int]]:
-        if (size := self._micro_batch_size) is None:
-            return best_fit_packs([row.length for row in rows], self._seq_length)
-        if self._planner.balance:
-            return deal([row.cost for row in rows], math.ceil(len(rows) / size))
+    def _micro_batches(self, rows: list[PlannedRow]) -> list[list[int]]:
+        if (size := self._train.micro_batch_size) is None:
+            return best_fit_packs([row.length for row in rows], self._config.seq_length)
+        if self._balances:
+            return balance([row.cost for row in rows], math.ceil(len(rows) / size))
         return list(map(list, itertools.batched(range(len(rows)), size)))
 
 
-def _read_state(all_streams: Mapping[int, bytes]) -> tuple[dict[str, Any], list[Place]]:
-    """What was fixed when it was saved, and each cursor's place."""
+def _read_state(saved: Mapping[int, bytes]) -> tuple[dict[str, Any], list[SamplerState]]:
+    """What was fixed when it was saved, and each sampler's state."""
     try:
-        states = [json.loads(all_streams[stream]) for stream in range(len(all_streams))]
-        fixed, places = states[0]["fixed"], [Place(**state["place"]) for state in states]
-        numbers = [number for place in places for number in asdict(place).values()]
-        if len(states) != fixed["data.streams"] or not all(type(number) is int and number >= 0 for number in numbers):
+        entries = [json.loads(saved[number]) for number in range(len(saved))]
+        fixed, states = entries[0]["fixed"], [SamplerState(**entry["place"]) for entry in entries]
+        numbers = [number for state in states for number in asdict(state).values()]
+        if len(entries) != fixed.pop(_ENTRIES) or not all(type(number) is int and number >= 0 for number in numbers):
             raise ValueError("not a position")
-    except (LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise UserError("The checkpoint's data position is damaged. Resume from an earlier checkpoint.") from None
-    return fixed, list(dict.fromkeys(places))  # no two cursors share a position
+    return fixed, list(dict.fromkeys(states))  # earlier releases repeat entries; no two samplers share a state
 
 
 @dataclass(frozen=True)
@@ -253,8 +248,8 @@ class BatchLoader[BatchT]:
         self.skipped, self.counts, self.samples = Counter(), Counter(), 0
         limit = self._limit() if self._limit else None
         with closing(Workers(self._jobs, self._workers)) as workers:
-            cursor = Cursor(self._jobs, workers, stride=self._ranks, end=self._end, limit=self._limit)
-            groups = self._groups(row for row, _ in cursor.rows(Place(self._rank)))
+            sampler = Sampler(self._jobs, workers, stride=self._ranks, end=self._end, limit=self._limit)
+            groups = self._groups(row for row, _ in sampler.rows(SamplerState(self._rank)))
             started = ((rows, workers.submit("build", rows, False)) for rows in groups)
             with closing(run_ahead(started, depth=2 * workers.count)) as ahead:
                 for rows, wait in ahead:
@@ -269,11 +264,11 @@ class BatchLoader[BatchT]:
                     if built.batch is not None:
                         yield built.batch
 
-    def _groups(self, rows: Iterator[Row]) -> Iterator[Sequence[Row]]:
+    def _groups(self, rows: Iterator[PlannedRow]) -> Iterator[Sequence[PlannedRow]]:
         if isinstance(self._batch_size, int):
             yield from itertools.batched(rows, self._batch_size)
             return
-        group: list[Row] = []
+        group: list[PlannedRow] = []
         for row in rows:
             if group and sum(each.length for each in group) + row.length > self._batch_size.most:
                 yield group

@@ -38,45 +38,45 @@ def spread[T](packs: list[list[T]], rows: int) -> list[list[T]]:
     return packs
 
 
-def even_runs(count: int, hands: int) -> list[list[int]]:
+def even_runs(count: int, bins: int) -> list[list[int]]:
     """range(count), cut into runs whose lengths differ by at most one."""
-    return [list(range(hand * count // hands, (hand + 1) * count // hands)) for hand in range(hands)]
+    return [list(range(number * count // bins, (number + 1) * count // bins)) for number in range(bins)]
 
 
-def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
-    """Indices into `costs`, in hands whose dearest is cheap. Every process gets the same answer.
+def balance(costs: Sequence[float], bins: int) -> list[list[int]]:
+    """Indices into `costs`, in bins of nearly equal total cost. Every process gets the same answer.
 
-    The hands are of equal size if the rows divide. The dearest row goes first, each to the cheapest hand with room.
-    Swaps then relieve the dearest hand.
+    The bins are of equal size if the rows divide. The costliest row goes first, each to the lightest bin with room.
+    Swaps then relieve the heaviest bin.
     """
     rows = len(costs)
-    if hands <= 1 or rows <= hands:
-        return even_runs(rows, hands)
-    size = math.ceil(rows / hands)
-    costs = [*costs, *[0.0] * (size * hands - rows)]
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    with_room = [(0.0, hand) for hand in range(hands)]
+    if bins <= 1 or rows <= bins:
+        return even_runs(rows, bins)
+    size = math.ceil(rows / bins)
+    costs = [*costs, *[0.0] * (size * bins - rows)]
+    contents: list[list[int]] = [[] for _ in range(bins)]
+    with_room = [(0.0, number) for number in range(bins)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, hand = heapq.heappop(with_room)
-        dealt[hand].append(index)
-        if len(dealt[hand]) < size:
-            heapq.heappush(with_room, (load + costs[index], hand))
-    swapped = _swap(np.array(costs, dtype=np.float64), np.array(dealt)).tolist()
-    return sorted(sorted(index for index in hand if index < rows) for hand in swapped)
+        load, number = heapq.heappop(with_room)
+        contents[number].append(index)
+        if len(contents[number]) < size:
+            heapq.heappush(with_room, (load + costs[index], number))
+    swapped = _swap(np.array(costs, dtype=np.float64), np.array(contents)).tolist()
+    return sorted(sorted(index for index in content if index < rows) for content in swapped)
 
 
-def _swap(costs: np.ndarray, dealt: np.ndarray) -> np.ndarray:
-    """`dealt` is [hands, size]."""
-    for _ in range(4 * len(dealt)):  # bounds the time; it rarely takes more than one swap per hand
-        held = costs[dealt]
+def _swap(costs: np.ndarray, contents: np.ndarray) -> np.ndarray:
+    """`contents` is [bins, size]."""
+    for _ in range(4 * len(contents)):  # bounds the time; it rarely takes more than one swap per bin
+        held = costs[contents]
         loads = held.sum(axis=1)
         top = loads.argmax()
         if loads[top] <= _CLOSE_ENOUGH * loads.mean():
             break
-        moved = held[top][:, None, None] - held  # [its row, other hand, that hand's row]
+        moved = held[top][:, None, None] - held  # [its row, other bin, that bin's row]
         worse_of_both = np.maximum(loads[top] - moved, loads[:, None] + moved)
         mine, other, theirs = np.unravel_index(worse_of_both.argmin(), moved.shape)
         if worse_of_both[mine, other, theirs] >= loads[top]:
             break
-        dealt[top, mine], dealt[other, theirs] = dealt[other, theirs], dealt[top, mine]
-    return dealt
+        contents[top, mine], contents[other, theirs] = contents[other, theirs], contents[top, mine]
+    return contents

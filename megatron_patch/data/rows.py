@@ -61,7 +61,7 @@ class Measured:
 
 
 @dataclass
-class Row:
+class PlannedRow:
     pieces: list[tuple[Drawn, Piece]]
     samples: int = 0  #: how many of the dataset's samples are finished with this row, skipped ones included
     skips: list[Skipped] = field(default_factory=list)
@@ -72,7 +72,7 @@ class Row:
         return sum(piece.length for _, piece in self.pieces)
 
 
-def count_in_pieces(rows: Sequence[Row]) -> Counter[str]:
+def count_in_pieces(rows: Sequence[PlannedRow]) -> Counter[str]:
     return sum((Counter(getattr(piece, "counts", ())) for row in rows for _, piece in row.pieces), Counter[str]())
 
 
@@ -94,7 +94,7 @@ class RowJobs[BatchT]:
     def measure(self, positions: Sequence[int]) -> list[Measured]:
         return [self._measure_one(position) for position in positions]
 
-    def build(self, rows: Sequence[Row], keep_empty_rows: bool) -> Built[BatchT]:
+    def build(self, rows: Sequence[PlannedRow], keep_empty_rows: bool) -> Built[BatchT]:
         """A piece whose media do not decode is left out of its row, since other ranks have planned around it."""
         outcomes: list[tuple[int, Skipped | None]] = []
         packs = []

@@ -9,7 +9,6 @@ import itertools
 import pickle
 import random
 import zlib
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -20,10 +19,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_patch.data.packing import deal, even_runs, spread
-from megatron_patch.data.rows import Drawn, Measured, Piece, Row, RowJobs
+from megatron_patch.data.packing import balance, even_runs, spread
+from megatron_patch.data.rows import Drawn, Measured, Piece, PlannedRow, RowJobs
 from megatron_patch.data.skips import SkipLimit
-from megatron_patch.data.workers import Workers, run_ahead
+from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
 from megatron_patch.errors import UserError
 
 _SAMPLES_PER_JOB = 16
@@ -32,8 +31,8 @@ type Exchange = Callable[[Sequence[Any]], list[Any]]
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a cursor stands. Rows are made a window of samples at a time, and a resume makes that window again."""
+class SamplerState:
+    """Where a sampler stands. Rows are made a window of samples at a time, and a resume makes that window again."""
 
     position: int  #: of the window's first sample
     rows_taken: int = 0
@@ -47,7 +46,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Cursor:
+class Sampler:
     jobs: RowJobs[Any]
     workers: Workers
     stride: int = 1
@@ -55,8 +54,8 @@ class Cursor:
     packing: Packing | None = None
     limit: Callable[[], SkipLimit] | None = None  #: makes one for each walk; None never stops
 
-    def rows(self, start: Place) -> Iterator[tuple[Row, Place]]:
-        """Each row with the place after it. A last row has no pieces if only skipped samples remain."""
+    def rows(self, start: SamplerState) -> Iterator[tuple[PlannedRow, SamplerState]]:
+        """Each row with the state after it. A last row has no pieces if only skipped samples remain."""
         taken = start.rows_taken
         for window in self._windows(start.position):
             rows = self._group(window)
@@ -69,16 +68,16 @@ class Cursor:
                 )
             for number, row in enumerate(rows[taken:], taken + 1):
                 if number < len(rows):
-                    yield row, Place(window[0].drawn.position, number, checksum)
+                    yield row, SamplerState(window[0].drawn.position, number, checksum)
                 else:
-                    yield row, Place(window[-1].drawn.position + self.stride)
+                    yield row, SamplerState(window[-1].drawn.position + self.stride)
             taken = 0
 
     def _windows(self, start: int) -> Iterator[list[Measured]]:
         """A window's pieces all belong to one pass, so that no row holds a sample twice.
 
         A full window waits for the next usable sample. If the pass has none, the skipped ones join it, and so the
-        place after a pass's last row lies in the next pass.
+        state after a pass's last row lies in the next pass.
         """
         size = len(self.jobs.dataset)
         limit = self.limit() if self.limit else None
@@ -106,18 +105,15 @@ class Cursor:
 
     def _measured(self, start: int) -> Iterator[Measured]:
         positions = itertools.count(start, self.stride) if self.end is None else range(start, self.end, self.stride)
-        started: deque[Callable[[], list[Measured]]] = deque()
-        for chunk in itertools.batched(positions, _SAMPLES_PER_JOB if self.workers.count else 1):
-            started.append(self.workers.submit("measure", chunk))
-            if len(started) > 2 * self.workers.count:
-                yield from started.popleft()()
-        for result in started:
-            yield from result()
+        chunks = itertools.batched(positions, _SAMPLES_PER_JOB if self.workers.count else 1)
+        started = (self.workers.submit("measure", chunk) for chunk in chunks)
+        for wait in keep_ahead(started, 2 * self.workers.count):
+            yield from wait()
 
-    def _group(self, window: list[Measured]) -> list[Row]:
+    def _group(self, window: list[Measured]) -> list[PlannedRow]:
         pieces = [(sample.drawn, piece) for sample in window for piece in sample.pieces]
         packs = self._pack(pieces, len(window), self.packing) if self.packing else [[piece] for piece in pieces]
-        rows = [Row(pack) for pack in packs] or [Row([])]
+        rows = [PlannedRow(pack) for pack in packs] or [PlannedRow([])]
         last_row_of = {drawn.position: row for row in rows for drawn, _ in row.pieces}
         for sample in window:
             row = last_row_of.get(sample.drawn.position, rows[0])
@@ -138,89 +134,94 @@ class Cursor:
         return packs
 
 
-type Planned = Iterator[tuple[Row, Place]]
+type Planned = Iterator[tuple[PlannedRow, SamplerState]]
 _opened = itertools.count()  # reading ranks open their loaders in the same order, so they agree on the number
 
 
 @dataclass(frozen=True)
 class Planner:
-    """With an `exchange`, each cursor runs on one rank, and the ranks swap costs and then rows. Else each runs all."""
+    """With an `exchange`, each sampler runs on one rank, and the ranks swap costs and then rows.
 
-    cursor: Cursor
+    Without one, every rank runs all samplers.
+    """
+
+    sampler: Sampler
     rows_per_step: int
     fills_steps: bool  #: whether the last step of a pass is filled from the next
     rank: int
     ranks: int
     cost: Callable[[Any], float] | None
-    balance: bool
+    balances: bool
     exchange: Exchange | None
 
-    def steps(self, start: list[Place], depth: int) -> Generator[tuple[list[Row], list[Place]]]:
-        """This rank's rows of each step, and each cursor's place after it. Threads plan `depth` steps ahead."""
-        places, rows_ahead = list(start), depth * self.rows_per_step // len(start)
+    def steps(self, start: list[SamplerState], depth: int) -> Generator[tuple[list[PlannedRow], list[SamplerState]]]:
+        """This rank's rows of each step, and each sampler's state after it. Threads plan `depth` steps ahead."""
+        states, rows_ahead = list(start), depth * self.rows_per_step // len(start)
         with ExitStack() as threads:
-            running = {
-                number: threads.enter_context(closing(run_ahead(self._priced(self.cursor.rows(place)), rows_ahead)))
-                for number, place in enumerate(start)
-                if self.exchange is None or number * self.ranks // len(start) == self.rank
-            }
+            running = {}
+            for number, state in enumerate(start):
+                if self.exchange is None or number * self.ranks // len(start) == self.rank:
+                    planned = run_ahead(self._with_costs(self.sampler.rows(state)), rows_ahead)
+                    running[number] = threads.enter_context(closing(planned))
             while True:
-                costs, held = self._take_step(running, places)
-                yield self._own_rows(costs, held), list(places)
+                costs, held = self._take_step(running, states)
+                yield self._own_rows(costs, held), list(states)
 
-    def _priced(self, planned: Planned) -> Planned:
-        for row, place in planned:
+    def _with_costs(self, planned: Planned) -> Planned:
+        for row, state in planned:
             row.cost = sum(self.cost(piece) for _, piece in row.pieces) if self.cost else 0.0
-            yield row, place
+            yield row, state
 
-    def _pass_of(self, place: Place) -> int:
-        return place.position // len(self.cursor.jobs.dataset)
+    def _pass_of(self, state: SamplerState) -> int:
+        return state.position // len(self.sampler.jobs.dataset)
 
-    def _take_step(self, running: dict[int, Any], places: list[Place]) -> tuple[list[float], dict[int, Row]]:
-        """The cost of each row of the step, and the rows that this rank planned, by number. It advances `places`."""
+    def _take_step(
+        self, running: dict[int, Any], states: list[SamplerState]
+    ) -> tuple[list[float], dict[int, PlannedRow]]:
+        """The cost of each row of the step, and the rows that this rank planned, by number. It advances `states`."""
         costs: list[float] = []
-        held: dict[int, Row] = {}
-        first_pass = min(map(self._pass_of, places))
+        held: dict[int, PlannedRow] = {}
+        first_pass = min(map(self._pass_of, states))
         while missing := self.rows_per_step - len(costs):
-            oldest = min(map(self._pass_of, places))
+            oldest = min(map(self._pass_of, states))
             if oldest > first_pass and not self.fills_steps:
                 break
-            active = [number for number, place in enumerate(places) if self._pass_of(place) == oldest]
+            active = [number for number, state in enumerate(states) if self._pass_of(state) == oldest]
             quotas = dict(zip(active, map(len, even_runs(missing, len(active))), strict=True))
             try:
-                taken = {n: self._take(running[n], places[n], quotas[n]) for n in quotas if n in running}
+                taken = {n: self._take(running[n], states[n], quotas[n]) for n in quotas if n in running}
             except Exception as error:  # all ranks must stop at the same step
                 self._from_all_ranks(str(error) if isinstance(error, UserError) else f"A loader failed: {error!r}")
                 raise
             reports = self._from_all_ranks({n: ([row.cost for row in rows], at) for n, (rows, at) in taken.items()})
-            if failure := next((report for report in reports if isinstance(report, str)), None):
-                raise UserError(failure)
-            for number, (its_costs, place) in (item for report in reports for item in report.items()):
-                if number in taken:
-                    held |= enumerate(taken[number][0], len(costs))
-                costs += its_costs
-                places[number] = place
+            for report in reports:
+                if isinstance(report, str):
+                    raise UserError(report)
+                for number, (its_costs, state) in report.items():
+                    if number in taken:
+                        held |= enumerate(taken[number][0], len(costs))
+                    costs += its_costs
+                    states[number] = state
         return costs, held
 
-    def _take(self, planned: Planned, place: Place, most: int) -> tuple[list[Row], Place]:
-        """A cursor's next rows, as far as its pass goes."""
-        rows: list[Row] = []
-        this_pass = self._pass_of(place)
-        while len(rows) < most and self._pass_of(place) == this_pass:
-            row, place = next(planned)
+    def _take(self, planned: Planned, state: SamplerState, most: int) -> tuple[list[PlannedRow], SamplerState]:
+        """A sampler's next rows, as far as its pass goes."""
+        rows: list[PlannedRow] = []
+        this_pass = self._pass_of(state)
+        while len(rows) < most and self._pass_of(state) == this_pass:
+            row, state = next(planned)
             rows.append(row)
-        return rows, place
+        return rows, state
 
     def _from_all_ranks(self, message: object) -> list[Any]:
         return self.exchange([message] * self.ranks) if self.exchange else [message]
 
-    def _own_rows(self, costs: list[float], held: dict[int, Row]) -> list[Row]:
-        hands = deal(costs, self.ranks) if self.balance else even_runs(len(costs), self.ranks)
-        if self.exchange is None:
-            return [held[number] for number in hands[self.rank]]
-        parcels = self.exchange([{number: held[number] for number in hand if number in held} for hand in hands])
-        received = {number: row for parcel in parcels for number, row in parcel.items()}
-        return [received[number] for number in hands[self.rank]]
+    def _own_rows(self, costs: list[float], held: dict[int, PlannedRow]) -> list[PlannedRow]:
+        bins = balance(costs, self.ranks) if self.balances else even_runs(len(costs), self.ranks)
+        if self.exchange:
+            messages = [{number: held[number] for number in numbers if number in held} for numbers in bins]
+            held = {number: row for message in self.exchange(messages) for number, row in message.items()}
+        return [held[number] for number in bins[self.rank]]
 
 
 class GlooExchange:

@@ -51,13 +51,16 @@ class Skipped:
 
     @classmethod
     def of(cls, error: Skip | MediaError, modality: str, sample: str) -> "Skipped":
-        if isinstance(error, MediaError):
-            return cls("bad_media", modality, sample, f"a file {error}")
-        return cls(error.reason, error.modality or modality, sample, error.detail)
+        skip = as_skip(error)
+        return cls(skip.reason, skip.modality or modality, sample, skip.detail)
 
     @property
     def counter(self) -> str:
         return f"{self.reason}/{self.modality}"
+
+
+def as_skip(error: Skip | MediaError) -> Skip:
+    return error if isinstance(error, Skip) else Skip("bad_media", f"a file {error}")
 
 
 def describe(record: Record) -> str:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from megatron_patch.data.browsing import Sample, as_skip
+from megatron_patch.data.browsing import Sample
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.record import Box, Part, Record, Reference, Slot
-from megatron_patch.data.skips import Skip
+from megatron_patch.data.skips import Skip, as_skip
 from megatron_patch.inspection.summary import Summary
 from megatron_patch.inspection.survey import Survey
 from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Shape, as_jpeg, shares

@@ -9,10 +9,10 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_patch.data.browsing import Sample, Samples, as_skip
+from megatron_patch.data.browsing import Sample, Samples
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record
-from megatron_patch.data.skips import Skip, modality_of
+from megatron_patch.data.skips import Skip, as_skip, modality_of
 from megatron_patch.data.sources.finishing import Remarks, typed_control_tokens
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError

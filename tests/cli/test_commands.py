@@ -28,7 +28,6 @@ def test_help_imports_nothing_heavy():
         ("parallel.pipeline=2 parallel.stage_layers=[1,1]", "add up to 4"),
         ("train.micro_batch_size=3", "does not divide train.global_batch_size=8"),
         ("data.val_fraction=0.1", "splits of its own"),
-        ("data.streams=1 --nproc 2", "data.streams=1"),
         ("data.path={tmp}/absent.json", "absent.json does not exist"),
         ("data.path={tmp}/empty.json", "empty.json"),
         ("model.path={tmp}/absent", "absent does not exist"),

@@ -14,7 +14,7 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import loader as loader_module
 from megatron_patch.data.loader import StepLoader
-from megatron_patch.data.packing import deal
+from megatron_patch.data.packing import balance
 from megatron_patch.data.sampler import GlooExchange
 from megatron_patch.errors import UserError
 from megatron_patch.models.start import open_start
@@ -26,9 +26,9 @@ from tests.support import read_tensors, run_settings, train
 
 
 @pytest.fixture(autouse=True)
-def several_cursors(monkeypatch):
-    monkeypatch.setattr(loader_module, "MIN_ROWS_PER_CURSOR", 4)
-    monkeypatch.setattr(loader_module, "MIN_SAMPLES_PER_CURSOR", 10)
+def several_samplers(monkeypatch):
+    monkeypatch.setattr(loader_module, "MIN_ROWS_PER_SAMPLER", 4)
+    monkeypatch.setattr(loader_module, "MIN_SAMPLES_PER_SAMPLER", 10)
 
 
 class Ranks(ExitStack):
@@ -77,16 +77,16 @@ def imbalance(costs):
 
 
 @given(st.integers(1, 6), st.integers(1, 5), st.data())
-def test_every_row_is_dealt_once_into_equal_hands(hands, size, data):
-    costs = data.draw(st.lists(st.floats(0, 1e18), min_size=hands * size, max_size=hands * size))
-    dealt = deal(costs, hands)
-    assert [len(hand) for hand in dealt] == [size] * hands
-    assert sorted(index for hand in dealt for index in hand) == list(range(len(costs)))
+def test_every_row_is_in_one_of_equal_bins(bins, size, data):
+    costs = data.draw(st.lists(st.floats(0, 1e18), min_size=bins * size, max_size=bins * size))
+    contents = balance(costs, bins)
+    assert [len(content) for content in contents] == [size] * bins
+    assert sorted(index for content in contents for index in content) == list(range(len(costs)))
 
 
 def test_swaps_mend_what_greedy_dealing_leaves():
     costs = [8, 7, 6, 5, 4, 0]  # greedily 8+5+4 against 7+6+0
-    assert [sum(costs[index] for index in hand) for hand in deal(costs, 2)] == [15, 15]
+    assert [sum(costs[index] for index in content) for content in balance(costs, 2)] == [15, 15]
 
 
 @pytest.mark.parametrize("ranks", [8, 64])
@@ -94,7 +94,7 @@ def test_a_long_tail_is_evened_out(ranks):
     rng = random.Random(0)
     for _ in range(10):
         costs = [min(rng.lognormvariate(0, 0.9), 7) for _ in range(8 * ranks)]
-        assert imbalance([sum(costs[index] for index in hand) for hand in deal(costs, ranks)]) < 1.02
+        assert imbalance([sum(costs[index] for index in content) for content in balance(costs, ranks)]) < 1.02
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -129,7 +129,7 @@ def test_connected_ranks_deal_alike_and_plan_no_more_than_without_balancing():
 
     (together, reads), (alone, reads_alone) = run(), run(connected=False)
     assert together == alone
-    assert (reads, run(balance=False)[1], reads_alone) == (30, 30, 6 * 30)  # each of six cursors looks one ahead
+    assert (reads, run(balance=False)[1], reads_alone) == (30, 30, 6 * 30)  # each of six samplers looks one ahead
 
 
 def test_one_ranks_fault_in_planning_stops_all_at_that_step():

@@ -123,7 +123,7 @@ def trained(steps):
 @example(size=8192, quarter=8, packing=True, balance=False, layouts=(1, 4), stop=0.95)
 @example(size=12_289, quarter=12, packing=False, balance=True, layouts=(2, 1), stop=0.5)
 def test_one_epoch_trains_each_sample_exactly_once(size, quarter, packing, balance, layouts, stop):
-    batch = 4 * (quarter if size < 8192 else max(quarter, 8))  # large sets with several cursors, and few steps
+    batch = 4 * (quarter if size < 8192 else max(quarter, 8))  # large sets with several samplers, and few steps
     data, train, keys = Numbers(size), TrainConfig(global_batch_size=batch), {"packing": packing, "balance": balance}
     before = open_loaders(data, train, layouts[0], **keys)
     first, state = take_steps(before, train, TrainingState(""), most=int(stop * size / batch / (1 + 2 * packing)))
@@ -149,7 +149,7 @@ def test_each_epoch_ends_with_its_own_step_and_the_length_is_known_throughout(si
     assert total_steps(train, state, size) == state.step == steps
 
 
-def test_a_filled_step_begins_the_next_pass_only_when_every_cursor_has_ended_its_own():
+def test_a_filled_step_begins_the_next_pass_only_when_every_sampler_has_ended_its_own():
     data, train = Numbers(8192), TrainConfig(fill_last_step=True, global_batch_size=32)
     steps, _ = take_steps(open_loaders(data, train, 1, packing=True), train, TrainingState(""))
     assert {shares[0].rows for shares in steps} == {32}

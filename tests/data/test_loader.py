@@ -10,7 +10,7 @@ from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import loader as loader_module
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.rows import RowJobs
-from megatron_patch.data.sampler import Cursor, Packing, Place
+from megatron_patch.data.sampler import Packing, Sampler, SamplerState
 from megatron_patch.data.workers import Workers
 from megatron_patch.errors import UserError
 from tests.data.samples import IMAGE, ListDataset, chat, encoded, picture, tiny_encoder
@@ -68,11 +68,11 @@ def keys_of(steps):
     return [key for step in steps for row in step["keys"] for key in row]
 
 
-@pytest.fixture(params=[1, 2], ids=["one cursor", "two cursors"])
-def cursors(request, monkeypatch):
+@pytest.fixture(params=[1, 2], ids=["one sampler", "two samplers"])
+def samplers(request, monkeypatch):
     if request.param == 2:
-        monkeypatch.setattr(loader_module, "MIN_ROWS_PER_CURSOR", 6)
-        monkeypatch.setattr(loader_module, "MIN_SAMPLES_PER_CURSOR", 10)
+        monkeypatch.setattr(loader_module, "MIN_ROWS_PER_SAMPLER", 6)
+        monkeypatch.setattr(loader_module, "MIN_SAMPLES_PER_SAMPLER", 10)
 
 
 @pytest.mark.parametrize("dp", [1, 2, 4])
@@ -86,7 +86,7 @@ def test_three_samples_train_evenly_at_dp2():
     assert Counter(keys_of(Run(questions(3), dp=2).steps(3))) == {0: 8, 1: 8, 2: 8}
 
 
-def test_each_pass_is_its_own_shuffle(cursors):
+def test_each_pass_is_its_own_shuffle(samplers):
     keys = keys_of(Run(questions(48), dp=2, batch=12).steps(8))
     assert sorted(keys[:48]) == sorted(keys[48:]) == list(range(48))
     assert keys[:48] not in (keys[48:], list(range(48)))
@@ -94,7 +94,7 @@ def test_each_pass_is_its_own_shuffle(cursors):
 
 
 @pytest.mark.parametrize("packing", [False, True])
-def test_steps_do_not_depend_on_the_layout_or_the_workers(cursors, packing):
+def test_steps_do_not_depend_on_the_layout_or_the_workers(samplers, packing):
     dataset, keys = with_documents(questions(50, too_long={3})), {"batch": 12, "packing": packing, "packing_buffer": 7}
     expected = Run(dataset, **keys).steps(7)
     for layout in ({"dp": 2, "micro": 3}, {"dp": 3, "workers": 1}, {"dp": 12}, {"workers": 3, "micro": 2}):
@@ -103,7 +103,7 @@ def test_steps_do_not_depend_on_the_layout_or_the_workers(cursors, packing):
 
 
 @pytest.mark.parametrize("packing", [False, True])
-def test_resumes_at_every_step_in_any_layout(cursors, packing):
+def test_resumes_at_every_step_in_any_layout(samplers, packing):
     dataset, keys = with_documents(questions(50, too_long={3})), {"batch": 12, "packing": packing, "packing_buffer": 7}
     state = Run(dataset, **keys).state()
     for number, expected in enumerate(Run(dataset, **keys).steps(8)):
@@ -150,13 +150,22 @@ def test_a_resume_that_cannot_be_exact_is_refused(change, message):
         Run(**{**keys, "state": run.state(), **change}).step()
 
 
-@pytest.mark.parametrize(
-    ("keys", "message"),
-    [({"dp": 3}, "global_batch_size=8"), ({"dp": 2, "streams": 1}, "multiple of the 2"), ({"streams": 3}, "divide")],
-)
-def test_sizes_that_do_not_divide(keys, message):
-    with pytest.raises(UserError, match=message):
-        Run(questions(5), **keys)
+def test_ranks_that_do_not_divide_the_batch():
+    with pytest.raises(UserError, match="global_batch_size=8"):
+        Run(questions(5), dp=3)
+
+
+@pytest.mark.parametrize("streams", [3, 4])
+def test_a_position_that_was_saved_for_each_stream_goes_on_without_the_key(samplers, streams):
+    keys = {"dataset": questions(50), "batch": 12, "packing": True, "packing_buffer": 7}
+    run = Run(streams=streams, **keys)
+    run.step()
+    entries = [json.loads(entry) for entry in run.state().values()]
+    assert streams % len(entries) == 0
+    for entry in entries:
+        entry["fixed"]["data.streams"] = streams
+    state = {n: json.dumps(entries[n * len(entries) // streams]).encode() for n in range(streams)}
+    assert Run(dp=6, state=state, **keys).steps(4) == run.steps(4)
 
 
 def test_a_packed_pass_holds_each_sample_once():
@@ -188,7 +197,9 @@ def test_packs_are_full_on_a_realistic_mix():
         records.append(chat(("user", *[IMAGE] * len(sizes), "Describe."), ("assistant", answer), sizes=sizes))
     encoder = tiny_encoder(4096, max_pixels=1280 * 28 * 28)
     jobs = RowJobs(ListDataset(records), encoder, seed=0, shuffle=True)
-    rows = Cursor(jobs, Workers(jobs, 0), end=2000, packing=Packing(DataConfig.packing_buffer * 4096, 8)).rows(Place(0))
+    rows = Sampler(jobs, Workers(jobs, 0), end=2000, packing=Packing(DataConfig.packing_buffer * 4096, 8)).rows(
+        SamplerState(0)
+    )
     lengths = [sum(piece.length for _, piece in row.pieces) for row, _ in rows]  # the dataset has no media to decode
     assert max(lengths) <= 4096
     assert sum(lengths) / (4096 * len(lengths)) >= 0.97

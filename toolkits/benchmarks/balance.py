@@ -25,7 +25,7 @@ from PIL import Image
 
 from megatron_patch.config.parse import parse_config
 from megatron_patch.config.schema import Config
-from megatron_patch.data.packing import deal
+from megatron_patch.data.packing import balance
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.demo.tiny import write_tiny_model
 from megatron_patch.models.common.planning import plan_layout
@@ -79,10 +79,10 @@ def simulate(costs: list[float], ranks: int) -> None:
     size = ranks * ROWS_PER_RANK
     for step in itertools.batched(costs[: len(costs) // size * size], size):
         start = time.process_time()
-        hands = deal(step, ranks)
+        bins = balance(step, ranks)
         seconds.append(time.process_time() - start)
-        ratios["in order"].append(imbalance([sum(hand) for hand in itertools.batched(step, ROWS_PER_RANK)]))
-        ratios["balanced"].append(imbalance([sum(step[index] for index in hand) for hand in hands]))
+        ratios["in order"].append(imbalance([sum(content) for content in itertools.batched(step, ROWS_PER_RANK)]))
+        ratios["balanced"].append(imbalance([sum(step[index] for index in content) for content in bins]))
         # Some rank must take the dearest row, and at best the cheapest ones with it.
         ratios["bound"].append(max(1, (max(step) + sum(sorted(step)[: ROWS_PER_RANK - 1])) * ranks / sum(step)))
     print(f"\nDP {ranks}, simulated, {len(seconds)} steps; dealing takes {1e3 * statistics.median(seconds):.1f} ms")

@@ -94,7 +94,8 @@ class Subset(Dataset):
         return self._dataset.members(self._indices[index % len(self._indices)])
 
     def fingerprint(self) -> str:
-        return _digest(self._dataset.fingerprint(), self._indices, *[self._repeats] * (self._repeats > 1))
+        repeats = [self._repeats] if self._repeats > 1 else []
+        return _digest(self._dataset.fingerprint(), self._indices, *repeats)
 
 
 class Blend(Dataset):
@@ -127,7 +128,7 @@ class Blend(Dataset):
 
     def fingerprint(self) -> str:
         shares = [Fraction(amount, self._amounts_before[-1]) for amount in self._amounts_before]
-        kind = type(self).__name__
+        kind = type(self).__name__  # stored runs hold the fingerprint, so the subclasses must keep their names
         return _digest(kind, len(self), list(map(str, shares)), [part.fingerprint() for part in self._parts])
 
     def parts(self) -> dict[str, Dataset]:

@@ -13,14 +13,14 @@ import torch
 from PIL import Image
 
 from megatron_patch.data.media.errors import MediaError, check_frame_count, check_size
-from megatron_patch.data.media.image import open_image, upright_rgb, upright_turn
+from megatron_patch.data.media.image import SIDEWAYS, open_image, upright_rgb, upright_turn
 from megatron_patch.data.media.pixels import from_pillow, image_tensor
 from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntry
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.dialects import read_row
 from megatron_patch.data.sources.draft import Draft, Location
-from megatron_patch.data.sources.finishing import Rotation, finish_record
+from megatron_patch.data.sources.finishing import Origin, Rotation, finish_record
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
 from megatron_patch.data.sources.row import (
@@ -39,7 +39,6 @@ from megatron_patch.data.sources.row import (
 #: From a sample's key and files to its drafts, with every medium embedded. Raises RowError or Skip.
 type ReadSample = Callable[[str, Files], Sequence[Draft]]
 
-_KEEPS_SIDES = (None, Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM, Image.Transpose.ROTATE_180)
 type Files = Mapping[str, bytes]  #: of one sample, by what follows the key's dot, such as "jpg" or "0.png"
 
 TEXT_SUFFIXES = (".txt", ".text", ".transcript")
@@ -59,7 +58,7 @@ class ForeignFormat:
     def identity(self) -> str:
         return f"{self.settings}/{bool(self.swap_red_blue)}"
 
-    def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
+    def record(self, key: str, files: Files, origin: Origin) -> Record:
         with skipping(origin[0]):
             return self._record(_as_one(self.read(key, files)), origin)
 
@@ -70,7 +69,7 @@ class ForeignFormat:
             return EitherReading(members)
         return _Swapped(members) if self.swap_red_blue else members
 
-    def _record(self, draft: Draft, origin: tuple[str, str, int]) -> Record:
+    def _record(self, draft: Draft, origin: Origin) -> Record:
         members: dict[str, bytes] = {}
         image_names, video_names = _name_media(draft, members)
         images = [_measured(name, members[name]) for name in image_names]
@@ -86,7 +85,7 @@ class ForeignFormat:
         return finish_record(draft, origin, images, videos, Counter())
 
 
-def record_of_row(row: Any, origin: tuple[str, str, int], swap_red_blue: bool = False) -> tuple[Record, Files]:
+def record_of_row(row: Any, origin: Origin, swap_red_blue: bool = False) -> tuple[Record, Files]:
     """A row of any dialect, with its media embedded, as a record and its members. Raises Skip."""
     with skipping(origin[0]):
         drafts = read_row(Fields(plain(row), "the sample"))
@@ -136,7 +135,7 @@ def _measured(name: str, data: bytes) -> tuple[ImageEntry, Rotation]:
         if image.format == "TIFF":
             image.load()  # which turns it
         rotation = upright_turn(image)
-        width, height = image.size if rotation in _KEEPS_SIDES else (image.height, image.width)
+        width, height = image.size[::-1] if rotation in SIDEWAYS else image.size
         return ImageEntry(name, width, height), rotation
 
 
@@ -243,9 +242,7 @@ class _Plain:
 def _tensor_image(image: torch.Tensor) -> bytes:
     check_size(image.shape[-1], image.shape[-2])
     is_picture = image.ndim == 3 and image.shape[0] in (1, 3)
-    if (
-        is_picture and image.is_floating_point() and image.min() >= 0 and image.max() <= 1
-    ):  # as Energon's decoder gives them
+    if is_picture and image.is_floating_point() and image.min() >= 0 and image.max() <= 1:  # as Energon decodes
         image = (image * 255).round().to(torch.uint8)
     if not is_picture or image.dtype != torch.uint8:
         raise RowError("bad media", "a tensor is not an image: [3, height, width], in uint8 or from 0 to 1")

@@ -27,7 +27,7 @@ from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_PROBED_SAMPLES = 32
+_SAMPLES_TRIED = 32
 
 
 def require_dataset(
@@ -154,7 +154,7 @@ def _in_parts(whole: Dataset, listed: Sequence[Part], resampling: bool) -> Datas
 def _require_readable(dataset: Dataset, stored: Stored) -> None:
     """In a blend, a small dataset of which nothing can be read would stay below the limit on skips."""
     failures: list[str] = []
-    for index in spaced_indices(_PROBED_SAMPLES, len(dataset)):
+    for index in spaced_indices(_SAMPLES_TRIED, len(dataset)):
         try:
             dataset.record(index)
         except Skip as skip:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from megatron_patch.data.datasets.foreign import ReadSample
-from megatron_patch.data.energon.internals import READ_ERRORS, EPath, ShardInfo, TarIndexReader, TarReader
+from megatron_patch.data.energon.internals import READ_ERRORS, EPath, ITarReader, ShardInfo, TarIndexReader, TarReader
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.shards.format import CHECKSUM_SUFFIX, CHECKSUMS, RECORD_MEMBER, Part, media_checksum
 from megatron_patch.data.skips import Skip
@@ -67,12 +67,7 @@ class TarFiles:
         """The shard's name, the key, and the files whose name and size are wanted."""
         reader = self._reader()
         reader.choose(wanted)
-        try:
-            sample = reader[index]
-        except READ_ERRORS as error:
-            self._watch.check_all()
-            raise unreadable(self._root, error) from None
-        self._watch.check(sample["__shard__"])
+        sample = self._watch.read(reader, index)
         files = {name: content for name, content in sample.items() if isinstance(content, bytes)}
         return sample["__shard__"], sample["__key__"], files
 
@@ -132,7 +127,7 @@ def _note_use(reader: TarReader) -> None:
     if getattr(_recent, "pid", None) != os.getpid():
         _recent.pid, _recent.readers = os.getpid(), weakref.WeakKeyDictionary()
     readers = _recent.readers
-    readers[reader] = readers.pop(reader, None)
+    readers[reader] = readers.pop(reader, None)  # moves it to the end
     if len(readers) > _OPEN_DATASETS:
         oldest = next(iter(readers))
         del readers[oldest]
@@ -151,23 +146,31 @@ class _State(NamedTuple):
 
 
 class ShardWatch:
-    """Make it when the dataset is opened, and ask it after each read."""
+    """Notices shards that change while they are read. Make it when the dataset is opened."""
 
     def __init__(self, paths: Mapping[str, EPath]) -> None:
         self._paths = {name: path if _is_remote(path) else str(path) for name, path in paths.items()}
         self._opened = {name: _state(path) for name, path in self._paths.items()}
         self._asked_at: dict[str, float] = {}
 
-    def check(self, shard: str) -> None:
+    def read(self, reader: ITarReader, index: int) -> Any:
+        """The reader's raw sample, which is None if split.yaml excludes it."""
+        try:
+            sample = reader[index]
+        except READ_ERRORS as error:
+            for shard in self._paths:
+                self._compare(shard)
+            raise unreadable(reader.base_path, error) from None
+        if sample is not None:
+            self._check(sample["__shard__"])
+        return sample
+
+    def _check(self, shard: str) -> None:
         if isinstance(self._paths[shard], EPath):
             if time.monotonic() < self._asked_at.get(shard, -_REMOTE_SECONDS) + _REMOTE_SECONDS:
                 return
             self._asked_at[shard] = time.monotonic()
         self._compare(shard)
-
-    def check_all(self) -> None:
-        for shard in self._paths:
-            self._compare(shard)
 
     def _compare(self, shard: str) -> None:
         opened, now = self._opened[shard], _state(self._paths[shard])
@@ -204,8 +207,8 @@ class Checksums:
     def check_files(self) -> None:
         """Finds one that was not copied along now, rather than hours into a run."""
         for shard in self._shards:
-            path = _checksum_file(shard)
-            if shard.checksum is not None and not (path.is_file() and path.size() == shard.count * CHECKSUMS.size):
+            path, size = _checksum_file(shard), shard.count * CHECKSUMS.size
+            if shard.checksum is not None and not (path.is_file() and path.size() == size):
                 raise _unusable(shard)
 
     def check_record(self, index: int, key: str, files: Mapping[str, bytes]) -> None:

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.foreign import Files, ForeignFormat, size_limit
@@ -13,29 +13,17 @@ from megatron_patch.data.datasets.tar_files import Checksums, Stored, TarFiles, 
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.skips import Skip
+from megatron_patch.data.sources.finishing import Origin
 from megatron_patch.errors import UserError
+
+#: How a sample's files become a record and its media. `record` raises Skip for a bad sample, and needs only the
+#: `record_files`, or all if that is None. `identity` differs where the same files would be read differently.
+type SampleFormat = ForeignFormat | _OwnFormat
 
 _FINGERPRINT_RECORDS = 256
 _FINGERPRINT_MEDIA = 8
 SWAP = "swap_red_blue"
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
-
-
-class SampleFormat(Protocol):
-    """How a sample's files become a record and its media. `record` raises Skip for a bad sample."""
-
-    @property
-    def record_files(self) -> frozenset[str] | None:
-        """The files that `record` needs; None means all of them."""
-
-    @property
-    def identity(self) -> str:
-        """Differs where the same files would be read differently."""
-
-    def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
-        """`origin` is the id, source and row for a sample that stores none."""
-
-    def members(self, key: str, files: Files) -> Files: ...
 
 
 class TarDataset(Dataset):
@@ -129,7 +117,7 @@ class _OwnFormat:
     record_files = frozenset({RECORD_MEMBER})
     identity = ""
 
-    def record(self, key: str, files: Files, origin: tuple[str, str, int]) -> Record:
+    def record(self, key: str, files: Files, origin: Origin) -> Record:
         try:
             return Record.from_json(json.loads(files[RECORD_MEMBER]))
         except (KeyError, TypeError, ValueError) as error:

@@ -21,9 +21,9 @@ from megatron.energon import (
 from megatron_patch.data.datasets.energon import energon_split, with_checksums
 from megatron_patch.data.datasets.foreign import Files, decode_file, plain, record_of_row, skipping
 from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, SampleType, read_by_suffix
-from megatron_patch.data.datasets.tar_files import Shard, ShardWatch, Stored, TarFiles, unreadable
+from megatron_patch.data.datasets.tar_files import Shard, ShardWatch, Stored, TarFiles
 from megatron_patch.data.energon.chatml import PaiSample
-from megatron_patch.data.energon.internals import READ_ERRORS, ITarReader, RawSample
+from megatron_patch.data.energon.internals import ITarReader, RawSample
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import read_marker
 from megatron_patch.data.sources.finishing import Origin
@@ -36,7 +36,7 @@ _BY_CLASS = {
     TextSample: SAMPLE_TYPES["Text"],
     PaiSample: PAI,
 }
-_CAPACITY = 2**16  # bytes of JSON; the names come from our source, and are a few dozen
+_CAPACITY = 2**16  # of SharedCounts, in bytes of JSON; the names come from our source, and are a few dozen
 
 
 def self_described(factory: BaseWebdatasetFactory) -> Stored | None:
@@ -73,7 +73,7 @@ def record_of_sample(sample: Sample, files: Files, origin: Origin, swap_red_blue
 
 
 class PlainDecoder(SampleDecoder):
-    """Text, JSON, arrays and pickles become plain values. Images and videos stay bytes."""
+    """Energon's own runs whatever a pickle names, and drops EXIF rotation. Here images and videos stay bytes."""
 
     def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         files = {name: content for name, content in sample.items() if isinstance(content, bytes)}
@@ -85,19 +85,14 @@ class PlainDecoder(SampleDecoder):
 
 
 class WatchedReader:
+    """One of Energon's tar readers, made to stop at a shard that has changed or cannot be read."""
+
     def __init__(self, reader: ITarReader) -> None:
         self._reader = reader
         self._watch = ShardWatch(dict(zip(reader.tar_filenames, reader.tar_filepaths, strict=True)))
 
     def __getitem__(self, index: int) -> RawSample | None:
-        try:
-            sample = self._reader[index]
-        except READ_ERRORS as error:
-            self._watch.check_all()
-            raise unreadable(self._reader.base_path, error) from None
-        if sample is not None:  # unless split.yaml excludes it
-            self._watch.check(sample["__shard__"])
-        return sample
+        return self._watch.read(self._reader, index)
 
     def __len__(self) -> int:
         return len(self._reader)
@@ -107,7 +102,7 @@ class WatchedReader:
 
 
 class SharedCounts:
-    """Make it before the workers are forked."""
+    """Counts that Energon's workers add to and the trainer reads. Make it before the workers are forked."""
 
     def __init__(self) -> None:
         self._json: Any = multiprocessing.get_context("fork").Array("c", _CAPACITY)

@@ -23,6 +23,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SIDEWAYS = {_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}  #: the turns that exchange width and height
 
 
 def is_image(path: Path) -> bool:

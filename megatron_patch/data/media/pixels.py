@@ -10,14 +10,13 @@ from torch.nn.functional import interpolate
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.image import open_image, upright_rgb, upright_turn
+from megatron_patch.data.media.image import SIDEWAYS, open_image, upright_rgb, upright_turn
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
 
 #: A file's bytes, or an image that is already decoded to uint8 [3, height, width].
 type Member = bytes | torch.Tensor
 
-_SIDEWAYS = {Image.Transpose[name] for name in ("ROTATE_90", "ROTATE_270", "TRANSPOSE", "TRANSVERSE")}
 #: For each reduction, how many times the final size must still remain (an eighth saves little more). The decoder only
 #: averages blocks, so the bicubic filter needs pixels to spare. With these a photograph is off by under one level.
 _HEADROOM = {4: 3.0, 2: 1.7}
@@ -99,7 +98,7 @@ def _scaled_jpeg(data: bytes, visual: Visual) -> torch.Tensor | None:
         if not is_plain_jpeg(image):
             return None
         turn = upright_turn(image)
-        order = -1 if turn in _SIDEWAYS else 1
+        order = -1 if turn in SIDEWAYS else 1
         stored, target = visual.source_size[::order], visual.size[::order]
         pixels = decode_jpeg(data, image, reduction) if stored == (image.height, image.width) else None
     if pixels is None:

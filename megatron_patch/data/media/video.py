@@ -138,6 +138,7 @@ def seek_frames(
 ) -> Iterator[av.VideoFrame]:
     """The frames at the strictly rising indices, of the `total` that a full decoding gives.
 
+    Of the other frames it decodes only those that they may depend on.
     It ends early as soon as the file does anything unforeseen. The caller then has to decode the rest in order.
     """
     codec = stream.codec_context

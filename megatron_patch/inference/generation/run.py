@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.data.browsing import Sample, Samples, as_skip
+from megatron_patch.data.browsing import Sample, Samples
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record, Slot
-from megatron_patch.data.skips import Skip
+from megatron_patch.data.skips import Skip, as_skip
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import Answer, ChatModel
 from megatron_patch.inference.decoding import Decoding

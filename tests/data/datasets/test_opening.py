@@ -22,19 +22,15 @@ def moved(original, tmp_path):
     return shutil.copytree(original, tmp_path / "moved")
 
 
-def plan(path, dp_size=1):
+def plan(path):
     dataset = require_dataset(path, "train")
-    return StepLoader(dataset, None, DataConfig(workers=0), TrainConfig(), dp_rank=0, dp_size=dp_size).streams
+    return StepLoader(dataset, None, DataConfig(workers=0), TrainConfig(), dp_rank=0, dp_size=1)
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_place(original, moved, tmp_path):
     changed = shard(tmp_path / "changed", [*ROWS[:3], exchange("question 3", "not"), ROWS[4]])
     first, second, third = (open_dataset(path, "train").fingerprint() for path in (original, moved, changed))
     assert first == second != third
-
-
-def test_the_default_streams_do_not_depend_on_the_layout(original):
-    assert plan(original, 1) == plan(original, 4) == 8
 
 
 def test_dataset_yaml_is_never_run(moved):
