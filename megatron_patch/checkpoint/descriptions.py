@@ -23,7 +23,7 @@ PROCESSOR_FILES = (IMAGE_FILE, VIDEO_FILE, NESTED_FILE)
 TEMPLATE_FILES = (TEMPLATE_FILE, LEGACY_TEMPLATE_FILE, f"{NAMED_TEMPLATES}/*.jinja")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKEN_FILES = (*_VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
-_OWN_FILES = ("locator.json", "search.json")
+_LOCATOR_FILES = ("locator.json", "search.json")
 _SETTINGS = ("config.json", TOKENIZER_FILE, *PROCESSOR_FILES)  #: these may have an `auto_map`
 # Narrow, so that a user's license_plates.txt is none.
 _LICENCE = re.compile(
@@ -41,7 +41,12 @@ Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set
 
 
 def merge_patches(earlier: Patches, later: Patches) -> Patches:
-    return {name: earlier.get(name, {}) | later.get(name, {}) for name in earlier | later}
+    """Of `earlier`, only an untied head lasts. The rest followed from a run's keys, and `later` says that anew."""
+    config = earlier.get("config.json", {})
+    if "tie_word_embeddings" not in config:
+        return later
+    untying = {key: value for key, value in config.items() if key == "tie_word_embeddings" or isinstance(value, dict)}
+    return later | {"config.json": untying | later.get("config.json", {})}
 
 
 def apply_patches(folder: Path, patches: Patches) -> None:
@@ -77,16 +82,21 @@ def overlay_descriptions(base: Path, adapter: Path, destination: Path) -> None:
     copy_descriptions(base, destination, {})
     if _matching(adapter, _VOCABULARIES):  # a whole tokenizer, which a file of the base's could outrank
         remove_matching(destination, _TOKEN_FILES)
-    own = _matching(adapter, (*_TOKEN_FILES, TOKENIZER_FILE, GENERATION_FILE, *PROCESSOR_FILES, *_OWN_FILES))
-    _copy(own | _code(adapter), adapter, destination)
+    own = _matching(adapter, (*_TOKEN_FILES, TOKENIZER_FILE, GENERATION_FILE, *PROCESSOR_FILES))
+    _copy(own | _locators(adapter) | _code(adapter), adapter, destination)
     processors.store_templates(destination, templates)
     processors.store_settings(destination, image, video)
 
 
 def _descriptions(folder: Path) -> set[Path]:
-    named = _matching(folder, (*_SETTINGS, GENERATION_FILE, *_TOKEN_FILES, *TEMPLATE_FILES, *_OWN_FILES))
+    named = _matching(folder, (*_SETTINGS, GENERATION_FILE, *_TOKEN_FILES, *TEMPLATE_FILES))
     licences = {file for file in folder.iterdir() if _LICENCE.fullmatch(file.name) and file.is_file()}
-    return named | licences | _code(folder)
+    return named | licences | _locators(folder) | _code(folder)
+
+
+def _locators(folder: Path) -> set[Path]:
+    """Beside any other model, a search.json is the user's."""
+    return _matching(folder, _LOCATOR_FILES) if (folder / _LOCATOR_FILES[0]).is_file() else set()
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:

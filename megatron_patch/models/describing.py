@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from megatron_patch.checkpoint.descriptions import Patches, merge_patches
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id
+from megatron_patch.config.parse import parse_config
 from megatron_patch.config.schema import Config, LoraConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import Location, locate
@@ -19,7 +21,7 @@ def locate_start(config: Config) -> Location:
         if location.manifest and location.manifest.patches:
             from megatron_patch.models.assembly import patched_files
 
-            location = Location(patched_files(location.files, location.manifest.patches), location.family, None)
+            location = Location(patched_files(location.files, inherited_patches(location)), location.family, None)
             model = replace(model, path=str(location.folder))
         if not changed:
             return location
@@ -30,6 +32,18 @@ def locate_start(config: Config) -> Location:
     model = replace(model, init=model.init if reads_weights else "random", projector=None)
     start = Config(model, config.data, lora=LoraConfig(path=adapter), regions=config.regions)
     return open_start(start, alone=True).location
+
+
+def inherited_patches(checkpoint: Location) -> Patches:
+    """What a next stage takes over. Formats 1 and 2 also stored the caps that came from `data.seq_length`."""
+    manifest = checkpoint.manifest
+    assert manifest is not None
+    settings = (manifest.training or {}).get("settings")
+    if settings is None or checkpoint.task == "regions":
+        return manifest.patches
+    keys = [f"{key}={value}" for key, value in settings.items() if key.startswith("data.") and value is not None]
+    inputs = checkpoint.family.inputs(checkpoint.files, parse_config(keys).data)
+    return merge_patches(manifest.patches, inputs.export_patches())
 
 
 def _checks_local_base(path: str) -> bool:

@@ -90,4 +90,4 @@ def _one_spelling(settings: Keys) -> Keys:
         return settings
     least, most = settings.get("min_pixels"), settings.get("max_pixels")
     pixels = {"min_pixels": least or size["shortest_edge"], "max_pixels": most or size["longest_edge"]}
-    return settings | pixels | {"size": None}
+    return {key: value for key, value in settings.items() if key != "size"} | pixels

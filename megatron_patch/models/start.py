@@ -11,6 +11,7 @@ from megatron_patch.config.regions import EARLY_DEFAULTS
 from megatron_patch.config.schema import TASK_SECTIONS, Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.describing import inherited_patches
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
 from megatron_patch.models.registry import LOCATOR, family_for_parts
@@ -144,7 +145,9 @@ def _open_named(config: Config, together: bool) -> tuple[ModelSource, ModelSourc
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
     stored = open_path(path, model.path if config.lora.path else None, seed, together)
-    source = replace(_changed(as_exported(stored), model), named=stored.named if config.lora.path else stored)
+    patches = inherited_patches(stored.location) if stored.location.manifest else stored.patches
+    inherited = as_exported(replace(stored, patches=patches))
+    source = replace(_changed(inherited, model), named=stored.named if config.lora.path else stored)
     can_be_base = source.location.task != "regions" and seed is None and not source.in_memory
     return source, stored if can_be_base else None
 

@@ -9,7 +9,7 @@ from megatron_patch import UserError, api
 from megatron_patch.checkpoint.descriptions import copy_descriptions, left_out, overlay_descriptions
 from tests.support import edit_json, rewrite_tensors
 
-STRAYS = ("README.md", "args.json", "license_plates.txt", "my_tokens.json", "private_rows.jsonl", "train.py")
+STRAYS = ("README.md", "args.json", "license_plates.txt", "my_tokens.json", "rows.jsonl", "search.json", "train.py")
 
 
 @pytest.fixture

@@ -10,12 +10,18 @@ import transformers
 from transformers import AutoProcessor, AutoTokenizer
 
 from megatron_patch import api
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, VIDEO_FILE, merge_patches
 from megatron_patch.checkpoint.manifest import Manifest
+from megatron_patch.config.parse import parse_config
 from megatron_patch.data.record import ImageEntry, VideoEntry
 from megatron_patch.inference.chat_model import open_chat_model
+from megatron_patch.models.describing import locate_start
 from megatron_patch.models.export_files import describe_changes, write_descriptions
 from megatron_patch.models.locate import locate
+from megatron_patch.models.start import open_start
 from tests.data.families import family_folder, inputs_of, patch
+from tests.models.tuning.peers import write_peft_adapter
+from tests.released.stored import unpack
 from tests.support import read_tensors, train
 
 MEDIA = [ImageEntry("", 1120, 840), VideoEntry(("",), True, 640, 360, frames=3000, fps=25.0)]
@@ -43,6 +49,8 @@ def test_budgets_that_the_user_set_are_exported_and_announced(tmp_path):
     assert (processor.image_processor.size["longest_edge"], processor.video_processor.max_frames) == (12544, 8)
     images, videos, _ = describe_changes(source, inputs_of(source, **keys).export_patches())
     assert images.endswith("for images: max_pixels=12544 (was 200704)") and "max_frames=8 (was unset)" in videos
+    earlier = patch(shutil.copytree(source, tmp_path / "earlier"), {IMAGE_FILE: {"size": {"max_pixels": 200704}}})
+    assert "size" not in describe_changes(earlier, {IMAGE_FILE: {"size": {"shortest_edge": 4, "longest_edge": 8}}})[0]
 
 
 def test_a_rate_that_the_user_set_replaces_a_number_of_frames(tmp_path):
@@ -52,14 +60,56 @@ def test_a_rate_that_the_user_set_replaces_a_number_of_frames(tmp_path):
     assert (sampler.num_frames, sampler.fps) == (None, 1)
 
 
-def test_servers_get_the_conversation_style_that_was_trained(tmp_path):
-    export = exported(family_folder("original"), tmp_path / "export", conversation_style="phi3-chat")
+@pytest.mark.parametrize(
+    ("style", "holder", "header", "end"),
+    [
+        ("phi3-chat", None, "<|user|>", "<|end|>"),
+        (None, "tokenizer_config.json", "<|im_start|>user", "<|im_end|>"),
+        (None, "chat_template.jinja", "<|im_start|>user", "<|im_end|>"),
+    ],
+)
+def test_servers_get_the_conversation_style_that_was_trained(tmp_path, style, holder, header, end):
+    """The released tokenizers have their language model's template, with another system text than InternVL's."""
+    source, other = shutil.copytree(family_folder("original"), tmp_path / "source"), "Qwen: {{ messages[0].content }}"
+    if holder:
+        patch(source, {holder: other if holder.endswith("jinja") else {"chat_template": other}})
+    export = exported(source, tmp_path / "export", conversation_style=style)
+    assert not inputs_of(export).export_patches()
     (export / "config.json").rename(tmp_path / "config.json")  # transformers has no class for it
     tokenizer = AutoTokenizer.from_pretrained(export)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
-    assert prompt.endswith("<|end|><|user|>\na<|end|>")
+    assert "InternVL" in prompt and prompt.endswith(f"{end}{header}\na{end}")
     stops = json.loads((export / "generation_config.json").read_bytes())["eos_token_id"]
-    assert tokenizer.convert_tokens_to_ids("<|end|>") in stops
+    assert tokenizer.convert_tokens_to_ids(end) in stops
+
+
+def test_an_earlier_releases_checkpoint_passes_on_only_the_budgets_that_were_set(tmp_path):
+    def starts(name):
+        config = parse_config([f"model.path={runs / name}"])
+        return [inputs_of(location.files) for location in (locate_start(config), open_start(config).location)]
+
+    runs = unpack("3382108", tmp_path) / "runs"
+    assert locate(str(runs / "full"), weights=False).manifest.patches[VIDEO_FILE] == {"max_frames": 4}
+    assert [each.budgets for each in starts("full")] == [inputs_of(tmp_path / "models/qwen3").budgets] * 2
+    assert [each.settings.tiling.max_tiles for each in starts("internvl")] == [4, 4]
+
+
+def test_a_branch_takes_over_an_untied_head_but_no_budget():
+    untying = {"tie_word_embeddings": False, "llm_config": {"tie_word_embeddings": False}}
+    origin = {"config.json": untying | {"max_dynamic_patch": 2}, IMAGE_FILE: {"max_pixels": 6272}}
+    assert merge_patches(origin, own := {VIDEO_FILE: {"fps": 1}}) == own | {"config.json": untying}
+
+
+def test_an_adapter_keeps_its_tokenizers_code_and_not_the_models(noisy_models, tmp_path):
+    base = shutil.copytree(noisy_models("qwen2_5_vl"), tmp_path / "base")
+    write_peft_adapter(base, tmp_path / "theirs", target_modules=["q_proj"])
+    code = {
+        "config.json": {"AutoModel": "modeling.Model"},
+        "tokenizer_config.json": {"AutoTokenizer": ["words.A", None]},
+    }
+    patch(base, {name: {"auto_map": entries} for name, entries in code.items()} | {"modeling.py": "", "words.py": ""})
+    api.convert(str(tmp_path / "theirs"), ours := tmp_path / "ours", adapter=True)
+    assert [file.name for file in ours.glob("*.py")] == ["words.py"] and not (ours / "config.json").exists()
 
 
 @pytest.fixture(scope="module")

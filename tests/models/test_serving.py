@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import av
 import numpy as np
 import peft
 import pytest
@@ -16,7 +17,7 @@ from PIL import ExifTags, Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.video_utils import load_video
 
-from megatron_patch import open_loader
+from megatron_patch import api, open_loader
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.planning import plan_layout
@@ -29,7 +30,7 @@ from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
 from tests.data.families import patch
-from tests.data.samples import picture, write_video
+from tests.data.samples import picture
 from tests.models.tuning.folders import SOUND
 from tests.support import ROOT, run_settings, train
 
@@ -98,12 +99,16 @@ class Case:
     frames: int | None = None  #: a second row has a video of 10 s, of which this many frames are taken
     starts: str = ""  #: the prompt
     patches: int | None = None  #: of the picture
+    mirrored: bool = False  #: the video, by its display matrix
+    size: tuple[int, int] = (84, 140)  #: of the picture, as it is stored
 
 
 CASES = {
     "a base model's stop token": Case("qwen2_vl", base_model_stops),
     "no generation config": Case("qwen2_5_vl", no_generation_config, "data.max_pixels=6272", patches=24),
-    "a number of frames": Case("qwen2_5_vl", with_keys({IMAGE: {"num_frames": 6}}), frames=6),
+    "a number of frames, mirrored": Case("qwen2_5_vl", with_keys({IMAGE: {"num_frames": 6}}), frames=6, mirrored=True),
+    # Of a tile's size, since this format's Pillow and transformers' torchvision resize a level apart.
+    "OpenGVLab's format": Case("internvl_chat", size=(56, 56)),
     "a number of frames beside a default rate": Case("qwen3_vl", with_keys({VIDEO: {"num_frames": 6}}), frames=6),
     "a template in the tokenizer alone": Case("smolvlm", template_in_tokenizer_alone),
     "a removed class": Case("qwen2_5_vl", with_keys({IMAGE: {"image_processor_type": "Qwen2_5_VLImageProcessor"}})),
@@ -120,16 +125,27 @@ CASES = {
 }
 
 
-def write_rows(folder, with_video):
+def write_film(path, mirrored):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("mpeg4", rate=4, width=64, height=64)
+        stream.set_display_rotation(0, hflip=mirrored)
+        for seed in range(40):
+            container.mux(stream.encode(av.VideoFrame.from_image(picture(64, 64, seed))))
+        container.mux(stream.encode())
+    return path
+
+
+def write_rows(folder, case):
     """The picture is a PNG that lies on its side, and is black wherever it is transparent."""
-    levels = np.array(picture(84, 140).convert("RGBA"))
-    levels[:60], levels[60:80, :, 3] = 0, 128
+    levels = np.array(picture(*case.size).convert("RGBA"))
+    band = len(levels) // 7
+    levels[: 3 * band], levels[3 * band : 4 * band, :, 3] = 0, 128
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(levels).save(folder / "photo.jpg", "PNG", exif=exif)
     media = {"image": "photo.jpg"}
-    if with_video:
-        media["video"] = write_video(folder / "film.mp4", [picture(64, 64, seed) for seed in range(40)], fps=4).name
+    if case.frames:
+        media["video"] = write_film(folder / "film.mp4", case.mirrored).name
     with (folder / "rows.jsonl").open("w") as file:
         for kind, name in media.items():
             turns = [{"role": "user", "content": f"<{kind}>{QUESTION}"}, {"role": "assistant", "content": ANSWER}]
@@ -152,7 +168,7 @@ def trained_logits(config, batches):
     return logits
 
 
-def whole_row(processor, medium):
+def whole_row(processor, medium, mirrored):
     """The question with its answer, as transformers prepares it."""
     turns = [
         {"role": "user", "content": [medium, {"type": "text", "text": QUESTION}]},
@@ -161,6 +177,7 @@ def whole_row(processor, medium):
     if medium["type"] == "image":
         return processor.apply_chat_template(turns, tokenize=True, return_dict=True, return_tensors="pt")
     frames, metadata = load_video("film.mp4", backend="pyav")
+    frames = frames[:, :, ::-1].copy() if mirrored else frames  # transformers decodes them as they are stored
     video = {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": True}
     return processor(text=processor.apply_chat_template(turns), return_tensors="pt", **video)
 
@@ -182,7 +199,7 @@ def test_the_export_serves_as_it_was_trained(noisy_models, tmp_path, monkeypatch
     source = case.make(tmp_path / "model")
     for folder in (source, tmp_path / "model"):
         (folder / STRAY).write_text("{}")
-    rows, keys = write_rows(tmp_path, case.frames), f"train.steps=1 data.seq_length=1024 {case.keys}"
+    rows, keys = write_rows(tmp_path, case), f"train.steps=1 data.seq_length=1024 {case.keys}"
     train(source, rows, run, f"{keys} data.packing=false train.global_batch_size=2")
     assert not list(run.rglob(STRAY))
     config = parse_config(run_settings(source, rows, run, keys))
@@ -190,6 +207,8 @@ def test_the_export_serves_as_it_was_trained(noisy_models, tmp_path, monkeypatch
     batches = list(open_loader(rows, source, shuffle=False, repeat=False, **budgets))
     expected_logits = run_ranks(Launch("cpu", 1, False), partial(trained_logits, config, batches))
 
+    if case.family == "internvl_chat":  # transformers has no class for this format
+        api.convert(str((run / "hf").rename(tmp_path / "original")), run / "hf", format="transformers")
     exec(EXAMPLE, served := {})
     processor, model, prompt = served["processor"], served["model"], served["inputs"]
     trained = batches[0].to_transformers()
@@ -203,7 +222,7 @@ def test_the_export_serves_as_it_was_trained(noisy_models, tmp_path, monkeypatch
 
     media = [served["content"][0], *[{"type": "video"}] * bool(case.frames)]
     for medium, batch, expected in zip(media, batches, expected_logits, strict=True):
-        inputs, trained = whole_row(processor, medium), batch.to_transformers()
+        inputs, trained = whole_row(processor, medium, case.mirrored), batch.to_transformers()
         assert inputs["input_ids"].tolist() == trained["input_ids"].tolist()
         if medium["type"] == "video":
             assert inputs["video_grid_thw"][0, 0] * 2 == case.frames

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 
-from megatron_patch.checkpoint.descriptions import LEGACY_TEMPLATE_FILE, Patches
+from megatron_patch.checkpoint.descriptions import LEGACY_TEMPLATE_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Patches
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.media.patch_format import PatchFormat, TileFormat
 from megatron_patch.data.media.pixels import Member, patchify
@@ -16,7 +17,7 @@ from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
-from megatron_patch.models.common.processor import Triple, reading_files, without_row
+from megatron_patch.models.common.processor import Triple, read_template, reading_files, without_row
 from megatron_patch.models.common.stopping import StopTokens
 from megatron_patch.models.grounding.forms import BoxTags, Grounding
 from megatron_patch.models.internvl.input_settings import for_run
@@ -50,6 +51,9 @@ class InternVLInputs:
             original = read_json(folder / "config.json").get("model_type") == "internvl_chat"
             self._files = OriginalFiles(folder) if original else NativeFiles(folder)
             self._stops = StopTokens(folder)
+            self._stored_template = read_template(folder)
+        has_template_file = any((folder / name).exists() for name in (TEMPLATE_FILE, LEGACY_TEMPLATE_FILE))
+        self._template_holder = LEGACY_TEMPLATE_FILE if has_template_file else TOKENIZER_FILE
         self.settings = for_run(self._files.settings, data)
         self._exported = for_run(self._files.settings, without_row(data))
         self._tiling = self.settings.tiling
@@ -117,11 +121,28 @@ class InternVLInputs:
         return self._files.patches(self.settings)
 
     def export_patches(self) -> Patches:
-        patches = self._files.patches(self._exported)
-        if self.settings.style != self._files.settings.style:  # servers read a template, not config.json's name for it
-            template = text_template(str(self.settings.style), self.tokenizer.decode(list(self.start_ids)))
-            patches[LEGACY_TEMPLATE_FILE] = {"chat_template": template}
-        return patches | self._stops.patches(self.tokenizer, self.chat_template, self.end_of_document_id)
+        stops = self._stops.patches(self.tokenizer, self.chat_template, self.end_of_document_id)
+        return self._files.patches(self._exported) | self._template_patches() | stops
+
+    def _template_patches(self) -> Patches:
+        """Servers read a template, not config.json's name for a style. The released ones are their language models'."""
+        if not self._tiling.original:
+            return {}
+        trained = text_template(str(self.settings.style), self.tokenizer.decode(list(self.start_ids)))
+        if self._stored_template:
+            agrees = self._prompt(self._stored_template) == self._prompt(trained)
+        else:
+            agrees = self.settings.style == self._files.settings.style
+        return {} if agrees else {self._template_holder: {"chat_template": trained}}
+
+    def _prompt(self, template: str) -> str | None:
+        turns = [{"role": role, "content": " ? "} for role in ("user", "assistant", "user")]
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, chat_template=template, add_generation_prompt=True, tokenize=False
+            )
+        except (TemplateError, TypeError):
+            return None
 
 
 def _in_levels(shares: Triple) -> Triple:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from megatron_patch.checkpoint.blocks import read_whole
+from megatron_patch.checkpoint.descriptions import copy_descriptions
 from megatron_patch.checkpoint.finite import finite_as
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, write_tensor_file
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, remove_matching, staged_folder, write_json
+from megatron_patch.files import read_json, staged_folder, write_json
+from megatron_patch.models.assembly import scratch_folder
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, write_locator
 from megatron_patch.models.export_files import write_descriptions
@@ -23,8 +25,6 @@ from megatron_patch.models.tuning.peft_files import FINGERPRINT_KEY, PREFIX
 from megatron_patch.models.tuning.rows import row_rules
 from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of, transformers_rules
 
-#: Beside a config.json, transformers would look for the whole model's weights here.
-BASE_FILES = ("config.json", "*.py")
 #: OpenGVLab's format has its processor's settings in config.json, so an adapter keeps them in this file.
 INPUT_FILE = "input_settings.json"
 INPUT_KEYS = ("template", "dynamic_image_size", "min_dynamic_patch", "max_dynamic_patch", "use_thumbnail", "pad2square")
@@ -56,10 +56,7 @@ def write_adapter(
         metadata = {FINGERPRINT_KEY: adapter.fingerprint} if adapter.fingerprint else None
         write_tensor_file(named, folder / ADAPTER_FILE, metadata)
         write_locator(source, folder, dtype)
-        write_descriptions(source.location.files, folder, source.patches)
-        if keys := {key: value for key, value in read_json(folder / "config.json").items() if key in INPUT_KEYS}:
-            write_json(folder / INPUT_FILE, keys)
-        remove_matching(folder, BASE_FILES)
+        _write_input_files(source, folder)
         origin = {"base_model_name_or_path": adapter.base, "revision": adapter.revision}
         write_json(folder / ADAPTER_CONFIG, settings | origin)
         write_provenance(source, folder, adapter=True)
@@ -68,6 +65,15 @@ def write_adapter(
             f"note: the adapter holds a copy of its base, in {(final or destination) / OWN_BASE}, because PEFT could "
             f"not count on finding those weights in {source.adapter.base}."
         )
+
+
+def _write_input_files(source: ModelSource, folder: Path) -> None:
+    """An export's describing files, but for config.json and the code that only it names."""
+    write_descriptions(source.location.files, files := scratch_folder(), source.patches)
+    if keys := {key: value for key, value in read_json(files / "config.json").items() if key in INPUT_KEYS}:
+        write_json(folder / INPUT_FILE, keys)
+    (files / "config.json").unlink()  # beside one, transformers would look for the whole model's weights
+    copy_descriptions(files, folder, {})
 
 
 def _tensors_and_settings(
