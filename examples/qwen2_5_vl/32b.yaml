@@ -10,8 +10,6 @@ train:
   recompute: full
 optimizer:
   lr: 5.0e-6
-  rates:
-    tower: 1.0e-6
 parallel:
   tensor: 4
   sequence: true

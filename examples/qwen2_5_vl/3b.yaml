@@ -10,7 +10,5 @@ train:
   recompute: full
 optimizer:
   lr: 1.0e-5
-  rates:
-    tower: 2.0e-6
 run:
   dir: runs/qwen2_5_vl_3b

@@ -10,8 +10,6 @@ train:
   recompute: full
 optimizer:
   lr: 1.0e-5
-  rates:
-    tower: 2.0e-6
 parallel:
   tensor: 2
   sequence: true

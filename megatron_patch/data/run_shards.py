@@ -27,23 +27,34 @@ _OTHER_DATA = "This run cannot resume on other data: {}. Change it back, or use 
 
 
 def run_dataset(
-    config: DataConfig, shards: Path, before: Stamp | None, note: Callable[[Stamp | None], None], resuming: bool
+    config: DataConfig,
+    shards: Path,
+    before: Stamp | None,
+    note: Callable[[Stamp | None], None],
+    resuming: bool,
+    origin: Stamp | None = None,
 ) -> str:
-    """`data.path`, or the folder `shards` with its rows. `before` is what `note` was last given in this run."""
+    """`data.path`, or the folder `shards` with its rows. `before` is what `note` was last given in this run.
+
+    `origin` is that of a run which this one branches from. The same rows then stay held out.
+    """
     if current := current_shards(config, shards, before, resuming):
         return current
     assert config.path is not None
     source, place = Path(config.path), shards.resolve()
-    stamp = {"path": config.path, "file": str(_absolute(source)), "identity": _identity(source, config)}
+    stamp: Stamp = {"path": config.path, "file": str(_absolute(source)), "identity": _identity(source, config)}
     is_first = not resuming and _is_vacant(place)
     fresh = place if is_first else place.with_name(f".{place.name}.partial-{os.getpid()}")
-    splits_by_row = bool(resuming and before and "content" not in before)  # as the release that began the run did
+    is_early = bool(resuming and before and "content" not in before)
+    earlier = before if resuming else origin
+    if earlier and earlier["identity"] == stamp["identity"] and ("content" not in earlier or earlier.get("by_row")):
+        stamp["by_row"] = True  # as the release that began the run split them
     try:
         report = write_dataset(
             [source],
             fresh,
             val_fraction=config.val_fraction,
-            split_by_row=splits_by_row,
+            split_by_row="by_row" in stamp,
             lists_media=True,
             keeps_rejections=is_first,
         )
@@ -52,7 +63,7 @@ def run_dataset(
             raise UserError(_OTHER_DATA.format(f"{shards} is gone, and the media of {source} are not as they were"))
         if not is_first:
             shutil.rmtree(place, ignore_errors=True)  # `current_shards` found nothing in it that the run did not write
-        note(before if splits_by_row else stamp)
+        note(before if is_early else stamp)
         fresh.rename(place)
     finally:
         if not is_first:

@@ -45,7 +45,7 @@ class DivergenceWatch:
             f"The loss or gradient was not finite in {self._bad_steps} steps in a row, up to step {step}"
         )
 
-    def has_exploded(self, step: int) -> bool:
+    def has_exploded(self, step: int, is_fatal: bool) -> bool:
         """Tries the weights as they are, since a step's own loss comes from before its update. Raises if not finite."""
         groups = self._engine.groups
         if key := first_not_finite(self._optimizer.blocks_to_save(with_frozen=False), groups):
@@ -57,7 +57,13 @@ class DivergenceWatch:
         norm = self._optimizer.discard_gradient()
         if labels and not (math.isfinite(loss) and math.isfinite(norm)):
             raise DivergedError(f"After step {step}, the loss or gradient is not finite on samples where it was before")
-        return loss > self._ceiling * labels
+        exploded = loss > self._ceiling * labels
+        if exploded and is_fatal:
+            guess = self._ceiling / EXPLODED
+            raise DivergedError(
+                f"By step {step} the loss has exploded to {loss / labels:,.1f}; a guess gets {guess:.1f}"
+            )
+        return exploded
 
 
 def first_not_finite(blocks: Iterable[ShardedTensor], groups: Groups) -> str | None:

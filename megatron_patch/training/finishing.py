@@ -17,12 +17,13 @@ from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
 from megatron_patch.tasks.base import Task
 from megatron_patch.training.pruning import best_line, best_step
 from megatron_patch.training.run_folder import RunFolder
+from megatron_patch.training.state import read_state
 
 logger = logging.getLogger(__name__)
 
 
-def finish(folder: RunFolder, config: RunConfig, task: Task, step: int, trained: bool) -> None:
-    """On rank 0. An export that is whole is left as it is."""
+def finish(folder: RunFolder, config: RunConfig, task: Task, step: int, trained: bool) -> bool:
+    """On rank 0. An export that is whole is left as it is. Returns whether it wrote one."""
     chosen = exported_step(folder.path)
     if chosen is None and config.export == "best":
         chosen = best_step(folder.path, task.best_by)
@@ -46,6 +47,7 @@ def finish(folder: RunFolder, config: RunConfig, task: Task, step: int, trained:
     logger.info("%s The Hugging Face checkpoint%s is in %s", ending, which, folder.path / "hf")
     if has_adapter:
         logger.info("The adapter is in %s", folder.path / "adapter")
+    return bool(missing)
 
 
 def summary(lines: list[dict[str, Any]], measure: str | None, exported: int) -> list[str]:
@@ -77,4 +79,6 @@ def _open_checked(checkpoint: Path, is_last: bool) -> ModelSource:
     except DamagedCheckpointError as error:
         remedy = "Run the command again" if is_last else "Restore it, or export another with `convert`"
         raise UserError(f"{error} Nothing was exported. {remedy}.") from None
+    if read_state(checkpoint).exploded:
+        raise UserError(f"The loss of {checkpoint} has exploded, so it was not exported. Roll back, with a lower rate.")
     return open_model(location)

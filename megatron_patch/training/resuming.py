@@ -37,6 +37,7 @@ class Origin:
     config: Config
     source: ModelSource
     state: TrainingState
+    given: frozenset[str] = frozenset()
 
     @property
     def before(self) -> Config | None:
@@ -78,7 +79,7 @@ def open_origin(request: Request, checkpoint: Path | None, reads_weights: bool =
         _check_same_model(origin, reads_weights)
     config = with_first_start(config, build_config(origin.state.keys))
     check_keys_fit(origin.source, config)
-    return replace(origin, config=config)
+    return replace(origin, config=config, given=request.given)
 
 
 def _new(config: Config, reads_weights: bool) -> Origin:
@@ -101,7 +102,8 @@ def _check_same_model(origin: Origin, reads_weights: bool) -> None:
             f"model.path={path} is not this run's newest checkpoint, which is at step {state.step}. To roll back, "
             f"move the later checkpoints away. To branch off, give run.from={path} and a new run.dir."
         )
-    if not named.is_relative_to(run_dir.resolve()) and _is_another_model(path, state, reads_weights):
+    is_gone = path == state.keys.get("model.path") and not named.exists()  # it would look like a hub id
+    if not (is_gone or named.is_relative_to(run_dir.resolve())) and _is_another_model(path, state, reads_weights):
         raise UserError(
             f"This run started from {state.model_path}, and model.path={path} is now another model. "
             "Leave model.path out to go on from the checkpoint, or use a new run.dir."

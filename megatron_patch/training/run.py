@@ -59,7 +59,8 @@ def _run(request: Request, device: str, make_task: MakeTask, log: RunLog, stack:
     layout = plan_layout(config, source.architecture, device, everyone.size())
     tuning = plan_tuning(source, config)
     task = make_task(source, config)
-    data = on_first_rank(everyone, lambda: folder.dataset(config.data, bool(checkpoint)) if folder else "")
+    parent = source.location.folder.parent.parent if origin.kind == "branch" else None
+    data = on_first_rank(everyone, lambda: folder.dataset(config.data, bool(checkpoint), parent) if folder else "")
     groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
     feed = Feed(task, groups, data)  # first, so that any fault in the data shows before the weights load
     start = Start.judge(origin, task, device, feed.validates)
@@ -84,8 +85,8 @@ def _run(request: Request, device: str, make_task: MakeTask, log: RunLog, stack:
     if folder and stopped_by:
         cause = "run.time_limit_minutes" if stopped_by == OUT_OF_TIME else signal.Signals(stopped_by).name
         logger.info("Stopped by %s at step %d. The same command %s.", cause, step, _outlook(run_dir))
-    elif folder:
-        finish(folder, start.config.run, task, step, trained=not is_complete)
+    elif folder and finish(folder, start.config.run, task, step, trained=not is_complete):
+        log.open(run_dir)  # also when this start only wrote an export again
     everyone.barrier().wait()
     return 128 + stopped_by if stopped_by in (signal.SIGTERM, signal.SIGINT) else 0
 

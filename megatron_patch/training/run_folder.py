@@ -18,7 +18,7 @@ import yaml
 from megatron_patch import __version__
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import checksums, saved_checkpoints
-from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, read_stamp
+from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step, read_stamp
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.run_shards import current_shards, run_dataset
 from megatron_patch.errors import UserError
@@ -76,10 +76,12 @@ class RunFolder:
         """`dataset` without writing anything: None if it has to be sharded."""
         return current_shards(config, self.path / "shards", self._stamp.get("sharded"), resuming)
 
-    def dataset(self, config: DataConfig, resuming: bool) -> str:
-        """`data.path`, or the shards of it if it is an annotation file."""
-        before = self._stamp.get("sharded")
-        return run_dataset(config, self.path / "shards", before, lambda made: self.note(sharded=made), resuming)
+    def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> str:
+        """`data.path`, or the shards of it if it is an annotation file. `origin` is the run that this branches from."""
+        before, inherited = self._stamp.get("sharded"), ((origin and read_stamp(origin)) or {}).get("sharded")
+        return run_dataset(
+            config, self.path / "shards", before, lambda made: self.note(sharded=made), resuming, inherited
+        )
 
     def begin(self, start: Start, damaged: Mapping[Path, str]) -> None:
         """Records a start that has been accepted, and clears up after the last one."""
@@ -93,10 +95,13 @@ class RunFolder:
         step, first = start.state.step, saved_checkpoints(self.path).get(0)
         if first and start.origin.kind != "resume" and not pruning.remove(first):
             set_aside(first, "previous")
+        if "finished_step" not in self._stamp and exported_step(self.path) is not None:
+            self._stamp["finished_step"] = max(saved_checkpoints(self.path))  # formats 1 and 2 did not note it
         if step < self._stamp.get("exported_step", 0):  # rolled back, so the same step may come out differently
             self._stamp = {key: self._stamp[key] for key in self._stamp.keys() - {"exported_step", "exports"}}
         if step < self._stamp.get("finished_step", 0) or "exported_step" not in self._stamp:
             self._stamp.pop("finished_step", None)
+        self._stamp.setdefault("exports", {})  # from now on, only `finished_step` says that the run has ended
         entry = {
             "step": step,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.runs import exported_step
+from megatron_patch.checkpoint.manifest import saved_checkpoints
+from megatron_patch.checkpoint.runs import exported_step, read_metrics, read_stamp
 from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.base import Task
 from megatron_patch.training import keys
+from megatron_patch.training.pruning import best_line
 from megatron_patch.training.resuming import Origin
 from megatron_patch.training.schedule import learning_rate, total_steps
 from megatron_patch.training.state import TrainingState
@@ -34,7 +36,10 @@ class Start:
             keys.check_can_branch(changes, str(config.run.from_))
         start = cls(origin, config, before, changes, replace(origin.state, keys=config.flat()))
         if not validates:
-            keys.check_validation_keys(config, start.new_keys)
+            inherited = ["run.export", "run.eval_every"] if origin.kind == "branch" else []
+            keys.check_validation_keys(config, [*start.new_keys, *inherited])
+        if origin.kind == "resume" and config.run.export == "best" and "run.export" in start.new_keys:
+            _check_best_is_saved(Path(config.run.dir), task.best_by)
         return start
 
     @property
@@ -52,7 +57,7 @@ class Start:
             same_rows = not keys.changes_rows(self.changes, self.origin.source.location.task)
             if (samples := loader.follow(streams, same_rows)) is not None:
                 rows = state.rows * samples // max(state.samples, 1) if self.config.data.packing else samples
-                return replace(state, samples=samples, rows=rows, skipped=0)
+                return replace(state, samples=samples, rows=rows, skipped=0, skipped_reasons={})
         return state
 
     def is_complete(self, samples_per_pass: int) -> bool:
@@ -62,7 +67,15 @@ class Start:
             return False
         if self.origin.kind == "branch":
             raise UserError(f"run.from is at step {step}, which leaves no step to take. Raise train.steps or .epochs.")
-        keys.check_nothing_is_ignored(self.changes, config, step, exported_step(Path(config.run.dir)) is not None)
+        run_dir, changes = Path(config.run.dir), self.changes
+        if exported := exported_step(run_dir) is not None:
+            # A start that took no step left its keys in the record, but in no checkpoint.
+            latest = ((read_stamp(run_dir) or {}).get("starts") or [{}])[-1].get("changes", {})
+            changes = [each for each in changes if latest.get(each.key) != [each.old, each.new]]
+            changes = [
+                each for each in changes if each.key in self.origin.given or not each.key.startswith("parallel.")
+            ]
+        keys.check_nothing_is_ignored(changes, config, step, exported)
         return True
 
     def describe(self, samples_per_pass: int, first_samples: int, first_rows: int) -> list[str]:
@@ -94,3 +107,12 @@ class Start:
         if self.state.samples == 0:
             return ["The data begin at their first sample, since their order or their rows differ from the origin's."]
         return [f"Up to {self.origin.state.samples - self.state.samples:,} samples come again, since the rows differ."]
+
+
+def _check_best_is_saved(run_dir: Path, measure: str | None) -> None:
+    best = best_line(read_metrics(run_dir), measure)
+    if best and best["step"] not in saved_checkpoints(run_dir):
+        raise UserError(
+            f"run.export=best cannot be set now: the best step so far, {best['step']}, has no checkpoint. "
+            "Leave the key out, and export another checkpoint with `convert`."
+        )

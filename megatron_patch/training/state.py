@@ -23,6 +23,7 @@ class TrainingState:
     samples: int = 0  #: consumed, skipped ones included
     rows: int = 0  #: that those samples made
     skipped: int = 0
+    skipped_reasons: dict[str, int] = field(default_factory=dict)
     updates: int = 0  #: steps that changed the weights
     streams: dict[str, str] = field(default_factory=dict)  #: each stream's position
     metrics: dict[str, float | None] = field(default_factory=dict)  #: this step's losses so far, for a model card

@@ -20,7 +20,7 @@ from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training import measuring
 from megatron_patch.training.divergence import DivergenceWatch, first_not_finite
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.evaluation import evaluate
+from megatron_patch.training.evaluation import ValidationDataError, evaluate
 from megatron_patch.training.feeding import Feed, share
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.training.saving import Saver
@@ -36,6 +36,7 @@ class Trainer:
         self.source = source = task.source
         #: Where this folder's record begins, if this start begins it.
         self.first_step = None if start.origin.kind == "resume" else self.state.step
+        self._check_skips()
         self.saver = Saver(self.config.run, str(self.state.run_id), source.location.files, task.best_by)
         self._patches = merge_patches(source.patches, task.export_patches())
         self.engine = Engine(task, groups)
@@ -49,8 +50,6 @@ class Trainer:
         self._saved_step = self.state.step if start.origin.kind == "resume" else None
         self._waited = 0.0
         self._outcome: tuple[bool, list[MicroBatch]] | None = None  #: of the last step, unless it had no labels
-        self._skipped: Counter[str] = Counter()  #: since this start
-        self._first_pass = self.state.samples // feed.samples_per_pass
 
     @property
     def total_steps(self) -> int:
@@ -118,13 +117,8 @@ class Trainer:
         self.saver.check()
         if self._outcome:
             self._watch.note(self.state.step, *self._outcome)
-        # Each loader has judged its own skips. Together they may still be too many.
-        size = self._feed.samples_per_pass
-        judged = (self.state.samples // size - self._first_pass) * size
-        if in_this_pass := self.state.samples % size:
-            judged += max(in_this_pass, min(MIN_SAMPLES_JUDGED, size))
         try:
-            check_skipped(self._skipped, judged, self.config.data.max_skipped, "training")
+            self._check_skips()
         except UserError:
             self._save_and_wait()
             raise
@@ -133,8 +127,8 @@ class Trainer:
         """A line of metrics, or nothing if there is no validation split."""
         try:
             results = evaluate(self.engine, self._feed.validation, self.config.data.max_skipped)
-        except UserError:
-            self.saver.wait()
+        except ValidationDataError:
+            self._save_and_wait()
             raise
         if results:
             self.state = replace(self.state, metrics=self.state.metrics | {"eval_loss": results["eval_loss"]})
@@ -149,7 +143,7 @@ class Trainer:
             if self.finished:
                 self._watch.fail(step)
             return
-        exploded = self._watch.has_exploded(step)
+        exploded = self._watch.has_exploded(step, is_fatal=self.finished and self.config.run.export == "last")
         positions = from_all_ranks(self.groups.everyone, self._feed.positions)
         streams = {str(stream): at.decode() for some in positions for stream, at in some.items()}
         state = replace(
@@ -160,6 +154,12 @@ class Trainer:
         frozen = self.optimizer.frozen if self.source.adapter else None
         self.saver.save(step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
         self._saved_step = step
+
+    def _check_skips(self) -> None:
+        """Each loader judges what it has skipped since this start. All ranks and starts together may still be over."""
+        passes, in_this_pass = divmod(self.state.samples, size := self._feed.samples_per_pass)
+        judged = passes * size + (max(in_this_pass, min(MIN_SAMPLES_JUDGED, size)) if in_this_pass else 0)
+        check_skipped(self.state.skipped_reasons, judged, self.config.data.max_skipped, "training")
 
     def _save_and_wait(self) -> None:
         self.save()
@@ -173,10 +173,10 @@ class Trainer:
             samples=before.samples + totals.samples,
             rows=before.rows + totals.rows,
             skipped=before.skipped + sum(totals.skipped.values()),
+            skipped_reasons=dict(Counter(before.skipped_reasons) + Counter(totals.skipped)),
             metrics={"loss": totals.loss},
             ends_epoch=(before.samples + totals.samples) // size > before.samples // size,
         )
-        self._skipped.update(totals.skipped)
         return self.state
 
     def _load_weights(self) -> None:

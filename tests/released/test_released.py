@@ -92,3 +92,10 @@ def test_the_files_are_small_and_name_no_folder_of_the_machine_that_made_them():
     for release in RELEASES.values():
         content = lzma.decompress((HERE / f"{release}.tar.xz").read_bytes())
         assert not re.search(rb"/(home|root|tmp|work)/", content)
+
+
+@pytest.mark.parametrize("release", ["b8c6f47"])
+def test_a_branch_of_a_stored_run_keeps_its_split_and_goes_on_with_the_same_losses(release, unpacked):
+    record = expected(release)["runs"]["annotations"]
+    command("train", "run.from=runs/annotations", "run.dir=branch")
+    assert_finished_as_recorded(Path("branch"), record | {"metrics": record["metrics"][record["stopped_at"] :]})

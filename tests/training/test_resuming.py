@@ -186,7 +186,7 @@ def test_the_newest_and_the_best_are_kept(model, tmp_path):
     data, run = write_shards(tmp_path, val_fraction=0.2), tmp_path / "run"
     settings = "train.global_batch_size=2 run.save_every=1 run.keep=2"
     train(model, data, run, f"{settings} train.steps=2")
-    train(model, data, run, f"{settings} train.steps=6 optimizer.lr=3 optimizer.schedule=constant")  # ruins the model
+    train(model, data, run, f"{settings} train.steps=6 optimizer.lr=0.2 optimizer.schedule=constant")  # ruins the model
     losses = {line["step"]: line["eval_loss"] for line in read_metrics(run, "eval_loss")}
     best = min(losses, key=losses.get)
     assert 1 < best < 5 and list(saved_checkpoints(run)) == [best, 5, 6]

@@ -102,8 +102,10 @@ def test_relative_data_are_found_from_elsewhere_and_a_stored_layout_gives_way(mo
     monkeypatch.chdir(data.parent)
     train(model, data.name, tmp_path, "train.steps=3 parallel.pipeline=2 run.time_limit_minutes=1e-9")
     monkeypatch.chdir("/")
-    again(tmp_path, nproc=1)
-    assert list(course(tmp_path)) == [1, 2, 3] and recipe_of(tmp_path)["parallel"]["pipeline"] == 1
+    again(tmp_path, "train.steps=1", nproc=1)  # ends it where it stands
+    assert list(course(tmp_path)) == [1] and recipe_of(tmp_path)["parallel"]["pipeline"] == 1
+    shutil.rmtree(tmp_path / "hf")
+    assert again(tmp_path) == 0 and (tmp_path / "hf").exists()
 
 
 CHANGES = [
@@ -219,16 +221,18 @@ def test_a_damaged_export_is_written_again(finished, run, damage):
 
 @pytest.mark.parametrize("keys", ["optimizer.lr=1e30", "optimizer.lr=1e39", "optimizer.lr=1e5 run.save_every=1"])
 def test_sound_checkpoints_outlive_a_divergence(finished, run, keys):
-    with pytest.raises(UserError, match=r"not finite.*resumes from \S+step_0000004"):
+    with pytest.raises(UserError, match=r"(not finite|exploded).*resumes from \S+step_0000004"):
         again(run, "train.steps=30", "run.keep=1", "optimizer.schedule=constant", *keys.split())
     assert every_byte(run / "hf") == every_byte(finished / "hf")
     again(run, "train.steps=5", "optimizer.lr=1e-3")
     assert course(run)[5] < course(run)[1]
 
 
-@pytest.mark.parametrize("keys", ["optimizer.lr=1e30 train.steps=1", "optimizer.eps=1e-50 train.steps=3"])
+@pytest.mark.parametrize(
+    "keys", ["optimizer.lr=1e30 train.steps=1", "optimizer.eps=1e-50 train.steps=3", "optimizer.lr=10 train.steps=2"]
+)
 def test_a_model_that_breaks_in_the_last_steps_is_not_exported(model, chat_shards, tmp_path, keys):
-    with pytest.raises(UserError, match=r"not finite.*neither saved nor exported"):
+    with pytest.raises(UserError, match=r"(not finite|exploded).*neither saved nor exported"):
         train(model, chat_shards, tmp_path, keys, nproc=2)
     assert not saved_checkpoints(tmp_path) and not (tmp_path / "hf").exists()
 
@@ -290,14 +294,35 @@ def test_the_models_folder_is_read_once(model, chat_shards, tmp_path, monkeypatc
     assert (tmp_path / "run/hf/config.json").read_bytes() == (model / "config.json").read_bytes()
 
 
-def test_a_model_replaced_in_place_is_refused_when_it_is_named(model, chat_shards, tmp_path):
+def test_a_model_replaced_in_place_is_refused_and_one_that_is_gone_is_not(model, chat_shards, tmp_path, monkeypatch):
     source, run = shutil.copytree(model, tmp_path / "model"), tmp_path / "run"
+    monkeypatch.chdir(tmp_path.parent)
+    source = source.relative_to(tmp_path.parent)
     train(source, chat_shards, run, "train.steps=2 run.time_limit_minutes=1e-9")
     name = "model.layers.0.self_attn.q_proj.bias"
     rewrite_tensors(source, lambda tensors: tensors | {name: tensors[name] + 1})
     with pytest.raises(UserError, match=r"another model.*Leave model\.path out"):
         train(source, chat_shards, run, "train.steps=2")
-    assert again(run) == 0
+    monkeypatch.chdir("/")  # from where the same words name nothing
+    assert len(train(source, chat_shards, run, "train.steps=2")) == 2
+
+
+def test_a_run_that_an_earlier_release_finished_trains_on_and_exports_anew(run):
+    stamp = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps({key: stamp[key] for key in ("id", "exported_step")}))
+    assert locate(str(run), weights=False).folder.name == "step_0000004"
+    again(run, "train.steps=5")
+    assert locate(str(run), weights=False).folder.name == "step_0000005" and (run / "hf.previous").exists()
+
+
+def test_a_fault_in_the_validation_data_loses_no_step(model, tmp_path, monkeypatch):
+    data, step = write_shards(tmp_path, val_fraction=0.2), Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda trainer: (data / "val-000000.tar").touch() or step(trainer))
+    with pytest.raises(UserError, match="changed or replaced"):
+        train(model, data, tmp_path / "run", "train.steps=4 run.save_every=0 run.eval_every=2", nproc=2)
+    assert list(saved_checkpoints(tmp_path / "run")) == [2]
+    with pytest.raises(UserError, match="best step so far, 0, has no checkpoint"):
+        api.dry_run([str(tmp_path / "run"), "run.export=best"])
 
 
 def test_the_skip_limit_holds_on_a_small_set_and_in_validation(model, tmp_path):
