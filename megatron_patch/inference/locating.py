@@ -13,6 +13,7 @@ from megatron_patch.config.locator import LocatorConfig
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel, question_about
+from megatron_patch.inference.data_settings import data_settings
 from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.locator.heat import resize_heat
 from megatron_patch.models.locator.mapping import NAME
@@ -79,4 +80,4 @@ class LocatorModel:
 def load_locator(path: str, dtype: torch.dtype, device: torch.device) -> LocatorModel:
     """From an export, a checkpoint or a run folder."""
     source = open_trained(path)
-    return LocatorModel(source, dtype, device)
+    return LocatorModel(source, dtype, device, data_settings(source))
