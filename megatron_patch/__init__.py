@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from megatron_patch.errors import UserError
+from megatron_patch.version import __version__
 
 if TYPE_CHECKING:
     from megatron_patch.api import open_loader
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
     from megatron_patch.tasks.chat.sample import ChatMLSample
 
-__version__ = "0.1.0"
 __all__ = ["ChatMLSample", "ChatTaskEncoder", "UserError", "__version__", "load_captioner", "open_loader"]
 _HOMES = {
     "ChatMLSample": "tasks.chat.sample",

@@ -49,6 +49,11 @@ def merge_patches(earlier: Patches, later: Patches) -> Patches:
     return later | {"config.json": untying | later.get("config.json", {})}
 
 
+def without_videos(patches: Patches) -> Patches:
+    nested = {key: value for key, value in patches.get(NESTED_FILE, {}).items() if key != "video_processor"}
+    return {name: keys for name, keys in (patches | {NESTED_FILE: nested, VIDEO_FILE: {}}).items() if keys}
+
+
 def apply_patches(folder: Path, patches: Patches) -> None:
     for name, keys in patches.items():
         file = folder / name

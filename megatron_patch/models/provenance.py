@@ -1,7 +1,6 @@
 """Where an export came from, as JSON and as a model card. Both get published, so neither holds a path or free text."""
 
 import re
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from megatron_patch.checkpoint.descriptions import CARD_FILE, PROVENANCE_FILE
 from megatron_patch.files import write_json, write_text
 from megatron_patch.models.source import ModelSource
+from megatron_patch.version import __version__
 
 _LIBRARIES = ("megatron-core", "transformers", "torch")
 #: Each is a number, a switch, or one or more of a fixed set of words.
@@ -35,7 +35,6 @@ def _facts(source: ModelSource) -> dict[str, Any]:
     training = (manifest and manifest.training) or {}
     keys = training.get("keys") or training.get("settings", {})
     parts = [keys[key] for key in ("model.vision", "model.language") if keys.get(key)]
-    own_version = import_module("megatron_patch").__version__  # a checkout that is not installed has no metadata
     facts = {
         "task": source.location.task,
         "base": _names(parts or training.get("model_path") or (adapter.base if adapter else None)),
@@ -45,7 +44,7 @@ def _facts(source: ModelSource) -> dict[str, Any]:
         "lora": adapter and {"rank": adapter.rank, "alpha": adapter.alpha},
         "keys": {key: keys[key] for key in _KEYS if keys.get(key) not in (None, [])},
         "metrics": {name: value for name, value in training.get("metrics", {}).items() if name in _METRICS},
-        "versions": {"megatron-patch": own_version} | {name: version(name) for name in _LIBRARIES},
+        "versions": {"megatron-patch": __version__} | {name: version(name) for name in _LIBRARIES},
     }
     return {name: value for name, value in facts.items() if value not in (None, "", {})}
 

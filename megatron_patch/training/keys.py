@@ -82,6 +82,10 @@ def changes(before: Config, now: Config) -> list[Change]:
     return [Change(key, old.get(key), new.get(key)) for key in keys if _differs(key, old.get(key), new.get(key))]
 
 
+def sets_budgets(config: Config) -> bool:
+    return any(getattr(config.data, key) is not None for key in _BUDGETS)
+
+
 def changes_rows(found: list[Change], task: str) -> bool:
     return any(_is_of_the_rows(change.key, task) for change in found)
 

@@ -35,6 +35,7 @@ class StepTotals:
     samples: int
     rows: int
     shrunk: int
+    has_video: bool
     flops: float
     skipped: dict[str, int]
     counts: dict[str, int]  #: of what the task clipped or left out within its samples
@@ -47,13 +48,23 @@ class StepTotals:
 def add_up(loss: torch.Tensor, step: Step[MicroBatch], groups: Groups) -> StepTotals:
     """Only reading ranks have a `step` with anything in it."""
     counts = [sum(getattr(each, name) for each in step.batches) for name in ("labelled", "tokens", "flops")]
-    own = loss.new_tensor([*counts, step.samples, step.rows, step.shrunk, len(step.skipped) + len(step.counts)])
+    counts += [step.samples, step.rows, step.shrunk, sum("videos" in each.pixels for each in step.batches)]
+    own = loss.new_tensor([*counts, len(step.skipped) + len(step.counts)])
     totals = torch.cat([loss[None], own])
     dist.all_reduce(totals)
-    summed_loss, labelled, tokens, flops, samples, rows, shrunk, any_named = totals.tolist()
+    summed_loss, labelled, tokens, flops, samples, rows, shrunk, videos, any_named = totals.tolist()
     skipped, counted = (add_counts(named, groups) if any_named else {} for named in (step.skipped, step.counts))
     return StepTotals(
-        summed_loss, int(labelled), int(tokens), int(samples), int(rows), int(shrunk), flops, skipped, counted
+        summed_loss,
+        int(labelled),
+        int(tokens),
+        int(samples),
+        int(rows),
+        int(shrunk),
+        videos > 0,
+        flops,
+        skipped,
+        counted,
     )
 
 

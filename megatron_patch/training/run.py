@@ -8,13 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_patch.checkpoint.descriptions import left_out
-from megatron_patch.checkpoint.manifest import saved_checkpoints
-from megatron_patch.checkpoint.runs import exported_step
+from megatron_patch.checkpoint.descriptions import without_videos
+from megatron_patch.checkpoint.huggingface import fetch
+from megatron_patch.checkpoint.manifest import is_megatron_checkpoint, saved_checkpoints
+from megatron_patch.checkpoint.runs import exported_step, model_of_run
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.export_files import describe_changes
+from megatron_patch.models.notes import left_out_notes
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
 from megatron_patch.runtime.groups import init_groups, on_first_rank, patient_group
@@ -23,6 +25,7 @@ from megatron_patch.tasks.base import Task
 from megatron_patch.training.divergence import DivergedError
 from megatron_patch.training.feeding import Feed
 from megatron_patch.training.finishing import finish
+from megatron_patch.training.keys import sets_budgets
 from megatron_patch.training.log import RunLog
 from megatron_patch.training.loop import OUT_OF_TIME, run_loop
 from megatron_patch.training.pruning import set_exploded_aside
@@ -119,10 +122,18 @@ def _notes(start: Start, task: Task) -> list[str]:
     """How the export will differ from the model's folder."""
     if start.origin.kind != "new":
         return []
-    path, lines = Path(start.state.model_path), describe_changes(task.source.location.files, task.export_patches())
-    if (path / "config.json").exists() and (names := left_out(path)):
-        lines.append(f"Not copied from {path}, since the model does not need them: {', '.join(names)}")
-    return lines
+    files, patches = task.source.location.files, task.export_patches()
+    certain = describe_changes(files, patches if sets_budgets(start.config) else without_videos(patches))
+    lines = [line if line in certain else f"{line}, if a video trains" for line in describe_changes(files, patches)]
+    model, named = start.config.model, task.source.named
+    folders = [
+        fetch(path, weights=False)
+        for path in (start.config.lora.path, model.path, model.vision, model.language)
+        if path
+    ]
+    if named and named.named and not named.named.in_memory:  # an adapter's base
+        folders.append(named.named.location.files)
+    return lines + left_out_notes(folder for folder in folders if not is_megatron_checkpoint(model_of_run(folder)))
 
 
 def _outlook(run_dir: Path) -> str:

@@ -15,7 +15,6 @@ from typing import Any
 import filelock
 import yaml
 
-from megatron_patch import __version__
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import checksums, saved_checkpoints
 from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step, read_stamp
@@ -25,6 +24,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
 from megatron_patch.training import pruning
 from megatron_patch.training.start import Start
+from megatron_patch.version import __version__
 
 logger = logging.getLogger(__name__)
 

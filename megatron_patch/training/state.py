@@ -27,6 +27,7 @@ class TrainingState:
     updates: int = 0  #: steps that changed the weights
     streams: dict[str, str] = field(default_factory=dict)  #: each stream's position
     metrics: dict[str, float | None] = field(default_factory=dict)  #: this step's losses so far, for a model card
+    has_seen_video: bool = False
     ends_epoch: bool = False
     exploded: bool = False  #: its loss is finite, but far beyond any working model's
     only_as_best: bool = False  #: no schedule asked for this save
@@ -43,5 +44,5 @@ def read_state(checkpoint: Path) -> TrainingState:
     settings.pop("model.new_tokens", None)  # the text may not tell where a token ends, and the model has them anyway
     keys = read_recipe(recipe) if recipe.exists() else {}
     keys |= read_keys([f"{key}={value}" for key, value in settings.items() if key in KEY_TYPES])
-    state = TrainingState(**stored, keys={"train.fill_last_step": True} | keys)
+    state = TrainingState(**stored, keys={"train.fill_last_step": True} | keys, has_seen_video=True)
     return replace(state, rows=state.step * keys.get("train.global_batch_size", 8))

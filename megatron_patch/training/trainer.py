@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_patch.checkpoint.descriptions import merge_patches
+from megatron_patch.checkpoint.descriptions import merge_patches, without_videos
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, check_skipped
 from megatron_patch.errors import UserError
@@ -22,6 +22,7 @@ from megatron_patch.training.divergence import DivergenceWatch, first_not_finite
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.evaluation import ValidationDataError, evaluate
 from megatron_patch.training.feeding import Feed, share
+from megatron_patch.training.keys import sets_budgets
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.training.saving import Saver
 from megatron_patch.training.schedule import learning_rate, total_steps
@@ -150,7 +151,8 @@ class Trainer:
             self.state, streams=streams, updates=self.optimizer.updates, exploded=exploded, only_as_best=only_as_best
         )
         tuning = self.source.stored_tuning(self.engine.tuning.trained)
-        manifest = Manifest(self.source.tensor_types, self._patches, training=asdict(state), tuning=tuning)
+        patches = self._patches if state.has_seen_video or sets_budgets(self.config) else without_videos(self._patches)
+        manifest = Manifest(self.source.tensor_types, patches, training=asdict(state), tuning=tuning)
         frozen = self.optimizer.frozen if self.source.adapter else None
         self.saver.save(step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
         self._saved_step = step
@@ -175,6 +177,7 @@ class Trainer:
             skipped=before.skipped + sum(totals.skipped.values()),
             skipped_reasons=dict(Counter(before.skipped_reasons) + Counter(totals.skipped)),
             metrics={"loss": totals.loss},
+            has_seen_video=before.has_seen_video or totals.has_video,
             ends_epoch=(before.samples + totals.samples) // size > before.samples // size,
         )
         return self.state

@@ -107,6 +107,7 @@ CASES = {
     "a base model's stop token": Case("qwen2_vl", base_model_stops),
     "no generation config": Case("qwen2_5_vl", no_generation_config, "data.max_pixels=6272", patches=24),
     "a number of frames, mirrored": Case("qwen2_5_vl", with_keys({IMAGE: {"num_frames": 6}}), frames=6, mirrored=True),
+    "a video at the default rate": Case("qwen2_vl", keys="data.seq_length=2048", frames=20),
     # Of a tile's size, since this format's Pillow and transformers' torchvision resize a level apart.
     "OpenGVLab's format": Case("internvl_chat", size=(56, 56)),
     "a number of frames beside a default rate": Case("qwen3_vl", with_keys({VIDEO: {"num_frames": 6}}), frames=6),
@@ -202,6 +203,8 @@ def test_the_export_serves_as_it_was_trained(noisy_models, tmp_path, monkeypatch
     rows, keys = write_rows(tmp_path, case), f"train.steps=1 data.seq_length=1024 {case.keys}"
     train(source, rows, run, f"{keys} data.packing=false train.global_batch_size=2")
     assert not list(run.rglob(STRAY))
+    if case.make is base_model_stops:  # it has no video and sets no budget
+        assert not (run / "hf" / VIDEO).exists()
     config = parse_config(run_settings(source, rows, run, keys))
     budgets = {key: getattr(config.data, key) for key in ("seq_length", "max_pixels", "max_tiles")}
     batches = list(open_loader(rows, source, shuffle=False, repeat=False, **budgets))
