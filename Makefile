@@ -15,7 +15,7 @@ demo: .venv/installed
 	$(BIN)/megatron-patch demo
 
 test: .venv/installed $(TRANSFORMERS4)/installed
-	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: .venv/installed $(TRANSFORMERS4)/installed
 	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -m slow $(ARGS)
@@ -42,10 +42,10 @@ $(BIN)/python:
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# On all cores, where pip would use one. Some packages ship files that do not compile.
-	@$(BIN)/python -m compileall -qq -j0 .venv/lib megatron_patch 2>/dev/null || true
+	@$(BIN)/python -m compileall -qq -j0 -x 'site-packages/.*/tests/' .venv/lib megatron_patch 2>/dev/null || true
 	touch $@
 
 $(TRANSFORMERS4)/installed: tests/transformers4.txt | $(BIN)/python
 	rm -rf $(TRANSFORMERS4)
-	$(BIN)/pip install --quiet --no-deps --target $(TRANSFORMERS4) --requirement $<
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(TRANSFORMERS4) --requirement $<
 	touch $@

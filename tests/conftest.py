@@ -1,6 +1,10 @@
+import atexit
+import fnmatch
 import functools
+import gc
 import importlib
 import os
+import pkgutil
 
 # Ranks and loader workers are forked from this process, and a child hangs once its parent has used a thread pool.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -17,6 +21,7 @@ settings.load_profile("seeded")
 #: Imported once in this process, or every forked rank would import them again.
 LAZY_IMPORTS = (
     "megatron.core.models.gpt.experimental_attention_variant_module_specs",
+    "megatron.core.fusions.fused_embedding_wgrad",
     "megatron.core.models.mimo.model.base",
     "megatron.core.extensions.transformer_engine_spec_provider",
     "megatron_patch.models.qwen2_5_vl.inputs",
@@ -24,9 +29,29 @@ LAZY_IMPORTS = (
     "megatron_patch.models.smolvlm.inputs",
     "megatron_patch.verification.run",
     "transformers.models.auto.processing_auto",
+    "transformers.models.qwen2.tokenization_qwen2",
     "transformers.models.qwen2_5_vl.processing_qwen2_5_vl",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
     "transformers.models.qwen2_vl.modeling_qwen2_vl",
+)
+#: With all their modules, and only by the workers of a whole run.
+LAZY_PACKAGES = (
+    *(f"megatron_patch.{name}" for name in ("models", "tasks", "training")),
+    *(f"transformers.models.{name}" for name in ("qwen2", "qwen3", "qwen2_vl", "qwen3_vl", "internvl", "got_ocr2")),
+    *(f"transformers.models.{name}" for name in ("llama", "gpt2", "idefics3", "smolvlm", "sam", "owlvit")),
+)
+#: These files start first, in this order, so that no worker is left alone with a long one at the end.
+LONGEST = (
+    "*/test_readme.py",
+    "*/test_demo.py",
+    "*/test_parity.py",
+    "*/test_gradients.py",
+    "*/test_model.py",
+    "tests/training/*",
+    "tests/runtime/*",
+    "tests/models/*",
+    "tests/verification/*",
+    "tests/tasks/*",
 )
 
 
@@ -57,9 +82,34 @@ def chat_shards(tmp_path_factory):
 
 def pytest_configure(config):
     """The CPU tests fork this process, which is not safe once it has used CUDA. So the two kinds never run together."""
+    gc.set_threshold(50_000, 20, 100)  # the imports leave 600,000 objects, which each full collection walks
+    atexit.register(gc.freeze)
     from megatron_patch.runtime.device import select_device
 
     select_device("auto" if config.option.markexpr == "gpu" else "cpu")
+    if config.option.markexpr != "gpu":
+        from torch.distributed import distributed_c10d
+
+        from tests.gloo import SharedDeviceGloo
+
+        distributed_c10d.ProcessGroupGloo = SharedDeviceGloo
+
+
+def pytest_collection_modifyitems(config, items):
+    if not hasattr(config, "workerinput"):
+        return
+
+    def place(item):
+        file = item.nodeid.partition("::")[0]
+        return next((number for number, pattern in enumerate(LONGEST) if fnmatch.fnmatch(file, pattern)), len(LONGEST))
+
+    items.sort(key=place)
+    for name in LAZY_IMPORTS:
+        importlib.import_module(name)
+    for name in LAZY_PACKAGES:
+        for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+            if ".modular_" not in module.name:  # the sources that transformers generates its models from
+                importlib.import_module(module.name)
 
 
 def pytest_runtest_setup(item):

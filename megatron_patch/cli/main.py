@@ -1,5 +1,7 @@
 """The `megatron-patch` command."""
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -46,6 +48,7 @@ app.command()(search)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     silence_expected_warnings()
+    atexit.register(gc.freeze)  # or the exit spends seconds collecting what torch and transformers imported
     try:
         with exit_on_sigterm():
             app(arguments, prog_name="megatron-patch")

@@ -21,7 +21,9 @@ from megatron_patch.verification.probe import probe_samples
 from megatron_patch.verification.reference import compute_reference
 from tests.support import FAMILIES, noisy_model, read_tensors, write_shards
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 TP2_SP = "parallel.tensor=2 parallel.sequence=true"
+EVERY_SPLIT = f"{TP2_SP} parallel.pipeline=2 parallel.context=2 train.recompute=full"
 CORE_LAYOUTS = {
     "one process": ("", 1),
     "TP2": ("parallel.tensor=2", 2),
@@ -68,8 +70,17 @@ def assert_matches(errors, model, without=()):
     assert errors.worst < 1e-5, errors
 
 
-@pytest.mark.parametrize("layout", CORE_LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *(("qwen2_5_vl", layout) for layout in CORE_LAYOUTS),
+        # Only its tower differs. Tests below have it under TP2, and under TP2+SP x PP2.
+        *(
+            ("qwen2_vl", layout) if layout in ("one process", "full recompute", "CP2") else slow("qwen2_vl", layout)
+            for layout in CORE_LAYOUTS
+        ),
+    ],
+)
 def test_each_family_matches(noisy_models, family, layout):
     model = noisy_models(family)
     assert_matches(verify(model, *CORE_LAYOUTS[layout]).errors, model)
@@ -114,13 +125,18 @@ def test_frozen_parts_leave_the_other_gradients_alone(noisy_models, parts, prefi
     assert_matches(errors, model, without=prefixes)
 
 
-@pytest.mark.parametrize("frozen", ["", "tower,projector"])
 @pytest.mark.parametrize(
-    ("settings", "nproc"), [(f"{TP2_SP} parallel.pipeline=2", 4), ("parallel.overlap=true parallel.context=2", 4)]
+    ("frozen", "settings"),
+    [
+        ("", f"{TP2_SP} parallel.pipeline=2"),
+        ("", "parallel.overlap=true parallel.context=2"),
+        ("tower,projector", "parallel.overlap=true parallel.context=2"),
+        slow("tower,projector", f"{TP2_SP} parallel.pipeline=2"),
+    ],
 )
-def test_text_alone_matches(noisy_models, tmp_path, frozen, settings, nproc):
+def test_text_alone_matches(noisy_models, tmp_path, frozen, settings):
     model, data = noisy_models("qwen2_5_vl"), write_shards(tmp_path, images=False)
-    errors = verify(model, f"data.path={data} model.freeze=[{frozen}] {settings}", nproc).errors
+    errors = verify(model, f"data.path={data} model.freeze=[{frozen}] {settings}", 4).errors
     assert_matches(errors, model, without="visual" if frozen else ())
 
 
@@ -138,9 +154,9 @@ def compare_packs_with_single_samples(config):
 
 
 @pytest.mark.parametrize(
-    ("settings", "nproc"), [("", 1), (f"{TP2_SP} parallel.pipeline=2 parallel.context=2 train.recompute=full", 8)]
+    ("family", "settings", "nproc"),
+    [*((family, "", 1) for family in FAMILIES), ("qwen2_5_vl", EVERY_SPLIT, 8), slow("qwen2_vl", EVERY_SPLIT, 8)],
 )
-@pytest.mark.parametrize("family", FAMILIES)
 def test_packs_match_transformers_on_single_samples(noisy_models, family, settings, nproc):
     model = noisy_models(family, tie_word_embeddings=True)
     config = parse_config([f"model.path={model}", *settings.split()])

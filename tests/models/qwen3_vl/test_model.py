@@ -36,7 +36,7 @@ def tied(noisy_models):
     ("settings", "nproc"),
     [
         ("", 1),
-        (f"{TP2_SP} {PP2} parallel.stage_layers=[2,2]", 4),
+        slow(f"{TP2_SP} {PP2} parallel.stage_layers=[2,2]", 4),
         (f"{TP2_SP} {PP2} parallel.stage_layers=[1,3] train.recompute=full", 4),  # DeepStack beyond the first stage
         slow("parallel.tensor=2 train.recompute=selective", 2),
         slow(f"{PP2} parallel.virtual_pipeline=2 parallel.stage_layers=[0,1,0,3]", 2),

@@ -19,6 +19,7 @@ from tests.models.tuning.test_gradients import compare_with
 from tests.support import read_tensors, train
 from tests.verification.test_parity import assert_matches, compare_packs_with_single_samples, verify
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 TP3_SP = "parallel.tensor=3 parallel.sequence=true"
 
 
@@ -28,8 +29,8 @@ TP3_SP = "parallel.tensor=3 parallel.sequence=true"
         ("idefics3", "", 1),
         ("idefics3", "parallel.tensor=3 data.max_tiles=4", 3),
         ("smolvlm", f"{TP3_SP} parallel.pipeline=2 train.recompute=full", 6),
-        ("smolvlm", f"{TP3_SP} parallel.vision=data", 3),
-        ("smolvlm", "parallel.context=2 parallel.overlap=true train.micro_batch_size=1", 4),
+        slow("smolvlm", f"{TP3_SP} parallel.vision=data", 3),  # as with the adapter below
+        slow("smolvlm", "parallel.context=2 parallel.overlap=true train.micro_batch_size=1", 4),  # packs have CP2
         ("smolvlm", "parallel.pipeline=2 parallel.virtual_pipeline=2 train.recompute=selective", 2),
     ],
 )

@@ -7,12 +7,13 @@ from tests.models.smolvlm.building import released
 from tests.verification.test_parity import verify
 
 
-def test_the_whole_released_model_passes_verify(tmp_path):
+def test_the_released_models_first_layers_pass_verify(tmp_path):
     picture(300, 200).save(tmp_path / "a.png")
     rows = [exchange("<image>How many?", "7", images=["a.png"]), *(exchange(f"{n} + 1?", f"{n + 1}") for n in range(7))]
     settings = f"data.path={shard(tmp_path, rows)} data.max_tiles=1 train.micro_batch_size=8"
-    verdict = verify(released("idefics3", weights=True), settings, 1)
-    assert verdict.passed and verdict.inputs.compared == 8 and len(verdict.errors.gradients) == 471, str(verdict)
+    verdict = verify(released("idefics3", weights=True), settings, 1, layers=3)
+    tensors = 471 - 16 * (12 - 3) - 9 * (30 - 3)  # without the later layers of the tower and of the decoder
+    assert verdict.passed and verdict.inputs.compared == 8 and len(verdict.errors.gradients) == tensors, str(verdict)
 
 
 @pytest.mark.slow
