@@ -63,7 +63,7 @@ def _model_paths(model: str, seen: set[Path]) -> Iterator[Path]:
             return
         seen.add(folder)
         yield folder
-        # A run's exports and checkpoints are used with its settings.
+        # A run's exports and checkpoints belong with its record.
         for run in (parent for parent in folder.parents[:2] if (parent / "run.json").exists()):
             yield from (run / "run.json", run / "config.yaml")
         if base := read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"):

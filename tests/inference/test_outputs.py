@@ -92,7 +92,7 @@ def test_no_output_replaces_an_input(command, words, out):
     assert contents() == before
 
 
-def test_an_export_is_used_with_its_runs_settings():
+def test_the_record_of_an_exports_run_is_an_input():
     for name in ("run.json", "config.yaml", "notes.txt"):
         Path(name).write_text("{}")
     assert free_file(Path("notes.txt"), True, "", Inputs(models=["model"])) == Path("notes.txt")

@@ -1,6 +1,7 @@
 """Video files to upright 8-bit RGB frames. Frames are numbered in the order that the decoder gives them."""
 
 import io
+import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -118,7 +119,7 @@ def _upright_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarra
     if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
         return pixels
     # The stored pixel (x, y) is shown at (a x + c y, b x + d y). Other angles go to the nearest quarter turn.
-    a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()
+    a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
     if abs(b) + abs(c) > abs(a) + abs(d):
         pixels, a, d = pixels.swapaxes(0, 1), c, b
     return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
+from megatron_patch.models.internvl.styles import chat_template
 from megatron_patch.models.start import open_trained
 from tests.support import read_tensors, train
 
@@ -61,6 +62,7 @@ def test_exports_keep_it(noisy_models, chat_shards, tmp_path):
     assert scaling_of(tmp_path / "run/hf") == scaling_of(qwen)
 
     internvl = with_yarn(noisy_models("internvl"), tmp_path / "internvl")
+    (internvl / "chat_template.jinja").write_text(chat_template("internvl2_5"))  # one that the other format has
     api.convert(str(internvl), tmp_path / "original", format="original")
     api.convert(str(tmp_path / "original"), tmp_path / "back", format="transformers")
     assert scaling_of(tmp_path / "original") == scaling_of(tmp_path / "back") == scaling_of(internvl)
