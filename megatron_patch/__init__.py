@@ -12,6 +12,7 @@ from megatron_patch.registry import (
     register_payload,
     register_task,
 )
+from megatron_patch.version import __version__
 
 if TYPE_CHECKING:
     from megatron_patch.api import open_loader
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from megatron_patch.tasks.chat.samples import ChatMLSample
     from megatron_patch.tasks.chat.task import ChatTask
 
-__version__ = "0.1.0"
 __all__ = [
     "Attachment",
     "ChatInputs",

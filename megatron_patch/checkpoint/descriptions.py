@@ -41,7 +41,17 @@ Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set
 
 
 def merge_patches(earlier: Patches, later: Patches) -> Patches:
-    return {name: earlier.get(name, {}) | later.get(name, {}) for name in earlier | later}
+    """Of `earlier`, only an untied head lasts. The rest followed from a run's keys, and `later` says that anew."""
+    config = earlier.get("config.json", {})
+    if "tie_word_embeddings" not in config:
+        return later
+    untying = {key: value for key, value in config.items() if key == "tie_word_embeddings" or isinstance(value, dict)}
+    return later | {"config.json": untying | later.get("config.json", {})}
+
+
+def without_videos(patches: Patches) -> Patches:
+    nested = {key: value for key, value in patches.get(NESTED_FILE, {}).items() if key != "video_processor"}
+    return {name: keys for name, keys in (patches | {NESTED_FILE: nested, VIDEO_FILE: {}}).items() if keys}
 
 
 def apply_patches(folder: Path, patches: Patches) -> None:

@@ -1,7 +1,9 @@
 """The `megatron-patch` command."""
 
 import argparse
+import atexit
 import functools
+import gc
 import os
 import sys
 import time
@@ -53,6 +55,7 @@ def build_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     silence_expected_warnings()
+    atexit.register(gc.freeze)  # or the exit spends seconds collecting what torch and transformers imported
     try:
         with exit_on_sigterm():
             words = list(sys.argv[1:] if arguments is None else arguments)

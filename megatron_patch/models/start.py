@@ -9,6 +9,7 @@ from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch, holds_m
 from megatron_patch.config.schema import Config, ModelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.describing import inherited_patches
 from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
@@ -148,7 +149,9 @@ def _open_named(config: Config, together: bool) -> tuple[ModelSource, ModelSourc
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     seed = config.train.seed if model.init == "random" else None
     stored = open_path(path, model.path if config.lora.path else None, seed, together)
-    source = replace(_changed(as_exported(stored), model), named=stored.named if config.lora.path else stored)
+    patches = inherited_patches(stored.location) if stored.location.manifest else stored.patches
+    inherited = as_exported(replace(stored, patches=patches))
+    source = replace(_changed(inherited, model), named=stored.named if config.lora.path else stored)
     can_be_base = source.location.family.task == "chat" and seed is None and not source.in_memory
     return source, stored if can_be_base else None
 

@@ -63,6 +63,12 @@ def changes(before: Config, now: Config) -> list[Change]:
     return [Change(key, old.get(key), new.get(key)) for key in keys if _differs(key, old.get(key), new.get(key))]
 
 
+def sets_budgets(config: Config) -> bool:
+    """Whether any key that would otherwise come from the model's processor is set."""
+    budgets = [name for name, key in all_keys().items() if key.affects == "rows" and key.default is None]
+    return any(config[name] is not None for name in budgets if name.startswith("data."))
+
+
 def changes_rows(found: list[Change]) -> bool:
     return any(_effect(change.key) == "rows" for change in found)
 
