@@ -44,7 +44,7 @@ def open_loader(
     Without `seq_length`, a sample may be as long as the model's context. `keys` are those of
     `ChatTaskEncoder.from_pretrained`.
     """
-    from megatron_patch.data.annotations import as_dataset
+    from megatron_patch.data.shards.write import as_dataset
     from megatron_patch.tasks.chat import encoder
     from megatron_patch.tasks.chat.encoder import open_inputs
 
@@ -147,7 +147,7 @@ def _plan_launch(config: Config, nproc: int | None) -> "Launch":
 
 
 def _check_training(config: Config, ranks: int) -> None:
-    from megatron_patch.data.annotations import is_annotation_file
+    from megatron_patch.data.shards.write import is_annotation_file
 
     if config.data.path is None:
         raise UserError("Set data.path to an annotation file or a folder of shards.")

@@ -22,8 +22,7 @@ from megatron_patch.errors import UserError
 if TYPE_CHECKING:
     from megatron_patch.config.keys import Keys
     from megatron_patch.data.record import Payload
-    from megatron_patch.data.sources.draft import Draft
-    from megatron_patch.data.sources.media_fields import RowMedia
+    from megatron_patch.data.sources.draft import Draft, RowMedia
     from megatron_patch.data.sources.row import Fields
     from megatron_patch.models.attachment import Attachment
     from megatron_patch.models.family import Family

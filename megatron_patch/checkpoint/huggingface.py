@@ -229,3 +229,24 @@ def write_safetensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path)
     if count > 1:
         weight_map = {name: file for file, names in zip(files, names_by_file, strict=True) for name in names}
         write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def finite_as(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor in that type, or a refusal that names it."""
+    cast = tensor.to(dtype)
+    if _is_finite(cast):
+        return cast
+    if not _is_finite(tensor):
+        raise UserError(
+            f"{name} holds NaN or infinite values, so the model is broken. "
+            "If a run diverged, take an earlier checkpoint, or train again with a lower optimizer.lr."
+        )
+    raise UserError(
+        f"{name} holds values up to {tensor.abs().max().item():.3g}, which {str(dtype).removeprefix('torch.')} cannot "
+        "hold. Choose --dtype bfloat16 or --dtype float32; `megatron-patch convert` takes it for an export."
+    )
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    # The extremes are NaN if any value is, and unlike `isfinite` they need no second tensor of this size.
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())

@@ -7,6 +7,8 @@ for ever when a worker is killed halfway through writing one. Sharding uses them
 
 import contextlib
 import io
+import math
+import mmap
 import os
 import pickle
 import queue
@@ -21,15 +23,25 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NoReturn
+from pickle import PickleBuffer
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from megatron_patch.data.arena import Arena, Block
+import numpy as np
+
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.process import STOP_SIGNALS, keep_freed_memory
+
+if TYPE_CHECKING:
+    import torch
 
 _KEPT_BYTES = 2**28
 _DYING_SECONDS = 10
 _LONGEST_WAIT = 2e6  # seconds; `poll` counts milliseconds in 32 bits
+ARENA_BYTES = 2**30
+
+type Block = tuple[int, int]  #: offset and length in bytes
+
+_of_worker: dict[int, "Arena"] = {}  # by process id, since a worker's own children must not use it
 
 
 class WorkerDied(UserError):
@@ -94,7 +106,7 @@ def keep_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:
 
 
 class _Process:
-    def __init__(self, target: object, timeout_seconds: float | None, arena: Arena) -> None:
+    def __init__(self, target: object, timeout_seconds: float | None, arena: "Arena") -> None:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(timeout_seconds and min(timeout_seconds, _LONGEST_WAIT))
         self._arena = arena
@@ -179,12 +191,12 @@ class _Pool:
             process.kill()
 
 
-def _serve(target: object, connection: socket.socket, arena: Arena, parent: int) -> NoReturn:
+def _serve(target: object, connection: socket.socket, arena: "Arena", parent: int) -> NoReturn:
     try:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(1)
         keep_freed_memory(_KEPT_BYTES)
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         while True:
@@ -219,7 +231,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _pack(reply: object, arena: Arena) -> tuple[bytes, list[Block]]:
+def _pack(reply: object, arena: "Arena") -> tuple[bytes, list[Block]]:
     """A pickle that leaves out whatever lies in the arena, and the blocks where that lies."""
     blocks = []
 
@@ -241,3 +253,72 @@ def _send(connection: socket.socket, message: object) -> None:
 def _receive(connection: socket.socket) -> Any:
     with connection.makefile("rb") as file:  # requests and replies alternate, so the buffer never holds a second one
         return pickle.load(file)
+
+
+def result_bytes(*shape: int) -> "torch.Tensor":
+    """An unfilled uint8 tensor for the result of the running job, which must not keep it.
+
+    It is ordinary memory outside a worker, or when the parent still holds so many results that the arena is full.
+    """
+    import torch  # the workers that make shards do without it
+
+    arena = _of_worker.get(os.getpid())
+    array = arena.allocate(math.prod(shape)) if arena else None
+    return torch.from_numpy(np.empty(shape, np.uint8) if array is None else array.reshape(shape))
+
+
+class Arena:
+    """Memory that a worker shares with its parent, so that the pixels of a batch are written once and never copied.
+
+    It is an anonymous mapping, made before the fork: it takes no room in /dev/shm, and only pages in use cost memory.
+    The worker fills a block and lends it; the parent returns it once nothing refers to it.
+    """
+
+    def __init__(self, in_use: bool) -> None:
+        self._memory = mmap.mmap(-1, ARENA_BYTES if in_use else mmap.PAGESIZE)
+        self._address = self._view((0, 1)).ctypes.data
+        self._lent: set[Block] = set()
+        self._of_job: set[Block] = set()
+        self._dropped: deque[Block] = deque()  # any of the parent's threads may append
+
+    # In the worker
+
+    def start_job(self, returned: list[Block]) -> None:
+        _of_worker[os.getpid()] = self
+        self._lent.difference_update(returned)
+        self._of_job.clear()
+
+    def allocate(self, length: int) -> np.ndarray | None:
+        """Takes the lowest gap, so that the same pages are used again and again."""
+        offset = 0
+        for start, taken in sorted(self._lent | self._of_job):
+            if offset + length <= start:
+                break
+            offset = start + taken + -taken % mmap.PAGESIZE
+        if length == 0 or offset + length > len(self._memory):
+            return None
+        self._of_job.add((offset, length))
+        return self._view((offset, length))
+
+    def lend(self, buffer: PickleBuffer) -> Block | None:
+        """The block that `buffer` is, if it is one."""
+        content = np.frombuffer(buffer.raw(), np.uint8)
+        block = (content.ctypes.data - self._address, len(content))
+        if block not in self._of_job:
+            return None
+        self._of_job.remove(block)
+        self._lent.add(block)
+        return block
+
+    # In the parent
+
+    def borrow(self, block: Block) -> memoryview:
+        view = self._view(block)
+        weakref.finalize(view, self._dropped.append, block).atexit = False
+        return view.data  # whatever is built on this keeps `view` alive
+
+    def take_dropped(self) -> list[Block]:
+        return [self._dropped.popleft() for _ in range(len(self._dropped))]
+
+    def _view(self, block: Block) -> np.ndarray:
+        return np.frombuffer(self._memory, np.uint8, offset=block[0], count=block[1])

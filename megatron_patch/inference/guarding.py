@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch
-from megatron_patch.data.annotations import is_annotation_file
+from megatron_patch.data.datasets.energon import read_description, resolve
 from megatron_patch.data.datasets.metadataset import is_metadataset
 from megatron_patch.data.datasets.raw import find_tars
-from megatron_patch.data.datasets.storage import read_description, resolve
 from megatron_patch.data.energon.internals import EPath
 from megatron_patch.data.media.image import is_image
 from megatron_patch.data.media.video import is_video
+from megatron_patch.data.shards.write import is_annotation_file
+from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from megatron_patch.data.sources.inputs import open_sources
-from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, real_path
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
-from megatron_patch.data.annotations import is_annotation_file
 from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Samples
 from megatron_patch.data.datasets.opening import require_dataset
+from megatron_patch.data.shards.write import is_annotation_file
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.workers import available_cores
 from megatron_patch.errors import UserError

@@ -10,8 +10,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
 from megatron_patch.checkpoint.distributed import read_whole, write_lazily
-from megatron_patch.checkpoint.finite import finite_as
-from megatron_patch.checkpoint.huggingface import write_safetensors
+from megatron_patch.checkpoint.huggingface import finite_as, write_safetensors
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.files import read_json, staged_folder

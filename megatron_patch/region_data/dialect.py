@@ -4,10 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from megatron_patch.data.record import Corners
-from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.geometry import as_coordinates, take_normalised, take_size
-from megatron_patch.data.sources.media_fields import RowMedia
-from megatron_patch.data.sources.row import Fields, RowError, as_id, as_list, as_text, is_empty, show
+from megatron_patch.data.sources.draft import Draft, RowMedia
+from megatron_patch.data.sources.row import (
+    Fields,
+    RowError,
+    as_coordinates,
+    as_id,
+    as_list,
+    as_text,
+    is_empty,
+    show,
+    take_normalised,
+    take_size,
+)
 from megatron_patch.region_data.masks import read_mask
 from megatron_patch.region_data.records import Phrasing, Region, Regions, RegionTask
 from megatron_patch.registry import Dialect

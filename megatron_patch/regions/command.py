@@ -47,7 +47,7 @@ def caption(
     dtype: DtypeOption = None,
 ) -> None:
     """Give SAM's masks and a text for each box or point of an image, or for the regions of a dataset."""
-    from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
+    from megatron_patch.data.sources.draft import IMAGE_SUFFIXES
 
     boxes, points = [_numbers(text, "--box") for text in box or ()], [_numbers(text, "--point") for text in point or ()]
     if not (boxes or points) and source.lower().endswith((*IMAGE_SUFFIXES, ".gif")):

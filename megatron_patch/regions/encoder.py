@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
-from megatron_patch.data.arena import result_bytes
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import image_tensor
 from megatron_patch.data.record import Corners, Record
 from megatron_patch.data.skips import Skip
+from megatron_patch.data.workers import result_bytes
 from megatron_patch.region_data.records import Region, regions_of
 from megatron_patch.regions.keys import RegionsConfig
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.config.schema import Config
-from megatron_patch.data.annotations import as_dataset
+from megatron_patch.data.shards.write import as_dataset
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.head import KEPT_BYTES
 from megatron_patch.models.common.planning import plan_layout

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from megatron_patch.config.schema import Config
-from megatron_patch.data.annotations import as_dataset
+from megatron_patch.data.shards.write import as_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout

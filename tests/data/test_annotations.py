@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_patch.data.annotations import as_dataset
+from megatron_patch.data.shards.write import as_dataset
 from megatron_patch.errors import UserError
 from tests.data.shards.sharding import GOOD_ROW, write_rows
 

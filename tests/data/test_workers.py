@@ -7,8 +7,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from megatron_patch.data import arena
-from megatron_patch.data.workers import Workers, keep_ahead, run_ahead
+from megatron_patch.data.workers import Workers, keep_ahead, result_bytes, run_ahead
 from megatron_patch.errors import UserError
 
 
@@ -20,7 +19,7 @@ class Jobs:
         raise error
 
     def fill(self, value, length=100_000):
-        self.latest = arena.result_bytes(length // 100, 100).fill_(value)
+        self.latest = result_bytes(length // 100, 100).fill_(value)
         return self.latest
 
     def read_latest(self):
@@ -61,7 +60,7 @@ def test_a_result_is_not_copied_and_its_memory_is_reused_only_once_dropped():
 
 
 def test_results_beyond_the_shared_memory_still_arrive(monkeypatch):
-    monkeypatch.setattr(arena, "CAPACITY", 250_000)
+    monkeypatch.setattr("megatron_patch.data.workers.ARENA_BYTES", 250_000)
     with closing(Workers(Jobs(), 1)) as workers:
         results = [workers.submit("fill", value)() for value in range(5)]
     assert [result.unique().tolist() for result in results] == [[0], [1], [2], [3], [4]]

@@ -19,10 +19,9 @@ from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntry
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.dialects import read_row
-from megatron_patch.data.sources.draft import Draft, Location
+from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, Draft, Location
 from megatron_patch.data.sources.finishing import Origin, Rotation, finish_record
 from megatron_patch.data.sources.json_files import parse_row
-from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
 from megatron_patch.data.sources.row import (
     MAX_IMAGE_BYTES,
     MAX_NESTING,

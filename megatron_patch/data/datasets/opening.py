@@ -8,10 +8,9 @@ from fractions import Fraction
 from pathlib import Path
 
 from megatron_patch.data.datasets.base import Dataset, RepeatedBlend, Subset, WeightedBlend
-from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset
+from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset, resolve
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
 from megatron_patch.data.datasets.raw import find_tars
-from megatron_patch.data.datasets.storage import resolve
 from megatron_patch.data.datasets.tar_files import Stored, spaced_indices
 from megatron_patch.data.datasets.tars import (
     SWAP,

@@ -21,14 +21,13 @@ from pathlib import Path
 import filelock
 from rich.console import Console
 
-from megatron_patch.data.annotations import COMPRESSED_TARS
-from megatron_patch.data.datasets.energon import is_energon_dataset
+from megatron_patch.data.datasets.energon import expand_braces, is_energon_dataset, resolve
 from megatron_patch.data.datasets.foreign import suffix_of
 from megatron_patch.data.datasets.sample_types import read_by_suffix
-from megatron_patch.data.datasets.storage import expand_braces, resolve
 from megatron_patch.data.datasets.tar_files import Shard, Stored
 from megatron_patch.data.energon.internals import EPath, skip_meta_re, split_name_re
 from megatron_patch.data.shards.format import META, SPLITS
+from megatron_patch.data.shards.write import COMPRESSED_TARS
 from megatron_patch.data.workers import Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_bytes

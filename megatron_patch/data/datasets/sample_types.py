@@ -15,8 +15,7 @@ from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.dialects import read_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.dialects.conversation import TURN_LISTS
-from megatron_patch.data.sources.draft import Draft, Location
-from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES, VIDEO_SUFFIXES, take_media
+from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Draft, Location, take_media
 from megatron_patch.data.sources.row import RESPONSES, Fields, RowError, as_list, as_number, is_empty, show
 
 type Values = dict[str, Any]

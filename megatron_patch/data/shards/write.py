@@ -2,13 +2,15 @@
 
 import itertools
 import json
+import logging
 import pickle
+import shutil
 import sqlite3
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, mkdtemp
 from typing import NamedTuple
 
 from megatron_patch.data.shards.format import (
@@ -36,6 +38,10 @@ _BATCH_SECONDS = 0.2  # a text row takes microseconds and a video seconds, so a 
 _BATCH_ROWS = 512
 _BATCH_BYTES = 2 * 2**20
 _PENDING_BYTES = 128 * 2**20
+logger = logging.getLogger(__name__)
+
+COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+DATASET_SUFFIXES = (".yaml", ".yml", ".tar", *COMPRESSED_TARS)
 
 
 def write_dataset(
@@ -284,3 +290,27 @@ def _too_many_rejected(report: ShardReport, lister: str, max_rejected: float) ->
         f"{lister} lists the rejected rows. {remedy}, and run again.\n"
         f"The commonest cause is {cause} ({count}). {report.examples[cause]}"
     )
+
+
+def is_annotation_file(data: str) -> bool:
+    return Path(data).is_file() and not data.lower().endswith(DATASET_SUFFIXES)
+
+
+@contextmanager
+def as_dataset(data: str, val_fraction: float = 0.0, split: str | None = None) -> Iterator[str]:
+    """`data` itself or, for an annotation file, shards of it that last as long as the block.
+
+    With a `split`, all its rows go there, whatever splits it names itself.
+    """
+    if not is_annotation_file(data):
+        yield data
+        return
+    shards = Path(mkdtemp(prefix="megatron-patch-"), Path(data).stem)
+    try:
+        report = write_dataset([Path(data)], shards, val_fraction=val_fraction, split=split)
+        if report.rejected or report.changes.total() or report.remarks.lines("rows"):
+            logger.warning("%s: %s", data, report.summary())
+        yield str(shards)
+    finally:
+        if not is_failed_run(shards):  # the error names its list of rejected rows
+            shutil.rmtree(shards.parent, ignore_errors=True)

@@ -12,8 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from megatron_patch.data.sources.draft import Location
-from megatron_patch.data.sources.media_fields import BASE64_IMAGE, IMAGE_SUFFIXES
+from megatron_patch.data.sources.draft import BASE64_IMAGE, IMAGE_SUFFIXES, Location
 from megatron_patch.data.sources.row import RowError, Source
 
 _URL = re.compile(r"[\w+.-]{2,20}(:[\w+.-]+)?://")

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from megatron_patch.data.record import Box, Part, Point, Reference, Role, Slot, Turn
-from megatron_patch.data.sources.draft import Draft, ImageRef, VideoRef
-from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
+from megatron_patch.data.sources.draft import Draft, ImageRef, RowMedia, VideoRef, looks_like_media
 from megatron_patch.data.sources.row import RowError
 
 IMAGE, VIDEO = Slot("image"), Slot("video")

@@ -35,6 +35,7 @@ _UNSUPPORTED = {
     ("audio", "Remove the field to train without the sound."): "audio audios audio_path audio_url speech",
 }
 _UNSUPPORTED_BY_NAME = {name: reason for reason, names in _UNSUPPORTED.items() for name in names.split()}
+_NORMALISED = {"real": False, "norm1": True}
 
 
 class RowError(Exception):
@@ -205,3 +206,29 @@ def unpickle(content: bytes, max_values: int = MAX_ROW_VALUES) -> Any:
         if count > 2 * max_values or (operation.name.endswith("PUT") and int(argument or 0) > max_values):
             raise row_too_large()
     return _NoClasses(io.BytesIO(content)).load()
+
+
+def as_coordinates(value: Any, what: str, counts: tuple[int, ...] = ()) -> tuple[float, ...]:
+    """Finite numbers: as many as one of `counts`, or without those, any number of pairs."""
+    try:
+        numbers = tuple(map(float, value)) if isinstance(value, list) else (math.nan,)
+    except (TypeError, ValueError, OverflowError):
+        numbers = (math.nan,)
+    if not all(map(math.isfinite, numbers)) or (len(numbers) not in counts if counts else len(numbers) % 2):
+        wanted = " or ".join(map(str, counts)) or "pairs of"
+        raise RowError("bad coordinates", f"{what} is {show(value)}. Give a flat list of {wanted} numbers.")
+    return numbers
+
+
+def take_normalised(holder: Fields) -> bool:
+    name = holder.take("bbox_type") or "real"
+    normalised = _NORMALISED.get(str(name).strip().lower())
+    if normalised is None:
+        raise RowError("bad coordinates", f"`bbox_type` is {show(name)}. Use real for pixels, or norm1 for 0 to 1.")
+    return normalised
+
+
+def take_size(row: Fields) -> tuple[int, int] | None:
+    if not (row.has("width") and row.has("height")):
+        return None
+    return round(as_number(row.take("width"), "`width`")), round(as_number(row.take("height"), "`height`"))

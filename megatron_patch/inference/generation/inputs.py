@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.annotations import is_annotation_file
 from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples
 from megatron_patch.data.datasets.opening import held_out_split, require_dataset
+from megatron_patch.data.shards.write import is_annotation_file
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.row import Row, Source

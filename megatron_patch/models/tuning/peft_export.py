@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from megatron_patch.checkpoint.distributed import read_whole
-from megatron_patch.checkpoint.finite import finite_as
-from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, write_tensor_file
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, ADAPTER_FILE, finite_as, write_tensor_file
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, remove_matching, staged_folder, write_json

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torchvision.transforms.v2.functional import to_pil_image
 
-from megatron_patch.data.annotations import as_dataset, is_annotation_file
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.opening import held_out_split, require_dataset
 from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.shards.write import as_dataset, is_annotation_file
 from megatron_patch.data.skips import Skip, SkipLog, Skipped, as_skip, describe
 from megatron_patch.errors import UserError
 from megatron_patch.files import staged_folder, write_json

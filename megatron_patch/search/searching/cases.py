@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.data.record import Corners
-from megatron_patch.data.sources.media_fields import IMAGE_SUFFIXES
+from megatron_patch.data.sources.draft import IMAGE_SUFFIXES
 from megatron_patch.data.sources.row import Fields, RowError, as_list, as_text, show
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json

@@ -13,7 +13,6 @@ from megatron.energon import SkipSample, stateless
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_data_keys
 from megatron_patch.config.schema import Config, ModelConfig, all_keys
-from megatron_patch.data.arena import result_bytes
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
 from megatron_patch.data.media.pixels import Member
@@ -21,6 +20,7 @@ from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
 from megatron_patch.data.rows import RowJobs
+from megatron_patch.data.workers import result_bytes
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.describing import locate_start

@@ -5,10 +5,14 @@ from functools import cache
 from typing import Any
 
 from megatron_patch.data.sources.dialects import documents
-from megatron_patch.data.sources.dialects.conversation import TURN_LISTS, read_conversation
-from megatron_patch.data.sources.dialects.instruction import ANSWERS, read_instruction, read_vqa
-from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.media_fields import RowMedia, refuse_segments, require_no_stray_media, take_media
+from megatron_patch.data.sources.dialects.conversation import (
+    ANSWERS,
+    TURN_LISTS,
+    read_conversation,
+    read_instruction,
+    read_vqa,
+)
+from megatron_patch.data.sources.draft import Draft, RowMedia, refuse_segments, require_no_stray_media, take_media
 from megatron_patch.data.sources.row import PROMPTS, REASONING, RESPONSES, Fields, RowError, as_id, as_list, show
 from megatron_patch.registry import DIALECTS, PAYLOADS, Dialect
 
