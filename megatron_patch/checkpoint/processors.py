@@ -108,7 +108,9 @@ def _tokenizers(folder: Path) -> Templates:
 def _by_name(stored: Any) -> Templates:
     if isinstance(stored, list):
         return {each["name"]: each["template"] for each in stored}
-    return stored if isinstance(stored, dict) else {"default": stored} if stored else {}
+    if isinstance(stored, dict):
+        return stored
+    return {"default": stored} if stored else {}
 
 
 def _stored(folder: Path, name: str) -> Keys:

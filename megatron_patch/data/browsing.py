@@ -12,7 +12,7 @@ from megatron_patch.data.datasets.base import Dataset, shuffled_index
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import RECORD_MEMBER
-from megatron_patch.data.shards.samples import SampleMaker, Task
+from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.shards.tars import MediaFile, TarSample
 from megatron_patch.data.skips import Skip, as_skip, describe
 from megatron_patch.data.sources.row import Source
@@ -22,7 +22,9 @@ _LEAST_PER_PART = 50
 
 
 @dataclass
-class Part:
+class Quota:
+    """How many samples to look at in one part of the data."""
+
     size: int = 0
     share: float = 1.0  #: of what training draws
     chosen: int = 0
@@ -48,7 +50,7 @@ class Sample:
 
 class Samples(Protocol):
     unit: str  #: what the parts count
-    parts: dict[str, Part]  #: complete once `choose` has ended
+    parts: dict[str, Quota]  #: complete once `choose` has ended
     known_size: int | None  #: before anything is read
 
     def choose(self, limit: int | None) -> Iterator[Any]:
@@ -62,7 +64,7 @@ class DatasetSamples:
 
     def __init__(self, dataset: Dataset) -> None:
         self._datasets = dataset.parts()
-        self.parts = {name: Part(len(self._datasets[name]), share) for name, share in dataset.shares().items()}
+        self.parts = {name: Quota(len(self._datasets[name]), share) for name, share in dataset.shares().items()}
         self.known_size: int | None = sum(part.size for part in self.parts.values())
 
     def choose(self, limit: int | None) -> Iterator[tuple[str, int]]:
@@ -105,27 +107,27 @@ class AnnotationSamples:
         self._name, self._sources, self._resampling = name, sources, resampling
         self._part_names = [source.listed_as or name for source in sources]
         self._make = SampleMaker(sources, media_roots, needs_answers=needs_answers)
-        self.parts = {part: Part() for part in self._part_names}
+        self.parts = {part: Quota() for part in self._part_names}
 
-    def choose(self, limit: int | None) -> Iterator[Task]:
+    def choose(self, limit: int | None) -> Iterator[ShardJob]:
         chance = random.Random(0)
-        reservoirs: dict[str, list[Task]] = {name: [] for name in self.parts}  # a share is known only at the end
+        reservoirs: dict[str, list[ShardJob]] = {name: [] for name in self.parts}  # a share is known only at the end
         for index, (source, name) in enumerate(zip(self._sources, self._part_names, strict=True)):
             part, reservoir = self.parts[name], reservoirs[name]
             for number, row in enumerate(source.rows, 1):
                 part.size += 1
                 if limit is None:
-                    yield Task(index, number, row)
+                    yield ShardJob(index, number, row)
                 elif len(reservoir) < limit:
-                    reservoir.append(Task(index, number, row))
+                    reservoir.append(ShardJob(index, number, row))
                 elif (place := int(chance.random() * part.size)) < limit:
-                    reservoir[place] = Task(index, number, row)
+                    reservoir[place] = ShardJob(index, number, row)
         self._share_out(limit)
         for name, reservoir in reservoirs.items():
             kept = chance.sample(reservoir, min(self.parts[name].chosen, len(reservoir)))
-            yield from sorted(kept, key=lambda task: (task.source, task.number))
+            yield from sorted(kept, key=lambda job: (job.source, job.number))
 
-    def load(self, handle: Task) -> list[Sample]:
+    def load(self, handle: ShardJob) -> list[Sample]:
         outcome, part = self._make(handle), self._part_names[handle.source]
         if outcome.error is None:
             notes: dict[str, Any] = {"unused_fields": outcome.unused_fields, "changes": outcome.changes}

@@ -15,7 +15,7 @@ from typing import Any
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker
 from megatron_patch.data.shards.report import is_failed_run
-from megatron_patch.data.shards.samples import SampleMaker, Task, digest_of, digest_of_frames
+from megatron_patch.data.shards.samples import SampleMaker, ShardJob, digest_of, digest_of_frames
 from megatron_patch.data.shards.tars import MediaFile
 from megatron_patch.data.shards.write import is_annotation_file, write_dataset, written_paths
 from megatron_patch.data.sources.inputs import open_sources
@@ -178,7 +178,7 @@ def _changed_in_rows(shards: Path, sources: Sequence[Source], maker: SampleMaker
     last, stored = "", dict[str, bytes]()
     for index, source in enumerate(sources):
         for number, row in enumerate(source.rows, 1):
-            for key, files in maker.named_files(Task(index, number, row)):
+            for key, files in maker.named_files(ShardJob(index, number, row)):
                 while last < key:
                     last, stored = next(copies, ("~", {}))
                 for stem, path in files.items() if last == key else ():  # a rejected row has no copy

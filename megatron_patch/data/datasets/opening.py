@@ -20,7 +20,7 @@ from megatron_patch.data.datasets.tars import (
     nothing_to_swap,
     swaps_red_blue,
 )
-from megatron_patch.data.shards.format import SPLITS, Part
+from megatron_patch.data.shards.format import SPLITS, SplitPart
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
@@ -138,7 +138,7 @@ def _open(
     return Subset(tars, indices)
 
 
-def _in_parts(whole: Dataset, listed: Sequence[Part], resampling: bool) -> Dataset:
+def _in_parts(whole: Dataset, listed: Sequence[SplitPart], resampling: bool) -> Dataset:
     parts: dict[str, Dataset] = {}
     start = 0
     for part in listed:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from megatron_patch.data.datasets.foreign import ReadSample
 from megatron_patch.data.energon.internals import READ_ERRORS, EPath, ITarReader, ShardInfo, TarIndexReader, TarReader
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.shards.format import CHECKSUM_SUFFIX, CHECKSUMS, RECORD_MEMBER, Part, media_checksum
+from megatron_patch.data.shards.format import CHECKSUM_SUFFIX, CHECKSUMS, RECORD_MEMBER, SplitPart, media_checksum
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
@@ -48,7 +48,7 @@ class Stored:
     is_pai: bool = False
     excluded: frozenset[str] = frozenset()  #: samples, as "shard/key"
     subflavors: Mapping[str, Any] = field(default_factory=dict)
-    parts: Sequence[Part] = ()
+    parts: Sequence[SplitPart] = ()
 
 
 def spaced_indices(count: int, size: int) -> list[int]:

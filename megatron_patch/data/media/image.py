@@ -35,11 +35,6 @@ def is_image(path: Path) -> bool:
         return not isinstance(error, UnidentifiedImageError | PermissionError)
 
 
-def check_image(data: bytes) -> tuple[int, int]:
-    """Decodes the whole image and returns its upright width and height."""
-    return decode_image(data).size
-
-
 def decode_image(data: bytes, any_aspect: bool = False) -> Image.Image:
     """`any_aspect` is for a picture of which a model only sees crops."""
     with open_image(data, any_aspect) as image:

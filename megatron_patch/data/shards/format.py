@@ -25,7 +25,7 @@ CHECKSUMS = struct.Struct("<II")
 
 
 @dataclass
-class Part:
+class SplitPart:
     """One of the datasets that lie one after another in a split: from a meta file, or an official test set."""
 
     name: str
@@ -39,8 +39,7 @@ def read_marker(root: Path) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     try:
-        with path.open("rb") as file:
-            marker = json.load(file)
+        marker = json.loads(path.read_bytes())
         is_newer = marker["format_version"] > FORMAT_VERSION
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Copy the dataset again, or shard it again.") from None
@@ -52,9 +51,9 @@ def read_marker(root: Path) -> dict[str, Any] | None:
     return marker
 
 
-def listed_parts(marker: Mapping[str, Any], split: str, samples: int) -> list[Part]:
+def listed_parts(marker: Mapping[str, Any], split: str, samples: int) -> list[SplitPart]:
     """Empty if the split is one dataset. Raises ValueError unless they account for its samples."""
-    parts = [Part(**entry) for entry in marker.get("parts", {}).get(split, ())]
+    parts = [SplitPart(**entry) for entry in marker.get("parts", {}).get(split, ())]
     numbers = [number for part in parts for number in (part.samples, part.repeats)]
     are_counts = all(type(number) is int and number >= 1 for number in numbers)
     if parts and not (are_counts and sum(part.samples for part in parts) == samples):
@@ -63,7 +62,7 @@ def listed_parts(marker: Mapping[str, Any], split: str, samples: int) -> list[Pa
 
 
 def write_marker(
-    root: Path, samples: Mapping[str, int], parts: Mapping[str, Sequence[Part]], checksums: Mapping[str, int]
+    root: Path, samples: Mapping[str, int], parts: Mapping[str, Sequence[SplitPart]], checksums: Mapping[str, int]
 ) -> None:
     marker: dict[str, Any] = {
         "format_version": FORMAT_VERSION,

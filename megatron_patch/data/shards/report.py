@@ -12,8 +12,8 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from megatron_patch.data.shards.format import Part
-from megatron_patch.data.shards.samples import Outcome, Task
+from megatron_patch.data.shards.format import SplitPart
+from megatron_patch.data.shards.samples import Outcome, ShardJob
 from megatron_patch.data.sources.finishing import Remarks
 
 REJECTED_NAME = "rejected.jsonl"
@@ -32,7 +32,7 @@ class ShardReport:
     test: int = 0
     documents: int = 0  #: of those samples
     payloads: Counter[str] = field(default_factory=Counter)  #: by kind of record, the things in those samples
-    parts: dict[str, list[Part]] = field(default_factory=dict)  #: of the splits that keep datasets apart
+    parts: dict[str, list[SplitPart]] = field(default_factory=dict)  #: of the splits that keep datasets apart
     changes: Counter[str] = field(default_factory=Counter)  #: what was clipped, turned or left out, with no rejection
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  #: the first rejection of each cause
@@ -45,14 +45,14 @@ class ShardReport:
         self.changes.update(outcome.changes)
         self.remarks.count(outcome.unused_fields, outcome.typed_tokens)
 
-    def count_rejected(self, path: Path, task: Task, outcome: Outcome, log: TextIO) -> None:
+    def count_rejected(self, path: Path, job: ShardJob, outcome: Outcome, log: TextIO) -> None:
         assert outcome.error
-        cause, line = outcome.error.cause, task.row.line
+        cause, line = outcome.error.cause, job.row.line
         self.rejected += 1
         self.causes[cause] += 1
-        place = f"{path}, row {task.number}" + (f" (line {line})" if line not in (None, 1, task.number) else "")
+        place = f"{path}, row {job.number}" + (f" (line {line})" if line not in (None, 1, job.number) else "")
         self.examples.setdefault(cause, f"{place}: {outcome.error.detail}")
-        values = (str(path), task.number, line, outcome.id, cause, str(outcome.error))
+        values = (str(path), job.number, line, outcome.id, cause, str(outcome.error))
         log.write(json.dumps(dict(zip(_REJECTION_KEYS, values, strict=True)), ensure_ascii=False) + "\n")
 
     def row_counts(self) -> str:
@@ -62,7 +62,7 @@ class ShardReport:
         test = f", {self.test} test" if self.test else ""
         lines = [self.row_counts(), f"Samples: {self.train} train, {self.val} val{test}."]
         for split, parts in self.parts.items():
-            sizes = (f"{part.name} {part.samples}" + f" x {part.repeats}" * (part.repeats > 1) for part in parts)
+            sizes = (f"{p.name} {p.samples} x {p.repeats}" if p.repeats > 1 else f"{p.name} {p.samples}" for p in parts)
             lines.append(f"Datasets in {split}: {', '.join(sizes)}.")
         lines += [f"{kind.capitalize()}: {count}." for kind, count in self.payloads.items()]
         lines += [f"{what[0].upper()}{what[1:]}: {count}." for what, count in sorted(self.changes.items()) if count]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megatron_patch.data.media.errors import MAX_FRAMES, MediaError
-from megatron_patch.data.media.image import check_image, open_image, upright_turn
+from megatron_patch.data.media.image import decode_image, open_image, upright_turn
 from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, Settings, VideoEntry
 from megatron_patch.data.shards.format import CHECKSUMS, RECORD_MEMBER, media_checksum
@@ -29,7 +29,7 @@ from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Fi
 CHECKS_REMEMBERED = 4096  #: files; rows about the same image or video are mostly neighbours
 
 
-class Task(NamedTuple):
+class ShardJob(NamedTuple):
     source: int  #: an index into the list of sources
     number: int  #: of the row, counted from 1
     row: Row
@@ -88,15 +88,15 @@ class SampleMaker:
         ]
         self._check_file = functools.lru_cache(CHECKS_REMEMBERED)(_check)
 
-    def __call__(self, task: Task) -> Outcome:
-        path, finder = self._sources[task.source]
-        row_id = task.row.id
+    def __call__(self, job: ShardJob) -> Outcome:
+        path, finder = self._sources[job.source]
+        row_id = job.row.id
         changes: Counter[str] = Counter()
         try:
-            row = self._fields(task.row)
+            row = self._fields(job.row)
             row_id = take_id(row)
-            origin = (row_id or str(task.number), path.name.encode(errors="replace").decode(), task.number)
-            drafts = self._drafts(task.row, row, changes)
+            origin = (row_id or str(job.number), path.name.encode(errors="replace").decode(), job.number)
+            drafts = self._drafts(job.row, row, changes)
             samples = []
             for index, draft in enumerate(drafts):
                 media = _Media()
@@ -105,9 +105,9 @@ class SampleMaker:
                     row.unused.add("fps")
                 if record.payload and self._payload_task in record.payload.tasks:
                     record = replace(record, payload=record.payload.with_task(self._payload_task))
-                stored = _stored(replace(record, settings=task.row.settings or Settings()))
+                stored = _stored(replace(record, settings=job.row.settings or Settings()))
                 sums = CHECKSUMS.pack(zlib.crc32(stored), media_checksum(media.crcs))
-                samples.append(tar_sample(_key(task, index), {RECORD_MEMBER: stored, **media.members}, sums))
+                samples.append(tar_sample(_key(job, index), {RECORD_MEMBER: stored, **media.members}, sums))
         except RowError as error:
             return Outcome(row_id, error=error)
         return Outcome(
@@ -123,16 +123,16 @@ class SampleMaker:
             files=media.files,
         )
 
-    def timed(self, tasks: Sequence[Task]) -> tuple[list[Outcome], float]:
+    def timed(self, jobs: Sequence[ShardJob]) -> tuple[list[Outcome], float]:
         """A worker's job: several rows, and the seconds that they took."""
         start = time.perf_counter()
-        return [self(task) for task in tasks], time.perf_counter() - start
+        return [self(job) for job in jobs], time.perf_counter() - start
 
-    def named_files(self, task: Task) -> Iterator[tuple[str, dict[str, Path]]]:
+    def named_files(self, job: ShardJob) -> Iterator[tuple[str, dict[str, Path]]]:
         """The keys of a row's samples, each with the files that can be found for its members. None is opened."""
-        finder = self._sources[task.source][1]
+        finder = self._sources[job.source][1]
         with suppress(RowError):
-            for index, draft in enumerate(self._drafts(task.row, self._fields(task.row), Counter())):
+            for index, draft in enumerate(self._drafts(job.row, self._fields(job.row), Counter())):
                 named: dict[str, Location | Path] = {f"image{n}": each.location for n, each in enumerate(draft.images)}
                 for number, video in enumerate(draft.videos):
                     with suppress(RowError, OSError):
@@ -145,7 +145,7 @@ class SampleMaker:
                 for stem, location in named.items():
                     with suppress(RowError):
                         files[stem] = location if isinstance(location, Path) else finder.find(location, Counter())
-                yield _key(task, index), {stem: file for stem, file in files.items() if isinstance(file, Path)}
+                yield _key(job, index), {stem: file for stem, file in files.items() if isinstance(file, Path)}
 
     def _named(self, source: Source) -> Iterator[Location]:
         for read in source.reread():
@@ -236,8 +236,8 @@ def digest_of_frames(frames: Sequence[Location | Path]) -> bytes:
     return digest_of(ascii([Path(str(frame)).name for frame in frames]).encode())
 
 
-def _key(task: Task, index: int) -> str:
-    return f"{task.source:03d}-{task.number:09d}-{index}"
+def _key(job: ShardJob, index: int) -> str:
+    return f"{job.source:03d}-{job.number:09d}-{index}"
 
 
 def _find_video(
@@ -280,7 +280,7 @@ def _check(content: bytes | MediaFile, video: bool) -> _Checked:
         suffix = "" if isinstance(content, bytes) else Path(content.path).suffix.lower()
         suffix = suffix if suffix in VIDEO_SUFFIXES else ".bin"
         return _Checked(*sums, suffix, info.width, info.height, info.frames, info.fps)
-    width, height = check_image(data)
+    width, height = decode_image(data).size
     with open_image(data) as image:
         suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{image.format}".lower()
         untagged = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it again to look

@@ -19,12 +19,12 @@ from megatron_patch.data.shards.format import (
     MEDIA_LIST,
     META,
     SPLITS,
-    Part,
+    SplitPart,
     read_marker,
     write_marker,
 )
 from megatron_patch.data.shards.report import REJECTED_NAME, ShardReport, is_failed_run, show_progress
-from megatron_patch.data.shards.samples import Outcome, SampleMaker, Task
+from megatron_patch.data.shards.samples import Outcome, SampleMaker, ShardJob
 from megatron_patch.data.shards.split import Holdout
 from megatron_patch.data.shards.tars import META_FILES, EnergonIndex, SplitWriter, TarSample
 from megatron_patch.data.sources.inputs import open_sources
@@ -136,12 +136,12 @@ class _Run:
         self._sources, self._root, self._forced_split = sources, root, split
         self._index = EnergonIndex(root)
         self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in SPLITS}
-        self._parts: dict[str, dict[tuple[int, str | None], Part]] = defaultdict(dict)
+        self._parts: dict[str, dict[tuple[int, str | None], SplitPart]] = defaultdict(dict)
         self.report = ShardReport()
 
     def read_rows(
         self, make: SampleMaker, workers: int, progress: bool, lists_media: bool
-    ) -> Generator[tuple[Task, Outcome]]:
+    ) -> Generator[tuple[ShardJob, Outcome]]:
         """Those that are not rejected."""
         sizes = [source.path.stat().st_size + 1 for source in self._sources]
         starts = [0, *itertools.accumulate(sizes)]
@@ -151,27 +151,27 @@ class _Run:
             show_progress(self.report, progress) as update,
             closing(Workers(make, workers, arena=False)) as pool,
         ):
-            for task, outcome in self._outcomes(make, pool):
+            for job, outcome in self._outcomes(make, pool):
                 if outcome.error:
-                    self.report.count_rejected(self._sources[task.source].path, task, outcome, log)
+                    self.report.count_rejected(self._sources[job.source].path, job, outcome, log)
                 else:
-                    yield task, outcome
+                    yield job, outcome
                     if listing:
                         listing.writelines(json.dumps([*file, digest.hex()]) + "\n" for file, digest in outcome.files)
                     self.report.count_written(outcome)
-                update((starts[task.source] + task.row.progress * sizes[task.source]) / starts[-1])
+                update((starts[job.source] + job.row.progress * sizes[job.source]) / starts[-1])
 
-    def _outcomes(self, make: SampleMaker, pool: Workers) -> Iterator[tuple[Task, Outcome]]:
+    def _outcomes(self, make: SampleMaker, pool: Workers) -> Iterator[tuple[ShardJob, Outcome]]:
         """In the order of the input, and with bounded memory."""
-        tasks = self._tasks()
+        jobs = self._jobs()
         if pool.count == 0:
-            yield from ((task, make(task)) for task in tasks)
+            yield from ((job, make(job)) for job in jobs)
             return
-        pending: deque[tuple[list[Task], int, Callable[[], tuple[list[Outcome], float]]]] = deque()
+        pending: deque[tuple[list[ShardJob], int, Callable[[], tuple[list[Outcome], float]]]] = deque()
         rows_per_batch, pending_bytes = 1, 0
         while True:
             while len(pending) < 4 * pool.count and pending_bytes < _PENDING_BYTES:
-                batch, size = _next_batch(tasks, rows_per_batch)
+                batch, size = _next_batch(jobs, rows_per_batch)
                 if not batch:
                     break
                 pending.append((batch, size, pool.submit("timed", batch)))
@@ -191,31 +191,31 @@ class _Run:
             rows_per_batch = max(1, min(fitting, 2 * len(batch), _BATCH_ROWS))
             yield from zip(batch, outcomes, strict=True)
 
-    def write(self, rows: Iterable[tuple[Task, Outcome]]) -> None:
-        for task, outcome in rows:
-            self._add(self._placed(task, outcome))
+    def write(self, rows: Iterable[tuple[ShardJob, Outcome]]) -> None:
+        for job, outcome in rows:
+            self._add(self._placed(job, outcome))
 
-    def write_holding_out(self, rows: Iterable[tuple[Task, Outcome]], fraction: float, by_row: bool) -> None:
+    def write_holding_out(self, rows: Iterable[tuple[ShardJob, Outcome]], fraction: float, by_row: bool) -> None:
         """The rows wait in a file until all are known. Their media files are copied only then."""
         holdout = Holdout(self._sources, fraction)
         with TemporaryFile(dir=self._root) as waiting:
-            for task, outcome in rows:
-                pickle.dump(row := self._placed(task, outcome), waiting)
+            for job, outcome in rows:
+                pickle.dump(row := self._placed(job, outcome), waiting)
                 if row.split == "train":
-                    holdout.add(task.source, task.number, () if by_row else outcome.digests)
+                    holdout.add(job.source, job.number, () if by_row else outcome.digests)
             held_out = iter(holdout.choose())
             waiting.seek(0)
             for _ in range(self.report.written):
                 row = pickle.load(waiting)
                 self._add(row._replace(split="val") if row.split == "train" and next(held_out) else row)
 
-    def _placed(self, task: Task, outcome: Outcome) -> _Placed:
-        return _Placed(self._forced_split or outcome.split or "train", task.source, task.row.part, outcome.samples)
+    def _placed(self, job: ShardJob, outcome: Outcome) -> _Placed:
+        return _Placed(self._forced_split or outcome.split or "train", job.source, job.row.part, outcome.samples)
 
     def _add(self, row: _Placed) -> None:
         """A part's rows must follow one another within their split."""
         source = self._sources[row.source]
-        first = Part(row.part or source.path.name, repeats=source.repeats if row.split == "train" else 1)
+        first = SplitPart(row.part or source.path.name, repeats=source.repeats if row.split == "train" else 1)
         self._parts[row.split].setdefault((row.source, row.part), first).samples += len(row.samples)
         for sample in row.samples:
             self._writers[row.split].add(sample)
@@ -237,23 +237,23 @@ class _Run:
             for writer in self._writers.values():
                 stack.callback(writer.close)
 
-    def _tasks(self) -> Iterator[Task]:
+    def _jobs(self) -> Iterator[ShardJob]:
         for index, source in enumerate(self._sources):
             number = 0
             for number, row in enumerate(source.rows, 1):
                 self.report.read += 1
-                yield Task(index, number, row)
+                yield ShardJob(index, number, row)
             self.report.changes.update(source.left_out)
             if number == 0:
                 why = "".join(f" ({what}: {count})" for what, count in source.left_out.items())
                 raise UserError(f"{source.path} is empty: it holds no rows{why}. Give a file with at least one.")
 
 
-def _next_batch(tasks: Iterator[Task], rows: int) -> tuple[list[Task], int]:
+def _next_batch(jobs: Iterator[ShardJob], rows: int) -> tuple[list[ShardJob], int]:
     batch, size = [], 0
-    for task in tasks:
-        batch.append(task)
-        size += task.row.size
+    for job in jobs:
+        batch.append(job)
+        size += job.row.size
         if len(batch) == rows or size >= _BATCH_BYTES:
             break
     return batch, size
@@ -272,9 +272,9 @@ def _check_options(val_fraction: float, media_roots: Sequence[Path], max_rejecte
 
 
 def _keep_only_rejections(root: Path) -> None:
-    for path in sorted(root.rglob("*"), reverse=True):  # a folder's files come before the folder
+    for path in list(root.iterdir()):
         if path.is_dir():
-            path.rmdir()
+            shutil.rmtree(path)
         elif path.name != REJECTED_NAME:
             path.unlink()
 

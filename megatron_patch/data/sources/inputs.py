@@ -166,9 +166,8 @@ def _text_rows(path: Path) -> Iterator[Row]:
 
 def is_meta(found: dict[str, Any]) -> bool:
     def is_entry(entry: Any) -> bool:
-        return isinstance(entry, dict) and any(
-            k.lower() == "annotation" and isinstance(v, str) for k, v in entry.items()
-        )
+        fields = entry.items() if isinstance(entry, dict) else ()
+        return any(name.lower() == "annotation" and isinstance(value, str) for name, value in fields)
 
     return bool(found) and all(map(is_entry, found.values()))
 

@@ -22,7 +22,7 @@ class MediaFinder:
     """Looks in one group of folders after another. Within a group, a path must mean one file."""
 
     def __init__(
-        self, source: Source, roots: Sequence[Path], among_others: bool, named: Callable[[], Iterable[Location]] = tuple
+        self, source: Source, roots: Sequence[Path], among_others: bool, named: Callable[[], Iterable[Location]]
     ) -> None:
         """`named` lists all the media of the source."""
         own = Path(os.path.abspath(source.path)).parent  # noqa: PTH100 (a link's folder, not its target's)

@@ -36,9 +36,9 @@ class RawTurn:
 
 
 def _slot(piece: Piece) -> Slot | None:
-    if isinstance(piece, str | Reference | Box | Point):
-        return None
-    return piece if isinstance(piece, Slot) else IMAGE if isinstance(piece, ImageRef) else VIDEO
+    if isinstance(piece, ImageRef | VideoRef):
+        return IMAGE if isinstance(piece, ImageRef) else VIDEO
+    return piece if isinstance(piece, Slot) else None
 
 
 def _mismatch(slot: Slot, markers: int, media: int, names: str = "") -> RowError:

@@ -99,7 +99,9 @@ def is_empty(value: Any) -> bool:
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if is_empty(value) else [value]
+    if isinstance(value, list):
+        return value
+    return [] if is_empty(value) else [value]
 
 
 def as_text(value: Any, what: str) -> str:
@@ -158,11 +160,14 @@ class Fields:
         values = list(found.values())
         if any(as_list(value) != as_list(values[0]) for value in values[1:]):
             raise RowError("ambiguous row", f"`{'` and `'.join(found)}` differ. Keep one.")
-        return values[0] if values else "" if self._blank.intersection(synonyms) else None
+        if values:
+            return values[0]
+        return "" if self._blank.intersection(synonyms) else None
 
     def take_first(self, *names: str) -> Any:
         """The value of the first of these fields that has one. The others stay."""
-        return self.take(*next(([name] for name in names if name in self.left), names))
+        filled = [name for name in names if name in self.left]
+        return self.take(filled[0]) if filled else self.take(*names)
 
     def refuse(self, names: Iterable[str], cause: str, remedy: str) -> None:
         for name in names:

@@ -44,7 +44,7 @@ from megatron_patch.data.energon.internals import (
     wrap_readers,
 )
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.shards.format import Part
+from megatron_patch.data.shards.format import SplitPart
 from megatron_patch.data.skips import Skip, modality_of
 from megatron_patch.data.sources.finishing import Origin
 from megatron_patch.errors import UserError
@@ -109,7 +109,7 @@ class ChatMLDataset(BaseCoreDatasetFactory):
             )
         return self._converted(samples)
 
-    def _repeated(self, parts: list[Part], worker_rotation_offset: int) -> SavableDataset:
+    def _repeated(self, parts: list[SplitPart], worker_rotation_offset: int) -> SavableDataset:
         """A meta file's datasets, each as often in a pass as it asks for."""
         if self._factory.subset is not None:
             raise UserError(f"A `subset` cannot be taken of {self.paths[0]}, which repeats datasets. Remove it.")

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.image import check_image
+from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.media.pixels import choose_reduction, image_tensor, load_frames
 from megatron_patch.data.media.visual import Visual
 from tests.data.samples import IMAGE, batch_of, chat, encoded, picture, tiny_encoder
@@ -16,7 +16,7 @@ STRIPED = Image.fromarray((np.array(picture(801, 601)) * 0.35 + 83 + STRIPES).as
 
 
 def error(data, ratio, source=None):
-    source = source or check_image(data)[::-1]
+    source = source or decode_image(data).size[::-1]
     visual = Visual("image", ("a",), None, source, tuple(int(side / ratio) for side in source), (1, 1, 1), 1)
     (fast,), (exact,) = (load_frames(visual, {"a": data}, fast) for fast in (True, False))
     assert fast.shape == exact.shape == (3, *visual.size)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.image import check_image
+from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.media.pixels import image_tensor
 from tests.data.samples import encoded, picture
 
@@ -17,7 +17,7 @@ PHOTO = picture(48, 32)
 
 def pixels(data):
     found = image_tensor(data).permute(1, 2, 0).numpy().astype(int)
-    assert check_image(data) == found.shape[1::-1]
+    assert decode_image(data).size == found.shape[1::-1]
     return found
 
 
@@ -86,7 +86,7 @@ def png_that_claims(width, height):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.parametrize("decode", [check_image, image_tensor])
+@pytest.mark.parametrize("decode", [decode_image, image_tensor])
 def test_sharding_and_training_refuse_the_same_files(decode, data, reason):
     with pytest.raises(MediaError, match=reason):
         decode(data)

@@ -151,7 +151,7 @@ def test_options_out_of_range(annotations, tmp_path, option):
 
 
 def test_a_dead_worker_ends_the_run(annotations, tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "check_image", lambda data: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(samples, "decode_image", lambda data: os.kill(os.getpid(), signal.SIGKILL))
     before, children = set(tmp_path.iterdir()), psutil.Process().children()
     with pytest.raises(UserError, match=r"worker died at or soon after row [12] of .*rows\.json"):
         write_dataset([annotations], tmp_path / "out", workers=2)
@@ -160,8 +160,8 @@ def test_a_dead_worker_ends_the_run(annotations, tmp_path, monkeypatch):
 
 
 def test_media_that_change_after_their_check_are_not_written(annotations, tmp_path, monkeypatch):
-    check = samples.check_image
-    monkeypatch.setattr(samples, "check_image", lambda data: ((tmp_path / "a.png").write_bytes(b"x"), check(data))[1])
+    check = samples.decode_image
+    monkeypatch.setattr(samples, "decode_image", lambda data: ((tmp_path / "a.png").write_bytes(b"x"), check(data))[1])
     with pytest.raises(UserError, match=r"a\.png changed"):
         shard_files(tmp_path, annotations)
 

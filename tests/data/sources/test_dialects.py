@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from megatron_patch.data.shards.samples import SampleMaker, Task
+from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.sources.row import Row, Source
 from tests.data.shards.sharding import add_pictures, picture, records_of, rejection_of, shard_files, spell, write_rows
 
@@ -248,7 +248,7 @@ def test_typed_control_tokens_are_counted(folder):
 )
 def test_a_row_may_lack_its_answer_only_if_a_model_is_to_give_it(folder, row):
     sources = [Source(folder / "a.jsonl", iter(()))]
-    task = Task(0, 1, Row(row, 0, 1.0))
+    task = ShardJob(0, 1, Row(row, 0, 1.0))
     assert SampleMaker(sources)(task).error
     (sample,) = SampleMaker(sources, needs_answers=False)(task).samples
     assert json.loads(sample.members[0][2])["turns"] == [{"role": "user", "parts": ["Q"]}]

@@ -53,10 +53,11 @@ def read_conversation(row: Fields, media: RowMedia) -> list[Draft]:
     row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
     entries = _entries(row.take(*TURN_LISTS) if row.has(*TURN_LISTS) else row.take("texts"))
     turns = read_turns(entries, row, ContentReader(row, media))
-    # Beside a whole conversation these only repeat it. Beside an open end they are the turn that it lacks.
+    # Fields such as `question` only repeat a whole conversation. But if it lacks that turn, they would be lost.
     roles = [turn.role for turn in turns if turn.role != "system"]
-    missing = PROMPTS * (roles[:1] == ["assistant"]) + RESPONSES * (roles[-1:] == ["user"])
-    row.refuse(missing, "ambiguous row", "Move it into the list of turns, or remove it.")
+    question = PROMPTS if roles[:1] == ["assistant"] else ()
+    answer = RESPONSES if roles[-1:] == ["user"] else ()
+    row.refuse((*question, *answer), "ambiguous row", "Move it into the list of turns, or remove it.")
     draft = chat_draft(row, turns, media)
     if draft.kind == "document" and str(row.inner(entries[0], "turn 1").take("from")).strip().lower() == "gpt":
         raise _no_question()  # LLaVA has no form for documents, so the row has lost its question

@@ -49,7 +49,9 @@ def read_parallel_lists(row: Fields, _: RowMedia) -> list[Draft]:
         if image:
             pieces.append(image_ref(image, row))
         elif not is_empty(text):
-            pieces += ["\n\n"] * bool(pieces and isinstance(pieces[-1], str)) + [as_text(text, "an entry of `texts`")]
+            if pieces and isinstance(pieces[-1], str):
+                pieces.append("\n\n")
+            pieces.append(as_text(text, "an entry of `texts`"))
     return [_document(row, pieces, take_media(row))]
 
 
