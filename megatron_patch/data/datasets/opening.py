@@ -8,10 +8,9 @@ from fractions import Fraction
 from pathlib import Path
 
 from megatron_patch.data.datasets.base import Dataset, RepeatedBlend, Subset, WeightedBlend
-from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset
+from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset, resolve
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
 from megatron_patch.data.datasets.raw import find_tars
-from megatron_patch.data.datasets.storage import resolve
 from megatron_patch.data.datasets.tar_files import Stored, spaced_indices
 from megatron_patch.data.datasets.tars import (
     SWAP,
@@ -21,7 +20,7 @@ from megatron_patch.data.datasets.tars import (
     nothing_to_swap,
     swaps_red_blue,
 )
-from megatron_patch.data.shards.format import SPLITS, Part
+from megatron_patch.data.shards.format import SPLITS, SplitPart
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
@@ -139,7 +138,7 @@ def _open(
     return Subset(tars, indices)
 
 
-def _in_parts(whole: Dataset, listed: Sequence[Part], resampling: bool) -> Dataset:
+def _in_parts(whole: Dataset, listed: Sequence[SplitPart], resampling: bool) -> Dataset:
     parts: dict[str, Dataset] = {}
     start = 0
     for part in listed:

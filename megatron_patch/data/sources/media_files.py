@@ -12,8 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from megatron_patch.data.sources.draft import Location
-from megatron_patch.data.sources.media_fields import BASE64_IMAGE, IMAGE_SUFFIXES
+from megatron_patch.data.sources.draft import BASE64_IMAGE, IMAGE_SUFFIXES, Location
 from megatron_patch.data.sources.row import RowError, Source
 
 _URL = re.compile(r"[\w+.-]{2,20}(:[\w+.-]+)?://")
@@ -23,7 +22,7 @@ class MediaFinder:
     """Looks in one group of folders after another. Within a group, a path must mean one file."""
 
     def __init__(
-        self, source: Source, roots: Sequence[Path], among_others: bool, named: Callable[[], Iterable[Location]] = tuple
+        self, source: Source, roots: Sequence[Path], among_others: bool, named: Callable[[], Iterable[Location]]
     ) -> None:
         """`named` lists all the media of the source."""
         own = Path(os.path.abspath(source.path)).parent  # noqa: PTH100 (a link's folder, not its target's)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from megatron_patch.data.record import Box, Part, Point, Reference, Role, Slot, Turn
-from megatron_patch.data.sources.draft import Draft, ImageRef, VideoRef
-from megatron_patch.data.sources.media_fields import RowMedia, looks_like_media
+from megatron_patch.data.sources.draft import Draft, ImageRef, RowMedia, VideoRef, looks_like_media
 from megatron_patch.data.sources.row import RowError
 
 IMAGE, VIDEO = Slot("image"), Slot("video")
@@ -37,9 +36,9 @@ class RawTurn:
 
 
 def _slot(piece: Piece) -> Slot | None:
-    if isinstance(piece, str | Reference | Box | Point):
-        return None
-    return piece if isinstance(piece, Slot) else IMAGE if isinstance(piece, ImageRef) else VIDEO
+    if isinstance(piece, ImageRef | VideoRef):
+        return IMAGE if isinstance(piece, ImageRef) else VIDEO
+    return piece if isinstance(piece, Slot) else None
 
 
 def _mismatch(slot: Slot, markers: int, media: int, names: str = "") -> RowError:

@@ -35,6 +35,7 @@ _UNSUPPORTED = {
     ("audio", "Remove the field to train without the sound."): "audio audios audio_path audio_url speech",
 }
 _UNSUPPORTED_BY_NAME = {name: reason for reason, names in _UNSUPPORTED.items() for name in names.split()}
+_NORMALISED = {"real": False, "norm1": True}
 
 
 class RowError(Exception):
@@ -98,7 +99,9 @@ def is_empty(value: Any) -> bool:
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if is_empty(value) else [value]
+    if isinstance(value, list):
+        return value
+    return [] if is_empty(value) else [value]
 
 
 def as_text(value: Any, what: str) -> str:
@@ -157,11 +160,14 @@ class Fields:
         values = list(found.values())
         if any(as_list(value) != as_list(values[0]) for value in values[1:]):
             raise RowError("ambiguous row", f"`{'` and `'.join(found)}` differ. Keep one.")
-        return values[0] if values else "" if self._blank.intersection(synonyms) else None
+        if values:
+            return values[0]
+        return "" if self._blank.intersection(synonyms) else None
 
     def take_first(self, *names: str) -> Any:
         """The value of the first of these fields that has one. The others stay."""
-        return self.take(*next(([name] for name in names if name in self.left), names))
+        filled = [name for name in names if name in self.left]
+        return self.take(filled[0]) if filled else self.take(*names)
 
     def refuse(self, names: Iterable[str], cause: str, remedy: str) -> None:
         for name in names:
@@ -205,3 +211,29 @@ def unpickle(content: bytes, max_values: int = MAX_ROW_VALUES) -> Any:
         if count > 2 * max_values or (operation.name.endswith("PUT") and int(argument or 0) > max_values):
             raise row_too_large()
     return _NoClasses(io.BytesIO(content)).load()
+
+
+def as_coordinates(value: Any, what: str, counts: tuple[int, ...] = ()) -> tuple[float, ...]:
+    """Finite numbers: as many as one of `counts`, or without those, any number of pairs."""
+    try:
+        numbers = tuple(map(float, value)) if isinstance(value, list) else (math.nan,)
+    except (TypeError, ValueError, OverflowError):
+        numbers = (math.nan,)
+    if not all(map(math.isfinite, numbers)) or (len(numbers) not in counts if counts else len(numbers) % 2):
+        wanted = " or ".join(map(str, counts)) or "pairs of"
+        raise RowError("bad coordinates", f"{what} is {show(value)}. Give a flat list of {wanted} numbers.")
+    return numbers
+
+
+def take_normalised(holder: Fields) -> bool:
+    name = holder.take("bbox_type") or "real"
+    normalised = _NORMALISED.get(str(name).strip().lower())
+    if normalised is None:
+        raise RowError("bad coordinates", f"`bbox_type` is {show(name)}. Use real for pixels, or norm1 for 0 to 1.")
+    return normalised
+
+
+def take_size(row: Fields) -> tuple[int, int] | None:
+    if not (row.has("width") and row.has("height")):
+        return None
+    return round(as_number(row.take("width"), "`width`")), round(as_number(row.take("height"), "`height`"))

@@ -3,8 +3,7 @@
 from typing import Any
 
 from megatron_patch.data.sources.dialects.content import ContentReader
-from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.media_fields import RowMedia, image_ref, take_media
+from megatron_patch.data.sources.draft import Draft, RowMedia, image_ref, take_media
 from megatron_patch.data.sources.placement import Piece, RawTurn, place_media
 from megatron_patch.data.sources.row import PROMPTS, RESPONSES, Fields, RowError, as_list, as_text, is_empty, show
 
@@ -50,7 +49,9 @@ def read_parallel_lists(row: Fields, _: RowMedia) -> list[Draft]:
         if image:
             pieces.append(image_ref(image, row))
         elif not is_empty(text):
-            pieces += ["\n\n"] * bool(pieces and isinstance(pieces[-1], str)) + [as_text(text, "an entry of `texts`")]
+            if pieces and isinstance(pieces[-1], str):
+                pieces.append("\n\n")
+            pieces.append(as_text(text, "an entry of `texts`"))
     return [_document(row, pieces, take_media(row))]
 
 
