@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from megatron_patch.config.schema import Config
-from megatron_patch.models.common.sequence import rank_share
-from megatron_patch.models.common.tower import Frames
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.search.encoder import Question, SearchTaskEncoder, check_fit
@@ -54,7 +52,7 @@ class SearchTask(ChatTask):
 
     def forward(self, model: Any, micro_batch: MicroBatch, groups: Groups) -> Tensor | Losses:
         description: SearchDescription = micro_batch.description
-        media = [Frames(patches, description.grids[name]) for name, patches in micro_batch.pixels.items()]
+        share, media = self.model_inputs(micro_batch, groups)
 
         def finish(token_losses: Tensor, hidden: Tensor, features: Tensor) -> Losses:
             locator, questions = model.module.locator, description.questions
@@ -68,4 +66,4 @@ class SearchTask(ChatTask):
             terms = {name: getattr(self.keys, f"{name}_weight") * total for name, total in sums.items()}
             return Losses(token_losses, terms, {} if torch.is_grad_enabled() else measure(predictions, targets))
 
-        return model(rank_share(description.run, groups), media, finish, carry_features=not self.shape.encoder_config)
+        return model(share, media, finish, carry_features=not self.shape.encoder_config)

@@ -50,7 +50,7 @@ class Task(Protocol):
         """This rank's batches of each validation set. They can be iterated again."""
 
     def micro_batch(self, batch: Any | None) -> MicroBatch:
-        """For None, one that adds nothing to the loss and only keeps a pipeline in step."""
+        """For None, one that adds nothing to the loss and only keeps ranks in step. It should be as small as can be."""
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         """One stage, with its values still to be loaded. `chunk` counts this rank's virtual stages."""

@@ -25,6 +25,7 @@ from megatron_patch.training.start import Start
 
 SAMPLED_ROWS = 64
 GIB = 2**30
+MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
 
 
 def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[[ModelSource, Config], Task]) -> str:
@@ -58,8 +59,7 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
         describe_tuning(source, tuning),
         "",
         f"Each rank's estimated memory in GiB, for the largest micro-batch seen ({largest.tokens:,} tokens):",
-        f"{'ranks':>12} {'parameters':>14} {'weights':>8} {'gradients':>10} {'optimizer':>10} {'activations':>12} "
-        f"{'total':>7}",
+        f"{'ranks':>12} {'parameters':>14} " + " ".join(f"{name:>11}" for name in (*MEMORY_KINDS, "total")),
     ]
     stages = range(layout.pipeline)
     lines += [_rank_line(source, tuning, layout, rank, largest, count) for rank in stages]
@@ -95,7 +95,7 @@ def _is_sharded(rule: Rule, layout: Layout) -> bool:
 def _rank_bytes(
     source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch, count: int, scale: float = 1
 ) -> list[float]:
-    """Weights, gradients, optimizer state and activations, with `count` micro-batches of `scale` times `largest`."""
+    """Of each of the `MEMORY_KINDS`, with `count` micro-batches of `scale` times `largest`."""
     held = rank_parameters(source, layout, rank, tuning)
     trained = sum(entries for key, entries in held.items() if key in tuning.rates)
     width = 2 if layout.precision == "bf16" else 4
@@ -116,9 +116,7 @@ def _rank_line(source: ModelSource, tuning: Tuning, layout: Layout, rank: int, l
     sizes = _rank_bytes(source, tuning, layout, rank, largest, count)
     size = layout.ranks // layout.pipeline
     ranks = f"{rank * size}-{(rank + 1) * size - 1}" if size > 1 else str(rank)
-    columns = (
-        f"{value / GIB:>{room}.2f}" for value, room in zip([*sizes, sum(sizes)], (8, 10, 10, 12, 7), strict=True)
-    )
+    columns = (f"{value / GIB:>11.2f}" for value in (*sizes, sum(sizes)))
     return f"{ranks:>12} {sum(held.values()):>14,} {' '.join(columns)}"
 
 

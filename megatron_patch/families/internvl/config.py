@@ -12,7 +12,7 @@ from megatron_patch.checkpoint.processors import Keys
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.tiling import MERGE
 from megatron_patch.files import read_json
-from megatron_patch.models.common.architecture import Architecture, TowerShape
+from megatron_patch.models.common.architecture import Architecture, ViTShape
 from megatron_patch.models.decoders import decoder_for, llama_keys, refuse
 
 ORIGINAL, NATIVE = "internvl_chat", "internvl"
@@ -150,23 +150,11 @@ def _picked(section: Keys, keys: tuple[str, ...]) -> Keys:
 NORMS: dict[str, Any] = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class InternViTShape(TowerShape):
-    side: int  #: of a tile, in patches
-    used_layers: int  #: the blocks up to the select layer. Later ones are stored, but never run.
-
-    @property
-    def projector_hidden(self) -> int:
-        return self.out_hidden
-
+class InternViTShape(ViTShape):
     @property
     def projector(self) -> "InternViTShape":
         """Its norm is the same for both kinds of tower."""
         return replace(self, norm="LayerNorm", norm_eps=1e-5, qk_norm=None)
-
-    def frame_flops(self, height: int, width: int) -> float:
-        unused = replace(self, layers=self.layers - self.used_layers)
-        return super().frame_flops(height, width) - unused.forward_flops(height * width, (height * width) ** 2)
 
 
 @dataclass(frozen=True)
@@ -232,24 +220,15 @@ def _read_tower(config: Any) -> InternViTShape:
     )
     if size % (patch * MERGE):
         raise UserError(f"config.json gives the tower image_size={size}, which is no multiple of {patch * MERGE}.")
-    return InternViTShape(
-        layers=vision.num_hidden_layers,
-        hidden=vision.hidden_size,
-        heads=vision.num_attention_heads,
-        kv_heads=vision.num_attention_heads,
-        head_dim=vision.hidden_size // vision.num_attention_heads,
-        ffn=vision.intermediate_size,
-        gated=False,
-        activation=vision.hidden_act,
+    return InternViTShape.from_config(
+        vision,
+        class_token=True,
+        batch_axis=True,
         norm=NORMS[vision.norm_type],
-        norm_eps=vision.layer_norm_eps,
         qkv_bias=vision.attention_bias,
-        bias=True,
         qk_norm="channels" if vision.use_qk_norm else None,
         shardable=not vision.use_qk_norm,
-        channels=vision.num_channels,
         patch=patch,
-        temporal_patch=1,
         merge=MERGE,
         out_hidden=config.text_config.hidden_size,
         side=size // patch,

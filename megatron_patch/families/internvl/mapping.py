@@ -5,9 +5,16 @@ from dataclasses import dataclass
 
 from megatron_patch.checkpoint.mapping import Rule, rename
 from megatron_patch.families.internvl.config import InternViTShape, InternVLArchitecture
-from megatron_patch.models.common.mapping import LayerNames, Mapping, merger_rules, prefixed, stack_rules
+from megatron_patch.models.common.mapping import (
+    LayerNames,
+    Mapping,
+    ViTNames,
+    merger_rules,
+    prefixed,
+    unused_blocks,
+    vit_rules,
+)
 from megatron_patch.models.decoders import decoder_for
-from megatron_patch.models.tuning.selection import UNUSED
 
 LANGUAGE = "language_model."
 POSITIONS_KEY = "tower.positions"
@@ -21,31 +28,22 @@ PREFIXES = {
 
 
 @dataclass(frozen=True)
-class TowerNames:
-    """Within a vision encoder on its own."""
-
-    class_token: str
-    positions: str
-    patches: str
-    blocks: str
-    layer: LayerNames
-    scales: tuple[str, str]
+class TowerNames(ViTNames):
+    scales: tuple[str, str] = ("ls1", "ls2")
 
 
 ORIGINAL_TOWER = TowerNames(
-    "embeddings.class_embedding",
-    "embeddings.position_embedding",
-    "embeddings.patch_embedding",
-    "encoder.layers",
-    LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.fc1",), "mlp.fc2", ("attn.q_norm", "attn.k_norm")),
-    ("ls1", "ls2"),
+    positions="embeddings.position_embedding",
+    layer=LayerNames(
+        "norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.fc1",), "mlp.fc2", ("attn.q_norm", "attn.k_norm")
+    ),
 )
 NATIVE_TOWER = TowerNames(
-    "embeddings.cls_token",
-    "embeddings.position_embeddings",
-    "embeddings.patch_embeddings.projection",
-    "encoder.layer",
-    LayerNames(
+    class_token="embeddings.cls_token",
+    positions="embeddings.position_embeddings",
+    patches="embeddings.patch_embeddings.projection",
+    blocks="encoder.layer",
+    layer=LayerNames(
         input_norm="layernorm_before",
         qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
         attention_output="attention.projection_layer",
@@ -54,7 +52,7 @@ NATIVE_TOWER = TowerNames(
         mlp_output="mlp.fc2",
         qk_norms=("attention.q_norm", "attention.k_norm"),
     ),
-    ("lambda_1", "lambda_2"),
+    scales=("lambda_1", "lambda_2"),
 )
 ORIGINAL_PROJECTOR = ("mlp1", ("0", "1", "3"))
 NATIVE_PROJECTOR = ("multi_modal_projector", ("layer_norm", "linear_1", "linear_2"))
@@ -74,17 +72,12 @@ def build_mapping(architecture: InternVLArchitecture) -> Mapping:
         head=LANGUAGE + decoder.head,
         usual_name=str if original else _stored_name,
         live_name=str if original else _live_name,
-        parts={f"tower.blocks.layers.{layer}.": UNUSED for layer in range(tower.used_layers, tower.layers)},
+        parts=unused_blocks(tower),
     )
 
 
 def tower_rules(tower: InternViTShape, names: TowerNames) -> Iterator[Rule]:
-    kernel = (tower.hidden, tower.channels, tower.patch, tower.patch)
-    yield rename("tower.class_token", names.class_token, (1, 1, tower.hidden))
-    yield rename(POSITIONS_KEY, names.positions, (1, 1 + tower.side**2, tower.hidden))
-    yield rename("tower.patch_embedding.weight", f"{names.patches}.weight", kernel)
-    yield rename("tower.patch_embedding.bias", f"{names.patches}.bias", (tower.hidden,))
-    yield from stack_rules("tower.blocks", names.blocks, tower, names.layer)
+    yield from vit_rules(tower, names)
     for layer in range(tower.layers):
         for ours, theirs in zip(("self_attn_bda", "mlp_bda"), names.scales, strict=True):
             key = f"tower.blocks.layers.{layer}.{ours}.scale"

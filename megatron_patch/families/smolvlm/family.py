@@ -1,14 +1,14 @@
 """SmolVLM's sizes and tensors. It is released under the names that it has in memory."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_patch.checkpoint.mapping import rename
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
-from megatron_patch.models.common.architecture import Architecture, TowerShape
-from megatron_patch.models.common.mapping import LayerNames, Mapping, norm_rules, stack_rules
+from megatron_patch.models.common.architecture import Architecture, ViTShape
+from megatron_patch.models.common.mapping import Mapping, ViTNames, prefixed, vit_rules
 from megatron_patch.models.decoders import LLAMA, refuse
 from megatron_patch.models.family import Family
 
@@ -18,10 +18,7 @@ if TYPE_CHECKING:
     from megatron_patch.runtime.groups import Groups
 
 
-@dataclass(frozen=True, kw_only=True)
-class SiglipShape(TowerShape):
-    side: int  #: of a tile, in patches
-
+class SiglipShape(ViTShape):
     @property
     def projector_weights(self) -> int:
         return self.merged_hidden * self.out_hidden
@@ -30,14 +27,6 @@ class SiglipShape(TowerShape):
 VISION, TEXT = "model.vision_model", "model.text_model"
 EMBEDDING = f"{TEXT}.embed_tokens.weight"
 CONNECTOR = "model.connector.modality_projection.proj.weight"
-TOWER_LAYER = LayerNames(
-    input_norm="layer_norm1",
-    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    attention_output="self_attn.out_proj",
-    mlp_norm="layer_norm2",
-    mlp_input=("mlp.fc1",),
-    mlp_output="mlp.fc2",
-)
 
 
 class SmolVLM(Family):
@@ -52,39 +41,17 @@ class SmolVLM(Family):
         )
         side = vision.image_size // vision.patch_size
         refuse({f"scale_factor={config.scale_factor} for tiles of {side} patches a side": side % config.scale_factor})
-        tower = SiglipShape(
-            layers=vision.num_hidden_layers,
-            hidden=vision.hidden_size,
-            heads=vision.num_attention_heads,
-            kv_heads=vision.num_attention_heads,
-            head_dim=vision.hidden_size // vision.num_attention_heads,
-            ffn=vision.intermediate_size,
-            gated=False,
-            activation=vision.hidden_act,
-            norm="LayerNorm",
-            norm_eps=vision.layer_norm_eps,
-            qkv_bias=True,
-            bias=True,
-            channels=vision.num_channels,
-            patch=vision.patch_size,
-            temporal_patch=1,
-            merge=config.scale_factor,
-            out_hidden=text.hidden_size,
-            side=side,
+        tower = SiglipShape.from_config(
+            vision, side=side, merge=config.scale_factor, out_hidden=text.hidden_size, final_norm=True
         )
         return Architecture(LLAMA.read_shape(text, tied=config.tie_word_embeddings), tower)
 
     def build_mapping(self, architecture: Architecture) -> Mapping:
-        tower, embeddings = architecture.tower, f"{VISION}.embeddings"
+        tower = architecture.tower
         assert isinstance(tower, SiglipShape)
-        kernel = (tower.hidden, tower.channels, tower.patch, tower.patch)
         language = replace(LLAMA, embedding=EMBEDDING, layers=f"{TEXT}.layers", norm=f"{TEXT}.norm")
         rules = [
-            rename("tower.patch_embedding.weight", f"{embeddings}.patch_embedding.weight", kernel),
-            rename("tower.patch_embedding.bias", f"{embeddings}.patch_embedding.bias", (tower.hidden,)),
-            rename("tower.positions", f"{embeddings}.position_embedding.weight", (tower.side**2, tower.hidden)),
-            *stack_rules("tower.blocks", f"{VISION}.encoder.layers", tower, TOWER_LAYER),
-            *norm_rules("tower.blocks.final_layernorm", f"{VISION}.post_layernorm", tower),
+            *prefixed(vit_rules(tower, ViTNames()), f"{VISION}."),
             rename("tower.projector.linear.weight", CONNECTOR, (tower.out_hidden, tower.merged_hidden)),
             *language.rules(architecture.decoder),
         ]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, Self
 
 from megatron_patch.models.common.layers import LayerKind
 
@@ -133,6 +133,54 @@ class TowerShape(StackShape):
         merger = patches / self.merge**2 * self.projector_weights
         pairs = full_share * patches**2 + (1 - full_share) * windowed
         return self.forward_flops(patches, pairs) + 2 * (embedding + merger)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViTShape(TowerShape):
+    """A plain vision transformer, on square tiles of one size and with a learned position for each patch."""
+
+    side: int  #: of a tile, in patches
+    used_layers: int  #: the blocks up to the selected layer. Later ones are stored, but never run.
+    class_token: bool = False  #: it is never among the features
+    patch_bias: bool = True
+    final_norm: bool = False
+    batch_axis: bool = False  #: the class token is stored as [1, 1, hidden], and the positions as [1, rows, hidden]
+
+    @classmethod
+    def from_config(cls, vision: Any, **own: Any) -> Self:
+        """From the keys that transformers' CLIP and SigLIP have. `own` has the other fields, and outranks the keys."""
+        sizes = {
+            "layers": vision.num_hidden_layers,
+            "used_layers": vision.num_hidden_layers,
+            "hidden": vision.hidden_size,
+            "heads": vision.num_attention_heads,
+            "kv_heads": vision.num_attention_heads,
+            "head_dim": vision.hidden_size // vision.num_attention_heads,
+            "ffn": vision.intermediate_size,
+            "activation": vision.hidden_act,
+            "norm_eps": vision.layer_norm_eps,
+            "channels": vision.num_channels,
+            "patch": vision.patch_size,
+        }
+        usual = {"gated": False, "norm": "LayerNorm", "qkv_bias": True, "bias": True, "temporal_patch": 1, "merge": 1}
+        fields: dict[str, Any] = {**sizes, **usual, **own}
+        return cls(**fields)
+
+    @property
+    def stored_class_token(self) -> tuple[int, ...]:
+        return (1, 1, self.hidden) if self.batch_axis else (self.hidden,)
+
+    @property
+    def stored_positions(self) -> tuple[int, ...]:
+        rows = self.side**2 + self.class_token
+        return (1, rows, self.hidden) if self.batch_axis else (rows, self.hidden)
+
+    @property
+    def projector_hidden(self) -> int:
+        return self.out_hidden
+
+    def forward_flops(self, tokens: int, attended_pairs: float) -> float:
+        return super().forward_flops(tokens, attended_pairs) * self.used_layers / self.layers
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import torch
 from megatron_patch.checkpoint.mapping import Rule, rename
 
 if TYPE_CHECKING:
-    from megatron_patch.models.common.architecture import StackShape, TowerShape
+    from megatron_patch.models.common.architecture import StackShape, TowerShape, ViTShape
 
 HEAD = "lm_head.weight"
+UNUSED = "unused"  #: the part for tensors that are stored but never run, and so never train
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,47 @@ class LayerNames:
     mlp_output: str
     qk_norms: tuple[str, ...] = ()  #: for a stack that has them
     grouped_qkv: bool = False  #: the one QKV module already has Megatron's order
+
+
+CLIP_LAYER = LayerNames(
+    input_norm="layer_norm1",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    attention_output="self_attn.out_proj",
+    mlp_norm="layer_norm2",
+    mlp_input=("mlp.fc1",),
+    mlp_output="mlp.fc2",
+)
+
+
+@dataclass(frozen=True)
+class ViTNames:
+    """Within a vision encoder on its own. The defaults are those of CLIP and SigLIP."""
+
+    class_token: str = "embeddings.class_embedding"
+    positions: str = "embeddings.position_embedding.weight"
+    patches: str = "embeddings.patch_embedding"
+    blocks: str = "encoder.layers"
+    layer: LayerNames = CLIP_LAYER
+    final_norm: str = "post_layernorm"
+
+
+def vit_rules(shape: ViTShape, names: ViTNames) -> Iterator[Rule]:
+    """All of a `ViT` but its projector."""
+    if shape.class_token:
+        yield rename("tower.class_token", names.class_token, shape.stored_class_token)
+    yield rename("tower.positions", names.positions, shape.stored_positions)
+    kernel = (shape.hidden, shape.channels, shape.patch, shape.patch)
+    yield rename("tower.patch_embedding.weight", f"{names.patches}.weight", kernel)
+    if shape.patch_bias:
+        yield rename("tower.patch_embedding.bias", f"{names.patches}.bias", (shape.hidden,))
+    yield from stack_rules("tower.blocks", names.blocks, shape, names.layer)
+    if shape.final_norm:
+        yield from norm_rules("tower.blocks.final_layernorm", names.final_norm, shape)
+
+
+def unused_blocks(shape: ViTShape) -> dict[str, str]:
+    """For `Mapping.parts`."""
+    return {f"tower.blocks.layers.{layer}.": UNUSED for layer in range(shape.used_layers, shape.layers)}
 
 
 def stack_rules(key: str, name: str, shape: StackShape, names: LayerNames) -> Iterator[Rule]:

@@ -17,8 +17,9 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from megatron_patch.models.common.architecture import TowerShape
-from megatron_patch.models.common.attention import AttentionPlan, to_device
+from megatron_patch.checkpoint.mapping import as_rows
+from megatron_patch.models.common.architecture import TowerShape, ViTShape
+from megatron_patch.models.common.attention import AttentionPlan, Segments, to_device
 from megatron_patch.models.common.stack import Backend, stack_config, stack_spec
 from megatron_patch.runtime.groups import Groups
 
@@ -64,11 +65,6 @@ class Tower(MegatronModule, ABC):
         """What `transform` expects as `self.blocks`."""
         spec = stack_spec(self.shape, self.groups.layout, final_norm=final_norm, layer_class=layer_class)
         return TransformerBlock(self.config, spec, pg_collection=self.pg_collection)
-
-    def by_square(self, table: Tensor, side: int) -> Tensor:
-        """[side * side, hidden], row by row -> in the order in which patches arrive"""
-        merge = self.shape.merge
-        return table.view(side // merge, merge, side // merge, merge, -1).transpose(1, 2).flatten(0, 3)
 
     def padding(self, rows: int) -> list[int]:
         """The segment, if any, that `transform` appends to this many rows so that they divide over the ranks."""
@@ -203,3 +199,61 @@ class Merger(MegatronModule):
         """[patches, hidden], square by square -> [tokens, out_hidden]"""
         output, bias = self.mlp(self.norm(patches.reshape(-1, self.norm_width)).view(-1, 1, self.width))
         return output[:, 0] + bias
+
+
+@dataclass(kw_only=True)
+class ViTPlan(AttentionPlan):
+    used_layers: int
+
+
+class ViTLayer(TransformerLayer):
+    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Any]:
+        if self.layer_number > options["packed_seq_params"].used_layers:
+            return hidden_states, None
+        return super().forward(hidden_states, *arguments, **options)
+
+
+class ViT(Tower):
+    """A subclass adds `projector`, which takes [tokens, merged_hidden].
+
+    Patches arrive square by square, and attention does not mind their order. So with the position table in that order
+    too, a pixel shuffle is a mere view.
+    """
+
+    shape: ViTShape
+    layer_class = ViTLayer
+
+    def __init__(self, shape: ViTShape, groups: Groups, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__(shape, groups)
+        dtype = self.config.params_dtype
+        self.smallest_grid = (shape.side, shape.side)
+        if shape.class_token:
+            self.class_token = torch.nn.Parameter(torch.empty(as_rows(shape.stored_class_token), dtype=dtype))
+        self.positions = torch.nn.Parameter(torch.empty(as_rows(shape.stored_positions), dtype=dtype))
+        self.patch_embedding = PatchEmbedding(shape, mean, std, dtype, shape.patch_bias)
+        self.blocks = self.build_blocks(shape.final_norm, self.layer_class)
+
+    def encode(self, media: list[Frames]) -> Tensor:
+        return self.projector(self.features(media).reshape(-1, self.shape.merged_hidden))
+
+    def features(self, media: list[Frames]) -> Tensor:
+        """[tiles, patches, hidden], after the selected layer"""
+        hidden = self.embed(media)
+        (output,) = self.transform(hidden.flatten(0, 1), self.plan(*hidden.shape[:2]))
+        return output.view_as(hidden)[:, int(self.shape.class_token) :]
+
+    def embed(self, media: list[Frames]) -> Tensor:
+        """[tiles, any class token and then the patches, hidden]"""
+        shape = self.shape
+        width, merge, squares = shape.hidden, shape.merge, shape.side // shape.merge
+        patches = torch.cat([self.patch_embedding(frames.patches) for frames in media if frames.grids])
+        first, by_row = self.positions.view(-1, width).split([int(shape.class_token), shape.side**2])
+        by_square = by_row.view(squares, merge, squares, merge, width).transpose(1, 2).flatten(0, 3)
+        tiles = patches.view(-1, shape.side**2, width) + by_square
+        if not shape.class_token:
+            return tiles
+        return torch.cat([(self.class_token + first).expand(len(tiles), 1, width), tiles], dim=1)
+
+    def plan(self, tiles: int, rows_each: int) -> ViTPlan:
+        segments = Segments([rows_each] * tiles + self.padding(tiles * rows_each), self.groups.device)
+        return ViTPlan(segments=segments, causal=False, used_layers=self.shape.used_layers)

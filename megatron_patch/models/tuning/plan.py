@@ -9,18 +9,10 @@ from functools import partial
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.config.schema import Config, ModelConfig, OptimizerConfig
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.mapping import Mapping
+from megatron_patch.models.common.mapping import UNUSED, Mapping
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.rows import row_rules
-from megatron_patch.models.tuning.selection import (
-    EMBEDDING_KEY,
-    PARTS,
-    UNUSED,
-    part_of,
-    select,
-    select_all,
-    tower_block,
-)
+from megatron_patch.models.tuning.selection import EMBEDDING_KEY, PARTS, part_of, select, select_all, tower_block
 
 
 @dataclass(frozen=True)
@@ -133,9 +125,8 @@ def describe_tuning(source: ModelSource, tuning: Tuning) -> str:
         tied = rule.key == EMBEDDING_KEY and source.architecture.decoder.tied
         lines["embeddings, head" if tied else part_of(rule.key, source.mapping)].append(rule)
     for rule, host in tuning.added.values():
-        lines[f"{part_of(host.key, source.mapping)} LoRA" if rule.key.startswith("lora.") else "new tokens"].append(
-            rule
-        )
+        part = f"{part_of(host.key, source.mapping)} LoRA" if rule.key.startswith("lora.") else "new tokens"
+        lines[part].append(rule)
     table = [f"{'part':<18} {'parameters':>15} {'trained':>15}  rate"]
     for part, rules in lines.items():
         trained = [rule for rule in rules if rule.key in tuning.rates]

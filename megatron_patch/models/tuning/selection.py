@@ -17,7 +17,6 @@ PARTS = {
     "output_layer.": "head",
 }
 EMBEDDING_KEY = "embedding.word_embeddings.weight"
-UNUSED = "unused"  #: the part for tensors that are stored but never run, and so never train
 
 
 def part_of(key: str, mapping: Mapping) -> str:

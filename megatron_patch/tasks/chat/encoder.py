@@ -26,7 +26,7 @@ from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.describing import locate_start
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import context_length
-from megatron_patch.tasks.chat.energon_hooks import EnergonHooks
+from megatron_patch.tasks.chat.energon import EnergonHooks
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, FlatBatch, TokenizedSample
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer
 
@@ -34,10 +34,10 @@ from megatron_patch.tasks.chat.tokenization import RecordTokenizer
 class ChatTaskEncoder(EnergonHooks):
     def __init__(self, inputs: ChatInputs, seq_length: int, augment: bool = True) -> None:
         """Without `augment`, no picture is degraded and no frame is chosen at random."""
-        super().__init__()
+        super().__init__(augment)
         self._inputs = inputs
         self._seq_length = seq_length
-        self._records = RecordTokenizer(inputs, seq_length, augment)
+        self._records = RecordTokenizer(inputs, seq_length)
         pad_id = inputs.tokenizer.pad_token_id
         self._pad_id = inputs.end_of_document_id if pad_id in (None, *inputs.placeholder_ids.values()) else pad_id
 
@@ -54,7 +54,7 @@ class ChatTaskEncoder(EnergonHooks):
         return encoder
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
-        return self._records.tokenize(key, record, rng)
+        return self._records.tokenize(key, record, rng, self._augment)
 
     def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
         return self._records.prompt(key, record, reserve)
@@ -134,9 +134,6 @@ class ChatTaskEncoder(EnergonHooks):
         feature_rows = np.full(len(row.text), -1)
         feature_rows[places[np.argsort(in_video, kind="stable")]] = np.arange(len(places))
         return feature_rows
-
-    def _stop_augmenting(self) -> None:
-        self._records = RecordTokenizer(self._inputs, self._seq_length, augment=False)
 
     def _patches(self, visuals: list[tuple[Visual, list[torch.Tensor]]], width: int) -> torch.Tensor:
         """Cut only now, so that they are written straight to where the trainer reads them."""

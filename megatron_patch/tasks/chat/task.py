@@ -79,10 +79,17 @@ class ChatTask(Task):
         return family.build_stage(self.source.architecture, groups, chunk, self.inputs, self.config)
 
     def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor | Losses:
-        return model(*self.model_inputs(micro_batch, groups))
+        share, media = self.model_inputs(micro_batch, groups)
+        return model(share, media, lambda losses, *_: self.loss(losses, share), carry_features=False)
+
+    def loss(self, losses: torch.Tensor, share: RankShare) -> torch.Tensor | Losses:
+        """For a subclass to change. It gets the weighted cross-entropy of each label on this rank of the last stage.
+
+        The result has one entry for each of them too. `share` has their `label_samples` and `label_weights`.
+        """
+        return losses
 
     def model_inputs(self, micro_batch: MicroBatch, groups: Groups) -> tuple[RankShare, list[Frames]]:
-        """The share tells the sample and the weight of each label whose loss the model returns on this rank."""
         description: Description = micro_batch.description
         media = [Frames(patches, description.grids[name]) for name, patches in micro_batch.pixels.items()]
         return rank_share(description.run, groups), media

@@ -74,21 +74,20 @@ _COUNTED_BEYOND = 2**15
 
 
 class RecordTokenizer:
-    def __init__(self, inputs: ChatInputs, seq_length: int, augment: bool = True) -> None:
+    def __init__(self, inputs: ChatInputs, seq_length: int) -> None:
         self._inputs = inputs
         self._seq_length = seq_length
-        self._augment = augment
         self._text = TextTokenizer(inputs)
         self._template = ChatTemplate(inputs, self._text.control_tokens)
         self._placeholders = Placeholders(inputs, self._text.control_tokens)
         self._documents = DocumentTokenizer(inputs, self._text, self._placeholders)
 
-    def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
+    def tokenize(self, key: str, record: Record, rng: random.Random, augment: bool) -> list[TokenizedSample]:
         """One sample, or several for a long document. Raises Skip, MediaError, or UserError if the template fails."""
         entries = _media_in_order(record)
         drawn = record.kind == "vqa" or (record.kind == "document" and record.answers)
         turns = (*record.turns, _draw_answer(record, rng)) if drawn else record.turns
-        plans = partial(self._inputs.media_plans, settings=record.settings, rng=rng if self._augment else None)
+        plans = partial(self._inputs.media_plans, settings=record.settings, rng=rng if augment else None)
         if record.kind == "document":
             return self._documents.rows(key, turns, entries, plans, self._seq_length)
         return [self._conversation(key, replace(record, turns=turns), plans(entries), self._seq_length, prompt=False)]

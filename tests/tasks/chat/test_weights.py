@@ -22,12 +22,8 @@ def test_weights_and_a_loss_by_sample_equal_plain_torch(noisy_models, monkeypatc
             piece.weights = piece.ids % 5 / 2
         return add_pixels(piece, members)
 
-    def forward(task, model, micro_batch, groups):
-        share, media = task.model_inputs(micro_batch, groups)
-        return model(share, media) * (1 + share.label_samples)
-
     monkeypatch.setattr(encoder, "add_pixels", weighted)
-    monkeypatch.setattr(ChatTask, "forward", forward)
+    monkeypatch.setattr(ChatTask, "loss", lambda _, losses, share: losses * (1 + share.label_samples))
     samples = probe_samples(encoder, 5)
     micro_batches = [samples[:1], samples[1:2], samples[2:]]
     batches = [encoder.collate(rows) for rows in micro_batches]
