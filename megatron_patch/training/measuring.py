@@ -1,19 +1,23 @@
-"""What one step did, added up over the ranks."""
+"""What a step or an evaluation did, added up over the ranks. Each sample counts once in any layout."""
 
 import itertools
 import math
 import resource
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megatron_patch.data.loader import Step
-from megatron_patch.runtime.groups import Groups, from_all_ranks
+from megatron_patch.data.loader import BatchLoader, Step
+from megatron_patch.data.skips import check_skipped
+from megatron_patch.errors import UserError
+from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.base import MicroBatch
+from megatron_patch.training.engine import Engine
+from megatron_patch.training.feeding import prepare, share
 
 #: Dense bf16 TFLOP/s by the start of the device's name, the more specific first. `runtime.peak_tflops` gives others.
 PEAK_TFLOPS = {
@@ -47,25 +51,17 @@ class StepTotals:
 
 def add_up(loss: torch.Tensor, step: Step[MicroBatch], groups: Groups) -> StepTotals:
     """Only reading ranks have a `step` with anything in it."""
-    counts = [sum(getattr(each, name) for each in step.batches) for name in ("labelled", "tokens", "flops")]
-    counts += [step.samples, step.rows, step.shrunk, sum("videos" in each.pixels for each in step.batches)]
-    own = loss.new_tensor([*counts, len(step.skipped) + len(step.counts)])
-    totals = torch.cat([loss[None], own])
-    dist.all_reduce(totals)
-    summed_loss, labelled, tokens, flops, samples, rows, shrunk, videos, any_named = totals.tolist()
-    skipped, counted = (add_counts(named, groups) if any_named else {} for named in (step.skipped, step.counts))
-    return StepTotals(
-        summed_loss,
-        int(labelled),
-        int(tokens),
-        int(samples),
-        int(rows),
-        int(shrunk),
-        videos > 0,
-        flops,
-        skipped,
-        counted,
-    )
+    own = {name: sum(getattr(each, name) for each in step.batches) for name in ("labelled", "tokens", "flops")}
+    own |= {"samples": step.samples, "rows": step.rows, "shrunk": step.shrunk}
+    own["videos"] = sum("videos" in each.pixels for each in step.batches)
+    own["named"] = len(step.skipped) + len(step.counts)  # these take a second exchange, which most steps can do without
+    sums = torch.cat([loss[None], loss.new_tensor(list(own.values()))])
+    dist.all_reduce(sums)
+    total = dict(zip(("loss", *own), sums.tolist(), strict=True))
+    whole = {name: int(total[name]) for name in ("labelled", "tokens", "samples", "rows", "shrunk")}
+    skipped, counts = (add_counts(named, groups) if total["named"] else {} for named in (step.skipped, step.counts))
+    has_video = total["videos"] > 0
+    return StepTotals(total["loss"], **whole, has_video=has_video, flops=total["flops"], skipped=skipped, counts=counts)
 
 
 def add_counts(own: Mapping[str, int], groups: Groups) -> dict[str, int]:
@@ -108,3 +104,66 @@ def rank_peak_flops(device: str, precision: str, given_tflops: float | None) -> 
         name = torch.cuda.get_device_name()
         tflops = next((peak for start, peak in PEAK_TFLOPS.items() if name.startswith(start)), None)
     return tflops and tflops * 1e12
+
+
+ROUNDS_IN_FLIGHT = 4  #: micro-batches per pipeline stage that are run in one go
+
+
+class ValidationDataError(UserError):
+    """Every rank raises it at the same point, so that the run can still save."""
+
+
+def evaluate(engine: Engine, sets: Mapping[str, BatchLoader[Any]], max_skipped: float) -> dict[str, Any]:
+    """The metrics of an evaluation line; empty without a validation split. `sets` matter only on reading ranks."""
+    groups = engine.groups
+    names = on_first_rank(groups.replica, lambda: list(sets))
+    if not names:
+        return {}
+    totals = torch.zeros(len(names), 5, dtype=torch.float64, device=groups.device)  # as in `_summary`
+    ratios: dict[str, list[dict]] = {name: [] for name in names}
+    failures: list[str] = []
+    with engine.evaluating():
+        for name, total in zip(names, totals, strict=True):
+            batches = _until_failure(sets.get(name, ()), failures)
+            at_once = ROUNDS_IN_FLIGHT * groups.layout.pipeline
+            while True:
+                some = share(prepare(engine.task, itertools.islice(batches, at_once), groups.device), groups)
+                if not engine.most_micro_batches(len(some)):
+                    break
+                total[0] += engine.forward(some)
+                ratios[name].append(engine.ratios)
+                if groups.reads_data:
+                    total[1] += sum(each.labelled for each in some)
+                    total[2] += sum(each.samples for each in some)
+            if loader := sets.get(name):
+                total[3:] = total.new_tensor([loader.skipped.total(), loader.samples])
+    dist.all_reduce(totals)
+    skipped = add_counts(sum((loader.skipped for loader in sets.values()), Counter()), groups)
+    try:
+        check_skipped(skipped, int(totals[:, 4].sum()), max_skipped, "validation")
+    except UserError as error:
+        failures.append(str(error))
+    if failure := next(itertools.chain(*from_all_ranks(groups.everyone, failures)), None):
+        raise ValidationDataError(failure)
+    datasets = {name: _summary(engine, total, ratios[name]) for name, total in zip(names, totals, strict=True)}
+    return {**_summary(engine, totals.sum(dim=0), itertools.chain(*ratios.values())), "datasets": datasets}
+
+
+def _until_failure(batches: Iterable[Any], failures: list[str]) -> Iterator[Any]:
+    try:
+        yield from batches
+    except UserError as error:
+        failures.append(str(error))
+
+
+def _summary(engine: Engine, totals: torch.Tensor, own_ratios: Iterable[dict]) -> dict[str, Any]:
+    loss, labels, samples, skipped, _read = totals.tolist()
+    ratios = add_ratios(own_ratios, engine.groups)
+    terms = sum(ratios.get(f"loss_{name}") or 0.0 for name in engine.task.terms)
+    return {
+        "eval_loss": loss / labels + terms if labels and math.isfinite(loss) else None,
+        "eval_labelled_tokens": int(labels),
+        "eval_samples": int(samples),
+        "eval_skipped": int(skipped),
+        **{f"eval_{name}": value for name, value in ratios.items()},
+    }

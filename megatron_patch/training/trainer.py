@@ -20,9 +20,9 @@ from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training import measuring
 from megatron_patch.training.divergence import DivergenceWatch, first_not_finite
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.evaluation import ValidationDataError, evaluate
 from megatron_patch.training.feeding import Feed, share
 from megatron_patch.training.keys import sets_budgets
+from megatron_patch.training.measuring import ValidationDataError, evaluate
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.training.saving import Saver
 from megatron_patch.training.schedule import learning_rate, total_steps

@@ -47,7 +47,8 @@ class ChatTaskEncoder(EnergonHooks):
 
         Without `seq_length`, a row may be as long as the model's context.
         """
-        refuse_sampler_keys(keys)
+        if key := next((key for key in keys if key in _SAMPLER_KEYS), None):
+            raise UserError(f"{key} cannot take effect under Energon's loaders. {_SAMPLER_KEYS[key]}.")
         inputs, config = open_inputs(model, keys)
         encoder = cls(inputs, config.seq_length)
         encoder.swap_red_blue, encoder.max_skipped = config.swap_red_blue, config.max_skipped
@@ -62,12 +63,15 @@ class ChatTaskEncoder(EnergonHooks):
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end an answer. The first is the one that training puts there."""
-        return self._records.stop_ids()
+        inputs = self._inputs
+        ids = [self._records.template.end_of_turn_id()] if inputs.chat_template else []
+        ids += [inputs.end_of_document_id, inputs.tokenizer.eos_token_id]
+        return tuple(each for each in dict.fromkeys(ids) if each is not None)
 
     @property
     def generation_prompt(self) -> str:
         """What the template writes to ask for an answer. Empty without a template."""
-        return self._records.generation_prompt()
+        return self._records.template.generation_prompt if self._inputs.chat_template else ""
 
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
         target = np.full(piece.length, IGNORED)
@@ -182,12 +186,6 @@ _SAMPLER_KEYS = {
     "streams": "Remove it, since each worker is a stream",
     "resampling": "Give each dataset a weight in a metadataset",
 }
-
-
-def refuse_sampler_keys(keys: Mapping[str, Any]) -> None:
-    for key in keys:
-        if key in _SAMPLER_KEYS:
-            raise UserError(f"{key} cannot take effect under Energon's loaders. {_SAMPLER_KEYS[key]}.")
 
 
 def open_inputs(model: str | Path, keys: Mapping[str, Any]) -> tuple[ChatInputs, DataConfig]:

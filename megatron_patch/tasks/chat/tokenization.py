@@ -78,7 +78,7 @@ class RecordTokenizer:
         self._inputs = inputs
         self._seq_length = seq_length
         self._text = TextTokenizer(inputs)
-        self._template = ChatTemplate(inputs, self._text.control_tokens)
+        self.template = ChatTemplate(inputs, self._text.control_tokens)
         self._placeholders = Placeholders(inputs, self._text.control_tokens)
         self._documents = DocumentTokenizer(inputs, self._text, self._placeholders)
 
@@ -108,15 +108,6 @@ class RecordTokenizer:
             piece = self._conversation(key, replace(record, turns=turns), plans(given), room, prompt=True)
         piece.labelled[:] = False
         return piece
-
-    def generation_prompt(self) -> str:
-        return self._template.generation_prompt if self._inputs.chat_template else ""
-
-    def stop_ids(self) -> tuple[int, ...]:
-        inputs = self._inputs
-        ids = [self._template.end_of_turn_id()] if inputs.chat_template else []
-        ids += [inputs.end_of_document_id, inputs.tokenizer.eos_token_id]
-        return tuple(each for each in dict.fromkeys(ids) if each is not None)
 
     def _conversation(
         self, key: str, record: Record, plans: Iterable[list[Visual]], room: int, prompt: bool
@@ -150,7 +141,7 @@ class RecordTokenizer:
         if not turns:
             raise Skip("bad_record", "it has no question")
         try:
-            segments, stripped = self._template.segments(turns, [block.segments for block in blocks], prompt)
+            segments, stripped = self.template.segments(turns, [block.segments for block in blocks], prompt)
         except UserError as error:
             raise UserError(
                 f"Cannot {'answer' if prompt else 'train on'} {describe(record)}: {error}. "
