@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_patch.errors import UserError
 from megatron_patch.registry import (
     Dialect,
+    register_callback,
     register_command,
     register_dialect,
     register_family,
@@ -15,7 +16,7 @@ from megatron_patch.registry import (
 from megatron_patch.version import __version__
 
 if TYPE_CHECKING:
-    from megatron_patch.api import open_loader
+    from megatron_patch.api import open_loader, train
     from megatron_patch.config.keys import Keys, key
     from megatron_patch.data.record import Payload
     from megatron_patch.models.attachment import Attachment
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
     from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
     from megatron_patch.tasks.chat.samples import ChatMLSample
     from megatron_patch.tasks.chat.task import ChatTask
+    from megatron_patch.training.callbacks import Callback, Run
 
 __all__ = [
     "Attachment",
+    "Callback",
     "ChatInputs",
     "ChatMLSample",
     "ChatTask",
@@ -38,21 +41,25 @@ __all__ = [
     "Keys",
     "Losses",
     "Payload",
+    "Run",
     "Task",
     "UserError",
     "__version__",
     "key",
     "load_captioner",
     "open_loader",
+    "register_callback",
     "register_command",
     "register_dialect",
     "register_family",
     "register_payload",
     "register_task",
+    "train",
 ]
 
 _HOMES = {
     "Attachment": "models.attachment",
+    "Callback": "training.callbacks",
     "ChatInputs": "models.inputs",
     "ChatMLSample": "tasks.chat.samples",
     "ChatTask": "tasks.chat.task",
@@ -61,10 +68,12 @@ _HOMES = {
     "Keys": "config.keys",
     "Losses": "tasks.base",
     "Payload": "data.record",
+    "Run": "training.callbacks",
     "Task": "tasks.base",
     "key": "config.keys",
     "load_captioner": "regions.captioning.loading",
     "open_loader": "api",
+    "train": "api",
 }
 
 

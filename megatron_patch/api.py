@@ -7,17 +7,19 @@ import functools
 import importlib.util
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_patch.checkpoint.runs import exported_step, read_metrics
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 from megatron_patch.registry import TASKS, resolved
 from megatron_patch.runtime.process import launcher_ranks, select_device
+from megatron_patch.training.callbacks import Callback, relayed
 from megatron_patch.training.request import read_request
 
 if TYPE_CHECKING:
@@ -57,19 +59,53 @@ def open_loader(
     return loader
 
 
-def train(arguments: Sequence[str], nproc: int | None = None) -> int:
+@dataclass(frozen=True)
+class Result:
+    """What `train` returns."""
+
+    dir: Path
+    export: Path | None  #: None if a signal or the time limit stopped the run
+    metrics: list[dict[str, Any]]  #: the lines of metrics.jsonl
+
+
+def train(
+    recipe: str | Path | None = None,
+    keys: Mapping[str, Any] | None = None,
+    *,
+    nproc: int | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """`megatron-patch train`, from Python. `recipe` may also be a run's folder, and `keys` maps dotted keys to values.
+
+    The ranks are processes of their own, but `callbacks` run in this one. Under torchrun, those of rank 0 run.
+    """
+    arguments = [] if recipe is None else [str(recipe)]
+    arguments += [f"{key}={_as_argument(value)}" for key, value in (keys or {}).items()]
+    run_dir = Path(read_request(arguments, nproc or launcher_ranks()).config.run.dir)
+    train_command(arguments, nproc, callbacks)
+    export = None if exported_step(run_dir) is None else run_dir / "hf"
+    return Result(run_dir, export, read_metrics(run_dir))
+
+
+def _as_argument(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        quoted = (str(item).replace('"', '""') for item in value)
+        return "[" + ",".join(f'"{item}"' for item in quoted) + "]"
+    return "null" if value is None else str(value)
+
+
+def train_command(arguments: Sequence[str], nproc: int | None = None, callbacks: Sequence[Callback] = ()) -> int:
     """`arguments` are the command's: an optional recipe or run folder, and keys. Returns its exit status."""
     request = read_request(arguments, nproc or launcher_ranks())
     from megatron_patch.runtime.launch import run_ranks
 
     launch = _plan_launch(request.config, nproc)
     _check_training(request.config, launch.ranks)
-    from megatron_patch.tasks.base import make_task
     from megatron_patch.training.run import run_training
 
     resolved(TASKS[request.config.train.task or "chat"].task)  # imported once, rather than in each forked rank
-
-    return run_ranks(launch, functools.partial(run_training, request, launch.device, make_task))
+    with relayed(callbacks) as relay:
+        return run_ranks(launch, functools.partial(run_training, request, launch.device, relay))
 
 
 def dry_run(arguments: Sequence[str], nproc: int | None = None) -> str:

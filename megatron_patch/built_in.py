@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from megatron_patch.families.internvl.keys import InternVLKeys, TileKeys
-from megatron_patch.registry import register_dialect, register_family, register_task
+from megatron_patch.registry import register_callback, register_dialect, register_family, register_task
 
 register_task(
     "chat",
@@ -28,3 +28,6 @@ import_module("megatron_patch.search.plugin")
 # The last is asked first.
 for name in ("text", "parallel_lists", "matched_sentences", "captions", "instruction", "vqa", "conversation"):
     register_dialect(name, f"megatron_patch.data.sources.dialects:{name.upper()}")
+
+register_callback("tensorboard", "megatron_patch.training.callbacks:TensorBoard")
+register_callback("wandb", "megatron_patch.training.callbacks:WeightsAndBiases")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from megatron_patch.models.attachment import Attachment
     from megatron_patch.models.family import Family
     from megatron_patch.tasks.base import Task
+    from megatron_patch.training.callbacks import Callback
 
 ENTRY_POINT_GROUP = "megatron_patch.plugins"
 INSTALL_IT = "If a plugin provides it, install that, or add --plugin FILE_OR_MODULE."
@@ -102,6 +103,7 @@ FAMILIES: Registry[FamilyEntry] = Registry("family")
 TASKS: Registry[TaskEntry] = Registry("task")
 DIALECTS: Registry[Dialect] = Registry("dialect")
 PAYLOADS: Registry["type[Payload]"] = Registry("kind of record")
+CALLBACKS: Registry["type[Callback]"] = Registry("callback")
 COMMANDS: Registry[Callable[..., None]] = Registry("command")
 
 #: What `load_plugins` has loaded, so that other processes can load the same.
@@ -150,6 +152,11 @@ def register_dialect(name: str, dialect: Dialect | str) -> None:
 def register_payload(kind: str, payload: "type[Payload] | str") -> None:
     """Records of this `kind` hold such a payload."""
     PAYLOADS.add(kind, payload)
+
+
+def register_callback(name: str, callback: "type[Callback] | str") -> None:
+    """Every run makes one, without arguments."""
+    CALLBACKS.add(name, callback)
 
 
 def register_command(name: str, command: Callable[..., None]) -> None:

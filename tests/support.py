@@ -120,7 +120,7 @@ def run_settings(model, data, run_dir, settings=""):
 
 
 def train(model, data, run_dir, settings="", nproc=None):
-    api.train(run_settings(model, data, run_dir, settings), nproc)
+    api.train_command(run_settings(model, data, run_dir, settings), nproc)
     return read_metrics(run_dir)
 
 

@@ -41,7 +41,7 @@ def kill_and_resume(folder: Path, kills: int, seed: int = 0, settings: tuple[str
     steps = STEPS_PER_KILL * kills + 6
     common = [f"model.path={model}", f"data.path={folder / 'shards'}", f"train.steps={steps}", *SETTINGS, *settings]
     unbroken, broken = folder / "unbroken", folder / "broken"
-    api.train([*common, f"run.dir={unbroken}"])
+    api.train_command([*common, f"run.dir={unbroken}"])
 
     rng, landed, inside_save = random.Random(seed), 0, 0
     for kill in range(kills):
@@ -59,7 +59,7 @@ def kill_and_resume(folder: Path, kills: int, seed: int = 0, settings: tuple[str
         time.sleep(0.2)  # the ranks die a moment after their launcher, and hold the lock until then
         landed += process.exitcode == -signal.SIGKILL
         inside_save += _is_saving(broken)
-    api.train([*common, f"run.dir={broken}"])
+    api.train_command([*common, f"run.dir={broken}"])
     return {
         "kills": landed,
         "inside_a_save": inside_save,
@@ -70,7 +70,7 @@ def kill_and_resume(folder: Path, kills: int, seed: int = 0, settings: tuple[str
 
 def _train(settings: list[str]) -> None:
     os.setsid()
-    api.train(settings)
+    api.train_command(settings)
 
 
 def _wait(condition: Callable[[], bool], process: multiprocessing.process.BaseProcess) -> None:

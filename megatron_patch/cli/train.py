@@ -29,4 +29,4 @@ def train(
     if dry_run:
         typer.echo(api.dry_run(settings or [], nproc))
     else:
-        raise typer.Exit(api.train(settings or [], nproc))
+        raise typer.Exit(api.train_command(settings or [], nproc))

@@ -8,9 +8,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
@@ -119,8 +121,7 @@ def _join[T](launch: Launch, job: Callable[[], T]) -> T:
 
 
 def _start[T](launch: Launch, job: Callable[[], T]) -> T:
-    # Forking saves each rank its imports. A child hangs if its parent has used CUDA or torch's thread pool, so
-    # callers leave all computing to the ranks.
+    # Forking saves each rank its imports, but is not safe with CUDA.
     context: Any = multiprocessing.get_context("fork" if launch.device == "cpu" else "spawn")
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
@@ -142,7 +143,7 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
             receiver, sender = context.Pipe(duplex=False)
             arguments = (launch, job, rank, Path(scratch, "store"), sender, os.getpid(), NAMED_PLUGINS)
             process = context.Process(target=_run_local_rank, args=arguments)
-            process.start()
+            cleanup.enter_context(_started_by_a_new_thread(process))
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
             sender.close()
@@ -156,6 +157,30 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
             if ended_by := [number for number in received if number != signal.SIGUSR1]:
                 raise SystemExit(128 + ended_by[0]) from None  # the ranks had nothing to save yet
             raise
+
+
+@contextlib.contextmanager
+def _started_by_a_new_thread(process: BaseProcess) -> Iterator[None]:
+    """A forked child hangs in torch's thread pool if the thread that forked it had used that pool, as a notebook's has.
+
+    The thread waits for the end of the block, because a rank is killed when the thread that started it ends.
+    """
+    started, done = Future[None](), threading.Event()
+
+    def start() -> None:
+        try:
+            process.start()
+            started.set_result(None)
+        except Exception as error:
+            started.set_exception(error)
+        done.wait()
+
+    threading.Thread(target=start, daemon=True).start()
+    try:
+        started.result()
+        yield
+    finally:
+        done.set()
 
 
 def _collect(processes: list[BaseProcess], pipes: list[Connection]) -> dict[int, Any]:

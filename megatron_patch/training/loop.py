@@ -22,6 +22,7 @@ def run_loop(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, sta
         if trainer.state.step not in evaluated and _is_evaluation_due(trainer, by_the_clock):
             _evaluate(trainer, reporter)
         if trainer.finished:
+            trainer.save()  # it is saved already, unless a callback ended the run after an evaluation
             return 0
 
         if signalled := trainer.wait_for_data(stop):
@@ -30,10 +31,13 @@ def run_loop(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, sta
         metrics = trainer.step()
         if reporter:
             reporter.training_step(metrics, trainer.total_steps)
+            reporter.saved(trainer.saver.newly_written())
         trainer.check_step()
 
         now = time.monotonic()  # clocks and signals differ between ranks, so they agree on them
-        signal, running, unsaved = highest([stop.signal_number, now - started_at, now - saved_at], trainer.groups)
+        own = [stop.signal_number, _is_asked_to_stop(reporter), now - started_at, now - saved_at]
+        signal, asked_to_stop, running, unsaved = highest(own, trainer.groups)
+        trainer.ends_early = bool(asked_to_stop)
         stopping = not trainer.finished and (signal or _passed(run.time_limit_minutes, running))
         by_the_clock = _passed(run.save_minutes, unsaved)
         if trainer.finished or stopping or by_the_clock or _is_at(run.save_every, trainer.state):
@@ -57,8 +61,13 @@ def _evaluate(trainer: Trainer, reporter: Reporter | None) -> None:
     if not (metrics := trainer.evaluate()):
         return
     is_best = on_first_rank(trainer.groups.everyone, lambda: reporter and reporter.evaluation(metrics))
+    trainer.ends_early = on_first_rank(trainer.groups.everyone, lambda: _is_asked_to_stop(reporter))
     if is_best and (trainer.state.step != trainer.first_step or trainer.config.run.export == "best"):
         trainer.save(only_as_best=True)
+
+
+def _is_asked_to_stop(reporter: Reporter | None) -> bool:
+    return reporter is not None and reporter.run.stop_reason is not None
 
 
 def _is_at(interval: Interval, state: TrainingState) -> bool:

@@ -1,4 +1,4 @@
-"""Where metrics go: metrics.jsonl, the progress line, TensorBoard and Weights & Biases. Only rank 0 reports."""
+"""Where metrics go: metrics.jsonl, the progress line and the callbacks. Only rank 0 reports."""
 
 import json
 import logging
@@ -12,6 +12,8 @@ from typing import Any
 from megatron_patch.checkpoint.runs import METRICS, read_metrics
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_text
+from megatron_patch.registry import CALLBACKS
+from megatron_patch.training.callbacks import Callback, Run
 from megatron_patch.training.log import RunLog
 from megatron_patch.training.pruning import best_step
 from megatron_patch.training.start import Start
@@ -22,9 +24,9 @@ SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
 class Reporter:
-    def __init__(self, start: Start, log: RunLog, best_by: str | None) -> None:
-        config, folder, run_id = start.config, Path(start.config.run.dir), start.state.run_id
-        resumed_step = start.state.step if start.origin.kind == "resume" else None
+    def __init__(self, start: Start, total_steps: int, log: RunLog, best_by: str | None, given: list[Callback]) -> None:
+        state, folder = start.state, Path(start.config.run.dir)
+        resumed_step = state.step if start.origin.kind == "resume" else None
         self._path, self._log, self._best_by = folder / METRICS, log, best_by
         # Later steps will be taken again.
         kept = [] if resumed_step is None else [line for line in read_metrics(folder) if line["step"] <= resumed_step]
@@ -32,23 +34,17 @@ class Reporter:
         self.evaluated_steps = {line["step"] for line in kept if "eval_loss" in line}
         self._logged_at = float("-inf")
         self._losses: list[float] = []  #: since the last line of the log
-        self._tensorboard = self._wandb = None
-        if config.run.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            purge_step = 0 if resumed_step is None else resumed_step + 1
-            self._tensorboard = SummaryWriter(str(folder / "tensorboard"), purge_step=purge_step)
-        if config.run.wandb_project:
-            import wandb
-
-            self._wandb = wandb.init(
-                project=config.run.wandb_project, id=run_id, resume="allow", dir=folder, config=config.nested()
-            )
-            # Our own axis: W&B's counter cannot go back to the step that a run resumes from.
-            self._wandb.define_metric("*", step_metric="step")
+        self.run = Run(folder, str(state.run_id), dict(state.keys), state.step, total_steps)
+        callbacks = [*(make() for make in CALLBACKS.values()), *given]
+        self._callbacks = [callback for callback in callbacks if callback.is_wanted(self.run)]
+        for callback in self._callbacks:
+            callback.on_start(self.run)
 
     def training_step(self, metrics: dict[str, Any], total_steps: int) -> None:
         self._record(metrics)
+        self.run.step, self.run.total_steps = metrics["step"], total_steps
+        for callback in self._callbacks:
+            callback.on_step(self.run, dict(metrics))
         self._losses += [] if metrics["loss"] is None else [metrics["loss"]]
         line, on_terminal = _progress_line(metrics, total_steps), sys.stdout.isatty()
         if on_terminal:
@@ -70,13 +66,18 @@ class Reporter:
         )
         step, skipped = metrics["step"], f", {metrics['eval_skipped']} skipped" if metrics["eval_skipped"] else ""
         logger.info(f"step {step}: validation loss {loss}{measures} on {metrics['eval_samples']} samples{skipped}")
+        for callback in self._callbacks:
+            callback.on_evaluation(self.run, dict(metrics))
         return best_step(self._path.parent, self._best_by, unsaved=step) == step
 
-    def close(self) -> None:
-        if self._tensorboard:
-            self._tensorboard.close()
-        if self._wandb:
-            self._wandb.finish()
+    def saved(self, checkpoints: list[Path]) -> None:
+        for checkpoint in checkpoints:
+            for callback in self._callbacks:
+                callback.on_save(self.run, checkpoint)
+
+    def end(self) -> None:
+        for callback in self._callbacks:
+            callback.on_end(self.run)
 
     def _record(self, metrics: dict[str, Any]) -> None:
         try:
@@ -84,15 +85,6 @@ class Reporter:
                 file.write(json.dumps(metrics, allow_nan=False) + "\n")
         except OSError as error:
             raise UserError(f"Could not write {self._path}: {error.strerror}. Make room, and run it again.") from None
-        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-        for name, dataset in metrics.get("datasets", {}).items():
-            if dataset["eval_loss"] is not None:
-                numbers[f"eval_loss/{name}"] = dataset["eval_loss"]
-        if self._tensorboard:
-            for name in numbers.keys() - {"step"}:
-                self._tensorboard.add_scalar(name, numbers[name], metrics["step"])
-        if self._wandb:
-            self._wandb.log(numbers)
 
 
 def _progress_line(metrics: dict[str, Any], total_steps: int) -> str:

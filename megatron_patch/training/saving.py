@@ -27,6 +27,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: UserError | None = None
         self._written: list[Path] = []
+        self._announced = 0
         self._descriptions = _read_descriptions(descriptions) if self._group.rank() == 0 else {}
 
     def save(
@@ -60,6 +61,12 @@ class Saver:
         if self._thread:
             self._thread.join()
         self.check()
+
+    def newly_written(self) -> list[Path]:
+        """The checkpoints that have become whole since the last call."""
+        new = self._written[self._announced :]
+        self._announced += len(new)
+        return new
 
     def close(self) -> None:
         self.wait()

@@ -63,12 +63,14 @@ class Start:
     def is_complete(self, samples_per_pass: int) -> bool:
         """Whether it has no step left to take. It then refuses keys that would be recorded, but never used."""
         config, step = self.config, self.state.step
-        if step < total_steps(config.train, self.state, samples_per_pass):
+        run_dir, changes = Path(config.run.dir), self.changes
+        exported = exported_step(run_dir) is not None
+        ended_early = exported and not any(change.key in ("train.steps", "train.epochs") for change in changes)
+        if step < total_steps(config.train, self.state, samples_per_pass) and not ended_early:
             return False
         if self.origin.kind == "branch":
             raise UserError(f"run.from is at step {step}, which leaves no step to take. Raise train.steps or .epochs.")
-        run_dir, changes = Path(config.run.dir), self.changes
-        if exported := exported_step(run_dir) is not None:
+        if exported:
             # A start that took no step left its keys in the record, but in no checkpoint.
             latest = ((read_stamp(run_dir) or {}).get("starts") or [{}])[-1].get("changes", {})
             changes = [each for each in changes if latest.get(each.key) != [each.old, each.new]]

@@ -49,6 +49,7 @@ class Trainer:
         )
         self._recent_seconds: deque[float] = deque(maxlen=50)
         self._saved_step = self.state.step if start.origin.kind == "resume" else None
+        self.ends_early = False  #: a callback has asked for it
         self._waited = 0.0
         self._outcome: tuple[bool, list[MicroBatch]] | None = None  #: of the last step, unless it had no labels
 
@@ -58,7 +59,7 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
-        return self.state.step >= self.total_steps
+        return self.ends_early or self.state.step >= self.total_steps
 
     def wait_for_data(self, stop: StopRequest) -> int:
         """Returns the signal that any rank got meanwhile, or 0. If a loader fails, the steps so far are saved."""
@@ -138,7 +139,7 @@ class Trainer:
     def save(self, only_as_best: bool = False) -> None:
         """Unless this step is saved already, or is only the start. Weights that have diverged raise instead."""
         step = self.state.step
-        if step == self._saved_step or (step == self.first_step and not only_as_best):
+        if step == self._saved_step or (step == self.first_step and not (only_as_best or self.finished)):
             return
         if not self._watch.can_judge:
             if self.finished:

@@ -106,7 +106,7 @@ def _keep_tokens_apart(tensors):
 
 
 def train(run, settings, ranks=1):
-    api.train(f"data.path={shards()} run.dir={run} {BASE} optimizer.lr=1e-2 {settings}".split(), ranks)
+    api.train_command(f"data.path={shards()} run.dir={run} {BASE} optimizer.lr=1e-2 {settings}".split(), ranks)
     return read_metrics(run)
 
 

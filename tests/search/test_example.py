@@ -50,7 +50,7 @@ def write_blend(folder):
 def test_the_recipe_trains_on_every_kind_of_data_and_leaves_owl_vit_as_it_was(noisy_models, owl, tmp_path):
     base, run, recipe = noisy_models("qwen2_5_vl"), tmp_path / "run", EXAMPLE / "qwen2_5_vl_7b.yaml"
     keys = f"{' '.join(SMALL)} locator.encoder={owl} train.steps=2 train.global_batch_size=40 optimizer.warmup_steps=0"
-    api.train([str(recipe), *run_settings(base, write_blend(tmp_path), run, keys)], None)
+    api.train_command([str(recipe), *run_settings(base, write_blend(tmp_path), run, keys)], None)
 
     for line in read_metrics(run):
         assert line["skipped"] == 0 and all(line[f"loss_{term}"] > 0 for term in WEIGHTS)

@@ -199,7 +199,7 @@ def test_saving_by_the_clock(model, chat_shards, tmp_path):
 
 def train_as_own_group(*arguments):
     os.setsid()
-    sys.exit(api.train(run_settings(*arguments)))
+    sys.exit(api.train_command(run_settings(*arguments)))
 
 
 @pytest.mark.parametrize(("send", "number"), [(os.killpg, signal.SIGTERM), (os.kill, signal.SIGUSR1)])

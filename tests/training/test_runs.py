@@ -61,7 +61,7 @@ def run(finished, tmp_path):
 
 
 def again(*words, nproc=None):
-    return api.train([str(word) for word in words], nproc)
+    return api.train_command([str(word) for word in words], nproc)
 
 
 def every_byte(folder):
@@ -351,7 +351,7 @@ def write_two_splits(folder, training, validation):
 
 def exit_with_status(arguments):
     try:
-        os._exit(api.train(arguments))
+        os._exit(api.train_command(arguments))
     except UserError as error:
         Path(arguments[2].split("=")[1], "error").write_text(str(error))
         os._exit(1)

@@ -37,7 +37,7 @@ def compare_packing(size: str, precision: str, runs: int, rounds: int, settings:
         for turn in range(rounds):
             for name, keys in WAYS.items():
                 with TemporaryDirectory(dir=folder) as run:
-                    api.train([*common, *keys, f"run.dir={run}", "run.tensorboard=false"], nproc=1)
+                    api.train_command([*common, *keys, f"run.dir={run}", "run.tensorboard=false"], nproc=1)
                     lines = read_metrics(Path(run))[1:]
                 seconds[name] += tuple(line["step_seconds"] for line in lines)
                 sizes |= {(line["samples"], line["tokens"]) for line in lines}
