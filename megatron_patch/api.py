@@ -149,12 +149,12 @@ def convert(
     from megatron_patch.checkpoint.huggingface import fetch, is_adapter
     from megatron_patch.models.conversion import write_huggingface, write_megatron
     from megatron_patch.models.notes import conversion_notes
-    from megatron_patch.models.start import open_path
+    from megatron_patch.models.start import open_model
     from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
 
     # A checkpoint holds its base's weights itself, so there `base` only changes what its adapter will name.
     moved = base if adapter and not is_adapter(fetch(source, weights=False)) else None
-    model = open_path(source, None if moved else base)
+    model = open_model(source, None if moved else base)
     notes = conversion_notes(source, model)
     if adapter:
         write_adapter(model, destination, dtype, base=moved)

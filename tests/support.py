@@ -136,7 +136,7 @@ def gradients(settings, nproc=1, batches=None):
 
 
 def _gradients_on_rank(config, batches):
-    everyone, source = long_timeout_group(), open_start(config, probing=True)
+    everyone, source = long_timeout_group(), open_start(config, verifying=True)
     task = make_task(source, config)
     groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
     rank, replicas = groups.megatron.dp.rank(), groups.layout.data

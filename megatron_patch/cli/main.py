@@ -1,29 +1,26 @@
-"""The `megatron-patch` command."""
+"""The `megatron-patch` command: its plugins, its errors and its signals."""
 
 import argparse
 import atexit
 import functools
 import gc
 import os
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from inspect import Parameter, signature
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import megatron_patch
-from megatron_patch.cli.convert import convert
-from megatron_patch.cli.demo import demo
-from megatron_patch.cli.generate import generate
-from megatron_patch.cli.index import index
-from megatron_patch.cli.inspect import inspect
+from megatron_patch.cli.data import index, inspect, shard
+from megatron_patch.cli.models import convert, generate
 from megatron_patch.cli.options import keys_and_defaults
-from megatron_patch.cli.shard import shard
-from megatron_patch.cli.stopping import exit_on_sigterm
-from megatron_patch.cli.train import train
-from megatron_patch.cli.verify import verify
+from megatron_patch.cli.training import demo, train, verify
 from megatron_patch.errors import UserError, os_error_in, storage_error
 from megatron_patch.registry import COMMANDS, load_plugins
 from megatron_patch.runtime.process import select_device, silence_expected_warnings
@@ -118,3 +115,31 @@ def _fail(error: UserError) -> NoReturn:
         # Every rank of a launcher has the same complaint. It stops the others once the first has made it.
         time.sleep(SECONDS_FOR_FIRST_RANK)
     sys.exit(f"error: {error}")
+
+
+STATUS = 128 + signal.SIGTERM
+
+
+@contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """A forked rank inherits the handler, and unwinds in the same way until it sets its own."""
+    if threading.current_thread() is not threading.main_thread():  # only that one may set a handler
+        yield
+        return
+    stopped = False
+
+    def stop(*_: object) -> None:
+        nonlocal stopped
+        stopped = True
+        if not isinstance(sys.exception(), SystemExit | KeyboardInterrupt):  # a second signal lets the cleaning end
+            sys.exit(STATUS)
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    except Exception:
+        if stopped:  # compiled code may have turned the exit into an error of its own
+            sys.exit(STATUS)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)

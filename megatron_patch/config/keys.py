@@ -4,7 +4,9 @@ import copy
 from dataclasses import MISSING, dataclass, field, fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_type_hints
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
+
+from megatron_patch.errors import UserError
 
 if TYPE_CHECKING:
     from megatron_patch.config.schema import Config
@@ -115,3 +117,12 @@ def as_typed(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "null" if value is None else str(value)
+
+
+def checked(hint: Any, value: Any, written: str) -> Any:
+    """`value` as the type `hint`. `written` is what the user typed, for the message."""
+    try:
+        return TypeAdapter(hint).validate_python(value)
+    except ValidationError as error:
+        reason = ", or ".join(dict.fromkeys(fault["msg"].replace("Input", "it", 1) for fault in error.errors()))
+        raise UserError(f"{written} is not valid: {reason}.") from None

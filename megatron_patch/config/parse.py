@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.keys import checked
 from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.files import read_yaml
@@ -169,8 +169,4 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
         value = [str(item).lower() for item in value] if isinstance(value, list) else value.lower()
     elif "path" in declared.traits and isinstance(value, str) and value.startswith("~/"):
         value = str(Path(value).expanduser())
-    try:
-        return TypeAdapter(hint).validate_python(value)
-    except ValidationError as error:
-        reason = ", or ".join(dict.fromkeys(fault["msg"].replace("Input", "it", 1) for fault in error.errors()))
-        raise UserError(f"{where}{key}={written} is not valid: {reason}.") from None
+    return checked(hint, value, f"{where}{key}={written}")

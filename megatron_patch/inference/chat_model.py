@@ -10,22 +10,24 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.config.keys import declared
+from megatron_patch.config.parse import parse_config
 from megatron_patch.data.media.pixels import Member, from_pillow
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
-from megatron_patch.inference.data_settings import check_settings, data_settings
 from megatron_patch.inference.decoding import Decoding
 from megatron_patch.inference.pictures import not_thin
-from megatron_patch.inference.sampling import samplers
+from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.conversion import load_pretrained
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import context_length
-from megatron_patch.models.pretrained import load_pretrained
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.start import open_trained
+from megatron_patch.models.start import open_model
+from megatron_patch.registry import FAMILIES
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
 
@@ -39,13 +41,11 @@ class Answer:
 
 
 class ChatModel:
-    def __init__(
-        self, source: ModelSource, dtype: torch.dtype, device: torch.device, data: DataConfig | None = None
-    ) -> None:
+    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device, data: DataConfig) -> None:
         """Media shrink to fit `data.seq_length`, as in training. A prompt that cannot may fill the model's context."""
         self.source, self.dtype, self.device = source, dtype, device
         context = context_length(source.location)
-        self.data = data or DataConfig(seq_length=context)
+        self.data = data
         self.inputs: ChatInputs = source.location.family.inputs(source.location.files, self.data)
         self.encoder = ChatTaskEncoder(self.inputs, self.data.seq_length, augment=False)
         self._roomy_encoder = cache(lambda: ChatTaskEncoder(self.inputs, max(context, self.data.seq_length), False))
@@ -91,7 +91,7 @@ class ChatModel:
             if name != "labels"
         }
 
-    def ask(self, images: Image.Image | Sequence[Image.Image], *parts: str | Slot, max_new_tokens: int = 100) -> str:
+    def ask(self, images: Sequence[Image.Image], *parts: str | Slot, max_new_tokens: int = 100) -> str:
         """Greedily, about upright RGB images. Those that have no Slot among the `parts` come first."""
         record, members = question_about(images, parts)
         prompt = self.encoder.add_pixels(self._asked(lambda encoder: encoder.prompt("", record)), members)
@@ -160,17 +160,85 @@ def open_chat_model(
 ) -> ChatModel:
     """From an export, hub id, checkpoint, run folder or PEFT adapter. `settings` are data.key=value pairs."""
     check_settings(settings)
-    source = open_trained(path, base)
+    source = as_exported(open_model(path, base))
     return ChatModel(source, dtype, device, data_settings(source, settings))
 
 
-def question_about(
-    images: Image.Image | Sequence[Image.Image], parts: Sequence[str | Slot]
-) -> tuple[Record, dict[str, Member]]:
-    pictures = [images] if isinstance(images, Image.Image) else images
-    named = {f"image{number}": not_thin(picture.convert("RGB")) for number, picture in enumerate(pictures)}
+def question_about(images: Sequence[Image.Image], parts: Sequence[str | Slot]) -> tuple[Record, dict[str, Member]]:
+    named = {f"image{number}": not_thin(picture.convert("RGB")) for number, picture in enumerate(images)}
     unplaced = len(named) - sum(isinstance(part, Slot) for part in parts)
     turn = Turn("user", (*[Slot("image")] * unplaced, *parts))
     entries = tuple(ImageEntry(name, *picture.size) for name, picture in named.items())
     members: dict[str, Member] = {name: from_pillow(picture) for name, picture in named.items()}
     return Record("1", "the question", 1, "chat", (turn,), entries), members
+
+
+#: These decide how media are shown. The others are about training.
+_SHARED_KEYS = (
+    "seq_length",
+    "max_pixels",
+    "video_max_pixels",
+    "video_max_frames",
+    "video_fps",
+    "decode",
+    "swap_red_blue",
+    "max_tiles",
+)
+
+
+def check_settings(settings: Sequence[str]) -> None:
+    added = [key for entry in FAMILIES.values() for group in entry.keys for key in declared(group).values()]
+    of_families = [key.field for key in added if key.group.section == "data" and "random" not in key.traits]
+    names = list(dict.fromkeys([*_SHARED_KEYS, *of_families]))
+    for setting in settings:
+        key, equals, _ = setting.partition("=")
+        if not equals:
+            raise UserError(f"Expected key=value, such as data.max_pixels=200704, but got {setting!r}.")
+        parse_config([setting])
+        if key.strip().lower() not in (f"data.{name}" for name in names):
+            raise UserError(f"{key} is for training. The keys that apply here are data.{{{', '.join(names)}}}.")
+
+
+def data_settings(source: ModelSource, settings: Sequence[str] = ()) -> DataConfig:
+    """A model is shown what its own files ask for, as under a server, wherever it lies."""
+    return parse_config([f"data.seq_length={context_length(source.location)}", *settings]).data
+
+
+def check_answer_length(model: ChatModel, max_new_tokens: int) -> None:
+    """A model that misses its end token would otherwise write until the memory is full."""
+    most = max(context_length(model.source.location), model.data.seq_length, Decoding.max_new_tokens)
+    if max_new_tokens > most:
+        raise UserError(f"--max-new-tokens {max_new_tokens} exceeds the model's context. Ask for at most {most}.")
+
+
+class _Temperature:
+    """In fp64 and from the best token down, so that no temperature overflows, or rounds unequal scores together."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = min(max(temperature, 1e-100), 1e100)  # beyond these, no chance changes any more
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return (scores.double() - scores.amax(-1, keepdim=True)) / self._temperature
+
+
+class _Draw:
+    """Leaves each row only its drawn token, which greedy decoding then takes."""
+
+    def __init__(self, seeds: Sequence[str], device: torch.device) -> None:
+        self._generators = [torch.Generator(device).manual_seed(random.Random(seed).getrandbits(63)) for seed in seeds]
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores = scores.float()
+        rows = zip(scores.softmax(-1), self._generators, strict=True)
+        drawn = torch.stack([torch.multinomial(chances, 1, generator=generator) for chances, generator in rows])
+        return torch.full_like(scores, -torch.inf).scatter(1, drawn, 0.0)
+
+
+def samplers(decoding: Decoding, keys: Sequence[str], device: torch.device) -> LogitsProcessorList:
+    """A row's answer depends on its key and the seed, and not on the other rows of its batch."""
+    if not decoding.temperature:
+        return LogitsProcessorList()
+    steps: list[Any] = [_Temperature(decoding.temperature)]
+    steps += [TopKLogitsWarper(decoding.top_k)] if decoding.top_k else []
+    steps += [TopPLogitsWarper(decoding.top_p)] if decoding.top_p < 1 else []
+    return LogitsProcessorList([*steps, _Draw([f"{decoding.seed} {key}" for key in keys], device)])

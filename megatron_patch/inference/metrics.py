@@ -1,4 +1,4 @@
-"""CIDEr-D, BLEU and ROUGE-L, as the COCO caption benchmark defines them."""
+"""CIDEr-D, BLEU and ROUGE-L, as the COCO caption benchmark defines them, and the overlap of boxes."""
 
 import math
 import re
@@ -113,3 +113,14 @@ def _common_subsequence(first: Words, second: Words) -> int:
             row.append(above[column] + 1 if word == other else max(row[-1], above[column + 1]))
         above = row
     return above[-1]
+
+
+def iou(first: Sequence[float], second: Sequence[float]) -> float:
+    """Intersection over union; 0 if either is empty or inside out."""
+    shared = _area([*map(max, first[:2], second[:2]), *map(min, first[2:], second[2:])])
+    return shared / (_area(first) + _area(second) - shared) if shared else 0.0
+
+
+def _area(box: Sequence[float]) -> float:
+    left, top, right, bottom = box
+    return max(right - left, 0) * max(bottom - top, 0)

@@ -1,5 +1,6 @@
-"""Hugging Face to Megatron and back, in one process and a tensor at a time."""
+"""Hugging Face to Megatron and back, in one process and a tensor at a time; or into transformers, in memory."""
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
 from megatron_patch.checkpoint.distributed import read_whole, write_lazily
-from megatron_patch.checkpoint.huggingface import finite_as, write_safetensors
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder, finite_as, write_safetensors
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.files import read_json, staged_folder
@@ -19,6 +21,7 @@ from megatron_patch.models.provenance import write_provenance
 from megatron_patch.models.rounding import rounding_note
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import merged
+from megatron_patch.models.weights import StoredWeights
 
 
 def write_megatron(source: ModelSource, destination: Path) -> None:
@@ -104,9 +107,9 @@ def _tensors(source: ModelSource, dtype: str | None, rules: list[Rule]) -> Itera
     for rule in rules:
         exact = _wide_enough(getattr(torch, dtype) if dtype else _exact_type(source, rule, stored))
         for name, tensor in rule.split(read_whole(source.weights.fill, rule.key, rule.shape, exact)).items():
-            for copy, stored_name in enumerate(stored[name]):
+            for repeat, stored_name in enumerate(stored[name]):
                 wanted = getattr(torch, dtype or source.tensor_types[stored_name])
-                yield stored_name, finite_as(stored_name, tensor.clone() if copy else tensor, wanted)
+                yield stored_name, finite_as(stored_name, tensor.clone() if repeat else tensor, wanted)
 
 
 def _wide_enough(dtype: torch.dtype) -> torch.dtype:
@@ -141,3 +144,29 @@ def _type_keys(source: ModelSource, dtype: str) -> dict[str, Any]:
         }
 
     return retyped(config)
+
+
+def load_pretrained(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+    """With any adapter merged, and without a task's attachment. transformers reads the files itself where it can."""
+    model = _load(in_format(source, "transformers", in_memory=True), dtype)
+    return source.location.family.adapt(model).to(device)
+
+
+def own_files(source: ModelSource) -> SafetensorsFolder | None:
+    """The tensor files that hold the model just as it is, if there are any."""
+    folder = source.weights.folder if isinstance(source.weights, StoredWeights) else None
+    return folder if isinstance(folder, SafetensorsFolder) and folder.path == source.location.folder else None
+
+
+def _load(source: ModelSource, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
+    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(source.config)]
+    options = {"config": copy.deepcopy(source.config), "dtype": dtype}
+    if (folder := own_files(source)) and not folder.lacks_index:
+        return model_class.from_pretrained(folder.path, **options)
+    state = dict(huggingface_tensors(source, str(dtype).removeprefix("torch."), rules_of(source, attached=False)))
+    model, report = model_class.from_pretrained(None, state_dict=state, output_loading_info=True, **options)
+    assert not report["missing_keys"], f"transformers found no value for {report['missing_keys']}"
+    if (source.location.files / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(source.location.files)
+    return model

@@ -16,7 +16,7 @@ from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.processor import StopTokens, read_template, reading_files
-from megatron_patch.models.grounding.forms import BoxJson, Grounding
+from megatron_patch.models.grounding import BoxJson, Grounding
 
 
 class ChatInputs(ABC):

@@ -13,7 +13,7 @@ from megatron_patch.checkpoint.huggingface import is_hub_id
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import ModelSource, open_model
+from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.tuning.adapter import linear_modules
 from megatron_patch.models.tuning.lora import merged
 from megatron_patch.models.tuning.rows import tables
@@ -73,7 +73,7 @@ def _open_start(path: str) -> ModelSource | None:
         cached = try_to_load_from_cache(path, "config.json")
         path = str(Path(cached).parent) if isinstance(cached, str) else ""
     try:
-        return merged(open_model(locate(path, weights=True))) if path else None
+        return merged(read_model(locate(path, weights=True))) if path else None
     except UserError:
         return None
 

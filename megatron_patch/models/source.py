@@ -45,8 +45,8 @@ class ModelSource:
         return {"adapter": asdict(replace(self.adapter, trained=changed)), "new_tokens": self.new_tokens}
 
 
-def open_model(location: Location, *, random_seed: int | None = None) -> ModelSource:
-    """With `random_seed`, stored weights are ignored."""
+def read_model(location: Location, *, random_seed: int | None = None) -> ModelSource:
+    """Just what the folder holds, without comparing checksums. For what a user names, call `open_model`."""
     config = location.family.read_config(location.files)
     if random_seed is not None:
         architecture, mapping = describe(location, config)

@@ -1,4 +1,4 @@
-"""From what a user names to a model: the one that a run starts from, or a trained one to use."""
+"""The one way from what a user names to an opened model. Changes are functions from one such model to another."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,31 +6,48 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch, holds_model, is_adapter, is_hub_id
-from megatron_patch.config.schema import Config, ModelConfig
+from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
-from megatron_patch.models.describing import inherited_patches
 from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.fingerprint import fingerprint
-from megatron_patch.models.locate import locate
-from megatron_patch.models.source import ModelSource, first_layers, open_model
+from megatron_patch.models.locate import inherited_patches, locate
+from megatron_patch.models.source import ModelSource, first_layers, read_model
 from megatron_patch.models.tuning.base import OWN_BASE
 from megatron_patch.models.tuning.lora import add_adapter, check_adapter_keys, merged
-from megatron_patch.models.tuning.peft_config import PeftConfig, read_peft_config
-from megatron_patch.models.tuning.peft_files import base_fingerprint
+from megatron_patch.models.tuning.peft_files import PeftConfig, base_fingerprint, read_peft_config
 from megatron_patch.models.tuning.peft_import import with_adapter
 from megatron_patch.models.tuning.tokens import add_tokens
 
 _NAME_ANOTHER = "--base, or model.path beside lora.path,"
 
 
-def open_start(config: Config, layers: int | None = None, probing: bool = False) -> ModelSource:
-    """`layers` keeps only the first ones of each stack. When `probing`, a new adapter is noisy and none drops out.
+def open_model(
+    model: str | Config, base: str | None = None, *, random_seed: int | None = None, together: bool = False
+) -> ModelSource:
+    """A hub id, a Hugging Face folder, a PEFT adapter, a checkpoint or a run folder; or what a run's keys name.
 
-    If there are ranks, all must call it.
+    Those keys may also name parts, and their family's own changes are applied. `base` replaces the base model that an
+    adapter names. With `random_seed`, stored weights are ignored. With `together`, all ranks share the work.
     """
-    together = dist.is_initialized()
-    source, base = _open_named(config, together)
+    if isinstance(model, Config):
+        return _open_parts(model) if model.model.vision else _open_for_run(model, together)
+    if is_adapter(fetch(model, weights=False)):
+        return _open_adapter(model, base, random_seed, together)
+    if base is not None:
+        raise UserError(f"{model} has no {ADAPTER_CONFIG}. Give the folder of a PEFT adapter, or no base.")
+    return _open_plain(model, random_seed)
+
+
+def open_start(config: Config, layers: int | None = None, verifying: bool = False) -> ModelSource:
+    """The model that a run starts from: opened, and then with each change that its keys ask for. All ranks call it.
+
+    `layers` keeps only the first ones of each stack. When `verifying`, a new adapter is noisy and none drops out.
+    """
+    source = open_model(config, together=dist.is_initialized())
+    can_be_base = source.location.family.task == "chat" and config.model.init == "pretrained" and not source.in_memory
+    base = source.named if can_be_base else None
+
     if not config.model.vision and (source.adapter is None or config.lora.rank == 0):
         source = replace(merged(source), new_tokens=())  # an earlier run's are now like any others
     if attachment := source.location.choose_task(config).attachment:
@@ -42,20 +59,11 @@ def open_start(config: Config, layers: int | None = None, probing: bool = False)
     if layers is not None:
         source = first_layers(source, layers)
     if source.adapter is None and config.lora.rank:
-        # An adapter's run would otherwise leave a projector that was just drawn at random as it is.
-        fresh = source.location.family.fresh_parts(config.model) if config.model.vision else []
-        source = add_adapter(source, config, noisy=probing, in_full=fresh)
-        if base:
-            known = fingerprint(base) if together and not probing else None
-            source = _naming_base(source, str(config.model.path), base, known)
+        source = _with_new_adapter(source, config, base, verifying)
     check_keys_fit(source, config)
-    return replace(source, adapter=replace(source.adapter, dropout=0.0)) if probing and source.adapter else source
-
-
-def open_unattached(config: Config) -> ModelSource:
-    """Only the changes that a tokenizer or a processor would show. One process may call it alone."""
-    source, _ = _open_named(config, together=False)
-    return add_tokens(source, config.model.new_tokens)
+    if verifying and source.adapter:
+        source = replace(source, adapter=replace(source.adapter, dropout=0.0))
+    return source
 
 
 def check_keys_fit(source: ModelSource, config: Config) -> None:
@@ -69,22 +77,6 @@ def check_keys_fit(source: ModelSource, config: Config) -> None:
         raise UserError("This run started without LoRA. Remove the lora keys, or use a new run.dir.")
     elif lora.rank is None and (lora.alpha or lora.dropout or lora.targets):
         raise UserError("The lora keys have no effect without lora.rank. Set it, to 16 for example.")
-
-
-def open_trained(path: str, base: str | None = None) -> ModelSource:
-    """An export, hub id, checkpoint, run folder or PEFT adapter, with the processor settings of its training."""
-    return as_exported(open_path(path, base))
-
-
-def open_path(
-    path: str, base: str | None = None, random_seed: int | None = None, together: bool = False
-) -> ModelSource:
-    """`base` replaces the base model that an adapter names. With `together`, all ranks call it and share the work."""
-    if is_adapter(fetch(path, weights=False)):
-        return _open_adapter(path, base, random_seed, together)
-    if base is not None:
-        raise UserError(f"{path} has no {ADAPTER_CONFIG}. Give the folder of a PEFT adapter, or no base.")
-    return _open_plain(path, random_seed)
 
 
 def adapter_base(path: str, config: PeftConfig) -> str:
@@ -131,36 +123,41 @@ def _open_plain(path: str, random_seed: int | None) -> ModelSource:
         location.manifest.check(location.folder, *share)
     elif random_seed is None and (unmerged := location.family.merge_stored_adapter(location)):
         return unmerged
-    return open_model(location, random_seed=random_seed)
+    return read_model(location, random_seed=random_seed)
 
 
-def _open_named(config: Config, together: bool) -> tuple[ModelSource, ModelSource | None]:
-    """The model, and the one that a new adapter would have as its base."""
-    model = config.model
-    if model.vision:
-        for key, part in (("vision", model.vision), ("language", model.language)):
-            if part and is_adapter(fetch(part, weights=False)):
-                raise UserError(f"model.{key}={part} has an {ADAPTER_CONFIG}. Merge that adapter with PEFT first.")
-        family = family_for_parts(fetch(model.vision, weights=False))
-        family.refuse_foreign_keys(config.all_added)  # before the large downloads
-        return family.assemble(config), None
-    path = config.lora.path or model.path
-    if path is None:
+def _open_parts(config: Config) -> ModelSource:
+    for key in ("model.vision", "model.language"):
+        if is_adapter(fetch(config[key], weights=False)):
+            raise UserError(f"{key}={config[key]} has an {ADAPTER_CONFIG}. Merge that adapter with PEFT first.")
+    family = family_for_parts(fetch(config["model.vision"], weights=False))
+    family.refuse_foreign_keys(config.all_added)  # before the large downloads
+    return family.assemble(config)
+
+
+def _open_for_run(config: Config, together: bool) -> ModelSource:
+    seed = config.train.seed if config.model.init == "random" else None
+    if config.lora.path:
+        stored = open_model(config.lora.path, config.model.path, random_seed=seed, together=together)
+    elif config.model.path is not None:
+        stored = open_model(config.model.path, random_seed=seed, together=together)
+    else:
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
-    seed = config.train.seed if model.init == "random" else None
-    stored = open_path(path, model.path if config.lora.path else None, seed, together)
     patches = inherited_patches(stored.location) if stored.location.manifest else stored.patches
     inherited = as_exported(replace(stored, patches=patches))
-    source = replace(_changed(inherited, model), named=stored.named if config.lora.path else stored)
-    can_be_base = source.location.family.task == "chat" and seed is None and not source.in_memory
-    return source, stored if can_be_base else None
+    source = inherited.location.family.change(inherited, config.model)
+    if source is not inherited and source.adapter:  # its base no longer holds these weights
+        source = replace(source, adapter=replace(source.adapter, base=None))
+    return replace(source, named=stored.named if config.lora.path else stored)
 
 
-def _changed(source: ModelSource, keys: ModelConfig) -> ModelSource:
-    changed = source.location.family.change(source, keys)
-    if changed is not source and changed.adapter:
-        return replace(changed, adapter=replace(changed.adapter, base=None))
-    return changed
+def _with_new_adapter(source: ModelSource, config: Config, base: ModelSource | None, verifying: bool) -> ModelSource:
+    fresh = source.location.family.fresh_parts(config.model) if config.model.vision else []
+    source = add_adapter(source, config, noisy=verifying, in_full=fresh)
+    if base is None:
+        return source
+    known = fingerprint(base) if dist.is_initialized() and not verifying else None
+    return _naming_base(source, str(config.model.path), base, known)
 
 
 def _naming_base(source: ModelSource, name: str, base: ModelSource, known: str | None) -> ModelSource:

@@ -17,7 +17,7 @@ from megatron_patch.data.sources.row import (
 )
 from megatron_patch.data.sources.tables import Table
 from megatron_patch.errors import UserError
-from megatron_patch.region_data.categories import Categories
+from megatron_patch.region_data.coco_style import Categories
 from megatron_patch.region_data.common import Entry, companion, image_fields, region_fields, size_of
 
 _MAX_BYTES = 256 * 2**20  # a pickle cannot be streamed

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_patch.cli.model_options import Device, DeviceOption, DtypeOption
+from megatron_patch.cli.options import Device, DeviceOption, DtypeOption
 from megatron_patch.errors import UserError
 from megatron_patch.regions.captioning.options import BoxPrompt, CaptionTask, Options
 

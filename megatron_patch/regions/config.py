@@ -6,11 +6,12 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, SamConfig, SamImageProcessor
 
+from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.common.architecture import Architecture, TowerShape
 from megatron_patch.models.decoders import decoder_for
-from megatron_patch.regions.keys import Design
+from megatron_patch.regions.keys import Design, RegionsConfig
 
 MODEL_TYPE = "region_captioner"
 
@@ -159,3 +160,21 @@ def _tower_shape(vision: Any) -> TowerShape:
         full_attention_layers=tuple(getattr(vision, "global_attn_indexes", range(layers))),
         shardable=False,
     )
+
+
+def caption_room(model: CaptionerConfig, config: Config) -> int:
+    """The most tokens of a caption that are trained."""
+    prefix, most = model.design.prefix_length, RegionsConfig.of(config).max_tokens
+    limits = {
+        "data.seq_length": config.data.seq_length,
+        "the model's context": model.text_config.max_position_embeddings,
+    }
+    for name, limit in limits.items():
+        if most is None and prefix >= limit:
+            raise UserError(f"A prefix of {prefix} tokens leaves no room for a caption in {name} of {limit}.")
+        if most and prefix + most > limit:
+            raise UserError(
+                f"A prefix of {prefix} tokens and regions.max_tokens={most} exceed {name} of {limit}. "
+                "Lower regions.max_tokens."
+            )
+    return most or min(limits.values()) - prefix

@@ -1,23 +1,25 @@
-"""The region task, as the training loop sees it."""
+"""The region task, as the training loop sees it, and the keys that it cannot honour."""
 
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import cast
 
 import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
+from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import BatchLoader, StepLoader
+from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.common.sequence import rank_share
 from megatron_patch.models.source import ModelSource
-from megatron_patch.regions.checks import caption_room, check_run
-from megatron_patch.regions.config import CaptionerArchitecture, read_tokenizer
+from megatron_patch.models.tuning.plan import plan_tuning
+from megatron_patch.regions.config import CaptionerArchitecture, CaptionerConfig, caption_room, read_tokenizer
 from megatron_patch.regions.encoder import RegionBatch, RegionEncoder, RegionSample
-from megatron_patch.regions.keys import TASKS, UNCUT_CAPTION_TOKENS, RegionsConfig
+from megatron_patch.regions.keys import TASKS, UNCUT_CAPTION_TOKENS, RegionsConfig, given_options
 from megatron_patch.regions.model import RECOMPUTED_REGIONS, Prompts, RegionCaptioner
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import MicroBatch, Task
@@ -115,3 +117,43 @@ def _token_run(texts: list[tuple[int, ...]], prefix: int) -> TokenRun:
 
 def _digest(image: torch.Tensor, sample: RegionSample) -> bytes:
     return hashlib.blake2b(image.numpy().data).digest() + repr(sample.view.size).encode()
+
+
+#: The others shape chat samples.
+_DATA_KEYS = {
+    "path",
+    "shuffle",
+    "packing",
+    "seq_length",
+    "val_fraction",
+    "workers",
+    "max_skipped",
+    "balance",
+    "streams",
+    "resampling",
+    "added",
+}
+
+
+def check_run(source: ModelSource, model: CaptionerConfig, config: Config) -> None:
+    if config.parallel.context > 1:
+        raise UserError("A region's caption is too short to split over ranks. Set parallel.context=1.")
+    defaults = asdict(DataConfig())
+    for key, value in asdict(config.data).items():
+        if key not in _DATA_KEYS and value != defaults[key]:
+            raise UserError(f"data.{key} does not apply to region captioning. Remove the key.")
+    _check_design(model, config)
+    caption_room(model, config)
+    if RegionsConfig.of(config).cached_images:
+        backbone = "tower.encoder." if model.encoder_config else "tower.sam.vision_encoder."
+        if any(key.startswith(backbone) for key in plan_tuning(source, config).trained):
+            raise UserError("The image encoder trains, so its results cannot be cached. Set regions.cached_images=0.")
+
+
+def _check_design(model: CaptionerConfig, config: Config) -> None:
+    remedy = "Remove the key, or build a new model from model.vision and model.language."
+    if RegionsConfig.of(config).encoder and config.model.path:
+        raise UserError(f"regions.encoder cannot change the encoder of {config.model.path}. {remedy}")
+    for key, value in given_options(RegionsConfig.of(config)).items():
+        if value != (stored := getattr(model.design, key)):
+            raise UserError(f"regions.{key}={value}, but the model was built with {stored}. {remedy}")

@@ -10,8 +10,7 @@ from megatron_patch.data.record import Record
 from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Run, Shape, as_jpeg, resizing, shares
 from megatron_patch.models.locate import Location
 from megatron_patch.region_data.records import regions_of
-from megatron_patch.regions.checks import caption_room
-from megatron_patch.regions.config import read_config, read_tokenizer
+from megatron_patch.regions.config import caption_room, read_config, read_tokenizer
 from megatron_patch.regions.encoder import RegionEncoder, RegionSample, ShownRegion
 from megatron_patch.regions.keys import RegionsConfig
 

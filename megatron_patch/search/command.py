@@ -6,10 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from megatron_patch.cli.model_options import Device, DeviceOption, DtypeOption
+from megatron_patch.cli.options import Device, DeviceOption, DtypeOption
 from megatron_patch.errors import UserError
-from megatron_patch.search.searching.protocol import Protocol
-from megatron_patch.search.searching.settings import Cues, SearchSettings, stored_settings
+from megatron_patch.search.searching.settings import Cues, Protocol, SearchSettings, stored_settings
 
 
 def _setting(name: str, meaning: str, metavar: str | None = "X") -> Any:
@@ -78,12 +77,11 @@ def search(
 
     out, where = free_folder(out, "search"), placement(device, dtype)
 
-    from megatron_patch.inference.chat_model import open_chat_model
-    from megatron_patch.inference.lengths import check_answer_length
+    from megatron_patch.inference.chat_model import check_answer_length, open_chat_model
     from megatron_patch.inference.pictures import read_picture
     from megatron_patch.search.searching import run
     from megatron_patch.search.searching.answering import Answerer
-    from megatron_patch.search.searching.cases import read_cases
+    from megatron_patch.search.searching.benchmark import read_cases
     from megatron_patch.search.searching.locating import load_locator
 
     image = None if benchmark else read_picture(source, any_aspect=True)

@@ -12,7 +12,7 @@ from megatron_patch.data.record import Corners
 from megatron_patch.demo.steps import Demo
 from megatron_patch.demo.tiny import tiny_sizes, write_tiny_model
 from megatron_patch.files import write_text
-from megatron_patch.inference.boxes import iou
+from megatron_patch.inference.metrics import iou
 from megatron_patch.search import demo_data as dialogues
 from megatron_patch.search.demo_data import COLOURS, PATCH, Scene, draw_scenes, towel_name, write_instances
 from megatron_patch.search.locator.shape import TOKEN

@@ -12,7 +12,7 @@ from PIL import Image
 
 from megatron_patch.search.encoder import ANSWER, QUESTION
 from megatron_patch.search.locator.shape import TOKEN
-from megatron_patch.search.searching.context import QUESTION as WHERE
+from megatron_patch.search.searching.algorithm import QUESTION as WHERE
 
 #: A scene is 4 x 4 of the search's smallest patches, and each of those has 2 x 2 spots for a towel. So no towel lies
 #: across a line along which the search splits.

@@ -64,6 +64,8 @@ class SearchTask(ChatTask):
                 zero = zero_through(locator, predictions, hidden)
             sums = term_sums(predictions, targets, zero)
             terms = {name: getattr(self.keys, f"{name}_weight") * total for name, total in sums.items()}
-            return Losses(token_losses, terms, {} if torch.is_grad_enabled() else measure(predictions, targets))
+            tokens = self.loss(token_losses, share)
+            assert isinstance(tokens, Tensor), "a subclass of the search task may change only each label's loss"
+            return Losses(tokens, terms, {} if torch.is_grad_enabled() else measure(predictions, targets))
 
         return model(share, media, finish, carry_features=not self.shape.encoder_config)

@@ -12,7 +12,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.models.common.architecture import round_up
-from megatron_patch.models.tuning.apply import apply_tuning, sum_tied_rows
+from megatron_patch.models.tuning.layers import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.runtime.process import keep_freed_memory

@@ -12,7 +12,7 @@ from megatron_patch.config.schema import RunConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.conversion import write_huggingface
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import ModelSource, open_model
+from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
 from megatron_patch.tasks.base import Task
 from megatron_patch.training.pruning import best_line, best_step
@@ -81,4 +81,4 @@ def _open_checked(checkpoint: Path, is_last: bool) -> ModelSource:
         raise UserError(f"{error} Nothing was exported. {remedy}.") from None
     if read_state(checkpoint).exploded:
         raise UserError(f"The loss of {checkpoint} has exploded, so it was not exported. Roll back, with a lower rate.")
-    return open_model(location)
+    return read_model(location)

@@ -21,8 +21,8 @@ from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import ModelSource, open_model
-from megatron_patch.models.start import check_keys_fit, open_path, open_start
+from megatron_patch.models.source import ModelSource, read_model
+from megatron_patch.models.start import check_keys_fit, open_model, open_start
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank
 from megatron_patch.training.keys import with_first_start
 from megatron_patch.training.request import Request, branch_point
@@ -69,10 +69,10 @@ def open_origin(request: Request, checkpoint: Path | None, reads_weights: bool =
     """`checkpoint` is the run's own, if it has one. Every rank calls this."""
     config = request.config
     if checkpoint:
-        origin = Origin("resume", config, open_model(locate(str(checkpoint), weights=True)), read_state(checkpoint))
+        origin = Origin("resume", config, read_model(locate(str(checkpoint), weights=True)), read_state(checkpoint))
     elif config.run.from_:
         point = branch_point(config.run.from_)
-        origin = Origin("branch", config, open_path(str(point)), read_state(point))
+        origin = Origin("branch", config, open_model(str(point)), read_state(point))
     else:
         return _new(config, reads_weights)
     if "model.path" in request.given and config.model.path:
@@ -116,7 +116,7 @@ def _is_another_model(path: str, state: TrainingState, reads_weights: bool) -> b
     if not Path(path).exists():
         return False
     if state.fingerprint:
-        return reads_weights and fingerprint(open_path(path, together=True)) != state.fingerprint
+        return reads_weights and fingerprint(open_model(path, together=True)) != state.fingerprint
     return state.model is not None and sampled_identity(path) not in (None, state.model)
 
 

@@ -14,8 +14,8 @@ from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.tasks.chat.template import shared_length
-from megatron_patch.verification.probe import Row
 from megatron_patch.verification.processor import NotComparable, Processor
+from megatron_patch.verification.rows import Row
 
 PIXEL_TOLERANCE = 1e-5  #: after normalising. One 8-bit level is some hundred times as much
 _ANY_LENGTH = 1 << 30  # transformers neither shrinks a row nor splits a document

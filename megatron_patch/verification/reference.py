@@ -9,8 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from megatron_patch.models.common.labels import IGNORED
-from megatron_patch.models.conversion import huggingface_tensors
-from megatron_patch.models.pretrained import load_pretrained, own_files
+from megatron_patch.models.conversion import huggingface_tensors, load_pretrained, own_files
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import read_factors
 from megatron_patch.models.tuning.rows import row_rules

@@ -20,9 +20,8 @@ from megatron_patch.tasks.chat.samples import FlatBatch
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.compare import Errors, OurStep, reference_on_first_rank
 from megatron_patch.verification.inputs import InputReport, compare_inputs
-from megatron_patch.verification.probe import MEDIA
 from megatron_patch.verification.reference import Reference, compute_reference
-from megatron_patch.verification.rows import first_rows, global_batches
+from megatron_patch.verification.rows import MEDIA, first_rows, global_batches
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
 #: A trained tower magnifies fp32's rounding on some pictures. An error above this is never put down to that.
@@ -91,7 +90,7 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
     train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))
     config = replace(config, train=train, model=config.without("random").model)
-    source = open_start(config, layers, probing=True)
+    source = open_start(config, layers, verifying=True)
     if (name := config.train.task or source.location.own_task) != "chat":
         raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
     layout = plan_layout(config, source.architecture, device, everyone.size())

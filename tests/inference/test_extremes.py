@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from megatron_patch.inference.chat_model import samplers
 from megatron_patch.inference.decoding import Decoding
-from megatron_patch.inference.sampling import samplers
 from tests.data.samples import exchange, tiny_folder
 from tests.inference.peers import read_lines
 from tests.inspection.pages import write_rows
@@ -47,8 +47,8 @@ def test_tokens_are_drawn_by_their_chances(temperature):
     ("words", "message"),
     [
         (f"generate MODEL --prompt Q --max-new-tokens {HUGE[0]}", "exceeds the model's context"),
-        ("generate MODEL --prompt Q --temperature nan", "--temperature must be"),
-        ("generate MODEL --prompt Q --temperature inf", "--temperature must be"),
+        ("generate MODEL --prompt Q --temperature nan", "--temperature nan is not valid"),
+        ("generate MODEL --prompt Q --temperature inf", "--temperature inf is not valid"),
         ("generate MODEL --prompt Q --repetition-penalty nan", "repetition-penalty"),
         ("generate MODEL --prompt Q --repetition-penalty 1e-45", "repetition-penalty"),
         ("generate MODEL --prompt Q --repetition-penalty 1e39", "repetition-penalty"),

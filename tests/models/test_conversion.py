@@ -12,7 +12,7 @@ from megatron_patch.checkpoint import huggingface
 from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import open_model
+from megatron_patch.models.source import read_model
 from megatron_patch.models.weights import check_names
 from megatron_patch.runtime.launch import Launch, run_ranks
 from tests.support import FAMILIES, assert_same_tensors, edit_json, read_tensors, rewrite_tensors, train
@@ -112,7 +112,7 @@ def test_export_in_a_chosen_type(noisy_models, tmp_path):
 def test_every_released_name_is_mapped_with_its_size(fixtures, name, width):
     folder = fixtures / "models" / name
     index = json.loads((folder / "model.safetensors.index.json").read_text())
-    source = open_model(locate(str(folder), weights=False), random_seed=0)
+    source = read_model(locate(str(folder), weights=False), random_seed=0)
     shapes = check_names(index["weight_map"], source.mapping, False, folder)
     assert shapes.keys() == index["weight_map"].keys()
     assert width * sum(torch.Size(shape).numel() for shape in shapes.values()) == index["metadata"]["total_size"]
@@ -203,5 +203,5 @@ def test_a_checkpoint_cannot_run_code(noisy_models, tmp_path):
     api.convert(str(noisy_models("qwen2_vl")), tmp_path / "megatron")
     (tmp_path / "megatron/.metadata").write_bytes(pickle.dumps(Marker()))
     with pytest.raises(UserError, match="has no use for"):
-        open_model(locate(str(tmp_path / "megatron"), weights=True))
+        read_model(locate(str(tmp_path / "megatron"), weights=True))
     assert not (tmp_path / "ran").exists()

@@ -15,9 +15,8 @@ from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.record import ImageEntry, VideoEntry
 from megatron_patch.inference.chat_model import open_chat_model
-from megatron_patch.models.describing import locate_start
 from megatron_patch.models.export_files import describe_changes, write_descriptions
-from megatron_patch.models.locate import locate
+from megatron_patch.models.locate import locate, locate_start
 from megatron_patch.models.start import open_start
 from tests.data.families import family_folder, inputs_of, patch
 from tests.models.tuning.peers import write_peft_adapter

@@ -22,7 +22,7 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import open_model
+from megatron_patch.models.source import read_model
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.base import make_task
@@ -156,7 +156,7 @@ def write_rows(folder, case):
 
 def trained_logits(config, batches):
     """On a rank: Megatron's logits for each batch's labels, from the run's checkpoint."""
-    everyone, source = long_timeout_group(), open_model(locate(config.run.dir, weights=True))
+    everyone, source = long_timeout_group(), read_model(locate(config.run.dir, weights=True))
     task = make_task(source, config)
     groups = init_groups(plan_layout(config, source.architecture, "cpu", 1), everyone)
     model_parallel_cuda_manual_seed(0)

@@ -9,8 +9,7 @@ import transformers
 from PIL import Image
 
 from megatron_patch.errors import UserError
-from megatron_patch.regions.captioning.baseline import DESCRIBE, Baseline, tight_box
-from megatron_patch.regions.captioning.crops import load_segmenter
+from megatron_patch.regions.captioning.baseline import DESCRIBE, Baseline, load_segmenter, tight_box
 from megatron_patch.regions.front import load_encoder
 from tests.regions import building
 

@@ -14,7 +14,7 @@ from megatron_patch.cli.main import main
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.inference.metrics import score
 from megatron_patch.regions.captioning.baseline import Baseline
-from megatron_patch.regions.captioning.segmenter import Segmenter
+from megatron_patch.regions.captioning.regions import Segmenter
 from tests.regions import building
 from tests.regions.reference import Reference
 from tests.storage import full_disk

@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from megatron_patch.errors import UserError
-from megatron_patch.search.searching.algorithm import search
-from megatron_patch.search.searching.context import context_phrase
-from megatron_patch.search.searching.patches import Patch
+from megatron_patch.search.searching.algorithm import Patch, context_phrase, search
 from megatron_patch.search.searching.settings import SearchSettings, stored_settings
 from tests.search.scripted import Scripted, ruled_image
 

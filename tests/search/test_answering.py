@@ -11,11 +11,10 @@ from megatron_patch.data.record import Slot
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import open_chat_model
 from megatron_patch.search.searching.answering import Answerer
-from megatron_patch.search.searching.cases import read_cases
-from megatron_patch.search.searching.drawing import FOUND, GAP, LINE, TILE, WIDTH, draw_search, verdict
-from megatron_patch.search.searching.protocol import REFUSAL, wanted_objects
+from megatron_patch.search.searching.benchmark import read_cases
+from megatron_patch.search.searching.results import FOUND, GAP, LINE, TILE, WIDTH, draw_search, verdict
 from megatron_patch.search.searching.run import Searcher, run_benchmark
-from megatron_patch.search.searching.settings import SearchSettings
+from megatron_patch.search.searching.settings import REFUSAL, SearchSettings, wanted_objects
 from tests.data.samples import picture
 from tests.inference.peers import message, processed, read_lines
 from tests.models.tuning.peers import load

@@ -17,7 +17,7 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
-from megatron_patch.inference.boxes import iou
+from megatron_patch.inference.metrics import iou
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.start import open_start

@@ -17,8 +17,8 @@ from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.compare import OurStep, reference_on_first_rank
-from megatron_patch.verification.probe import probe_samples
 from megatron_patch.verification.reference import compute_reference
+from megatron_patch.verification.rows import probe_samples
 from tests.support import FAMILIES, noisy_model, read_tensors, write_shards
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -32,7 +32,7 @@ from megatron_patch.families.internvl.tiling import MERGE, load_tiles
 from megatron_patch.families.internvl.tokenizer import load_tokenizer
 from megatron_patch.files import read_json
 from megatron_patch.models.common.processor import Triple, reading_files, without_row
-from megatron_patch.models.grounding.forms import BoxTags, Grounding
+from megatron_patch.models.grounding import BoxTags, Grounding
 from megatron_patch.models.inputs import ChatInputs
 
 _PICTURE = IMAGE_START + CONTEXT + IMAGE_END

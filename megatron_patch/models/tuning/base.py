@@ -10,12 +10,11 @@ from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id, write_safetensors
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
-from megatron_patch.models.conversion import huggingface_tensors, write_attachment
+from megatron_patch.models.conversion import huggingface_tensors, own_files, write_attachment
 from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
-from megatron_patch.models.pretrained import own_files
-from megatron_patch.models.source import ModelSource, open_model
+from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.tuning.adapter import Adapter
 from megatron_patch.models.tuning.rows import tables
 from megatron_patch.models.tuning.selection import transformers_rules
@@ -60,7 +59,7 @@ def write_own_base(source: ModelSource, folder: Path, final: Path) -> Adapter:
     write_safetensors(huggingface_tensors(plain, dtype, transformers_rules(source.mapping)), own)
     write_attachment(plain, own, dtype)
     write_descriptions(source.location.files, own, source.patches)
-    written = fingerprint(open_model(locate(str(own), weights=True)), together=False)
+    written = fingerprint(read_model(locate(str(own), weights=True)), together=False)
     return replace(source.adapter, base=str(final.resolve() / OWN_BASE), revision=None, fingerprint=written)
 
 
@@ -77,7 +76,7 @@ def _as_base(source: ModelSource, folder: Path) -> Adapter | None:
         location = locate(str(folder), weights=True)
         if location.manifest or is_adapter(folder):
             return None
-        base = open_model(location)
+        base = read_model(location)
     except UserError:
         return None
     if not (files := own_files(base)) or files.lacks_index:

@@ -16,7 +16,7 @@ from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.models.common.mapping import UNUSED, Mapping
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, factor_key, linear_modules
-from megatron_patch.models.tuning.peft_config import ALL_LINEAR
+from megatron_patch.models.tuning.peft_files import ALL_LINEAR
 from megatron_patch.models.tuning.plan import frozen_by_user, trained_in_full
 from megatron_patch.models.tuning.selection import is_within, part_of, select_all
 from megatron_patch.models.weights import INITIAL_STD, MappedWeights, Routed

@@ -17,9 +17,8 @@ from megatron_patch.models.attachment import attachment_in
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource, untied
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
-from megatron_patch.models.tuning.peft_config import PeftConfig
 from megatron_patch.models.tuning.peft_export import INPUT_FILE
-from megatron_patch.models.tuning.peft_files import AdapterTensors, read_adapter_tensors
+from megatron_patch.models.tuning.peft_files import AdapterTensors, PeftConfig, read_adapter_tensors
 from megatron_patch.models.tuning.rows import row_rules, tables
 from megatron_patch.models.tuning.selection import transformers_rules
 from megatron_patch.models.tuning.tokens import fitting_tokenizer, mean_row, vocab_patch, with_rows

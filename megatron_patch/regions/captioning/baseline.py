@@ -1,10 +1,11 @@
-"""Region captions without training: each mask's crop goes to an ordinary image captioner."""
+"""The baseline: each mask's crop goes to an image captioner."""
 
 import inspect
 import itertools
 import string
 from collections import defaultdict
 from collections.abc import Sequence
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,10 @@ from safetensors import SafetensorError
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
 from megatron_patch.inference.pictures import not_thin
-from megatron_patch.regions.config import require_words
+from megatron_patch.regions.captioning.captioner import is_sam, load_front, open_captioner
+from megatron_patch.regions.captioning.options import Options
+from megatron_patch.regions.captioning.regions import Captioner, Describe, Prompt, Seen, Segmenter
+from megatron_patch.regions.config import read_processor, require_words
 
 CROPS_PER_CALL = 64
 NEW_TOKENS = 20
@@ -127,3 +131,34 @@ def _extent(filled: np.ndarray) -> tuple[int, int]:
 
 def _half_type(config: Any) -> torch.dtype:
     return torch.bfloat16 if config.dtype == torch.bfloat16 else torch.float16
+
+
+class CropCaptioner(Captioner):
+    def __init__(self, segmenter: Segmenter, baseline: Baseline) -> None:
+        super().__init__(segmenter)
+        self._baseline = baseline
+
+    def describer(self, seen: Seen, options: Options) -> Describe:
+        length = {"max_new_tokens": options.max_new_tokens} if options.max_new_tokens else {}
+
+        def describe(prompts: list[Prompt], masks: np.ndarray) -> list[list[str]]:
+            texts = self._baseline.describe(seen.image, np.concatenate(masks), beams=options.beams, **length)
+            return [texts[start : start + masks.shape[1]] for start in range(0, len(texts), masks.shape[1])]
+
+        return describe
+
+
+def load_segmenter(path: str, device: torch.device) -> Segmenter:
+    """A SAM, or the one inside a region captioner."""
+    if not is_sam(path):
+        source = open_captioner(path)
+        return Segmenter(load_front(source).sam.to(device), source.config.processor)
+    files = fetch(path, weights=True)
+    transformers.logging.disable_progress_bar()
+    try:
+        sam, report = transformers.SamModel.from_pretrained(files, dtype=torch.float32, output_loading_info=True)
+    except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        raise UserError(f"Cannot load the SAM {path}: {error}") from None
+    if report["missing_keys"]:
+        raise UserError(f"{path} lacks tensors such as {min(report['missing_keys'])}. Download it again.")
+    return Segmenter(sam.to(device), read_processor(files, sam.config))

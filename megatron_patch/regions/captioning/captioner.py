@@ -9,13 +9,13 @@ import transformers
 
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
+from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.start import open_trained
+from megatron_patch.models.start import open_model
 from megatron_patch.regions.captioning.options import Options
-from megatron_patch.regions.captioning.regions import Captioner, Describe
-from megatron_patch.regions.captioning.segmenter import Prompt, Seen, Segmenter
+from megatron_patch.regions.captioning.regions import Captioner, Describe, Prompt, Seen, Segmenter
 from megatron_patch.regions.config import CaptionerConfig, read_tokenizer
 from megatron_patch.regions.family import FRONT, LANGUAGE, stored_name
 from megatron_patch.regions.front import Front
@@ -64,7 +64,7 @@ class TrainedCaptioner(Captioner):
 def open_captioner(path: str) -> ModelSource:
     if is_sam(path):
         raise UserError(f"{path} is a SAM, which writes no text. Add --baseline CAPTIONER, or train a captioner on it.")
-    source = open_trained(path)
+    source = as_exported(open_model(path))
     if source.location.task != "regions":
         raise UserError(f"{path} is not a region captioner. Use `megatron-patch generate`, or train one from a SAM.")
     return source

@@ -1,19 +1,113 @@
-"""What the trained captioner and the baseline share: prompts, chunks and SAM's masks."""
+"""From the boxes and points of an image to SAM's masks, and to a text for each."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor
 
+from megatron_patch.data.record import Corners
+from megatron_patch.errors import UserError
 from megatron_patch.inference.pictures import read_picture
-from megatron_patch.regions.captioning import prompts
 from megatron_patch.regions.captioning.options import BoxPrompt, Options
-from megatron_patch.regions.captioning.segmenter import Prompt, Seen, Segmenter
+from megatron_patch.regions.encoder import View, clip_box, plain_view
+from megatron_patch.regions.front import sam_prompts
+
+type Prompt = tuple[float, ...]  #: a box's x1, y1, x2, y2 or a point's x, y, in the image's pixels
+
+
+@dataclass(frozen=True)
+class Seen:
+    """An image, encoded once for all of its regions."""
+
+    image: Image.Image
+    pixels: Tensor  #: SAM's input, [1, 3, side, side]
+    features: Tensor  #: [1, channels, height, width]
+
+    @property
+    def view(self) -> View:
+        return plain_view((self.image.height, self.image.width), self.pixels.shape[-1])
+
+    def scaled(self, prompts: list[Prompt]) -> Tensor:
+        """Boxes only or points only -> [prompts, 4 or 2] in the pixels of SAM's input"""
+        view = self.view
+        rows = [view.box(cast(Corners, prompt)) if len(prompt) == 4 else view.point(*prompt) for prompt in prompts]
+        return torch.tensor(rows, dtype=torch.float32, device=self.pixels.device)
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    sam: Any
+    processor: Any
+
+    @torch.no_grad()
+    def look(self, image: Image.Image) -> Seen:
+        pixels = self.processor(image, return_tensors="pt")["pixel_values"].to(self.sam.device)
+        return Seen(image, pixels, self.sam.get_image_embeddings(pixels))
+
+    @torch.no_grad()
+    def segment(self, seen: Seen, prompts: list[Prompt]) -> tuple[np.ndarray, np.ndarray]:
+        """Masks, bool [prompts, 3, height, width], and SAM's estimate of each one's IoU, [prompts, 3]."""
+        output, view = self.sam(image_embeddings=seen.features, **sam_prompts(seen.scaled(prompts)[None])), seen.view
+        (masks,) = self.processor.post_process_masks(output.pred_masks, [view.source], [view.resized])
+        return masks.cpu().numpy(), output.iou_scores[0].cpu().numpy()
+
+
+def checked_box(values: Sequence[float], width: int, height: int) -> Prompt:
+    """Clipped to the image."""
+    left, top, right, bottom = box = _numbers(values, "box", "x1,y1,x2,y2")
+    if left >= right or top >= bottom:
+        raise UserError(f"The box {_text(box)} is empty. Give its corners as x1,y1,x2,y2, not a width and a height.")
+    if clipped := clip_box((left, top, right, bottom), (height, width)):
+        return clipped
+    raise UserError(f"The box {_text(box)} lies outside the image of {width}x{height} pixels. Correct or remove it.")
+
+
+def checked_point(values: Sequence[float], width: int, height: int) -> Prompt:
+    x, y = point = _numbers(values, "point", "x,y")
+    if not (0 <= x <= width and 0 <= y <= height):
+        raise UserError(
+            f"The point {_text(point)} lies outside the image of {width}x{height} pixels. Correct or remove it."
+        )
+    return point
+
+
+def center_point(box: Prompt) -> Prompt:
+    return (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+
+
+def random_point_in_box(box: Prompt, rng: random.Random) -> Prompt:
+    return rng.uniform(box[0], box[2]), rng.uniform(box[1], box[3])
+
+
+def random_point_in_mask(box: Prompt, mask: np.ndarray, rng: random.Random) -> Prompt:
+    rows, columns = mask.nonzero()
+    if not len(rows):
+        return center_point(box)
+    chosen = rng.randrange(len(rows))
+    return float(columns[chosen]), float(rows[chosen])
+
+
+def _numbers(values: Sequence[float], kind: str, form: str) -> Prompt:
+    try:
+        numbers = tuple(map(float, values))
+    except (TypeError, ValueError):
+        numbers = ()
+    if len(numbers) != len(form.split(",")) or not all(map(math.isfinite, numbers)):
+        raise UserError(f"{values!r} is not a {kind}. Give each as the numbers {form}, in pixels.")
+    return numbers
+
+
+def _text(prompt: Prompt) -> str:
+    return ",".join(f"{value:g}" for value in prompt)
+
 
 #: From a chunk's prompts and their masks to the candidate texts of each.
 type Describe = Callable[[list[Prompt], np.ndarray], list[list[str]]]
@@ -64,8 +158,8 @@ class Captioner(ABC):
     ) -> Iterator[RegionCaption]:
         """A chunk at a time, so that a caller need not hold every mask."""
         given = [
-            [prompts.checked_box(box, *image.size) for box in boxes],
-            [prompts.checked_point(point, *image.size) for point in points],
+            [checked_box(box, *image.size) for box in boxes],
+            [checked_point(point, *image.size) for point in points],
         ]
         seen, rng = self.segmenter.look(image), random.Random(options.seed)
         describe = self.describer(seen, options)
@@ -85,10 +179,10 @@ class Captioner(ABC):
     def _stand_ins(self, seen: Seen, boxes: list[Prompt], kind: str, rng: random.Random) -> list[Prompt]:
         match kind:
             case BoxPrompt.center_point_in_box:
-                return [prompts.center_point(box) for box in boxes]
+                return [center_point(box) for box in boxes]
             case BoxPrompt.random_point_in_box:
-                return [prompts.random_point_in_box(box, rng) for box in boxes]
+                return [random_point_in_box(box, rng) for box in boxes]
             case BoxPrompt.random_point_in_mask:
                 found = zip(boxes, *self.segmenter.segment(seen, boxes), strict=True)
-                return [prompts.random_point_in_mask(box, masks[scores.argmax()], rng) for box, masks, scores in found]
+                return [random_point_in_mask(box, masks[scores.argmax()], rng) for box, masks, scores in found]
         return boxes

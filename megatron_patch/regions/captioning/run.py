@@ -20,12 +20,10 @@ from megatron_patch.inference.metrics import score
 from megatron_patch.inference.outputs import printable, progress
 from megatron_patch.inference.pictures import read_picture
 from megatron_patch.region_data.records import regions_of
-from megatron_patch.regions.captioning.baseline import Baseline
+from megatron_patch.regions.captioning.baseline import Baseline, CropCaptioner, load_segmenter
 from megatron_patch.regions.captioning.captioner import TrainedCaptioner, check_options, open_captioner
-from megatron_patch.regions.captioning.crops import CropCaptioner, load_segmenter
 from megatron_patch.regions.captioning.options import Options
-from megatron_patch.regions.captioning.prompts import checked_box, checked_point
-from megatron_patch.regions.captioning.regions import Captioner
+from megatron_patch.regions.captioning.regions import Captioner, checked_box, checked_point
 from megatron_patch.regions.captioning.results import Output, open_results
 from megatron_patch.regions.encoder import clip_box, read_image, require_regions
 

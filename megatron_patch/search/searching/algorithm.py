@@ -2,17 +2,96 @@
 
 import heapq
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from itertools import pairwise
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
 from megatron_patch.data.record import Corners
-from megatron_patch.search.searching.context import QUESTION, context_phrase
-from megatron_patch.search.searching.patches import Guide, Patch
 from megatron_patch.search.searching.settings import Cues, SearchSettings
+
+
+class Patch(NamedTuple):
+    """In pixels of the whole image."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    @property
+    def corners(self) -> tuple[int, int, int, int]:
+        return self.x, self.y, self.x + self.width, self.y + self.height
+
+    def split(self) -> list["Patch"]:
+        """Four, in reading order: strips of a long patch, or else quarters. The last ones take the remainder."""
+        columns = 1 if self.height >= 2 * self.width else 4 if self.width >= 2 * self.height else 2
+        return [
+            Patch(left, top, right - left, bottom - top)
+            for top, bottom in _cuts(self.y, self.height, 4 // columns)
+            for left, right in _cuts(self.x, self.width, columns)
+        ]
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A patch's heat map, as a say in the priority of every patch inside it."""
+
+    patch: Patch
+    level: int
+    heat: np.ndarray  #: [height, width], from 0 to 1
+    mass: float
+
+    @classmethod
+    def of(cls, patch: Patch, level: int, logits: np.ndarray) -> "Guide":
+        if logits.shape != (patch.height, patch.width):
+            raise ValueError(f"a heat map of shape {logits.shape} does not fit {patch}")
+        heat = np.nan_to_num(logits.astype(np.float32), posinf=0, neginf=0, copy=False)
+        heat -= heat.min()
+        heat /= heat.max() or 1
+        return cls(patch, level, heat, float(heat.sum(dtype=np.float64)))
+
+    def priority(self, inner: Patch) -> float:
+        left, top = inner.x - self.patch.x, inner.y - self.patch.y
+        inside = self.heat[top : top + inner.height, left : left + inner.width].sum(dtype=np.float64)
+        return float(inside) / self.mass / 4**self.level if self.mass else 0.0
+
+
+def _cuts(start: int, length: int, count: int) -> list[tuple[int, int]]:
+    return list(pairwise([*(start + length // count * number for number in range(count)), start + length]))
+
+
+QUESTION = (
+    "According to the common sense knowledge and possible visual cues, "
+    "what is the most likely location of the {name} in the image?"
+)
+
+# "of" is not among them, so that "the edge of the table" stays whole.
+_LINKS = (
+    "(?:in front|on top|to the left|to the right|out|inside|outside|ahead) of|(?:next|close|adjacent|attached) to|"
+    "about|above|across|against|along|alongside|among|around|at|atop|behind|below|beneath|beside|between|beyond|by|"
+    "from|in|inside|into|near|nearby|on|onto|outside|over|through|to|toward|towards|under|underneath|upon|with|within|"
+    "and|or|but|as|because|since|that|where|which|while|who"
+)
+_FILLERS = "is|are|be|can|could|may|might|will|would|most|likely|probably|possibly|somewhere|located|found|placed"
+_BOUNDARY = re.compile(rf"(?<![\w-])(?:{_LINKS}|{_FILLERS})(?![\w-])|[,;:.!?]", re.IGNORECASE)
+
+
+def context_phrase(answer: str, name: str) -> str | None:
+    """What to locate, given the answer to QUESTION. None if it names no place.
+
+    A noun phrase is any run of words between prepositions, conjunctions, helping verbs and punctuation.
+    """
+    text = re.split("most likely to appear", answer, flags=re.IGNORECASE)[-1].strip().removesuffix(".")
+    text = re.split(rf"(?<!\w){re.escape(name)}(?!\w)", text, flags=re.IGNORECASE)[-1]
+    phrases = [" ".join(run.split()) for run in _BOUNDARY.split(text) if re.search(r"\w", run)]
+    if len(phrases) > 1:
+        return f"region {' '.join(text.split())}"
+    return phrases[0] if phrases else None
 
 
 class Located(Protocol):

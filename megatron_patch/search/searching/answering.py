@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from PIL import Image
 
 from megatron_patch.data.record import Corners, Slot
-from megatron_patch.inference.boxes import iou
 from megatron_patch.inference.chat_model import ChatModel
+from megatron_patch.inference.metrics import iou
 from megatron_patch.search.searching.algorithm import SearchResult
-from megatron_patch.search.searching.protocol import FOCUS, Protocol, opening, wanted_objects
+from megatron_patch.search.searching.settings import FOCUS, Protocol, opening, wanted_objects
 
 MARGIN = 1.2
 MOST_CROPS = 3  #: of one name

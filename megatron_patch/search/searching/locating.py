@@ -11,11 +11,11 @@ from PIL import Image
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
-from megatron_patch.inference.chat_model import ChatModel, question_about
-from megatron_patch.inference.data_settings import data_settings
+from megatron_patch.inference.chat_model import ChatModel, data_settings, question_about
+from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.conversion import huggingface_tensors
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.start import open_trained
+from megatron_patch.models.start import open_model
 from megatron_patch.search.encoder import SearchTaskEncoder, check_inputs
 from megatron_patch.search.keys import LocatorConfig
 from megatron_patch.search.locator.assembly import NAME
@@ -55,10 +55,10 @@ class LocatorModel:
         return Located(boxes.numpy(), confidences.cpu().numpy(), heat.cpu().numpy())
 
     def ask(self, image: Image.Image, question: str) -> str:
-        return self.chat.ask(image, question)
+        return self.chat.ask([image], question)
 
     def _predict(self, image: Image.Image, name: str) -> Prediction:
-        record, members = question_about(image, ())
+        record, members = question_about([image], ())
         (entry,) = record.images  # a very thin strip is stretched, which changes no share of its width or height
         query = Query(name, entry, (0, 0, entry.width, entry.height), boxes=None, masks=None)
         try:
@@ -76,5 +76,5 @@ class LocatorModel:
 
 def load_locator(path: str, dtype: torch.dtype, device: torch.device) -> LocatorModel:
     """From an export, a checkpoint or a run folder."""
-    source = open_trained(path)
+    source = as_exported(open_model(path))
     return LocatorModel(source, dtype, device, data_settings(source))

@@ -14,10 +14,8 @@ from megatron_patch.inference.outputs import json_lines, printable, progress
 from megatron_patch.inference.pictures import read_picture
 from megatron_patch.search.searching.algorithm import Ask, Locate, SearchResult, search
 from megatron_patch.search.searching.answering import Answerer
-from megatron_patch.search.searching.benchmark import run_case, summarise, table
-from megatron_patch.search.searching.cases import Case
-from megatron_patch.search.searching.drawing import verdict
-from megatron_patch.search.searching.results import reply_json, save_pictures, search_json
+from megatron_patch.search.searching.benchmark import Case, run_case, summarise, table
+from megatron_patch.search.searching.results import reply_json, save_pictures, search_json, verdict
 from megatron_patch.search.searching.settings import SearchSettings
 
 logger = logging.getLogger(__name__)

@@ -23,9 +23,8 @@ from megatron_patch.data.rows import RowJobs
 from megatron_patch.data.workers import result_bytes
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
-from megatron_patch.models.describing import locate_start
 from megatron_patch.models.inputs import ChatInputs
-from megatron_patch.models.locate import context_length
+from megatron_patch.models.locate import context_length, locate_start
 from megatron_patch.tasks.chat.energon import EnergonHooks
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, FlatBatch, TokenizedSample
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer

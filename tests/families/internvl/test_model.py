@@ -13,7 +13,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.families.internvl import vision
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.tower import Frames
-from megatron_patch.models.start import open_path, open_start
+from megatron_patch.models.start import open_model, open_start
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.task import ChatTask
@@ -131,7 +131,9 @@ def test_drop_path_rises_with_depth_keeps_the_mean_and_rests_in_evaluation(noisy
 @pytest.mark.parametrize("tower", TOWERS)
 def test_random_draws_keep_the_ranks_copies_of_every_gradient_equal(noisy_models, chat_shards, tower, monkeypatch):
     """A replicated tower's ranks draw for different numbers of tiles, and the decoder's dropout follows."""
-    monkeypatch.setattr(support, "open_start", lambda config, probing: with_dropout(open_start(config, probing=True)))
+    monkeypatch.setattr(
+        support, "open_start", lambda config, verifying: with_dropout(open_start(config, verifying=True))
+    )
     settings = f"model.path={noisy_models('internvl', tower=tower)} data.path={chat_shards} data.max_tiles=3"
     settings += " parallel.tensor=2 model.drop_path=0.5 lora.rank=2 model.unfreeze=[tower,norm]"
     _, found = gradients(settings.split(), 2)  # it compares the copies
@@ -159,7 +161,7 @@ def test_the_released_configs_build_shrunk(noisy_models, fixtures, tmp_path, siz
     model = shutil.copytree(noisy_models("internvl_chat"), tmp_path / "model")
     config = json.loads((fixtures / f"models/InternVL2-{size}/config.json").read_bytes())
     (model / "config.json").write_text(json.dumps(config))
-    whole = open_path(str(model), random_seed=0)
+    whole = open_model(str(model), random_seed=0)
     weights = sum(torch.Size(shape).numel() for rule in whole.mapping.rules for shape in rule.sources.values())
     assert round(weights / 1e9, 1) == {"1B": 0.8, "2B": 2.2, "4B": 4.1}[size]
     # Phi-3's heads keep their width, for which it lists 48 rotary factors.
@@ -185,4 +187,4 @@ def test_what_cannot_be_honoured_is_refused_by_name(noisy_models, tmp_path, keys
     model = shutil.copytree(noisy_models("internvl_chat"), tmp_path / "model")
     edit_json(model / "config.json", **keys)
     with pytest.raises(UserError, match=message):
-        open_path(str(model))
+        open_model(str(model))

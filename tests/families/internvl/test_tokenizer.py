@@ -21,7 +21,7 @@ from megatron_patch import api
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.tokenizer import load_tokenizer
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
-from megatron_patch.verification.probe import WORDS
+from megatron_patch.verification.rows import WORDS
 from tests.data.families import family_folder, inputs_of, patch
 from tests.data.samples import IMAGE, chat
 

@@ -13,12 +13,12 @@ from megatron_patch.models.common.sequence import rank_share
 from megatron_patch.models.common.tower import Frames
 from megatron_patch.models.family import family_of
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import open_model
+from megatron_patch.models.source import read_model
 from megatron_patch.models.weights import check_names
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.base import Losses
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.verification.probe import probe_samples
+from megatron_patch.verification.rows import probe_samples
 from tests.models.test_conversion import descriptions, round_trip
 from tests.support import assert_same_tensors, gradients, noisy_model, read_tensors, write_shards
 from tests.verification.test_parity import TP2_SP, assert_matches, compare_packs_with_single_samples, verify
@@ -113,7 +113,7 @@ def forward_with_finish(task, model, micro_batch, groups):
 def test_features_carried_to_the_last_stage_get_their_gradient(tied, monkeypatch, settings, nproc):
     monkeypatch.setattr(ChatTask, "terms", ("coupling",))
     monkeypatch.setattr(ChatTask, "forward", forward_with_finish)
-    encoder = ChatTask(open_model(locate(str(tied), weights=True)), parse_config([])).encoder(training=False)
+    encoder = ChatTask(read_model(locate(str(tied), weights=True)), parse_config([])).encoder(training=False)
     batches = [encoder.collate([sample]) for sample in probe_samples(encoder, 4)]
     _, ours = gradients([f"model.path={tied}", *settings.split()], nproc, batches)
 
@@ -141,7 +141,7 @@ def test_round_trip_is_exact(noisy_models, tmp_path, tie):
 
 def test_the_released_config_maps_every_tensor_of_transformers(fixtures):
     folder = fixtures / "models/Qwen3-VL-4B-Instruct"
-    source = open_model(locate(str(folder), weights=False), random_seed=0)
+    source = read_model(locate(str(folder), weights=False), random_seed=0)
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(source.config)
     expected = {name: tuple(value.shape) for name, value in model.state_dict().items()}

@@ -8,14 +8,14 @@ from megatron.core.tensor_parallel import layers
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
-from megatron_patch.models.tuning.apply import apply_tuning
+from megatron_patch.models.tuning.layers import apply_tuning
 from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.feeding import prepare
-from megatron_patch.verification.probe import probe_samples
+from megatron_patch.verification.rows import probe_samples
 
 
 def on_meta_device(model, settings, watch):

@@ -23,7 +23,7 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.sequence import rank_share
 from megatron_patch.models.decoders import DECODERS, decoder_for, llama_keys
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import open_model
+from megatron_patch.models.source import read_model
 from megatron_patch.models.weights import StoredWeights
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
@@ -146,7 +146,7 @@ def errors_on_rank(case, groups):
 @pytest.fixture(scope="module")
 def tower(noisy_models):
     """A layout is planned for a whole model."""
-    return open_model(locate(str(noisy_models("qwen3_vl")), weights=True)).architecture.tower
+    return read_model(locate(str(noisy_models("qwen3_vl")), weights=True)).architecture.tower
 
 
 def on_ranks(settings, nproc, tower, work):

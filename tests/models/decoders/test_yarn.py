@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 import torch
-from megatron_patch.models.internvl.styles import chat_template
 from transformers import AutoConfig
 
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
-from megatron_patch.models.start import open_trained
+from megatron_patch.families.internvl.styles import chat_template
+from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.start import open_model
 from tests.support import read_tensors, train
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}  # the probe's rows are several times as long
@@ -29,7 +30,7 @@ def with_yarn(source, folder, key="rope_scaling", spelling="type", nest=False):
 
 
 def scaling_of(folder):
-    return open_trained(str(folder)).architecture.decoder.rope_scaling
+    return as_exported(open_model(str(folder))).architecture.decoder.rope_scaling
 
 
 @pytest.mark.parametrize(

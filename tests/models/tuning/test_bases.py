@@ -13,9 +13,10 @@ from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
 from megatron_patch.models import fingerprint as fingerprinting
-from megatron_patch.models.describing import locate_start
+from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.fingerprint import fingerprint
-from megatron_patch.models.start import open_path, open_start, open_trained
+from megatron_patch.models.locate import locate_start
+from megatron_patch.models.start import open_model, open_start
 from megatron_patch.runtime.groups import from_all_ranks, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from tests.models.tuning.folders import CONFIG, SOUND, SOUND_MODELS
@@ -49,10 +50,10 @@ def assert_peft_merges_to(adapter, export):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "internvl_chat"])
 def test_one_value_in_any_tensor_changes_the_fingerprint(noisy_models, tmp_path, family):
     shutil.copytree(noisy_models(family, num_hidden_layers=1), folder := tmp_path / "model")
-    seen = {fingerprint(open_path(str(folder)))}
+    seen = {fingerprint(open_model(str(folder)))}
     for name in (names := list(read_tensors(folder))):
         change_one_value(folder, name)
-        seen.add(fingerprint(open_path(str(folder))))
+        seen.add(fingerprint(open_model(str(folder))))
     assert len(seen) == len(names) + 1
 
 
@@ -60,7 +61,7 @@ def test_the_fingerprint_does_not_depend_on_the_files(noisy_models, tmp_path):
     base = noisy_models("qwen2_5_vl")
     load(base).save_pretrained(tmp_path / "renamed", max_shard_size="200KB", save_original_format=False)
     SOUND_MODELS["pickled shards"](noisy_models, tmp_path / "pickled")
-    assert len({fingerprint(open_path(str(folder))) for folder in (base, *tmp_path.iterdir())}) == 1
+    assert len({fingerprint(open_model(str(folder))) for folder in (base, *tmp_path.iterdir())}) == 1
 
 
 def test_a_megatron_checkpoint_and_an_adapter_have_fingerprints_of_their_own(noisy_models, tmp_path):
@@ -70,7 +71,7 @@ def test_a_megatron_checkpoint_and_an_adapter_have_fingerprints_of_their_own(noi
     write_peft_adapter(tmp_path / "model", tmp_path / "adapter", target_modules=["q_proj"])
     change_one_value(tmp_path / "model")
     api.convert(str(tmp_path / "model"), tmp_path / "second")
-    found = {folder.name: fingerprint(open_path(str(folder))) for folder in tmp_path.iterdir()}
+    found = {folder.name: fingerprint(open_model(str(folder))) for folder in tmp_path.iterdir()}
     assert found["first"] == found["copy"] and len(set(found.values())) == 4
 
 
@@ -85,7 +86,7 @@ def fingerprint_twice(folder):
 def test_ranks_share_the_work_and_do_it_once(noisy_models):
     base = noisy_models("qwen2_5_vl")
     digests, counts = zip(*run_ranks(Launch("cpu", 2, False), functools.partial(fingerprint_twice, base)), strict=True)
-    assert set(digests) == {fingerprint(open_path(str(base)))}
+    assert set(digests) == {fingerprint(open_model(str(base)))}
     assert sum(counts) == len(read_tensors(base))
     assert max(counts) < 0.6 * sum(counts)
 
@@ -115,8 +116,8 @@ def test_other_weights_are_refused_everywhere_unless_they_are_named(base_and_run
         shutil.copy(adapter / name, tmp_path / "both")
     for opening in (
         lambda: api.convert(str(adapter), tmp_path / "merged"),
-        lambda: open_trained(str(adapter)),
-        lambda: open_trained(str(tmp_path / "both")),
+        lambda: as_exported(open_model(str(adapter))),
+        lambda: as_exported(open_model(str(tmp_path / "both"))),
         lambda: open_start(parse_config([f"lora.path={adapter}"])),
         lambda: open_start(parse_config([f"model.path={adapter}"])),
         lambda: locate_start(parse_config([f"model.path={adapter}"])),
@@ -201,7 +202,7 @@ def test_an_adapters_revision_is_honoured_and_written(hub, noisy_models, tmp_pat
     assert open_start(parse_config(["model.path=owner/model", "lora.rank=2"])).adapter.revision == MAIN
     edit_json(adapter / CONFIG, revision="gone")
     with pytest.raises(UserError, match="its revision gone"):
-        open_trained(str(adapter))
+        as_exported(open_model(str(adapter)))
 
 
 def test_pickled_weights_are_downloaded_only_if_there_are_no_others(hub, noisy_models, tmp_path, monkeypatch):
@@ -215,8 +216,8 @@ def test_pickled_weights_are_downloaded_only_if_there_are_no_others(hub, noisy_m
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     (hub / "snapshots" / MAIN / "pytorch_model.bin").touch()
     for commit, same in ((MAIN, False), (OTHER, True)):
-        found = fingerprint(open_path("owner/model"))
-        assert (found == fingerprint(open_path(str(noisy_models("qwen2_5_vl"))))) == same
+        found = fingerprint(open_model("owner/model"))
+        assert (found == fingerprint(open_model(str(noisy_models("qwen2_5_vl"))))) == same
         assert any((tmp_path / commit).glob("*.bin")) == same
 
 

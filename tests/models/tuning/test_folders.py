@@ -10,8 +10,9 @@ import megatron_patch
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
-from megatron_patch.models.pretrained import load_pretrained
-from megatron_patch.models.start import open_start, open_trained
+from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.conversion import load_pretrained
+from megatron_patch.models.start import open_model, open_start
 from tests.models.tuning.folders import REFUSED, SOUND, SOUND_ADAPTERS, SOUND_MODELS, stored_as
 from tests.models.tuning.peers import load, logits, relative_error
 from tests.support import assert_same_tensors, read_tensors
@@ -56,7 +57,7 @@ def test_weights_are_read_however_they_are_stored(noisy_models, tmp_path, name):
     theirs = SOUND[name](noisy_models, tmp_path / "model")
     api.convert(str(tmp_path / "model"), tmp_path / "again", format="transformers")
     assert_same_tensors(read_tensors(tmp_path / "again"), read_tensors(noisy_models("qwen2_5_vl")))
-    served = load_pretrained(open_trained(str(tmp_path / "model")), torch.float32, torch.device("cpu"))
+    served = load_pretrained(as_exported(open_model(str(tmp_path / "model"))), torch.float32, torch.device("cpu"))
     assert_same_tensors(served.state_dict(), theirs.state_dict())
 
 
@@ -97,5 +98,5 @@ def test_unsound_weight_files_are_refused_and_run_no_code(noisy_models, tmp_path
     ]:
         spoil()
         with pytest.raises(UserError, match=message):
-            open_trained(str(folder))
+            as_exported(open_model(str(folder)))
     assert not (tmp_path / "ran").exists()

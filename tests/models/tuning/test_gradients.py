@@ -15,7 +15,7 @@ from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.verification.probe import probe_samples
+from megatron_patch.verification.rows import probe_samples
 from tests.models.tuning.folders import PATTERNS
 from tests.models.tuning.peers import peft_reference, write_peft_adapter
 from tests.support import read_tensors, train

@@ -7,7 +7,7 @@ import transformers
 
 from megatron_patch import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.verification.probe import probe_samples
+from megatron_patch.verification.rows import probe_samples
 from tests.support import gradients
 
 

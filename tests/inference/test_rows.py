@@ -10,8 +10,8 @@ import torch
 
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel
-from megatron_patch.inference.generation.vqa import vqa_accuracy
 from megatron_patch.inference.outputs import json_lines
+from megatron_patch.inference.vqa import vqa_accuracy
 from tests.data.samples import exchange, picture, shard, tiny_folder
 from tests.inference.peers import read_lines
 from tests.inspection.pages import write_rows

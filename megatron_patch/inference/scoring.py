@@ -12,10 +12,10 @@ from scipy.optimize import linear_sum_assignment
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Box, Point
 from megatron_patch.inference import metrics
-from megatron_patch.inference.boxes import iou
-from megatron_patch.inference.generation.questions import Question, Reference
-from megatron_patch.inference.generation.vqa import LEAST_REFERENCES, normalise, vqa_accuracy
-from megatron_patch.models.grounding.forms import Grounding
+from megatron_patch.inference.metrics import iou
+from megatron_patch.inference.questions import Question, Reference
+from megatron_patch.inference.vqa import LEAST_REFERENCES, normalise, vqa_accuracy
+from megatron_patch.models.grounding import Grounding
 
 TITLES = {
     "exact_match": "Exact match",

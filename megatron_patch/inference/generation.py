@@ -14,13 +14,12 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record, Slot
 from megatron_patch.data.skips import Skip, as_skip
 from megatron_patch.errors import UserError
-from megatron_patch.inference.chat_model import Answer, ChatModel
+from megatron_patch.inference.chat_model import Answer, ChatModel, check_answer_length
 from megatron_patch.inference.decoding import Decoding
-from megatron_patch.inference.generation.questions import Question, Wording, question_of
-from megatron_patch.inference.generation.scoring import Scores, judge
-from megatron_patch.inference.lengths import check_answer_length
 from megatron_patch.inference.outputs import json_lines, printable, progress
 from megatron_patch.inference.placement import enough_memory
+from megatron_patch.inference.questions import Question, Wording, question_of
+from megatron_patch.inference.scoring import Scores, judge
 from megatron_patch.tasks.chat.samples import EncodedSample
 
 

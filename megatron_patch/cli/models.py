@@ -1,13 +1,47 @@
-"""`megatron-patch generate`."""
+"""The commands that take a trained model: `convert` and `generate`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from megatron_patch.cli.model_options import Device, DeviceOption, DtypeOption
+from megatron_patch.cli.options import Device, DeviceOption, Dtype, DtypeOption
 from megatron_patch.errors import UserError
 from megatron_patch.inference.decoding import Decoding
+
+
+class Format(StrEnum):
+    transformers = "transformers"
+    original = "original"
+
+
+def convert(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SRC", help="A hub id, Hugging Face folder, Megatron checkpoint, run folder or adapter."
+        ),
+    ],
+    destination: Annotated[Path, typer.Argument(metavar="DST", help="A new or empty folder.")],
+    dtype: Annotated[
+        Dtype | None, typer.Option(case_sensitive=False, help="An export's type. By default each tensor's original.")
+    ] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA run's adapter, for PEFT, unmerged.")] = False,
+    format: Annotated[
+        Format | None, typer.Option(case_sensitive=False, help="For a family with two formats. By default its own.")
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="An adapter's base, if it is not the one that it names.")
+    ] = None,
+) -> None:
+    """Convert Hugging Face to Megatron or back. The direction is detected, and an adapter is merged."""
+    from megatron_patch import api
+
+    kind = api.convert(
+        source, destination, dtype and dtype.value, adapter=adapter, format=format and format.value, base=base
+    )
+    typer.echo(f"Wrote a {kind} checkpoint to {destination}")
 
 
 def generate(
@@ -66,9 +100,8 @@ def generate(
     where = placement(device, dtype)
 
     from megatron_patch.inference.chat_model import open_chat_model
-    from megatron_patch.inference.generation.inputs import one_row, rows_of
-    from megatron_patch.inference.generation.questions import Wording
-    from megatron_patch.inference.generation.run import Job, answer_dataset, answers
+    from megatron_patch.inference.generation import Job, answer_dataset, answers
+    from megatron_patch.inference.questions import Wording, one_row, rows_of
 
     if data is not None and out is not None:
         chat = open_chat_model(model, *where, base=base, settings=settings or [])

@@ -1,1 +1,0 @@
-"""`generate`: answers to one prompt or to a dataset, and their scores."""
