@@ -34,7 +34,7 @@ from tests.data.samples import picture
 from tests.models.tuning.folders import SOUND
 from tests.support import ROOT, run_settings, train
 
-(EXAMPLE,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.DOTALL)
+(EXAMPLE,) = re.findall(r"## Serving.*?```python\n(.*?)```", (ROOT / "docs/exporting.md").read_text(), re.DOTALL)
 QUESTION, ANSWER = "Who is he?", "A sailor."
 IMAGE, VIDEO = "preprocessor_config.json", "video_preprocessor_config.json"
 STRAY = "private_rows.jsonl"

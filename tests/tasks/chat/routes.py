@@ -44,8 +44,8 @@ def val_loader(path, encoder, workers=0, **options):
 
 
 def documented(heading):
-    """The first Python example below a heading of the loader's manual."""
-    section = (Path(__file__).parents[3] / "docs/loader.md").read_text().split(heading)[1]
+    """The first Python example below a heading of the manual's page on datasets."""
+    section = (Path(__file__).parents[3] / "docs/datasets.md").read_text().split(heading)[1]
     return section.split("```python\n")[1].split("```")[0]
 
 
