@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -19,11 +20,11 @@ from megatron_patch.cli.inspect import inspect
 from megatron_patch.cli.options import keys_and_defaults
 from megatron_patch.cli.search import search
 from megatron_patch.cli.shard import shard
-from megatron_patch.cli.stopping import exit_on_sigterm
 from megatron_patch.cli.train import train
 from megatron_patch.cli.verify import verify
 from megatron_patch.errors import UserError, os_error_in, storage_error
 from megatron_patch.runtime.quiet import silence_expected_warnings
+from megatron_patch.runtime.stopping import exit_on
 
 SECONDS_FOR_FIRST_RANK = 10
 
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     silence_expected_warnings()
     atexit.register(gc.freeze)  # or the exit spends seconds collecting what torch and transformers imported
     try:
-        with exit_on_sigterm():
+        with exit_on(signal.SIGTERM):
             app(arguments, prog_name="megatron-patch")
     except UserError as error:
         _fail(error)

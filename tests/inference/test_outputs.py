@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -150,6 +152,19 @@ def test_a_signal_while_writing_leaves_nothing(command, monkeypatch, words, numb
     assert command(*words.format("out").split()) == 128 + number
     assert signal.getsignal(signal.SIGTERM) == handler
     assert contents() == before
+
+
+def test_an_exit_that_something_swallowed_is_tried_again(command, monkeypatch):
+    def index(*_):
+        with suppress(SystemExit):
+            signal.raise_signal(signal.SIGTERM)
+        end = time.process_time() + 5
+        while time.process_time() < end:
+            sum(range(10_000))
+        return "went on"
+
+    monkeypatch.setattr(api, "index", index)
+    assert command("index", "tars") == 128 + signal.SIGTERM
 
 
 def test_a_second_sigterm_does_not_stop_the_cleaning(command, monkeypatch):

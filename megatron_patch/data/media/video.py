@@ -116,7 +116,8 @@ def _upright_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> np.ndarra
     # Not PyAV's shared converter: its threads do not survive a fork, and a worker would wait for them for ever.
     pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
     # Not `frame.side_data`, a cycle that would keep the frame's pixels until the next garbage collection.
-    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
         return pixels
     # The stored pixel (x, y) is shown at (a x + c y, b x + d y). Other angles go to the nearest quarter turn.
     a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
