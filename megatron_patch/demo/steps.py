@@ -31,7 +31,12 @@ class Demo:
         words = list(map(str, arguments))
         self._commands.append(shlex.join(["megatron-patch", *words]))
         print(f"\n$ {self._commands[-1]}", flush=True)
-        if subprocess.run([sys.executable, "-m", "megatron_patch", *words], check=False).returncode:
+        with subprocess.Popen([sys.executable, "-m", "megatron_patch", *words]) as process:
+            try:
+                process.wait()
+            finally:
+                process.terminate()  # if a signal ends the demo; unlike a kill, it lets the command clear up
+        if process.returncode:
             raise UserError(f"The demo stopped, because `megatron-patch {words[0]}` failed.")
 
     def train(self, *settings: str) -> None:

@@ -53,4 +53,9 @@ def locate(path: str, *, weights: bool) -> Location:
 
 def context_length(location: Location) -> int:
     config = read_json(location.files / "config.json")
-    return (config.get("text_config") or config.get("llm_config") or config).get("max_position_embeddings", 32768)
+    text = config.get("text_config") or config.get("llm_config") or config
+    length = text.get("max_position_embeddings", 32768)
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    if "yarn" in (rope.get("rope_type"), rope.get("type")) and isinstance(rope.get("factor"), int | float):
+        return max(length, int(rope["factor"] * (rope.get("original_max_position_embeddings") or length)))
+    return length

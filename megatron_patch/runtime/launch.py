@@ -26,6 +26,7 @@ from megatron_patch.errors import UserError, storage_error
 from megatron_patch.runtime.device import gpu_count
 from megatron_patch.runtime.quiet import silence_expected_warnings
 from megatron_patch.runtime.signals import STOP_SIGNALS
+from megatron_patch.runtime.stopping import exit_on
 
 PR_SET_PDEATHSIG = 1
 
@@ -207,7 +208,8 @@ def _run_local_rank(
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", cores)))
     try:
         _init_process_group(launch, dist.FileStore(str(store), launch.ranks), rank, rank)
-        result = job()
+        with exit_on(signal.SIGTERM, signal.SIGINT):
+            result = job()
         dist.barrier()
     except BaseException as error:
         sys.stdout.flush()

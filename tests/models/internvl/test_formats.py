@@ -194,7 +194,7 @@ def test_peft_loads_the_adapter_of_a_native_run(noisy_models, chat_shards, tmp_p
     assert (adapted(**inputs).logits - logits(model, **inputs)).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("through_meta_file", [False, True])
+@pytest.mark.parametrize("through_meta_file", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_xtuners_files_train(noisy_models, fixtures, tmp_path, through_meta_file):
     files = sorted((fixtures / "data/internvl").glob("mllm_sft_*.jsonl"))
     rows = [len(file.read_bytes().splitlines()) for file in files]

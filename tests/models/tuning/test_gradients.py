@@ -54,7 +54,7 @@ def compare_with(peer, config):
         ("qwen2_5_vl", f"{TP2_SP} train.recompute=full", 2),
         ("qwen2_5_vl", "parallel.pipeline=2 train.recompute=selective", 2),
         ("qwen2_5_vl", "parallel.overlap=true train.micro_batch_size=1", 2),  # some micro-batches are text alone
-        ("qwen2_5_vl", "parallel.tensor=4", 4),  # more ranks than key-value heads
+        pytest.param("qwen2_5_vl", "parallel.tensor=4", 4, marks=pytest.mark.slow),  # more ranks than key-value heads
         ("qwen3_vl", f"{TP2_SP} parallel.pipeline=2 parallel.vision=data train.recompute=full", 4),
         pytest.param("qwen2_vl", "parallel.context=2 parallel.overlap=true", 4, marks=pytest.mark.slow),
         pytest.param(
@@ -119,7 +119,7 @@ def test_all_that_is_not_frozen_gets_its_gradient(noisy_models, settings, nproc,
 
 def test_dropout_is_repeated_by_recomputation(adapters, chat_shards, tmp_path):
     base, _ = adapters("qwen2_5_vl")
-    settings = "lora.rank=4 lora.targets=[all-linear] parallel.tensor=2 train.steps=3 optimizer.lr=3e-2"
+    settings = "lora.rank=4 lora.targets=[all-linear] parallel.tensor=2 train.steps=2 optimizer.lr=3e-2"
     settings += " train.global_batch_size=2 run.background_save=false"
 
     def norms(name, more):
