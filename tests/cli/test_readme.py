@@ -16,7 +16,7 @@ from megatron_patch.cli.main import main
 from megatron_patch.demo.chat import write_demo_inputs
 from tests.support import ROOT, read_metrics, read_tensors, shrunk_release
 
-RELEASED = "Qwen/Qwen2.5-VL-7B-Instruct"
+RELEASED = "Qwen/Qwen2.5-VL-3B-Instruct"
 BUDGETS = ["data.max_pixels=12544", "data.video_max_frames=4"]
 GENERATE = """
 import json, sys, numpy, torch, transformers
@@ -54,7 +54,7 @@ def run_command(words):
 def folder(fixtures, tmp_path_factory):
     """After every command as it is written, and one more step with budgets of its own."""
     folder = tmp_path_factory.mktemp("readme")
-    shrunk_release(fixtures, "Qwen2.5-VL-7B-Instruct", folder / RELEASED)
+    shrunk_release(fixtures, "Qwen2.5-VL-7B-Instruct", folder / RELEASED)  # the same tokenizer and processor
     for file in (fixtures / "data/llama-factory").iterdir():
         (folder / file.name).symlink_to(file)
     commands = readme_commands()
