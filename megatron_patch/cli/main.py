@@ -7,10 +7,8 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from inspect import Parameter, signature
 from typing import Annotated, Any, NoReturn
 
@@ -23,7 +21,7 @@ from megatron_patch.cli.options import keys_and_defaults
 from megatron_patch.cli.training import demo, train, verify
 from megatron_patch.errors import UserError, os_error_in, storage_error
 from megatron_patch.registry import COMMANDS, load_plugins
-from megatron_patch.runtime.process import select_device, silence_expected_warnings
+from megatron_patch.runtime.process import exit_on, select_device, silence_expected_warnings
 
 SECONDS_FOR_FIRST_RANK = 10
 
@@ -54,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     silence_expected_warnings()
     atexit.register(gc.freeze)  # or the exit spends seconds collecting what torch and transformers imported
     try:
-        with exit_on_sigterm():
+        with exit_on(signal.SIGTERM):
             words = list(sys.argv[1:] if arguments is None else arguments)
             app = build_app()
             if words and words[0] not in (command.name for command in app.registered_commands):
@@ -115,31 +113,3 @@ def _fail(error: UserError) -> NoReturn:
         # Every rank of a launcher has the same complaint. It stops the others once the first has made it.
         time.sleep(SECONDS_FOR_FIRST_RANK)
     sys.exit(f"error: {error}")
-
-
-STATUS = 128 + signal.SIGTERM
-
-
-@contextmanager
-def exit_on_sigterm() -> Iterator[None]:
-    """A forked rank inherits the handler, and unwinds in the same way until it sets its own."""
-    if threading.current_thread() is not threading.main_thread():  # only that one may set a handler
-        yield
-        return
-    stopped = False
-
-    def stop(*_: object) -> None:
-        nonlocal stopped
-        stopped = True
-        if not isinstance(sys.exception(), SystemExit | KeyboardInterrupt):  # a second signal lets the cleaning end
-            sys.exit(STATUS)
-
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    except Exception:
-        if stopped:  # compiled code may have turned the exit into an error of its own
-            sys.exit(STATUS)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from megatron_patch.errors import UserError, storage_error
 from megatron_patch.registry import NAMED_PLUGINS, load_plugins
-from megatron_patch.runtime.process import STOP_SIGNALS, gpu_count, silence_expected_warnings
+from megatron_patch.runtime.process import STOP_SIGNALS, exit_on, gpu_count, silence_expected_warnings
 
 PR_SET_PDEATHSIG = 1
 
@@ -232,7 +232,8 @@ def _run_local_rank(
     try:
         load_plugins(plugins)  # a spawned rank has none yet
         _init_process_group(launch, dist.FileStore(str(store), launch.ranks), rank, rank)
-        result = job()
+        with exit_on(signal.SIGTERM, signal.SIGINT):
+            result = job()
         dist.barrier()
     except BaseException as error:
         sys.stdout.flush()

@@ -6,7 +6,11 @@ import os
 import platform
 import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 
 from megatron_patch.errors import UserError
 
@@ -39,6 +43,7 @@ def select_device(requested: str) -> str:
     return "cpu"
 
 
+_CPU_SECONDS_UNTIL_RETRY = 0.002
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
@@ -87,3 +92,35 @@ def keep_freed_memory(most_bytes: int = 2**30) -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, most_bytes)
+
+
+@contextmanager
+def exit_on(*numbers: int) -> Iterator[None]:
+    """Turns these signals into an exit with 128 plus the signal, so that unfinished outputs are removed.
+
+    A forked process inherits this until it sets its own handlers.
+    """
+    if threading.current_thread() is not threading.main_thread():  # only that one may set a handler
+        yield
+        return
+    received: list[int] = []
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        # Python drops an exception that is raised in a finalizer or a fork's hook, so the exit is tried again.
+        signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS_UNTIL_RETRY)
+        in_hook = frame is not None and frame.f_globals.get("__name__") == "logging"  # where a fork's signal lands
+        cleaning = isinstance(sys.exception(), SystemExit | KeyboardInterrupt)
+        if not (in_hook or cleaning):
+            sys.exit(128 + received[0])
+
+    with ExitStack() as cleanup:
+        for number in (signal.SIGVTALRM, *numbers):
+            cleanup.callback(signal.signal, number, signal.signal(number, stop))
+        cleanup.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
+        try:
+            yield
+        except Exception:
+            if received:  # compiled code may have turned the exit into an error of its own
+                sys.exit(128 + received[0])
+            raise
