@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from megatron_patch.config.keys import Keys
     from megatron_patch.data.record import Payload
     from megatron_patch.data.sources.draft import Draft, RowMedia
-    from megatron_patch.data.sources.row import Fields
+    from megatron_patch.data.sources.fields import Fields
     from megatron_patch.models.attachment import Attachment
     from megatron_patch.models.family import Family
     from megatron_patch.tasks.base import Task

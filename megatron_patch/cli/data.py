@@ -33,7 +33,7 @@ def shard(
     ] = None,
 ) -> None:
     """Turn annotation files and their media into an Energon dataset."""
-    from megatron_patch.data.shards.report import REJECTED_NAME
+    from megatron_patch.data.shards.format import REJECTED_NAME
     from megatron_patch.data.shards.write import write_dataset
 
     report = write_dataset(

@@ -16,8 +16,9 @@ from megatron_patch.registry import PAYLOADS
 
 if TYPE_CHECKING:
     from megatron_patch.data.sources.draft import Draft
+    from megatron_patch.data.sources.fields import Fields
     from megatron_patch.data.sources.finishing import Canvas
-    from megatron_patch.data.sources.row import Fields, Source
+    from megatron_patch.data.sources.row import Source
 
 Role = Literal["system", "user", "assistant"]
 TEXT_KINDS = ("chat", "vqa", "document")  #: a record of any other kind holds a payload

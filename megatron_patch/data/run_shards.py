@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker
+from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker, written_paths
 from megatron_patch.data.shards.report import is_failed_run
 from megatron_patch.data.shards.samples import SampleMaker, ShardJob, digest_of, digest_of_frames
 from megatron_patch.data.shards.tars import MediaFile
-from megatron_patch.data.shards.write import is_annotation_file, write_dataset, written_paths
+from megatron_patch.data.shards.write import is_annotation_file, write_dataset
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.media_files import frames_in
 from megatron_patch.data.sources.row import RowError, Source

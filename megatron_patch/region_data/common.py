@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.data.sources.row import as_coordinates
+from megatron_patch.data.sources.fields import as_coordinates
 
 Entry = dict[str, Any]
 

@@ -5,9 +5,8 @@ from typing import Any, get_args
 
 from megatron_patch.data.record import Corners
 from megatron_patch.data.sources.draft import Draft, RowMedia
-from megatron_patch.data.sources.row import (
+from megatron_patch.data.sources.fields import (
     Fields,
-    RowError,
     as_coordinates,
     as_id,
     as_list,
@@ -17,6 +16,7 @@ from megatron_patch.data.sources.row import (
     take_normalised,
     take_size,
 )
+from megatron_patch.data.sources.row import RowError
 from megatron_patch.region_data.masks import read_mask
 from megatron_patch.region_data.records import Phrasing, Region, Regions, RegionTask
 from megatron_patch.registry import Dialect

@@ -13,8 +13,9 @@ from pycocotools import mask as coco_masks
 
 from megatron_patch.data.media.errors import MAX_IMAGE_PIXELS
 from megatron_patch.data.record import ImageEntry
+from megatron_patch.data.sources.fields import Fields, as_coordinates, is_empty, show
 from megatron_patch.data.sources.finishing import Canvas
-from megatron_patch.data.sources.row import Fields, RowError, as_coordinates, is_empty, show
+from megatron_patch.data.sources.row import RowError
 
 _COMPRESSED = re.compile("(?:[P-o]{0,6}[0-O])++")
 

@@ -8,8 +8,9 @@ from typing import Any, Literal, Self, cast, get_args
 
 from megatron_patch.data.record import Corners, Payload, Record
 from megatron_patch.data.sources.draft import Draft
+from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.finishing import Canvas
-from megatron_patch.data.sources.row import Fields, RowError, Source
+from megatron_patch.data.sources.row import RowError, Source
 from megatron_patch.region_data.masks import Mask, placed_mask
 
 RegionTask = Literal["caption", "recognition"]

@@ -20,6 +20,7 @@ from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntr
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.dialects import read_row
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, Draft, Location
+from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.finishing import Origin, Rotation, finish_record
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.row import (
@@ -28,7 +29,6 @@ from megatron_patch.data.sources.row import (
     MAX_ROW_SIZE,
     MAX_ROW_VALUES,
     MAX_VIDEO_BYTES,
-    Fields,
     RowError,
     row_too_deep,
     row_too_large,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from megatron_patch.data.datasets.energon import as_mapping, read_description, require_known_keys, resolve
 from megatron_patch.data.energon.internals import DatasetSubset, EPath, Subset
-from megatron_patch.data.sources.row import show
+from megatron_patch.data.sources.fields import show
 from megatron_patch.errors import UserError
 
 type Measure = Literal["weight", "repetitions"]

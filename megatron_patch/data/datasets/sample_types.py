@@ -16,7 +16,8 @@ from megatron_patch.data.sources.dialects import read_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.dialects.conversation import TURN_LISTS
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Draft, Location, take_media
-from megatron_patch.data.sources.row import RESPONSES, Fields, RowError, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.fields import RESPONSES, Fields, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.row import RowError
 
 type Values = dict[str, Any]
 

@@ -17,6 +17,8 @@ from megatron_patch.errors import UserError
 FORMAT_VERSION = 2  #: what is written; format 1 is a subset of it
 MARKER_NAME = "megatron_patch.json"
 META = ".nv-meta"  #: Energon's folder
+_META_FILES = ("index.sqlite", "index.uuid", "split.yaml", "dataset.yaml", ".info.json")
+REJECTED_NAME = "rejected.jsonl"
 MEDIA_LIST = "media_files.jsonl"  #: in a run's own shards: the files that their media came from
 RECORD_MEMBER = "json"  #: a sample is KEY.json, and KEY.<member> for each member that the record names
 SPLITS = ("train", "val", "test")
@@ -77,3 +79,11 @@ def write_marker(
 def media_checksum(members: Mapping[str, int]) -> int:
     """One checksum from each member's name and CRC-32."""
     return zlib.crc32("".join(f"{name} {crc:08x}\n" for name, crc in sorted(members.items())).encode())
+
+
+def written_paths(root: Path) -> set[Path]:
+    """All that `write_dataset` may have put in a folder."""
+    shards = (read_marker(root) or {}).get("checksums", ())
+    names = [shard + suffix for shard in shards for suffix in ("", ".idx", CHECKSUM_SUFFIX)]
+    names += [MARKER_NAME, REJECTED_NAME, MEDIA_LIST, META, *(f"{META}/{name}" for name in _META_FILES)]
+    return {root / name for name in names}

@@ -12,11 +12,10 @@ from typing import TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from megatron_patch.data.shards.format import SplitPart
+from megatron_patch.data.shards.format import REJECTED_NAME, SplitPart
 from megatron_patch.data.shards.samples import Outcome, ShardJob
 from megatron_patch.data.sources.finishing import Remarks
 
-REJECTED_NAME = "rejected.jsonl"
 _REJECTION_KEYS = ("file", "row", "line", "id", "cause", "reason")
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 10.0

@@ -20,11 +20,12 @@ from megatron_patch.data.shards.format import CHECKSUMS, RECORD_MEMBER, media_ch
 from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
 from megatron_patch.data.sources.dialects import read_row, take_id
 from megatron_patch.data.sources.draft import VIDEO_SUFFIXES, Draft, Location, VideoRef
+from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.finishing import Origin, Rotation, finish_record, typed_control_tokens
 from megatron_patch.data.sources.inputs import follow_row_rules
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_files import MediaFinder, frames_in
-from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Fields, Row, RowError, Source
+from megatron_patch.data.sources.row import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, Row, RowError, Source
 
 CHECKS_REMEMBERED = 4096  #: files; rows about the same image or video are mostly neighbours
 

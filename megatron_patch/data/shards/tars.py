@@ -20,7 +20,6 @@ from megatron_patch.errors import UserError
 
 SHARD_SAMPLES = 10_000
 SHARD_BYTES = 2**30
-META_FILES = ("index.sqlite", "index.uuid", "split.yaml", "dataset.yaml", ".info.json")
 # A sample type of Energon's own, so that its tools read the dataset without this package.
 _DATASET_YAML = {
     "sample_type": {"__module__": "megatron.energon", "__class__": "TextSample"},

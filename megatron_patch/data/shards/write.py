@@ -13,20 +13,11 @@ from pathlib import Path
 from tempfile import TemporaryFile, mkdtemp
 from typing import NamedTuple
 
-from megatron_patch.data.shards.format import (
-    CHECKSUM_SUFFIX,
-    MARKER_NAME,
-    MEDIA_LIST,
-    META,
-    SPLITS,
-    SplitPart,
-    read_marker,
-    write_marker,
-)
-from megatron_patch.data.shards.report import REJECTED_NAME, ShardReport, is_failed_run, show_progress
+from megatron_patch.data.shards.format import MEDIA_LIST, REJECTED_NAME, SPLITS, SplitPart, write_marker
+from megatron_patch.data.shards.report import ShardReport, is_failed_run, show_progress
 from megatron_patch.data.shards.samples import Outcome, SampleMaker, ShardJob
 from megatron_patch.data.shards.split import Holdout
-from megatron_patch.data.shards.tars import META_FILES, EnergonIndex, SplitWriter, TarSample
+from megatron_patch.data.shards.tars import EnergonIndex, SplitWriter, TarSample
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.row import Source
 from megatron_patch.data.workers import WorkerDied, Workers, available_cores
@@ -34,12 +25,12 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder
 from megatron_patch.registry import PAYLOADS
 
+logger = logging.getLogger(__name__)
+
 _BATCH_SECONDS = 0.2  # a text row takes microseconds and a video seconds, so a worker's batches are sized by time
 _BATCH_ROWS = 512
 _BATCH_BYTES = 2 * 2**20
 _PENDING_BYTES = 128 * 2**20
-logger = logging.getLogger(__name__)
-
 COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 DATASET_SUFFIXES = (".yaml", ".yml", ".tar", *COMPRESSED_TARS)
 
@@ -114,14 +105,6 @@ def write_dataset(
     if not usable:
         raise _too_many_rejected(report, str(out / REJECTED_NAME), max_rejected)
     return report
-
-
-def written_paths(root: Path) -> set[Path]:
-    """All that `write_dataset` may have put in a folder."""
-    shards = (read_marker(root) or {}).get("checksums", ())
-    names = [shard + suffix for shard in shards for suffix in ("", ".idx", CHECKSUM_SUFFIX)]
-    names += [MARKER_NAME, REJECTED_NAME, MEDIA_LIST, META, *(f"{META}/{name}" for name in META_FILES)]
-    return {root / name for name in names}
 
 
 class _Placed(NamedTuple):

@@ -9,7 +9,8 @@ from pathlib import PurePath
 from typing import Any
 
 from megatron_patch.data.record import Payload, Turn
-from megatron_patch.data.sources.row import Fields, RowError, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.fields import Fields, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.row import RowError
 
 Location = str | bytes  #: a path or URI as the row gives it, or embedded bytes
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".jfif", ".ppm", ".pgm")

@@ -8,16 +8,7 @@ from functools import cache
 
 from PIL import Image
 
-from megatron_patch.data.record import (
-    Box,
-    Corners,
-    ImageEntry,
-    Part,
-    Point,
-    Record,
-    Reference,
-    VideoEntry,
-)
+from megatron_patch.data.record import Box, Corners, ImageEntry, Part, Point, Record, Reference, VideoEntry
 from megatron_patch.data.sources.draft import Draft, VideoRef
 from megatron_patch.data.sources.row import RowError
 

@@ -15,20 +15,9 @@ from megatron_patch.data.record import Settings
 from megatron_patch.data.sources import json_files, tables
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
+from megatron_patch.data.sources.fields import PROMPTS, Fields, as_list, as_number, is_empty, show
 from megatron_patch.data.sources.json_files import open_text, require_utf8
-from megatron_patch.data.sources.row import (
-    MAX_ROW_SIZE,
-    PROMPTS,
-    Fields,
-    Row,
-    RowError,
-    Source,
-    as_list,
-    as_number,
-    is_empty,
-    row_too_large,
-    show,
-)
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.registry import PAYLOADS
 

@@ -8,8 +8,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from megatron_patch.data.sources.fields import as_id
 from megatron_patch.data.sources.json_files import outline, parse_row, require_utf8, rows_under
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, as_id, row_too_large
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
 from megatron_patch.errors import UserError
 
 Outline = dict[str, Any]  #: a file's one object, with each list cut to its first element

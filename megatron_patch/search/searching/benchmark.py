@@ -12,7 +12,8 @@ from PIL import Image
 
 from megatron_patch.data.record import Corners
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES
-from megatron_patch.data.sources.row import Fields, RowError, as_list, as_text, show
+from megatron_patch.data.sources.fields import Fields, as_list, as_text, show
+from megatron_patch.data.sources.row import RowError
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.inference.metrics import iou

@@ -13,7 +13,8 @@ from megatron_patch.data.sources.dialects.conversation import (
     read_vqa,
 )
 from megatron_patch.data.sources.draft import Draft, RowMedia, refuse_segments, require_no_stray_media, take_media
-from megatron_patch.data.sources.row import PROMPTS, REASONING, RESPONSES, Fields, RowError, as_id, as_list, show
+from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_id, as_list, show
+from megatron_patch.data.sources.row import RowError
 from megatron_patch.registry import DIALECTS, PAYLOADS, Dialect
 
 # Ids, and sizes that are measured anyway.

@@ -10,6 +10,17 @@ from typing import Any
 
 from megatron_patch.data.record import Box, Point, Reference
 from megatron_patch.data.sources.draft import Draft, RowMedia, image_ref, refuse_segments, video_ref, with_rates
+from megatron_patch.data.sources.fields import (
+    LOSS_FIELDS,
+    Fields,
+    as_coordinates,
+    as_id,
+    as_list,
+    as_text,
+    show,
+    take_normalised,
+    take_size,
+)
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.placement import (
     IMAGE,
@@ -21,18 +32,7 @@ from megatron_patch.data.sources.placement import (
     place_media,
     split_markers,
 )
-from megatron_patch.data.sources.row import (
-    LOSS_FIELDS,
-    Fields,
-    RowError,
-    as_coordinates,
-    as_id,
-    as_list,
-    as_text,
-    show,
-    take_normalised,
-    take_size,
-)
+from megatron_patch.data.sources.row import RowError
 
 _TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),

@@ -13,20 +13,20 @@ from typing import Any
 from megatron_patch.data.record import Role
 from megatron_patch.data.sources.dialects.content import ContentReader, place_objects
 from megatron_patch.data.sources.draft import Draft, RowMedia, looks_like_media
-from megatron_patch.data.sources.json_files import parse_row
-from megatron_patch.data.sources.placement import RawTurn, place_media
-from megatron_patch.data.sources.row import (
+from megatron_patch.data.sources.fields import (
     PROMPTS,
     REASONING,
     RESPONSES,
     Fields,
-    RowError,
     as_list,
     as_number,
     as_text,
     is_empty,
     show,
 )
+from megatron_patch.data.sources.json_files import parse_row
+from megatron_patch.data.sources.placement import RawTurn, place_media
+from megatron_patch.data.sources.row import RowError
 
 TURN_LISTS = ("messages", "conversations", "conversation")
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from megatron_patch.data.sources.dialects.content import ContentReader
 from megatron_patch.data.sources.draft import Draft, RowMedia, image_ref, take_media
+from megatron_patch.data.sources.fields import PROMPTS, RESPONSES, Fields, as_list, as_text, is_empty, show
 from megatron_patch.data.sources.placement import Piece, RawTurn, place_media
-from megatron_patch.data.sources.row import PROMPTS, RESPONSES, Fields, RowError, as_list, as_text, is_empty, show
+from megatron_patch.data.sources.row import RowError
 
 CAPTIONS = ("caption", "captions")
 TEXTS = ("text", "content", "txt")

@@ -1,0 +1,166 @@
+"""Reading a row's fields, so that none is passed over unnoticed."""
+
+import math
+import reprlib
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+from megatron_patch.data.sources.row import RowError
+
+_REPR = reprlib.Repr(maxstring=60, maxlevel=2)
+
+PROMPTS = ("query", "instruction", "prompt", "question", "problem")
+RESPONSES = ("response", "output", "completion", "solution", "answer")
+LOSS_FIELDS = ("loss", "weight", "loss_weight", "loss_scale", "sample_weight", "train", "training", "loss_mask")
+REASONING = ("reasoning_content", "thinking")
+
+# Fields that change what a sample means, and that a record cannot express: (cause, remedy) -> names.
+_UNSUPPORTED = {
+    ("tool use", "Write the tools and calls into the turns' text."): "tools functions tool_calls function_call",
+    ("preference data", "Keep the preferred answers as plain conversations."): (
+        "chosen rejected rejected_response rejected_messages rejected_images kto_tag"
+    ),
+    ("audio", "Remove the field to train without the sound."): "audio audios audio_path audio_url speech",
+}
+_UNSUPPORTED_BY_NAME = {name: reason for reason, names in _UNSUPPORTED.items() for name in names.split()}
+_NORMALISED = {"real": False, "norm1": True}
+
+
+def show(value: Any) -> str:
+    return _REPR.repr(value)
+
+
+def is_empty(value: Any) -> bool:
+    """Missing, null and empty all mean the same. Zero and false are values."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str | bytes | list | dict) and not value)
+
+
+def as_list(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [] if is_empty(value) else [value]
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if is_empty(value):
+        raise RowError("missing text", f"{what} is missing or null. Fill it in, or remove the row.")
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        return str(value)
+    raise RowError("not text", f"{what} is {show(value)}. Write it as a string.")
+
+
+def as_id(value: Any) -> str | None:
+    if isinstance(value, float) and value.is_integer():  # pandas turns a column with a gap into floats
+        value = int(value)
+    return None if is_empty(value) else str(value)
+
+
+def as_number(value: Any, what: str) -> float:
+    """A finite number that is not negative."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise RowError("bad number", f"{what} is {show(value)}. Give a number that is not negative.")
+    return number
+
+
+class Fields:
+    """An object whose fields are taken out as they are understood. Names are matched in any case."""
+
+    def __init__(self, value: Any, what: str, unused: set[str] | None = None) -> None:
+        if not isinstance(value, dict):
+            raise RowError("not an object", f"{what} is {show(value)}. Write it as an object with named fields.")
+        self.unused = set() if unused is None else unused  #: shared by a row and the objects inside it
+        self.needs_answer = True  #: False for a row that a model is to answer
+        self.names: set[str] = set()  #: those of empty fields too
+        self.left: dict[str, Any] = {}
+        for key, item in value.items():
+            name = key.strip().lower()
+            self.names.add(name)
+            if not is_empty(item) and self.left.setdefault(name, item) is not item and self.left[name] != item:
+                raise RowError("ambiguous row", f"`{name}` is given twice with different values. Keep one.")
+        self._blank = {key.strip().lower() for key, item in value.items() if item == ""}
+
+    def inner(self, value: Any, what: str) -> "Fields":
+        return Fields(value, what, self.unused)
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.left for name in names)
+
+    def take(self, *synonyms: str) -> Any:
+        """The value that goes by any of these names, or None."""
+        found = {name: self.left.pop(name) for name in synonyms if name in self.left}
+        values = list(found.values())
+        if any(as_list(value) != as_list(values[0]) for value in values[1:]):
+            raise RowError("ambiguous row", f"`{'` and `'.join(found)}` differ. Keep one.")
+        if values:
+            return values[0]
+        return "" if self._blank.intersection(synonyms) else None
+
+    def take_first(self, *names: str) -> Any:
+        """The value of the first of these fields that has one. The others stay."""
+        filled = [name for name in names if name in self.left]
+        return self.take(filled[0]) if filled else self.take(*names)
+
+    def refuse(self, names: Iterable[str], cause: str, remedy: str) -> None:
+        for name in names:
+            if name in self.left:
+                raise RowError(cause, f"`{name}` cannot be honoured. {remedy}")
+
+    def refuse_unsupported(self) -> None:
+        for name, value in list(self.left.items()):
+            if value in ("[]", "{}", "null"):  # some exports write an absent list as JSON inside a string
+                if name in ("objects", *REASONING):
+                    del self.left[name]
+            elif name in _UNSUPPORTED_BY_NAME:
+                self.refuse([name], *_UNSUPPORTED_BY_NAME[name])
+
+    def require_usual_loss(self, trained: bool) -> None:
+        """Loss flags and weights are accepted where they ask for what training does anyway."""
+        for name in LOSS_FIELDS:
+            if name in self.left and self.left.pop(name) != trained:
+                raise RowError(
+                    "loss flags or weights",
+                    f"`{name}` cannot be honoured, since all assistant turns and only those are trained, "
+                    "with equal weight. Remove the field to train the row that way.",
+                )
+
+    def finish(self, prefix: str = "") -> None:
+        """Notes the fields that nothing took, for the report."""
+        self.refuse_unsupported()
+        self.refuse(["objects"], "grounding objects", "Give it in the row of a conversation, with one answer.")
+        self.refuse(REASONING, "separate reasoning", "Give it with an assistant's turn, or beside one response.")
+        self.unused.update(prefix + name for name in self.left)
+
+
+def as_coordinates(value: Any, what: str, counts: tuple[int, ...] = ()) -> tuple[float, ...]:
+    """Finite numbers: as many as one of `counts`, or without those, any number of pairs."""
+    try:
+        numbers = tuple(map(float, value)) if isinstance(value, list) else (math.nan,)
+    except (TypeError, ValueError, OverflowError):
+        numbers = (math.nan,)
+    if not all(map(math.isfinite, numbers)) or (len(numbers) not in counts if counts else len(numbers) % 2):
+        wanted = " or ".join(map(str, counts)) or "pairs of"
+        raise RowError("bad coordinates", f"{what} is {show(value)}. Give a flat list of {wanted} numbers.")
+    return numbers
+
+
+def take_normalised(holder: Fields) -> bool:
+    name = holder.take("bbox_type") or "real"
+    normalised = _NORMALISED.get(str(name).strip().lower())
+    if normalised is None:
+        raise RowError("bad coordinates", f"`bbox_type` is {show(name)}. Use real for pixels, or norm1 for 0 to 1.")
+    return normalised
+
+
+def take_size(row: Fields) -> tuple[int, int] | None:
+    if not (row.has("width") and row.has("height")):
+        return None
+    return round(as_number(row.take("width"), "`width`")), round(as_number(row.take("height"), "`height`"))
