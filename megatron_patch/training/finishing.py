@@ -15,8 +15,8 @@ from megatron_patch.models.locate import locate
 from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
 from megatron_patch.tasks.base import Task
-from megatron_patch.training.pruning import best_line, best_step
 from megatron_patch.training.run_folder import RunFolder
+from megatron_patch.training.saving import best_line, best_step
 from megatron_patch.training.state import read_state
 
 logger = logging.getLogger(__name__)

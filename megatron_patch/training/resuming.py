@@ -1,5 +1,6 @@
 """Where a run begins: at its own newest whole checkpoint, at another run's, or with a model."""
 
+import copy
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,14 +18,13 @@ from megatron_patch.checkpoint.manifest import (
 )
 from megatron_patch.checkpoint.runs import model_of_run
 from megatron_patch.config.parse import build_config
-from megatron_patch.config.schema import Config
+from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
 from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.start import check_keys_fit, open_model, open_start
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank
-from megatron_patch.training.keys import with_first_start
 from megatron_patch.training.request import Request, branch_point
 from megatron_patch.training.state import TrainingState, read_state
 
@@ -77,9 +77,19 @@ def open_origin(request: Request, checkpoint: Path | None, reads_weights: bool =
         return _new(config, reads_weights)
     if "model.path" in request.given and config.model.path:
         _check_same_model(origin, reads_weights)
-    config = with_first_start(config, build_config(origin.state.keys))
+    config = _with_first_start(config, build_config(origin.state.keys))
     check_keys_fit(origin.source, config)
     return replace(origin, config=config, given=request.given)
+
+
+def _with_first_start(config: Config, before: Config) -> Config:
+    """A run's record goes on saying what it began from."""
+    config = copy.deepcopy(config)
+    config.model.path = before.model.path
+    for name, key in all_keys().items():
+        if key.affects == "start" and config[name] == key.default:
+            config[name] = before[name]
+    return config
 
 
 def _new(config: Config, reads_weights: bool) -> Origin:

@@ -25,16 +25,13 @@ from megatron_patch.training.callbacks import Callback
 from megatron_patch.training.divergence import DivergedError
 from megatron_patch.training.feeding import Feed
 from megatron_patch.training.finishing import finish
-from megatron_patch.training.keys import sets_budgets
-from megatron_patch.training.log import RunLog
-from megatron_patch.training.loop import OUT_OF_TIME, run_loop
-from megatron_patch.training.pruning import set_exploded_aside
-from megatron_patch.training.reporting import Reporter
+from megatron_patch.training.reporting import Reporter, RunLog
 from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
-from megatron_patch.training.start import Start
-from megatron_patch.training.trainer import Trainer
+from megatron_patch.training.saving import set_exploded_aside
+from megatron_patch.training.start import Start, sets_budgets
+from megatron_patch.training.trainer import OUT_OF_TIME, Trainer, run_loop
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.data.run_shards import current_shards, run_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
-from megatron_patch.training import pruning
+from megatron_patch.training.saving import remove
 from megatron_patch.training.start import Start
 from megatron_patch.version import __version__
 
@@ -93,7 +93,7 @@ class RunFolder:
             aside = set_aside(folder, "damaged")
             logger.warning("warning: %s It is now %s; using the one before it.", problem, aside.name)
         step, first = start.state.step, saved_checkpoints(self.path).get(0)
-        if first and start.origin.kind != "resume" and not pruning.remove(first):
+        if first and start.origin.kind != "resume" and not remove(first):
             set_aside(first, "previous")
         if "finished_step" not in self._stamp and exported_step(self.path) is not None:
             self._stamp["finished_step"] = max(saved_checkpoints(self.path))  # formats 1 and 2 did not note it

@@ -18,8 +18,7 @@ from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.sampler import GlooExchange
 from megatron_patch.data.skips import Skip
-from megatron_patch.training.schedule import total_steps
-from megatron_patch.training.state import TrainingState
+from megatron_patch.training.state import TrainingState, total_steps
 from tests.data.samples import chat
 
 SEQ_LENGTH = 64

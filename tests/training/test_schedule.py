@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from megatron_patch.config.schema import OptimizerConfig
-from megatron_patch.training.schedule import learning_rate
+from megatron_patch.training.state import learning_rate
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])

@@ -154,7 +154,7 @@ class PeftTrainer:
 
 
 def _train_with_peft(config: Config, folder: Path, device: str) -> None:
-    from megatron_patch.training.schedule import learning_rate
+    from megatron_patch.training.state import learning_rate
 
     peer, steps = PeftTrainer(config, folder, device), fashion.TRAINING_ROWS // config.train.global_batch_size
     for step, batch in enumerate(peer.batches(), 1):
