@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_patch.errors import UserError
 from megatron_patch.registry import (
     Dialect,
+    load_plugins,
     register_callback,
     register_command,
     register_dialect,
@@ -47,6 +48,7 @@ __all__ = [
     "__version__",
     "key",
     "load_captioner",
+    "load_plugins",
     "open_loader",
     "register_callback",
     "register_command",

@@ -68,11 +68,14 @@ class TileFormat(PatchFormat):
     def tiles(self, batch: BatchMedia) -> torch.Tensor:
         """float32 [tiles, 3, side, side]"""
         size, merge, side = self.patch_size, self.merge, self.patches * self.patch_size
-        in_video = batch.video_input_mask[batch.image_input_mask | batch.video_input_mask].repeat_interleave(merge**2)
-        if not len(in_video):
+        patches = batch.imgs
+        if len(batch.videos):
+            placeholders = batch.image_input_mask | batch.video_input_mask
+            in_video = batch.video_input_mask[placeholders].repeat_interleave(merge**2)
+            patches = batch.imgs.new_empty(len(in_video), batch.imgs.shape[1])
+            patches[~in_video], patches[in_video] = batch.imgs, batch.videos
+        if not len(patches):
             return torch.empty(0, 3, side, side)
-        patches = batch.imgs.new_empty(len(in_video), batch.imgs.shape[1])
-        patches[~in_video], patches[in_video] = batch.imgs, batch.videos
         tokens = self.patches // merge
         cells = self.normalised(patches).view(-1, tokens, tokens, merge, merge, 3, size, size)
         return cells.permute(0, 5, 1, 3, 6, 2, 4, 7).reshape(-1, 3, side, side)

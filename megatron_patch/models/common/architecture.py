@@ -120,6 +120,10 @@ class TowerShape(StackShape):
         """The matrix entries that each token meets."""
         return self.projector_hidden * (self.merged_hidden + self.out_hidden)
 
+    def frame_tokens(self, height: int, width: int) -> int:
+        """The rows of features that a frame of this many patches gives."""
+        return height * width // self.merge**2
+
     def window_sides(self, patches: int) -> list[int]:
         """The windows' extents along one side of a frame, in patches."""
         side = self.window * self.merge if self.window else patches
@@ -141,7 +145,8 @@ class ViTShape(TowerShape):
 
     side: int  #: of a tile, in patches
     used_layers: int  #: the blocks up to the selected layer. Later ones are stored, but never run.
-    class_token: bool = False  #: it is never among the features
+    class_token: bool = False
+    keeps_class_token: bool = False  #: as each tile's first feature. It needs `merge` to be 1
     patch_bias: bool = True
     final_norm: bool = False
     batch_axis: bool = False  #: the class token is stored as [1, 1, hidden], and the positions as [1, rows, hidden]
@@ -178,6 +183,9 @@ class ViTShape(TowerShape):
     @property
     def projector_hidden(self) -> int:
         return self.out_hidden
+
+    def frame_tokens(self, height: int, width: int) -> int:
+        return super().frame_tokens(height, width) + self.keeps_class_token
 
     def forward_flops(self, tokens: int, attended_pairs: float) -> float:
         return super().forward_flops(tokens, attended_pairs) * self.used_layers / self.layers

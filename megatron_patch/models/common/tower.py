@@ -112,7 +112,7 @@ class Tower(MegatronModule, ABC):
         owners = _balance([self.shape.frame_flops(*grid) for grid in grids], sharers * layout.context)
         mine = iter(owner == me for owner in owners)
         features = self._encode_any([frames.select([next(mine) for _ in frames.grids]) for frames in media])
-        tokens = torch.tensor([height * width // self.shape.merge**2 for height, width in grids])
+        tokens = torch.tensor([self.shape.frame_tokens(*grid) for grid in grids])
         rows = (torch.tensor(owners).repeat_interleave(tokens) == me).nonzero()[:, 0]
         everyone = features.new_zeros(int(tokens.sum()), features.shape[1])
         everyone = everyone.index_copy(0, to_device(rows, features.device), features)
@@ -237,10 +237,11 @@ class ViT(Tower):
         return self.projector(self.features(media).reshape(-1, self.shape.merged_hidden))
 
     def features(self, media: list[Frames]) -> Tensor:
-        """[tiles, patches, hidden], after the selected layer"""
+        """[tiles, the patches after any class token that is kept, hidden], after the selected layer"""
         hidden = self.embed(media)
         (output,) = self.transform(hidden.flatten(0, 1), self.plan(*hidden.shape[:2]))
-        return output.view_as(hidden)[:, int(self.shape.class_token) :]
+        first = int(self.shape.class_token and not self.shape.keeps_class_token)
+        return output.view_as(hidden)[:, first:]
 
     def embed(self, media: list[Frames]) -> Tensor:
         """[tiles, any class token and then the patches, hidden]"""

@@ -61,7 +61,7 @@ class ChatTask(Task):
             if visuals:
                 grids[name], pixels[name] = _frame_grids(visuals), patches
         frames = _frame_grids(batch.images + batch.videos)
-        features = sum(height * width for height, width in frames) // self.source.architecture.tower.merge**2
+        features = sum(self.source.architecture.tower.frame_tokens(*grid) for grid in frames)
         placeholders = sum(visual.tokens for visual in batch.images + batch.videos)
         assert features == placeholders, f"{placeholders} placeholders for {features} features in {batch.keys}"
         labelled = int((run.targets != IGNORED).sum())
