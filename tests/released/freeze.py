@@ -2,7 +2,8 @@
 
     python -m tests.released.freeze COMMIT FORMAT_VERSION
 
-Then add the commit to `RELEASES` in stored.py. Never freeze a release again to make a test pass.
+First add the release's runs to `RUNS`, and afterwards its commit to `RELEASES` in stored.py. It works in /srv/released
+unless --folder names another neutral path. Never freeze a release again to make a test pass.
 """
 
 import argparse

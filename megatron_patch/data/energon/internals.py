@@ -1,4 +1,10 @@
-"""Everything that we use of Energon beyond what its top-level package exports. It is why Energon is pinned."""
+"""Everything that we use of Energon beyond what its top-level package exports. It is why Energon is pinned.
+
+Before raising its version, check the names imported below, and the attributes that this file and bridge.py touch: the
+tar reader's `_get_itarfile_cached`, `tar_filepaths` and index cache, and a dataset factory's `_decoder`, `part_filter`,
+`load_sample` and `subset`. We also rely on three behaviours: a restore key ends with the sample's index, a dataset
+keeps the error handler that it was built with, and workers are forked.
+"""
 
 # ruff: noqa: F401 (the rest of the package imports them from here)
 
