@@ -23,6 +23,7 @@ SINGLE_FILE = "model.safetensors"
 PICKLED_FILE = "pytorch_model.bin"
 MODEL_FILES = ("model.safetensors", "model-*-of-*.safetensors", PICKLED_FILE, "pytorch_model-*-of-*.bin")
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+OWN_BASE = "base"  #: the folder within an adapter's that holds its base, if no other can
 WEIGHT_FILES = tuple(f"*.{kind}" for kind in "safetensors bin pt pth ckpt gguf onnx h5 msgpack npz npy".split())  # noqa: SIM905
 #: They are named like weights, but hold what transformers' Trainer and accelerate need to resume.
 TRAINER_FILES = ("optimizer*", "*-optimizer.*", "scheduler*", "scaler*", "rng_state*", "sampler*", "*_args.bin")

@@ -16,9 +16,8 @@ from megatron_patch.checkpoint.huggingface import SafetensorsFolder, finite_as, 
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.files import read_json, staged_folder
-from megatron_patch.models.export_files import write_descriptions
-from megatron_patch.models.provenance import write_provenance
-from megatron_patch.models.rounding import rounding_note
+from megatron_patch.models.export_files import write_descriptions, write_provenance
+from megatron_patch.models.notes import rounding_note
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import merged
 from megatron_patch.models.weights import StoredWeights

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch, holds_model, is_adapter, is_hub_id
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, OWN_BASE, fetch, holds_model, is_adapter, is_hub_id
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported
@@ -13,7 +13,6 @@ from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import inherited_patches, locate
 from megatron_patch.models.source import ModelSource, first_layers, read_model
-from megatron_patch.models.tuning.base import OWN_BASE
 from megatron_patch.models.tuning.lora import add_adapter, check_adapter_keys, merged
 from megatron_patch.models.tuning.peft_files import PeftConfig, base_fingerprint, read_peft_config
 from megatron_patch.models.tuning.peft_import import with_adapter

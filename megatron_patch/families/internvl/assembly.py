@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.descriptions import IMAGE_FILE, TEMPLATE_FILES, apply_patches
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, TEMPLATE_FILES, Keys, apply_patches
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
-from megatron_patch.checkpoint.processors import Keys
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl import styles

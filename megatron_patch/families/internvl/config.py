@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, InternVLConfig, PreTrainedConfig
 
-from megatron_patch.checkpoint.processors import Keys
+from megatron_patch.checkpoint.descriptions import Keys
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.tiling import MERGE
 from megatron_patch.files import read_json

@@ -4,8 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.descriptions import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILE, apply_patches
-from megatron_patch.checkpoint.processors import Keys
+from megatron_patch.checkpoint.descriptions import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILE, Keys, apply_patches
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.changes import DROPPED_BLOCKS, with_tile_size
 from megatron_patch.families.internvl.config import InternViTShape, native_keys, original_keys, read_config

@@ -7,8 +7,7 @@ from typing import Any
 from PIL.Image import Resampling
 from transformers import AutoConfig, GotOcr2ImageProcessor, InternVLVideoProcessor, ProcessorMixin
 
-from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE, VIDEO_FILE
-from megatron_patch.checkpoint.processors import Keys
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, Keys
 from megatron_patch.config.data import DataConfig
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl import styles

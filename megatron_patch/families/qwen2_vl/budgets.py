@@ -1,14 +1,22 @@
-"""Chooses frames and sizes for a sample's media, from the sizes in its record."""
+"""The budgets for a sample's media: read from the processors' files, applied, and written back for the export."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
+from PIL.Image import Resampling
+from transformers import Qwen2VLImageProcessor, Qwen2VLVideoProcessor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.media.errors import check_size
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import ImageEntry, VideoEntry
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.processor import NO_ROW, pixel_statistics, place_patches, read_stored
 
 ROW_SHARE = 0.9  #: of a row that one image or video may fill by default, as transformers' `max_video_tokens` has it
 FLOOR_MARGIN = 1.05  #: the processor never caps a frame below this many times the least pixels
@@ -125,3 +133,143 @@ class Shrinking:
             most = max(int(frames * _SHRINK_STEP) // group * group, group)
             return replace(budgets, max_frames=min(budgets.max_frames, most), max_listed_frames=most)
         return None
+
+
+_DEFAULT_FPS = 2.0
+FRAME_TOKENS = 128  # by default, a long video loses frames rather than go below this many tokens per time step
+_FLOOR_TOKENS = 64
+
+
+class ProcessorFiles:
+    video_class: Any = Qwen2VLVideoProcessor
+
+    def __init__(self, folder: Path, vision_config: Any) -> None:
+        self._image = Qwen2VLImageProcessor.from_pretrained(folder)
+        self._video = self.video_class.from_pretrained(folder)
+        self._stored = read_stored(folder)
+        # With both keys transformers samples nothing. A class's own default rate gives way to a stored number.
+        has_rate = self.video_class.get_video_processor_dict(folder)[0].get("fps")
+        self._num_frames = None if has_rate else self._video.num_frames
+        self.mean, self.std = pixel_statistics(self._image)
+        if pixel_statistics(self._video) != (self.mean, self.std):
+            raise UserError(
+                f"{folder} normalises videos and images differently, which is not supported. "
+                "Give both processors the same image_mean and image_std."
+            )
+        tower = (vision_config.patch_size, vision_config.spatial_merge_size, vision_config.temporal_patch_size)
+        for processor in (self._image, self._video):
+            found = (processor.patch_size, processor.merge_size, processor.temporal_patch_size)
+            if found != tower:
+                raise UserError(
+                    f"In {folder}, the processor's patch, merge and temporal patch sizes are {found}, "
+                    f"but those of config.json are {tower}. Correct the file that is wrong."
+                )
+            if not processor.do_resize or processor.resample != Resampling.BICUBIC:
+                raise UserError(
+                    f"Only bicubic resizing is supported. Set do_resize to true and resample to 3 in {folder}."
+                )
+            if not processor.size["shortest_edge"] or not processor.size["longest_edge"]:
+                raise UserError(f"The processor of {folder} gives no pixel range. Set its min_pixels and max_pixels.")
+
+    def budgets(self, data: DataConfig) -> tuple[Budgets, Shrinking]:
+        """What the user set, and otherwise the checkpoint's settings cut down to one row."""
+        image, video = self._image, self._video
+        group = video.temporal_patch_size
+        token_pixels = (image.patch_size * image.merge_size) ** 2
+        for key in ("max_pixels", "video_max_pixels"):
+            if (getattr(data, key) or token_pixels) < token_pixels:
+                raise UserError(f"data.{key} counts pixels, and must be at least one token's {token_pixels}.")
+        if (data.video_max_frames or group) < group:
+            raise UserError(f"data.video_max_frames must be at least {group}, the frames in one patch.")
+
+        row_tokens = max(1, int(data.seq_length * ROW_SHARE))
+        image_max = data.max_pixels or min(image.size["longest_edge"], row_tokens * token_pixels)
+        frame_max = data.video_max_pixels or min(
+            video.size["longest_edge"], row_tokens * token_pixels, data.max_pixels or sys.maxsize
+        )
+        frame_tokens = frame_max // token_pixels
+        if data.video_max_pixels is None:
+            frame_tokens = min(frame_tokens, max(FRAME_TOKENS, video.size["shortest_edge"] // token_pixels))
+        frames_in_row = max(video.min_frames, group, row_tokens // max(frame_tokens, 1) * group)
+        num_frames = self._fixed_frames(data)
+        budgets = Budgets(
+            patch_size=image.patch_size,
+            merge_size=image.merge_size,
+            temporal_patch_size=group,
+            image_min_pixels=min(image.size["shortest_edge"], image_max),
+            image_max_pixels=image_max,
+            frame_min_pixels=min(video.size["shortest_edge"], frame_max),
+            frame_max_pixels=frame_max,
+            min_frames=video.min_frames,
+            max_frames=num_frames or data.video_max_frames or min(video.max_frames, frames_in_row),
+            max_listed_frames=data.video_max_frames or video.max_frames,
+            fps=data.video_fps or video.fps or _DEFAULT_FPS,
+            max_video_tokens=self._video_tokens(data),
+            num_frames=num_frames,
+        )
+        shrinking = Shrinking(
+            images=data.max_pixels is None,
+            frame_size=data.video_max_pixels is None,
+            frame_count=data.video_max_frames is None,
+            floor_pixels=max(1, min(_FLOOR_TOKENS, data.seq_length // 8)) * token_pixels,
+        )
+        return budgets, shrinking
+
+    def _video_tokens(self, data: DataConfig) -> int | None:
+        video = self._video
+        if data.video_max_pixels:
+            return None
+        if getattr(video, "cap_pixels_per_frame", None):
+            return min(video.max_video_tokens, data.seq_length)
+        # Under a cap, a frame gets FLOOR_MARGIN times its least pixels, even if that is more than its most.
+        most = min(video.size["longest_edge"], data.max_pixels or sys.maxsize)
+        has_room = most >= int(video.size["shortest_edge"] * FLOOR_MARGIN)
+        return data.seq_length if has_room and data.seq_length < NO_ROW else None
+
+    def _fixed_frames(self, data: DataConfig) -> int | None:
+        if data.video_fps or not self._num_frames:
+            return None
+        group, own = self._video.temporal_patch_size, self._sampled(self._num_frames)
+        most = data.video_max_frames or own
+        return own if own <= most else most // group * group
+
+    def _sampled(self, num_frames: int) -> int:
+        """How many frames the processor takes when it is asked for this many."""
+        group = self._video.temporal_patch_size
+        return max(1, round(num_frames / group)) * group
+
+    def patches(self, budgets: Budgets) -> dict[str, dict[str, Any]]:
+        """File name -> top-level keys to set, so that the files' processors have these budgets."""
+        image = _pixel_keys(self._image, budgets.image_min_pixels, budgets.image_max_pixels)
+        pixels, max_video_tokens = self._video_settings(budgets)
+        video = _pixel_keys(self._video, *pixels)
+        # `do_sample_frames` stays as it is: turned on, the processor refuses frames that come without metadata.
+        wanted = self._sampling(budgets)
+        if max_video_tokens is not None:
+            wanted |= {"cap_pixels_per_frame": True, "max_video_tokens": max_video_tokens}
+        elif getattr(self._video, "cap_pixels_per_frame", None):
+            wanted["cap_pixels_per_frame"] = False
+        video |= {key: value for key, value in wanted.items() if getattr(self._video, key, None) != value}
+
+        whole = {"video_processor_type": self.video_class.__name__} | _pixel_range(*pixels)
+        return place_patches(self._stored, image, video, whole)
+
+    def _sampling(self, budgets: Budgets) -> dict[str, Any]:
+        if budgets.num_frames is None:
+            return {"fps": budgets.fps, "max_frames": budgets.max_frames, "num_frames": None}
+        is_own = budgets.num_frames == self._sampled(self._video.num_frames)
+        return {"fps": None} if is_own else {"fps": None, "num_frames": budgets.num_frames}
+
+    def _video_settings(self, budgets: Budgets) -> tuple[tuple[int, int], int | None]:
+        """The video processor's pixel range, and its `max_video_tokens` if that is to apply."""
+        return (budgets.frame_min_pixels, budgets.frame_max_pixels), budgets.max_video_tokens
+
+
+def _pixel_keys(processor: Any, least: int, most: int) -> dict[str, Any]:
+    unchanged = (processor.size["shortest_edge"], processor.size["longest_edge"]) == (least, most)
+    return {} if unchanged else _pixel_range(least, most)
+
+
+def _pixel_range(least: int, most: int) -> dict[str, Any]:
+    # Both spellings, since releases and servers differ in which one they read.
+    return {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}

@@ -15,8 +15,7 @@ from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member, load_frames, patchify
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import ImageEntry, Settings, VideoEntry
-from megatron_patch.families.qwen2_vl.budgets import Budgets
-from megatron_patch.families.qwen2_vl.processor_files import ProcessorFiles
+from megatron_patch.families.qwen2_vl.budgets import Budgets, ProcessorFiles
 from megatron_patch.models.common.processor import reading_files, warn_of_unused, without_row
 from megatron_patch.models.grounding import BoxJson, BoxTokens, Grounding
 from megatron_patch.models.inputs import ChatInputs

@@ -10,9 +10,15 @@ from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.media.visual import Visual
-from megatron_patch.families.qwen2_vl.budgets import FLOOR_MARGIN, ROW_SHARE, Budgets, Shrinking
+from megatron_patch.families.qwen2_vl.budgets import (
+    FLOOR_MARGIN,
+    FRAME_TOKENS,
+    ROW_SHARE,
+    Budgets,
+    ProcessorFiles,
+    Shrinking,
+)
 from megatron_patch.families.qwen2_vl.inputs import Qwen2VLInputs
-from megatron_patch.families.qwen2_vl.processor_files import FRAME_TOKENS, ProcessorFiles
 from megatron_patch.models.grounding import BoxJson
 
 _STEP_TEXT_TOKENS = 10  # a timestamp, and the two tokens around a step

@@ -17,9 +17,10 @@ from megatron_patch.checkpoint.descriptions import (
     NESTED_FILE,
     PROCESSOR_FILES,
     VIDEO_FILE,
+    Keys,
     Patches,
+    read_templates,
 )
-from megatron_patch.checkpoint.processors import Keys, read_templates
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.record import Settings
 from megatron_patch.errors import UserError
