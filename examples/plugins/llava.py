@@ -16,24 +16,29 @@ from PIL.Image import Resampling
 from transformers import AutoConfig, AutoProcessor
 
 from megatron_patch import ChatInputs, Family, UserError, register_family
-from megatron_patch.data.energon.internals import Mapping
-from megatron_patch.data.media.patch_format import TileFormat
-from megatron_patch.data.media.pixels import load_frames, patchify
-from megatron_patch.data.media.visual import Visual
-from megatron_patch.data.record import ImageEntry, VideoEntry
-from megatron_patch.data.skips import Skip
-from megatron_patch.models.common.architecture import Architecture, ViTShape
-from megatron_patch.models.common.mapping import (
+from megatron_patch.parts import (
     UNUSED,
+    Architecture,
+    ImageEntry,
+    Mapping,
+    Skip,
+    TileFormat,
+    VideoEntry,
+    Visual,
     ViTNames,
+    ViTShape,
+    decoder_for,
     linear_rules,
+    load_frames,
     norm_rules,
+    patchify,
+    pixel_statistics,
     prefixed,
+    reading_files,
+    refuse,
     unused_blocks,
     vit_rules,
 )
-from megatron_patch.models.common.processor import pixel_statistics, reading_files
-from megatron_patch.models.decoders import decoder_for, refuse
 
 LLAMA = decoder_for("llama")
 VISION, PROJECTOR, TEXT = "model.vision_tower", "model.multi_modal_projector", "model.language_model"
@@ -108,7 +113,7 @@ class Llava(Family):
         return Mapping(rules, EMBEDDING, usual_name, parts=unused_blocks(tower) | {"tower.post_norm.": UNUSED})
 
     def build_tower(self, architecture: Architecture, groups: Any, inputs: ChatInputs, config: Any) -> torch.nn.Module:
-        from megatron_patch.models.common.tower import ViT
+        from megatron_patch.parts import ViT  # imports Megatron, which a loader does without
 
         class Clip(ViT):
             """Plain torch modules are whole on every tensor-parallel rank, and need nothing more."""
