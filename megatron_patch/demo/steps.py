@@ -41,9 +41,8 @@ class Demo:
         if process.returncode:
             raise UserError(f"The demo stopped, because `megatron-patch {words[0]}` failed.")
 
-    def train(self, *settings: str) -> None:
-        """Into the folder `run`."""
-        place = (f"run.dir={self.out / 'run'}", f"runtime.device={self.device}")
+    def train(self, *settings: str, folder: str = "run") -> None:
+        place = (f"run.dir={self.out / folder}", f"runtime.device={self.device}")
         self.run("train", "--nproc", str(RANKS), *settings, *place)
 
     def report(self, accuracy: float, control_accuracy: float, control: str, **more: Any) -> None:

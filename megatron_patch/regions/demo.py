@@ -189,24 +189,29 @@ def run_demo(out: Path | None) -> None:
     phrases = [shape.phrase for scene in scenes for shape in scene.shapes]
     language = write_language_model(out / "language", phrases)
 
-    demo.run("shard", training, "--out", out / "shards", "--val-fraction", "0.02")
     parts = (f"model.vision={write_sam(sam, out / 'sam')}", f"model.language={language}")
+    demo.run("shard", training, "--out", out / "shards", "--val-fraction", "0.02")
     demo.train(*parts, f"data.path={out / 'shards'}", *SETTINGS)
-    demo.run("caption", out / "run/hf", held_out, "--out", out / "captions", "--pictures", "4")
+    captions = _caption(demo, "run", held_out, out / "captions")
+    for text, truth in captions[:6]:
+        print(f"  {text:<16} (truth: {truth})")
 
-    (results,) = (out / "captions").glob("infer-*.json")
-    by_image: dict[str, list[tuple[str, str]]] = {}
-    for entry in json.loads(results.read_bytes()):
-        by_image.setdefault(entry["metadata"]["metadata_image_id"], []).append((entry["caption"], *entry["references"]))
-    for image, pairs in list(by_image.items())[:2]:
-        print(*(f"  scene {image}: {text:<16} (truth: {truth})" for text, truth in pairs), sep="\n")
-    # The control judges each shape by what the model said when it was given the next shape's box.
-    accuracy, control_accuracy = (_accuracy(list(by_image.values()), shift) for shift in (0, 1))
-    demo.report(
-        accuracy, control_accuracy, "Given another region of the same image", regions=sum(map(len, by_image.values()))
-    )
+    print("\nThe control trains in the same way, but each scene's boxes and phrases come with the next scene's image.")
+    mismatched = [
+        Scene(other.image, scene.shapes) for scene, other in zip(scenes, scenes[1:] + scenes[:1], strict=True)
+    ]
+    shuffled = write_scenes(out / "data", "shuffled", mismatched)
+    demo.train(*parts, f"data.path={shuffled}", "data.val_fraction=0.02", *SETTINGS, folder="control")
+    control = _caption(demo, "control", held_out, out / "control_captions")
+    demo.report(_accuracy(captions), _accuracy(control), "Trained with the images shuffled", regions=len(captions))
 
 
-def _accuracy(scenes: list[list[tuple[str, str]]], shift: int) -> float:
-    right = [pairs[(at + shift) % len(pairs)][0] == truth for pairs in scenes for at, (_, truth) in enumerate(pairs)]
-    return sum(right) / len(right)
+def _caption(demo: Demo, run: str, scenes: Path, out: Path) -> list[tuple[str, str]]:
+    """Each region's caption, and the true one."""
+    demo.run("caption", demo.out / run / "hf", scenes, "--out", out, "--pictures", "4")
+    (results,) = out.glob("infer-*.json")
+    return [(entry["caption"], entry["references"][0]) for entry in json.loads(results.read_bytes())]
+
+
+def _accuracy(captions: list[tuple[str, str]]) -> float:
+    return sum(text == truth for text, truth in captions) / len(captions)

@@ -1,5 +1,7 @@
 """Guided search from end to end, with the commands that a user would type."""
 
+import itertools
+import random
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +19,7 @@ from megatron_patch.search import demo_data as dialogues
 from megatron_patch.search.demo_data import COLOURS, PATCH, Scene, draw_scenes, towel_name, write_instances
 from megatron_patch.search.locator.shape import TOKEN
 from megatron_patch.search.searching.algorithm import SearchResult, search
-from megatron_patch.search.searching.locating import load_locator
+from megatron_patch.search.searching.locating import LocatorModel, load_locator
 from megatron_patch.search.searching.settings import SearchSettings
 
 TRAINING_SCENES, HELD_OUT_SCENES, VIEWS = 600, 60, 40
@@ -78,7 +80,7 @@ def run_demo(out: Path | None) -> None:
     torch.set_num_threads(1)  # its tensors are too small to share out
     accuracy, control_accuracy, more = score(export, held_out)
     print(f"It visits {more['patches_with_cues']} patches with its cues, and {more['patches_without_cues']} without.")
-    demo.report(accuracy, control_accuracy, "Looking once at the whole scene", **more)
+    demo.report(accuracy, control_accuracy, "Without the search, looking at as many patches at random", **more)
 
 
 def write_inputs(out: Path) -> list[Scene]:
@@ -98,20 +100,20 @@ def write_inputs(out: Path) -> list[Scene]:
 def score(export: Path, scenes: list[Scene]) -> tuple[float, float, dict[str, Any]]:
     model = load_locator(str(export), torch.float32, torch.device("cpu"))
     other = dict(zip(COLOURS, [*COLOURS][1:] + [*COLOURS][:1], strict=True))
-    guided, blind, misnamed = [], [], []
+    guided, blind, misnamed, at_random, rng = [], [], [], [], random.Random(0)
     for scene in scenes:
         with Image.open(scene.image) as image:
             name = towel_name(scene.colour)
             guided.append(search(image, name, model.locate, model.ask, SEARCH))
             blind.append(search(image, name, model.locate, model.ask, replace(SEARCH, cues="none")))
+            at_random.append(_look_at_random(model, image, name, guided[-1].visited, rng))
             wrong = towel_name(other[scene.colour])
             misnamed.append(search(image, wrong, model.locate, model.ask, replace(SEARCH, cues="none")))
 
     def accuracy(results: list[SearchResult]) -> float:
         return fmean(each.success and _hits(each.box, scene) for each, scene in zip(results, scenes, strict=True))
 
-    first_looks = [result.steps[0].best for result in guided]
-    control = fmean(_hits(look.box if look else None, scene) for look, scene in zip(first_looks, scenes, strict=True))
+    control = fmean(_hits(box, scene) for box, scene in zip(at_random, scenes, strict=True))
     more = {
         "targets": len(scenes),
         "patches_with_cues": round(fmean(result.visited for result in guided), 1),
@@ -120,6 +122,20 @@ def score(export: Path, scenes: list[Scene]) -> tuple[float, float, dict[str, An
         "accuracy_given_another_name": accuracy(misnamed),
     }
     return accuracy(guided), control, more
+
+
+def _look_at_random(
+    model: LocatorModel, image: Image.Image, name: str, looks: int, rng: random.Random
+) -> Corners | None:
+    """The most confident box in that many patches, each near enough for the stripes to show."""
+    corners = list(itertools.product(range(0, image.width, PATCH), range(0, image.height, PATCH)))
+    found = []
+    for x, y in rng.sample(corners, min(looks, len(corners))):
+        (look,) = search(image.crop((x, y, x + PATCH, y + PATCH)), name, model.locate, model.ask, SEARCH).steps
+        if look.best:
+            left, top, right, bottom = look.best.box
+            found.append((look.best.confidence, (x + left, y + top, x + right, y + bottom)))
+    return max(found)[1] if found else None
 
 
 def _hits(box: Corners | None, scene: Scene) -> bool:
