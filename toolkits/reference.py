@@ -19,9 +19,12 @@ INTRODUCTION = """\
 ## Keys
 
 Set a key in a recipe, or as `key=value` after the command. The last column says what may change it once a run has
-started: a resume of that run, only a branch with `run.from`, or neither.
+started: a resume of that run, only a branch with `run.from`, or neither. Where it is empty, the model or the data
+that the key gives must stay the same.
 """
 MAY_CHANGE = {"start": "neither", "model": "neither", "rows": "branch", "order": "branch", "place": ""}
+#: A resume compares these with the stored adapter or shards, and not with the stored keys.
+JUDGED_BY_CONTENT = ("lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "data.val_fraction", "data.resampling")
 
 
 def reference() -> str:
@@ -34,8 +37,12 @@ def _keys() -> Iterator[str]:
         yield from (f"### {section}", "", _row("Key", "Default", "Meaning", "May change in"), "|---|---|---|---|")
         for name, key in keys.items():
             if key.group.section == section:
-                yield _row(f"`{name}`", _default(key.default), _meaning(key), MAY_CHANGE.get(key.affects, "resume"))
+                yield _row(f"`{name}`", _default(key.default), _meaning(key), _may_change(name, key))
         yield ""
+
+
+def _may_change(name: str, key: Key) -> str:
+    return "" if name in JUDGED_BY_CONTENT else MAY_CHANGE.get(key.affects, "resume")
 
 
 def _meaning(key: Key) -> str:

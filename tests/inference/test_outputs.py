@@ -163,7 +163,7 @@ def test_an_exit_that_something_swallowed_is_tried_again(command, monkeypatch):
             sum(range(10_000))
         return "went on"
 
-    monkeypatch.setattr(api, "index", index)
+    monkeypatch.setattr("megatron_patch.data.datasets.raw.index_ahead", index)
     assert command("index", "tars") == 128 + signal.SIGTERM
 
 

@@ -128,7 +128,7 @@ def test_visual_genome_with_grits_splits(tmp_path):
     content = {"images": [image(1, "1.jpg")], "annotations": [annotation(1, 1, category_id=1, caption="a cat")]}
     out, _ = shard_files(tmp_path, *(write_json(tmp_path / f"grit/{name}.json", content) for name in ("train", "test")))
     assert phrases(out) == phrases(out, "test") == {"1": [("a cat",)]}
-    assert read_records(out)[0].task == "caption"
+    assert read_records(out)[0].payload.task == "caption"
 
 
 def test_coco_captions_are_documents_unless_regions_are_asked_for(tmp_path):

@@ -51,7 +51,7 @@ def test_each_cell_of_the_grid_is_the_token_that_shows_that_place_in_the_crop(na
     )
     (sample,) = encode_record(encoder, record, {"i": pixels})
     batch = encoder.batch([sample])
-    (question,), ((visual, _),) = batch.questions, sample.visuals
+    (question,), ((visual, _),) = sample.questions, sample.visuals
     assert visual.tiles is None if name.startswith("qwen") else (visual.tiles, visual.grid[0]) == ((3, 2), 7)
     assert batch.text[0, question.state + 1] == shape.token_id
     assert batch.image_input_mask[0].nonzero()[0] == question.image_start

@@ -9,9 +9,9 @@ import transformers
 
 from megatron_patch.checkpoint.huggingface import fetch
 from megatron_patch.errors import UserError
+from megatron_patch.files import read_json
 from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.conversion import huggingface_tensors
-from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.start import open_model
 from megatron_patch.regions.captioning.options import Options
@@ -65,14 +65,14 @@ def open_captioner(path: str) -> ModelSource:
     if is_sam(path):
         raise UserError(f"{path} is a SAM, which writes no text. Add --baseline CAPTIONER, or train a captioner on it.")
     source = as_exported(open_model(path))
-    if source.location.task != "regions":
+    if source.location.family.task != "regions":
         raise UserError(f"{path} is not a region captioner. Use `megatron-patch generate`, or train one from a SAM.")
     return source
 
 
 def is_sam(path: str) -> bool:
-    files = fetch(path, weights=False)
-    return (files / "config.json").exists() and family_for_parts(files).task == "regions"
+    config = fetch(path, weights=False) / "config.json"
+    return config.exists() and read_json(config).get("model_type") == "sam"
 
 
 def check_options(config: CaptionerConfig, options: Options, *, points: bool) -> None:
