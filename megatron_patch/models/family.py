@@ -128,7 +128,11 @@ class Family(ABC):
 
     def inputs(self, files: Path, data: DataConfig) -> "ChatInputs":
         self.refuse_foreign_keys(data.added)
-        return self.build_inputs(files, data)
+        inputs = self.build_inputs(files, data)
+        needed = ("media_marks", "placeholder_ids", "control_ids", "pixel_mean", "pixel_std", "patch_format")
+        if unset := [name for name in needed if not hasattr(inputs, name)]:
+            raise UserError(f"{type(inputs).__name__} does not set {', '.join(unset)}. See docs/extending.md.")
+        return inputs
 
     def refuse_foreign_keys(self, added: dict[str, Any]) -> None:
         own = FAMILIES[self.model_type].keys

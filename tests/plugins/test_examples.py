@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from examples.plugins.tiny_llava import write_llava
 from megatron_patch import UserError, open_loader, parts, registry
 from megatron_patch.config.data import DataConfig
 from megatron_patch.models.locate import locate
@@ -29,39 +30,6 @@ from tests.support import (
 EXAMPLES = ROOT / "examples/plugins"
 LLAVA, FOCAL, TABLE = (("--plugin", EXAMPLES / name) for name in ("llava.py", "focal.py", "loss_table.py"))
 ROWS = 6
-
-
-def write_llava(folder, **settings):
-    """Its tokenizer is Llama's, with one token for each character."""
-    tokens = ["<unk>", "<s>", "</s>", "▁", "\n", *map(chr, range(33, 127))]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[], add_bos_token=True)
-    tokenizer.add_special_tokens({"pad_token": "<pad>", "additional_special_tokens": ["<image>"]})
-    sizes = {"intermediate_size": 40, "num_attention_heads": 4}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(
-            **sizes, hidden_size=24, num_hidden_layers=3, image_size=16, patch_size=4
-        ),
-        text_config=transformers.LlamaConfig(
-            **sizes, hidden_size=32, num_hidden_layers=2, num_key_value_heads=2, vocab_size=len(tokenizer)
-        ),
-        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
-        **settings,
-    )
-    torch.manual_seed(0)
-    model = transformers.LlavaForConditionalGeneration(config)
-    for weight in model.parameters():
-        weight.data += (0.2 if weight.ndim == 1 else 0.04) * torch.randn_like(weight)
-    model.save_pretrained(folder)
-    transformers.LlavaProcessor(
-        transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16),
-        tokenizer,
-        patch_size=4,
-        vision_feature_select_strategy=config.vision_feature_select_strategy,
-        num_additional_image_tokens=1,
-        chat_template=(EXAMPLES / "llava_template.jinja").read_text(),
-    ).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
