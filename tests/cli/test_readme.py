@@ -110,7 +110,7 @@ def test_the_defaults_take_300_steps_on_the_demos_rows_and_the_held_out_loss_fal
 def test_the_export_keeps_the_sources_files_names_and_types(folder):
     source, export = folder / RELEASED, folder / "runs/first/hf"
     changed = {file.name for file in source.iterdir() if file.read_bytes() != (export / file.name).read_bytes()}
-    assert changed == {"model.safetensors", "preprocessor_config.json"}
+    assert changed == {"model.safetensors"}
     assert {n: v.dtype for n, v in read_tensors(export).items()} == dict.fromkeys(read_tensors(source), torch.bfloat16)
 
 
