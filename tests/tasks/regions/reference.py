@@ -43,7 +43,7 @@ class Reference(nn.Module):
         for row in map(json.loads, rows_file.read_text().splitlines()):
             image = Image.open(rows_file.parent / row["image"])
             for region in row["regions"]:
-                ids = torch.tensor([*self.tokenizer(region["phrase"])["input_ids"][:18], self.tokenizer.eos_token_id])
+                ids = torch.tensor([*self.tokenizer(region["phrase"])["input_ids"], self.tokenizer.eos_token_id])
                 for prefix in self.prefixes(image, row["task"], input_boxes=[[region["box"]]]):
                     inputs = torch.cat([prefix, self.language.get_input_embeddings()(ids)])
                     logits = self.language(inputs_embeds=inputs[None]).logits[0, len(prefix) - 1 : -1]
