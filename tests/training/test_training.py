@@ -157,6 +157,7 @@ def test_a_step_that_is_not_finite_changes_nothing(noisy_models, chat_shards, tm
     metrics = train(source, chat_shards, tmp_path / "two", f"{settings} train.steps=2", 2)
     assert metrics[1]["grad_norm"] is None
     assert_same_tensors(read_tensors(tmp_path / "two/hf"), read_tensors(tmp_path / "one/hf"))
+    monkeypatch.undo()
     assert math.isfinite(train(source, chat_shards, tmp_path / "two", f"{settings} train.steps=3", 2)[2]["grad_norm"])
 
 
