@@ -12,6 +12,6 @@ train:
   micro_batch_size: 4
 optimizer:
   lr: 5.0e-4
-  warmup_steps: 5
+  warmup_steps: 0.085  # 5 of the 60 steps
 run:
   dir: runs/smolvlm_fashion

@@ -165,7 +165,7 @@ def _listed_files(folder: Path) -> list[Path]:
 def _shards_without_index(folder: Path) -> list[Path]:
     """Their names say how many there are."""
     for stem, suffix in (name.split(".") for name in (SINGLE_FILE, PICKLED_FILE)):
-        found = (re.fullmatch(rf"{stem}-(\d{{1,6}})-of-(\d{{1,6}})\.{suffix}", each.name) for each in folder.iterdir())
+        found = (re.fullmatch(rf"{stem}-(\d{{1,6}})-of-(\d{{1,6}})\.{suffix}", each.name) for each in folder.glob("*"))
         series = {(len(match[1]), match[2]) for match in found if match}
         if len(series) > 1:
             raise UserError(

@@ -17,13 +17,18 @@ ROOT = Path(__file__).parents[2]
 
 
 def start(path, out, limits=()):
+    def as_in_a_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it ignored
+        for kind, size in limits:
+            resource.setrlimit(kind, (size, size))
+
     return subprocess.Popen(
         [sys.executable, ROOT / "toolkits/shard.py", path, "--out", out, "--workers", "2"],
         env={**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"},
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: [resource.setrlimit(kind, (size, size)) for kind, size in limits],
+        preexec_fn=as_in_a_terminal,
     )
 
 

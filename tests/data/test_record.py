@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def test_format_1_is_still_written_byte_for_byte_and_read_whole(tmp_path):
     row = {"id": 2, "image": "a.png", "video": ["b.png"], "query": "Who?", "response": "Me."}
     out, _ = shard_files(tmp_path, write_rows(tmp_path / "rows.jsonl", [row]))
     assert read_samples(out)[0]["json"] == FORMAT_1
-    assert read_marker(out) == {"format_version": 1, "samples": {"train": 1, "val": 0}}
+    assert read_marker(out) == {"format_version": 1, "samples": {"train": 1, "val": 0}, "checksums": ANY}
     _, record = open_dataset(out, "train").record(0)
     assert json.loads(json.dumps(record.to_json())) == json.loads(FORMAT_1)
     out, _ = shard_files(tmp_path, write_rows(tmp_path / "rows.jsonl", [row | {"reasoning_content": "Hm."}, GOOD_ROW]))

@@ -158,9 +158,10 @@ def test_sound_rows_of_every_kind_pass_and_what_is_not_compared_is_named(noisy_m
     assert "spells <|endoftext|>" in str(verdict) and "transparent" in str(verdict)
 
 
-def test_a_model_whose_export_transformers_could_not_feed_fails(noisy_models, tmp_path):
+def test_a_model_whose_export_transformers_could_not_feed_fails(noisy_models, tmp_path, monkeypatch):
     model = shutil.copytree(noisy_models("qwen2_vl"), tmp_path / "model")
     patch(model, {"preprocessor_config.json": {"image_processor_type": "GoneImageProcessor"}})
+    monkeypatch.setattr("megatron_patch.models.export_files._with_class", lambda settings, *_: settings)
     verdict = verify(model, "", 1, layers=1)
     assert not verdict.passed and "cannot load this model's processor" in str(verdict)
 

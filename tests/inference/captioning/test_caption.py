@@ -66,7 +66,7 @@ def test_a_rotated_photograph_with_boxes_and_points(model, captioner, image, tmp
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
     Image.open(image).transpose(Image.Transpose.ROTATE_90).save(photo := tmp_path / "photo.png", exif=exif)
     prompts = ("--box", "0,1,13,10", "--box", "20,16,90,35", "--point", "40,30")
-    assert caption(model, photo, *prompts, "--out", tmp_path / "out") == 0
+    assert caption(model, photo, *prompts, "--max-new-tokens", 19, "--out", tmp_path / "out") == 0
 
     boxes, found = [[0, 1, 13, 10], [20, 16, 50, 35]], entries(tmp_path / "out")
     reference, upright = Reference(model), Image.open(image)

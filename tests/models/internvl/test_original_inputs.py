@@ -229,4 +229,10 @@ def test_the_released_files(fixtures, tmp_path):
     )
     assert piece.ids.tolist() == inputs.tokenizer.encode(text)
     assert piece.ids[piece.labelled].tolist() == [151651, 4616, 151652, 151645]
-    assert inputs.export_patches() == {"generation_config.json": {"eos_token_id": [151644, 151645, 151643]}}
+    patches = inputs.export_patches()
+    assert patches.pop("generation_config.json") == {"eos_token_id": [151644, 151645, 151643]}
+    # The released template is the language model's, whose system turn is not the one that trains.
+    served = inputs.tokenizer.apply_chat_template(
+        [{"role": "user", "content": "What?"}], tokenize=False, **patches.pop("tokenizer_config.json")
+    )
+    assert served.startswith(f"<|im_start|>system\n{SYSTEM_2}<|im_end|><|im_start|>user\nWhat?") and not patches

@@ -50,7 +50,7 @@ def test_the_table_gives_transformers_counts(noisy_models):
     lines = {line[:18].strip(): line[18:].split() for line in describe_tuning(*plan(model, settings)).splitlines()}
     merger = f"{sum(value.numel() for name, value in read_tensors(model).items() if 'merger' in name):,}"
     assert lines["projector"] == [merger, merger, "0.001"]
-    assert lines["decoder LoRA"] == ["1,024", "1,024", "1e-05"]
+    assert lines["decoder LoRA"] == ["1,024", "1,024", "0.0001"]
     assert lines["tower"][1:] == lines["head"][1:] == ["0", "frozen"]
 
 

@@ -43,10 +43,12 @@ class Reference(nn.Module):
         for row in map(json.loads, rows_file.read_text().splitlines()):
             image = Image.open(rows_file.parent / row["image"])
             for region in row["regions"]:
-                ids = torch.tensor([*self.tokenizer(region["phrase"])["input_ids"], self.tokenizer.eos_token_id])
+                whole = torch.tensor([*self.tokenizer(region["phrase"])["input_ids"], self.tokenizer.eos_token_id])
                 for prefix in self.prefixes(image, row["task"], input_boxes=[[region["box"]]]):
-                    inputs = torch.cat([prefix, self.language.get_input_embeddings()(ids)])
-                    logits = self.language(inputs_embeds=inputs[None]).logits[0, len(prefix) - 1 : -1]
+                    room = self.language.config.max_position_embeddings - len(prefix)
+                    ids = whole if len(whole) <= room + 1 else whole[:room]  # a cut caption has no end token
+                    inputs = torch.cat([prefix, self.language.get_input_embeddings()(ids[:-1])])
+                    logits = self.language(inputs_embeds=inputs[None]).logits[0, len(prefix) - 1 :]
                     total = total + F.cross_entropy(logits, ids, label_smoothing=smoothing, reduction="sum")
                     count += len(ids)
         found = torch.autograd.grad(total / count, list(self.named.values()), materialize_grads=True)

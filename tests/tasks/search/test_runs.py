@@ -201,9 +201,12 @@ def test_validation_reports_what_the_export_finds(run, search_shards):
 def test_the_checkpoint_with_the_best_box_accuracy_is_exported(run, base, search_shards, tmp_path):
     again = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("adapter"))
     shutil.rmtree(again / "hf")
+    stamp = json.loads((again / "run.json").read_text())  # as before the export: a finished run's choice stands
+    unfinished = {key: value for key, value in stamp.items() if key not in ("finished_step", "exported_step")}
+    (again / "run.json").write_text(json.dumps(unfinished))
     lines = read_metrics(again, "step")
     for line in lines:
-        if "eval_loss" in line:  # the earlier one finds more, though its loss is higher
+        if "eval_loss" in line and line["step"]:  # the earlier one finds more, though its loss is higher
             line |= dict.fromkeys(("eval_box_accuracy", "eval_loss"), 1 / line["step"])
     (again / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     train(base, search_shards, again, RUN.replace("run.export=last", ""))
