@@ -209,7 +209,7 @@ def test_the_checkpoint_with_the_best_box_accuracy_is_exported(run, base, search
         if "eval_loss" in line and line["step"]:  # the earlier one finds more, though its loss is higher
             line |= dict.fromkeys(("eval_box_accuracy", "eval_loss"), 1 / line["step"])
     (again / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    train(base, search_shards, again, RUN.replace("run.export=last", ""))
+    train(base, search_shards, again, RUN.replace("run.export=last", "run.export=best"))
     api.convert(str(run / "checkpoints/step_0000002"), tmp_path / "second")
     assert_same_tensors(read_tensors(again / "hf/locator"), read_tensors(tmp_path / "second/locator"))
 
