@@ -62,10 +62,9 @@ def without_videos(patches: Patches) -> Patches:
 
 def apply_patches(folder: Path, patches: Patches) -> None:
     for name, keys in patches.items():
-        file = folder / name
-        content = read_json(file) if file.exists() else {}
+        content = read_if_present(folder, name)
         if content | keys != content:
-            write_json(file, content | keys)
+            write_json(folder / name, content | keys)
 
 
 def copy_descriptions(source: Path, destination: Path, patches: Patches) -> None:
@@ -179,7 +178,7 @@ def store_templates(folder: Path, templates: Templates) -> None:
     if named:  # transformers refuses the two together
         (folder / LEGACY_TEMPLATE_FILE).unlink(missing_ok=True)
     for name in (LEGACY_TEMPLATE_FILE, NESTED_FILE, TOKENIZER_FILE):
-        if _by_name(_stored(folder, name).get("chat_template")).get("default", default) != default:
+        if _by_name(read_if_present(folder, name).get("chat_template")).get("default", default) != default:
             apply_patches(folder, {name: {"chat_template": default}})
     holder = _tokenizers if (folder / TEMPLATE_FILE).exists() else read_templates
     if holder(folder).get("default") != default:
@@ -207,7 +206,7 @@ def video_settings(folder: Path) -> Keys | None:
 
 def store_settings(folder: Path, image: Keys | None, video: Keys | None) -> None:
     """Into every file that holds that processor. Files that agree stay as they are."""
-    nested = _stored(folder, NESTED_FILE)
+    nested = read_if_present(folder, NESTED_FILE)
     for name, key, settings in ((IMAGE_FILE, "image_processor", image), (VIDEO_FILE, "video_processor", video)):
         if settings is None:
             continue
@@ -215,7 +214,7 @@ def store_settings(folder: Path, image: Keys | None, video: Keys | None) -> None
             apply_patches(folder, {NESTED_FILE: {key: settings}})
         # transformers 4 prefers the images' file to the nested settings, for videos too.
         is_read = key not in nested or (folder / name).exists() or (folder / IMAGE_FILE).exists()
-        if is_read and _differ(stored := _stored(folder, name), settings):
+        if is_read and _differ(stored := read_if_present(folder, name), settings):
             write_json(folder / name, {k: v for k, v in stored.items() if k == "processor_class"} | settings)
 
 
@@ -224,13 +223,13 @@ def _differ(first: Keys, second: Keys) -> bool:
 
 
 def _has_own(folder: Path, name: str, key: str) -> bool:
-    return (folder / name).exists() or key in _stored(folder, NESTED_FILE)
+    return (folder / name).exists() or key in read_if_present(folder, NESTED_FILE)
 
 
 def _tokenizers(folder: Path) -> Templates:
     if (folder / TEMPLATE_FILE).exists():
         return {"default": (folder / TEMPLATE_FILE).read_text("utf-8")}
-    return _by_name(_stored(folder, TOKENIZER_FILE).get("chat_template"))
+    return _by_name(read_if_present(folder, TOKENIZER_FILE).get("chat_template"))
 
 
 def _by_name(stored: Any) -> Templates:
@@ -241,7 +240,7 @@ def _by_name(stored: Any) -> Templates:
     return {"default": stored} if stored else {}
 
 
-def _stored(folder: Path, name: str) -> Keys:
+def read_if_present(folder: Path, name: str) -> Keys:
     return read_json(folder / name) if (folder / name).exists() else {}
 
 

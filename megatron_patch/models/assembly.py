@@ -14,7 +14,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, StoredTensor
-from megatron_patch.checkpoint.mapping import Region, as_rows
+from megatron_patch.checkpoint.mapping import Region, Rule, as_rows
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.decoders import decoder_for
@@ -32,10 +32,13 @@ class Borrowed:
     name: str
 
 
+type Tensors = dict[str, torch.Tensor | Borrowed]
+
+
 class Supplied:
     """Reads like a folder of tensors."""
 
-    def __init__(self, supplied: dict[str, torch.Tensor | Borrowed]) -> None:
+    def __init__(self, supplied: Tensors) -> None:
         self._supplied = supplied
         self.tensors = {
             name: each.folder.tensors[each.name]
@@ -109,11 +112,17 @@ def renamed_types(earlier: Mapping, types: dict[str, str], later: Mapping) -> di
     return {name: str(exact[rule.key]).removeprefix("torch.") for rule in later.rules for name in rule.sources}
 
 
+def overlaid(
+    source: ModelSource, rules: list[Rule], tensors: Tensors, where: Path | str, config: str = "config.json"
+) -> ModelSource:
+    """With the values for `rules` taken from `tensors`, which must be just those that the rules name."""
+    own, supplied = replace(source.mapping, rules=rules, usual_name=str), Supplied(tensors)
+    check_tensors(supplied, own, False, where, config)
+    return replace(source, weights=Routed(StoredWeights(own, supplied), source.weights))
+
+
 def assembled(
-    files: Path,
-    tensors: dict[str, torch.Tensor | Borrowed],
-    base: ModelSource | None = None,
-    where: Path | str = "the assembled model",
+    files: Path, tensors: Tensors, base: ModelSource | None = None, where: Path | str = "the assembled model"
 ) -> ModelSource:
     """The model that `files` describe, with `tensors` by their stored names. `base` has any that they leave out."""
     supplied = Supplied(tensors)

@@ -65,26 +65,33 @@ def write_huggingface(
 
 def _write_tensors(source: ModelSource, folder: Path, dtype: str | None) -> Patches:
     """Returns the patches for the files that describe them."""
-    write_safetensors(_tensors(source, dtype, rules_of(source, attached=False)), folder)
+    write_safetensors(huggingface_tensors(source, dtype, rules_of(source, attached=False)), folder)
     write_attachment(source, folder, dtype)
     patches = dict(source.patches)
     if dtype:
-        patches["config.json"] = patches.get("config.json", {}) | _type_keys(source, dtype)
+        own = patches.get("config.json", {})
+        patches["config.json"] = own | _retyped(read_json(source.location.files / "config.json") | own, dtype)
     return patches
 
 
 def write_attachment(source: ModelSource, folder: Path, dtype: str | None) -> None:
     """Its tensors, in a folder of their own."""
     if attachment := source.location.attachment:
-        (folder / attachment.name).mkdir()
-        write_safetensors(_tensors(source, dtype, rules_of(source, attached=True)), folder / attachment.name)
+        (own := folder / attachment.name).mkdir()
+        write_safetensors(huggingface_tensors(source, dtype, rules_of(source, attached=True)), own)
 
 
 def huggingface_tensors(
     source: ModelSource, dtype: str | None = None, rules: list[Rule] | None = None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor, or those of `rules`, under its stored name and with any adapter merged."""
-    return _tensors(merged(source), dtype, source.mapping.rules if rules is None else rules)
+    stored, fill = _stored_names(source), merged(source).weights.fill
+    for rule in source.mapping.rules if rules is None else rules:
+        exact = _wide_enough(getattr(torch, dtype) if dtype else _exact_type(source, rule, stored))
+        for name, tensor in rule.split(read_whole(fill, rule.key, rule.shape, exact)).items():
+            for repeat, stored_name in enumerate(stored[name]):
+                wanted = getattr(torch, dtype or source.tensor_types[stored_name])
+                yield stored_name, finite_as(stored_name, tensor.clone() if repeat else tensor, wanted)
 
 
 def in_format(source: ModelSource, name: str, in_memory: bool = False) -> ModelSource:
@@ -99,16 +106,6 @@ def rules_of(source: ModelSource, attached: bool) -> list[Rule]:
     """Those of the module that a task has attached, or all the others."""
     prefixes = (f"{attachment.name}.",) if (attachment := source.location.attachment) else ()
     return [rule for rule in source.mapping.rules if rule.key.startswith(prefixes) == attached]
-
-
-def _tensors(source: ModelSource, dtype: str | None, rules: list[Rule]) -> Iterator[tuple[str, torch.Tensor]]:
-    stored = _stored_names(source)
-    for rule in rules:
-        exact = _wide_enough(getattr(torch, dtype) if dtype else _exact_type(source, rule, stored))
-        for name, tensor in rule.split(read_whole(source.weights.fill, rule.key, rule.shape, exact)).items():
-            for repeat, stored_name in enumerate(stored[name]):
-                wanted = getattr(torch, dtype or source.tensor_types[stored_name])
-                yield stored_name, finite_as(stored_name, tensor.clone() if repeat else tensor, wanted)
 
 
 def _wide_enough(dtype: torch.dtype) -> torch.dtype:
@@ -132,17 +129,10 @@ def _exact_type(source: ModelSource, rule: Rule, stored: dict[str, list[str]]) -
     return functools.reduce(torch.promote_types, types)
 
 
-def _type_keys(source: ModelSource, dtype: str) -> dict[str, Any]:
-    """The config keys that name the weights' type, in whichever spelling and at whichever depth the source has them."""
-    config = read_json(source.location.files / "config.json") | source.patches.get("config.json", {})
-
-    def retyped(section: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: dtype if key in ("dtype", "torch_dtype") else retyped(value) if isinstance(value, dict) else value
-            for key, value in section.items()
-        }
-
-    return retyped(config)
+def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Sets the keys that name the weights' type, in whichever spelling and at whichever depth the config has them."""
+    sections = {key: _retyped(value, dtype) for key, value in config.items() if isinstance(value, dict)}
+    return config | sections | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
 
 
 def load_pretrained(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:

@@ -54,7 +54,7 @@ def write_descriptions(files: Path, folder: Path, patches: Patches) -> None:
     video = _with_class(descriptions.video_settings(folder), "video", VIDEO_PROCESSOR_MAPPING_NAMES.get(model_type))
     descriptions.store_settings(folder, image, video)
     for name in (*PROCESSOR_FILES, TOKENIZER_FILE, "config.json"):
-        if (folder / name).exists() and "processor_class" in read_json(folder / name):
+        if "processor_class" in descriptions.read_if_present(folder, name):
             apply_patches(folder, {name: {"processor_class": PROCESSOR_MAPPING_NAMES[model_type]}})
 
 
@@ -76,10 +76,8 @@ def describe_changes(files: Path, patches: Patches) -> list[str]:
             descriptions.video_settings(files) or image,
             nested.get("video_processor") or patches.get(VIDEO_FILE),
         ),
-        **{
-            name: (read_json(files / name) if (files / name).exists() else {}, patches.get(name))
-            for name in ("config.json", GENERATION_FILE)
-        },
+        "config.json": (descriptions.read_if_present(files, "config.json"), patches.get("config.json")),
+        GENERATION_FILE: (descriptions.read_if_present(files, GENERATION_FILE), patches.get(GENERATION_FILE)),
     }
     lines = []
     for name, (before, after) in pairs.items():

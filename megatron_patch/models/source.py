@@ -16,7 +16,7 @@ from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.locate import Location
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
-from megatron_patch.models.tuning.rows import WithRows, row_rules, tables
+from megatron_patch.models.tuning.rows import WithRows, row_rules
 from megatron_patch.models.weights import RandomWeights, StoredWeights, Weights, check_tensors, stores_own_head
 
 LANGUAGE_SECTIONS = ("text_config", "llm_config")  #: where a config.json nests its language model's keys
@@ -72,9 +72,7 @@ def _open_megatron(location: Location, config: Any, manifest: Manifest) -> Model
         for rule, table in row_rules(mapping, ids)
         if rule.key in reader  # trained apart from their frozen table
     }
-    weights = WithRows(
-        reader, {table.key: table.shape for table in tables(mapping)}, ids, lambda key: rows.get(key, {})
-    )
+    weights = WithRows(reader, mapping, ids, lambda key: rows.get(key, {}))
     return replace(source, weights=weights, adapter=adapter and Adapter.from_json(adapter), new_tokens=ids)
 
 

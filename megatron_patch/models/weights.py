@@ -61,10 +61,8 @@ class StoredWeights(MappedWeights):
         self.folder = folder
         self._transposed = {name for rule in mapping.rules if rule.transposed for name in rule.sources}
         self.names = {mapping.usual_name(name): name for name in folder.tensors}
-        if (
-            mapping.embedding not in self.names and mapping.head in self.names
-        ):  # a tied pair, saved under its other name
-            self.names[mapping.embedding] = self.names[mapping.head]
+        if mapping.head in self.names:  # a tied pair may be saved under this name alone
+            self.names.setdefault(mapping.embedding, self.names[mapping.head])
 
     def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor:
         if name in self._transposed:

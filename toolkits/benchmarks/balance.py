@@ -33,7 +33,6 @@ from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import plan_launch, run_ranks
 from megatron_patch.runtime.process import select_device
-from megatron_patch.tasks.chat.encoder import ChatTaskEncoder, sample_cost
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.optimizer import Optimizer
@@ -63,14 +62,13 @@ def simulated_costs(folder: Path) -> Iterator[float]:
     sizes = write_tiny_model(folder, "qwen2_5_vl") / "config.json"
     sizes.write_text(json.dumps(json.loads(sizes.read_text()) | SIZES["3b"]))  # its weights are never read
     config = parse_config([f"model.path={folder}", "model.init=random", f"data.max_pixels={3584 * 28 * 28}"])
-    source = open_start(config)
-    encoder = ChatTaskEncoder(ChatTask(source, config).inputs, config.data.seq_length)
-    estimate, rng = partial(source.architecture.training_flops, frozen=False), random.Random(1)
+    task = ChatTask(open_start(config), config)
+    encoder, rng = task.encoder(training=True), random.Random(1)
     for size in image_sizes(640 * 480):
         answer = "x" * min(400, round(rng.lognormvariate(math.log(100), 0.7)))  # a token per letter
         turns = (Turn("user", (Slot("image"), "Describe.")), Turn("assistant", (answer,)))
         (sample,) = encoder.tokenize("", Record("", "", 1, "chat", turns, (ImageEntry("image", *size),)), rng)
-        yield sample_cost(estimate, sample)
+        yield task._cost(sample)
 
 
 def simulate(costs: list[float], ranks: int) -> None:

@@ -1,7 +1,9 @@
 """How one image or video will be shown to a model, decided before it is decoded."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from megatron_patch.data.record import VideoEntry
 
 Modality = Literal["image", "video"]
 
@@ -22,6 +24,16 @@ class Visual:
     tiles: tuple[int, int] | None = None  #: the columns and rows that `size` is cut into. A thumbnail may follow them
     padded: bool = False  #: whether it is centred on a square before it is resized
     jpeg_qualities: tuple[int, ...] = ()  #: of the round trip that augments each tile or frame
+
+    @staticmethod
+    def of_video(video: VideoEntry, indices: tuple[int, ...], fps: float, *sizes: Any, **fields: Any) -> "Visual":
+        """`indices` are the chosen frames, and `sizes` are `size`, `grid` and `tokens`."""
+        source = (video.height, video.width)
+        fields["timestamps"] = tuple(index / fps for index in indices)
+        if video.container:
+            fields["source_frames"] = video.frames
+            return Visual("video", video.members, indices, source, *sizes, **fields)
+        return Visual("video", tuple(video.members[index] for index in indices), None, source, *sizes, **fields)
 
     def canvas(self) -> tuple[int, int, int, int]:
         """The height and width that are resized, and the source's top and left in them."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.descriptions import IMAGE_FILE, TEMPLATE_FILES, Keys, apply_patches
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, TEMPLATE_FILES, Keys, apply_patches, read_if_present
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
@@ -33,13 +33,14 @@ from megatron_patch.families.internvl.mapping import (
     projector_rules,
     tower_rules,
 )
-from megatron_patch.families.internvl.processor_files import choice, native_files, stored_statistics
-from megatron_patch.families.internvl.tiling import MERGE
+from megatron_patch.families.internvl.processor_files import InputSettings, choice, native_files, stored_statistics
+from megatron_patch.families.internvl.tiling import MERGE, Tiling
 from megatron_patch.families.internvl.tokenizer import load_tokenizer
 from megatron_patch.files import read_json, remove_matching, write_json
 from megatron_patch.models.assembly import (
     Borrowed,
     Supplied,
+    Tensors,
     borrow_language,
     patched_files,
     redescribed,
@@ -105,8 +106,6 @@ TOKENS = (
 USUAL_SIZE = 448  #: for an encoder whose own grid has an odd side, as DINOv2's has
 VISION, LANGUAGE = "model.vision's ", "model.language's "  #: before each part's tensor names, as errors show them
 
-type Tensors = dict[str, torch.Tensor | Borrowed]
-
 
 def assemble(config: Config) -> ModelSource:
     keys = config.model
@@ -122,7 +121,7 @@ def assemble(config: Config) -> ModelSource:
     with reading_files(language):
         drop_tokenizer_code(files, language)
         template, style = _template(language, TileKeys.of(config).conversation_style)
-    write_files(files, _processor_files(vision, tower, template))
+    write_files(files, native_files(_input_settings(vision, tower), template))
 
     source = _borrow_weights(files, encoder, language_kind(text), config)
     known = load_tokenizer(files).get_added_vocab()
@@ -143,9 +142,8 @@ def _tile_size(encoder: Encoder, wanted: int | None) -> int:
 def _template(language: Path, wanted: str | None) -> tuple[str, styles.Style | None]:
     """The language model's own, unless it has none or a conversation style is named."""
     tokenizer = load_tokenizer(language)
-    own = (
-        tokenizer.chat_template.get("default") if isinstance(tokenizer.chat_template, dict) else tokenizer.chat_template
-    )
+    stored = tokenizer.chat_template
+    own = stored.get("default") if isinstance(stored, dict) else stored
     if own and not wanted:
         return styles.with_media(own), None
     name = choice("data.conversation_style", wanted or "internvl2_5", styles.STYLES)
@@ -153,10 +151,9 @@ def _template(language: Path, wanted: str | None) -> tuple[str, styles.Style | N
     return styles.chat_template(name, tokenizer.bos_token if style.starts_with_bos(tokenizer) else ""), style
 
 
-def _processor_files(vision: Path, tower: Keys, template: str) -> dict[str, Keys | str]:
-    stored = read_json(vision / IMAGE_FILE) if (vision / IMAGE_FILE).exists() else {}
-    mean, std = stored_statistics(stored)
-    return native_files(tower["image_size"][0], tower["patch_size"][0], mean, std, template)
+def _input_settings(vision: Path, tower: Keys) -> InputSettings:
+    tiling = Tiling(tower["image_size"][0], tower["patch_size"][0], original=False)
+    return InputSettings(tiling, *stored_statistics(read_if_present(vision, IMAGE_FILE)), style=None)
 
 
 def _borrow_weights(files: Path, encoder: Encoder, kind: str, run: Config) -> ModelSource:

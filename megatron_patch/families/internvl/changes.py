@@ -20,14 +20,14 @@ from megatron_patch.families.internvl.keys import InternVLKeys
 from megatron_patch.families.internvl.mapping import ORIGINAL_PROJECTOR, POSITIONS_KEY, projector_rules
 from megatron_patch.families.internvl.tiling import MERGE
 from megatron_patch.files import read_json
-from megatron_patch.models.assembly import Borrowed, Supplied, assembled, patched_files, redescribed
+from megatron_patch.models.assembly import Borrowed, Supplied, Tensors, assembled, overlaid, patched_files, redescribed
 from megatron_patch.models.common import processor
 from megatron_patch.models.common.mapping import renamed
 from megatron_patch.models.locate import Location
 from megatron_patch.models.source import ModelSource, describe, untied
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
 from megatron_patch.models.tuning.lora import merged
-from megatron_patch.models.weights import Routed, StoredWeights, check_tensors, stores_own_head
+from megatron_patch.models.weights import stores_own_head
 
 DROPPED_BLOCKS = "dropped_tower_blocks"  #: in config.json: how many an export left out after the select layer
 
@@ -90,8 +90,9 @@ def with_tile_size(source: ModelSource, size: int | None = None) -> ModelSource:
         patches[NESTED_FILE] = patches.get(NESTED_FILE, {}) | tokens
     (rule,) = (rule for rule in source.mapping.rules if rule.key == POSITIONS_KEY)
     ((name, table),) = rule.split(read_whole(source.weights.fill, rule.key, rule.shape)).items()
-    tensors = {name: resized_positions(table, side)}
-    return assembled(patched_files(files, patches | {"config.json": keys}), dict(tensors), source)
+    return assembled(
+        patched_files(files, patches | {"config.json": keys}), {name: resized_positions(table, side)}, source
+    )
 
 
 def _with_projector(source: ModelSource, path: Path) -> ModelSource:
@@ -99,9 +100,7 @@ def _with_projector(source: ModelSource, path: Path) -> ModelSource:
     assert isinstance(tower, InternViTShape)
     prefix = f"{ORIGINAL_PROJECTOR[0]}."
     rules = renamed(projector_rules(tower, *ORIGINAL_PROJECTOR), lambda name: name.removeprefix(prefix))
-    own, tensors = replace(source.mapping, rules=rules, usual_name=str), Supplied(dict(_read_tensors(path)))
-    check_tensors(tensors, own, False, f"model.projector={path}")
-    return replace(source, weights=Routed(StoredWeights(own, tensors), source.weights))
+    return overlaid(source, rules, dict(_read_tensors(path)), f"model.projector={path}")
 
 
 def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
@@ -131,17 +130,16 @@ def open_merged(location: Location) -> ModelSource | None:
     named = {_WRAPPING.sub("", name): Borrowed(folder, name) for name in folder.tensors}
     adapted = tuple(RANKS[key] for key in ranks)
     factors = {name: each for name, each in named.items() if ".lora_" in name and name.startswith(adapted)}
-    plain = Supplied({name: each for name, each in named.items() if name not in factors})
+    plain: Tensors = {name: each for name, each in named.items() if name not in factors}
     keys = dict.fromkeys(ranks, 0)
-    if stores_own_head(plain, describe(location, read_config(location.files))[1]):
+    if stores_own_head(Supplied(plain), describe(location, read_config(location.files))[1]):
         keys |= untied(location.files)
     files = patched_files(location.files, {"config.json": keys})
-    source = assembled(files, {name: named[name] for name in plain.tensors}, where=location.folder)
+    source = assembled(files, plain, where=location.folder)
     for key, rank in ranks.items():
-        given = Supplied({name: each for name, each in factors.items() if name.startswith(RANKS[key])})
-        modules = tuple(m for m in linear_modules(source.mapping) if f"{m}.lora_A.weight" in given.tensors)
+        given: Tensors = {name: each for name, each in factors.items() if name.startswith(RANKS[key])}
+        modules = tuple(module for module in linear_modules(source.mapping) if f"{module}.lora_A.weight" in given)
         adapter = Adapter(rank, alpha=2 * rank, dropout=0.0, modules=modules, base=None)
-        own = replace(source.mapping, rules=[rule for rule, _ in adapter.rules(source.mapping)])
-        check_tensors(given, own, False, location.folder)
-        source = merged(replace(source, adapter=adapter, weights=Routed(StoredWeights(own, given), source.weights)))
+        rules = [rule for rule, _ in adapter.rules(source.mapping)]
+        source = merged(overlaid(replace(source, adapter=adapter), rules, given, location.folder))
     return source

@@ -129,12 +129,8 @@ def _strict_scaling(scaling: Keys | None) -> Keys | None:
     if scaling and scaling["type"] in ("linear", "dynamic"):
         return _picked(scaling, ("type", "factor"))
     if scaling and scaling["type"] == "longrope":
-        refuse(
-            {
-                f"{key} in rope_scaling, in OpenGVLab's format": scaling.get(key)
-                for key in ("factor", "attention_factor")
-            }
-        )
+        unsupported = ("factor", "attention_factor")
+        refuse({f"{key} in rope_scaling, in OpenGVLab's format": scaling.get(key) for key in unsupported})
         return scaling | {"type": "su"}
     return scaling
 

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config, ModelConfig
-from megatron_patch.families.internvl.config import InternVLArchitecture, read_architecture, read_config, used_layers
+from megatron_patch.families.internvl.config import read_architecture, read_config, used_layers
 from megatron_patch.families.internvl.keys import InternVLKeys
 from megatron_patch.families.internvl.mapping import build_mapping
 from megatron_patch.families.internvl.tokenizer import load_tokenizer
-from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.family import Family, OwnReference
 from megatron_patch.models.locate import Location
 
@@ -33,14 +32,9 @@ class InternVL(Family):
     vision_types = ("intern_vit_6b", "internvl_vision", "dinov2")
     vision_hint = "an InternViT or a DINOv2 without registers for a chat model"
 
-    def read_config(self, files: Path) -> Any:
-        return read_config(files)
-
-    def read_architecture(self, config: Any) -> InternVLArchitecture:
-        return read_architecture(config)
-
-    def build_mapping(self, architecture: InternVLArchitecture) -> Mapping:
-        return build_mapping(architecture)
+    read_config = staticmethod(read_config)
+    read_architecture = staticmethod(read_architecture)
+    build_mapping = staticmethod(build_mapping)
 
     def build_tower(self, architecture: Any, groups: "Groups", inputs: "ChatInputs", config: Config) -> "Tower":
         from megatron_patch.families.internvl.vision import InternViT

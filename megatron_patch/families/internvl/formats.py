@@ -157,7 +157,6 @@ def finish_native_files(files: Path, origin: Path, style: Style | None) -> None:
     generation = read_json(path) if (path := files / "generation_config.json").exists() else {}
     own = generation.get("eos_token_id", read_json(files / "config.json")["text_config"].get("eos_token_id"))
     stops = dict.fromkeys([*([own] if isinstance(own, int) else own or []), *(ids[token] for token in stop_tokens)])
-    apply_patches(
-        files,
-        {"config.json": {"image_token_id": ids[CONTEXT]}, path.name: {"eos_token_id": list(stops)} if stops else {}},
-    )
+    apply_patches(files, {"config.json": {"image_token_id": ids[CONTEXT]}})
+    if stops:
+        apply_patches(files, {path.name: {"eos_token_id": list(stops)}})

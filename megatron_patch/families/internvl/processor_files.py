@@ -206,12 +206,7 @@ def native_processor_files(folder: Path) -> dict[str, Keys | str]:
     style = choice("The template in the model's config.json", settings.style, styles.STYLES)
     tokenizer = load_tokenizer(folder)
     bos = tokenizer.bos_token if styles.STYLES[style].starts_with_bos(tokenizer) else ""
-    return _native_files(settings, styles.chat_template(style, bos))
-
-
-def native_files(side: int, patch_size: int, mean: Triple, std: Triple, template: str) -> dict[str, Keys | str]:
-    """The same files for a new model. `mean` and `std` are for levels from 0 to 1."""
-    return _native_files(InputSettings(Tiling(side, patch_size, original=False), mean, std, None), template)
+    return native_files(settings, styles.chat_template(style, bos))
 
 
 def original_settings(folder: Path) -> dict[str, Keys]:
@@ -231,7 +226,7 @@ def original_settings(folder: Path) -> dict[str, Keys]:
     }
 
 
-def _native_files(settings: InputSettings, template: str) -> dict[str, Keys | str]:
+def native_files(settings: InputSettings, template: str) -> dict[str, Keys | str]:
     common = {"processor_class": "InternVLProcessor", "resample": int(Resampling.BICUBIC), **_RESCALING}
     return {
         IMAGE_FILE: common | {"image_processor_type": "GotOcr2ImageProcessorFast"} | _image_keys(settings),
@@ -273,9 +268,8 @@ def _statistics(settings: InputSettings) -> Keys:
 
 
 def _unit_statistics(kind: Any) -> tuple[Triple, Triple]:
-    mean, std = (
-        (round(r / 255, 12), round(g / 255, 12), round(b / 255, 12)) for r, g, b in processor.pixel_statistics(kind)
-    )
+    in_levels = processor.pixel_statistics(kind)
+    mean, std = ((round(r / 255, 12), round(g / 255, 12), round(b / 255, 12)) for r, g, b in in_levels)
     return mean, std
 
 

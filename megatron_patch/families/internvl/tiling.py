@@ -72,24 +72,15 @@ class Tiling:
         columns, rows = get_optimal_tiled_canvas(source, (self.side, self.side), self.min_tiles, max_tiles)
         _, grid, tokens = self._sizes(columns * rows + (self.thumbnail and columns * rows > 1))
         size = (rows * self.side, columns * self.side)
-        return self._finish(
-            Visual("image", (image.member,), None, source, size, grid, tokens, tiles=(columns, rows)), rng
-        )
+        visual = Visual("image", (image.member,), None, source, size, grid, tokens, tiles=(columns, rows))
+        return self._finish(visual, rng)
 
     def _video(self, video: VideoEntry, most: int | None, rng: random.Random | None) -> Visual:
         count = self._frame_count(video, rng)
         indices = tuple(video.shown[place] for place in self._spread(video, min(count, most or count), rng))
         fps = video.fps or self.fps or _ASSUMED_FPS
-        visual = Visual(
-            "video",
-            video.members if video.container else tuple(video.members[index] for index in indices),
-            indices if video.container else None,
-            (video.height, video.width),
-            *self._sizes(len(indices)),
-            seconds_per_grid=len(video.shown) / len(indices) / fps,
-            source_frames=video.frames if video.container else None,
-            timestamps=tuple(index / fps for index in indices),
-        )
+        seconds = len(video.shown) / len(indices) / fps
+        visual = Visual.of_video(video, indices, fps, *self._sizes(len(indices)), seconds_per_grid=seconds)
         return self._finish(visual, rng)
 
     def _frame_count(self, video: VideoEntry, rng: random.Random | None) -> int:

@@ -57,21 +57,12 @@ class Budgets:
     def _plan_video(self, video: VideoEntry) -> Visual:
         shown = video.shown
         indices = tuple(shown[index] for index in self._sample_frames(video))
-        source = (video.height, video.width)
-        size = self._frame_size(source, len(indices))
+        size = self._frame_size((video.height, video.width), len(indices))
         fps = video.fps or self.fps
         sampled_fps = len(indices) / len(shown) * fps
-        return Visual(
-            "video",
-            video.members if video.container else tuple(video.members[index] for index in indices),
-            indices if video.container else None,
-            source,
-            size,
-            *self._grid_and_tokens(math.ceil(len(indices) / self.temporal_patch_size), size),
-            seconds_per_grid=self.temporal_patch_size / sampled_fps,
-            source_frames=video.frames if video.container else None,
-            timestamps=tuple(index / fps for index in indices),
-        )
+        grid, tokens = self._grid_and_tokens(math.ceil(len(indices) / self.temporal_patch_size), size)
+        seconds = self.temporal_patch_size / sampled_fps
+        return Visual.of_video(video, indices, fps, size, grid, tokens, seconds_per_grid=seconds)
 
     def _frame_size(self, source: tuple[int, int], frames: int) -> tuple[int, int]:
         max_pixels = self.frame_max_pixels

@@ -1,6 +1,8 @@
 """Qwen2-VL and Qwen2.5-VL: their sizes, from transformers' config, and their tensors."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
     from megatron_patch.runtime.groups import Groups
 
 
-PREFIXES = {"model.visual.": "visual.", "model.language_model.": "model."}  #: in memory -> as released
+#: In memory -> as released. transformers holds the tower and the decoder under `model`, and can save them that way.
+PREFIXES = {"model.visual.": "visual.", "model.language_model.": "model."}
 TOWER_LAYER = LayerNames(
     input_norm="norm1",
     qkv=("attn.qkv",),
@@ -55,7 +58,7 @@ class Qwen2VL(Family):
             *merger_rules("tower.projector", "visual.merger", ("ln_q", "mlp.0", "mlp.2"), tower),
             *QWEN2.rules(architecture.decoder),
         ]
-        return Mapping(rules, QWEN2.embedding, _released_name, live_name)
+        return Mapping(rules, QWEN2.embedding, partial(swap_prefix, PREFIXES.items()), live_name)
 
     def build_tower(self, architecture: Any, groups: "Groups", inputs: "ChatInputs", config: Config) -> "Tower":
         from megatron_patch.families.qwen2_vl.vision import QwenTower
@@ -141,16 +144,9 @@ def read_tower(vision: Any, *, hidden: int, kind: type[TowerShape] = TowerShape,
     )
 
 
-def _released_name(name: str) -> str:
-    """transformers holds the tower and the decoder side by side under `model`, and can save them that way."""
-    for in_memory, released in PREFIXES.items():
-        if name.startswith(in_memory):
-            return released + name.removeprefix(in_memory)
-    return name
+def swap_prefix(prefixes: Iterable[tuple[str, str]], name: str) -> str:
+    return next((new + name.removeprefix(old) for old, new in prefixes if name.startswith(old)), name)
 
 
 def live_name(name: str) -> str:
-    for in_memory, released in PREFIXES.items():
-        if name.startswith(released):
-            return in_memory + name.removeprefix(released)
-    return name
+    return swap_prefix(zip(PREFIXES.values(), PREFIXES, strict=True), name)

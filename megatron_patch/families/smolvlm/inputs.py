@@ -110,18 +110,9 @@ class Tiling:
         else:  # whoever made a list of frames has sampled them already
             places = np.linspace(0, total - 1, min(total, most or total), dtype=int)
         indices = tuple(video.shown[place] for place in places)
-        return Visual(
-            "video",
-            video.members if video.container else tuple(video.members[index] for index in indices),
-            indices if video.container else None,
-            (video.height, video.width),
-            (self.side, self.side),
-            *self._grid_and_tokens(len(indices)),
-            seconds_per_grid=total / len(indices) / fps,
-            source_frames=video.frames if video.container else None,
-            timestamps=tuple(index / fps for index in indices),
-            duration=video.frames / fps,
-        )
+        sizes = ((self.side, self.side), *self._grid_and_tokens(len(indices)))
+        seconds = total / len(indices) / fps
+        return Visual.of_video(video, indices, fps, *sizes, seconds_per_grid=seconds, duration=video.frames / fps)
 
     def _grid_and_tokens(self, pictures: int) -> tuple[tuple[int, int, int], int]:
         return (pictures, self._patches, self._patches), pictures * self._tile_tokens

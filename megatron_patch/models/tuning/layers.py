@@ -146,9 +146,8 @@ def apply_tuning(stage: Any, source: ModelSource, tuning: Tuning, groups: Groups
     for module in stage.modules():
         blocks = placed.get(module._parameters.get("weight"), [])
         if blocks and ROWS + blocks[0].key in tuning.added:
-            additions.append(
-                _new_rows(stage, module, NewRows(ROWS + blocks[0].key, source.new_tokens, module.weight, groups))
-            )
+            rows = NewRows(ROWS + blocks[0].key, source.new_tokens, module.weight, groups)
+            additions.append(_new_rows(stage, module, rows))
         elif blocks and blocks[0].key in adapted and source.adapter:
             branch = LoraBranch(module, blocks, adapted[blocks[0].key], source.adapter, groups)
             (in_tower if blocks[0].key.startswith("tower.") else additions).append(branch)
@@ -192,8 +191,9 @@ def _require_input_gradient(_: Any, arguments: tuple, options: dict[str, Any]) -
     """Recomputation runs backward only through inputs that want a gradient. Frozen ones would silently cut it off."""
 
     def wanting(hidden: torch.Tensor | None) -> torch.Tensor | None:
-        cut_off = hidden is not None and torch.is_grad_enabled() and not hidden.requires_grad
-        return hidden.detach().requires_grad_() if hidden is not None and cut_off else hidden
+        if hidden is None or hidden.requires_grad or not torch.is_grad_enabled():
+            return hidden
+        return hidden.detach().requires_grad_()
 
     if arguments:
         return (wanting(arguments[0]), *arguments[1:]), options

@@ -66,9 +66,8 @@ def _target_modules(source: ModelSource, config: Config) -> tuple[str, ...]:
         idle.add("tower")
     chosen: set[str] = set()
     for word in config.lora.targets or ["decoder"]:
-        named = {module for module, part in parts.items() if word.lower() in (part, ALL_LINEAR)} or {
-            module for module in hosts if is_within(module, word, mapping)
-        }
+        in_part = {module for module, part in parts.items() if word.lower() in (part, ALL_LINEAR)}
+        named = in_part or {module for module in hosts if is_within(module, word, mapping)}
         if not named:
             by_part = {part: _endings(m for m in hosts if parts[m] == part) for part in dict.fromkeys(parts.values())}
             listed = "; ".join(f"{part} ({', '.join(names)})" for part, names in by_part.items())
@@ -77,9 +76,8 @@ def _target_modules(source: ModelSource, config: Config) -> tuple[str, ...]:
                 f"lora.targets names {word}, which matches no linear layer of this model.{hint} "
                 f"The choices are {ALL_LINEAR}, or a part or its modules: {listed}."
             )
-        if not (
-            free := {module for module in named if hosts[module].key not in excluded and parts[module] not in idle}
-        ):
+        free = {module for module in named if hosts[module].key not in excluded and parts[module] not in idle}
+        if not free:
             raise UserError(
                 f"lora.targets names {word}, but all of it is frozen or trains in full. Change one of the keys."
             )

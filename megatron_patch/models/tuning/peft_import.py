@@ -7,12 +7,19 @@ from pathlib import Path
 
 import torch
 
-from megatron_patch.checkpoint.descriptions import apply_patches, overlay_descriptions
+from megatron_patch.checkpoint.descriptions import apply_patches, overlay_descriptions, read_if_present
 from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, SafetensorsFolder
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json
-from megatron_patch.models.assembly import Borrowed, Supplied, assembled, patched_files, scratch_folder
+from megatron_patch.models.assembly import (
+    Borrowed,
+    Supplied,
+    Tensors,
+    assembled,
+    overlaid,
+    patched_files,
+    scratch_folder,
+)
 from megatron_patch.models.attachment import attachment_in
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource, untied
@@ -22,9 +29,8 @@ from megatron_patch.models.tuning.peft_files import AdapterTensors, PeftConfig, 
 from megatron_patch.models.tuning.rows import row_rules, tables
 from megatron_patch.models.tuning.selection import transformers_rules
 from megatron_patch.models.tuning.tokens import fitting_tokenizer, mean_row, vocab_patch, with_rows
-from megatron_patch.models.weights import Routed, StoredWeights, check_tensors
+from megatron_patch.models.weights import check_tensors
 
-type Tensors = dict[str, torch.Tensor | Borrowed]
 type Naming = Callable[[str], str]  #: a tensor's name in the rules -> the one that an adapter's config goes by
 
 
@@ -55,9 +61,8 @@ def with_adapter(base: ModelSource, folder: Path, config: PeftConfig) -> ModelSo
         ranks={module: value for module, (value, _) in own.items() if value != rank},
         alphas={module: value for module, (_, value) in own.items() if value != alpha},
     )
-    rules = replace(source.mapping, rules=[rule for rule, _ in adapter.rules(source.mapping)], usual_name=str)
-    check_tensors(factors := Supplied(dict(tensors.factors)), rules, False, folder, ADAPTER_CONFIG)
-    return replace(source, adapter=adapter, weights=Routed(StoredWeights(rules, factors), source.weights))
+    rules = [rule for rule, _ in adapter.rules(source.mapping)]
+    return overlaid(replace(source, adapter=adapter), rules, dict(tensors.factors), folder, ADAPTER_CONFIG)
 
 
 def _module(module: str, naming: Naming) -> str:
@@ -131,7 +136,7 @@ def _with_whole_tensors(
     mapping, decoder = base.mapping, base.architecture.decoder
     whole: Tensors = dict(tensors.whole)
     overlay_descriptions(base.location.files, folder, files := scratch_folder())
-    inputs = read_json(folder / INPUT_FILE) if (folder / INPUT_FILE).exists() else {}
+    inputs = read_if_present(folder, INPUT_FILE)
     settings = {key: inputs[key] for key in base.location.family.input_settings if key in inputs}
     apply_patches(files, {"config.json": settings})
     given, pair = Supplied(whole).tensors, (mapping.embedding, mapping.head)

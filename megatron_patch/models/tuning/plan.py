@@ -41,9 +41,9 @@ def plan_tuning(source: ModelSource, config: Config) -> Tuning:
     rows = [(rule, table) for rule, table in row_rules(mapping, source.new_tokens) if table.key not in whole]
     frozen = frozen_by_user(mapping, config.model)
     hosts = {key: key for key in whole} | {rule.key: table.key for rule, table in rows}
-    hosts |= {
-        rule.key: host.key for rule, host in factors if host.key not in frozen and part_of(host.key, mapping) != UNUSED
-    }
+    for rule, host in factors:
+        if host.key not in frozen and part_of(host.key, mapping) != UNUSED:
+            hosts[rule.key] = host.key
     if not hosts:
         raise UserError("Nothing is left to train. Take a part out of model.freeze, or name one in model.unfreeze.")
     lr, pretrained_lr = _peaks(config.optimizer, adapted=adapter is not None)
@@ -74,9 +74,8 @@ def trained_in_full(source: ModelSource, keys: ModelConfig, adapted: bool) -> se
     trained |= set(source.adapter.trained if source.adapter else ())
     trained -= frozen_by_user(mapping, keys)
     if count := keys.unfreeze_tower_blocks:
-        blocks = {
-            key: tower_block(key, source.architecture.tower.layers) for key, part in parts.items() if part == "tower"
-        }
+        depth = source.architecture.tower.layers
+        blocks = {key: tower_block(key, depth) for key, part in parts.items() if part == "tower"}
         numbers = sorted({block for block in blocks.values() if block is not None})
         if count > len(numbers):
             raise UserError(f"model.unfreeze_tower_blocks={count}, but the tower has {len(numbers)} blocks to train.")

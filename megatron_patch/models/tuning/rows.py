@@ -29,14 +29,11 @@ class WithRows:
     """`base`, with its tables grown as needed and some of their rows replaced."""
 
     def __init__(
-        self,
-        base: Weights,
-        shapes: dict[str, Shape],
-        ids: Sequence[int],
-        rows: Callable[[str], dict[int, torch.Tensor]],
+        self, base: Weights, mapping: Mapping, ids: Sequence[int], rows: Callable[[str], dict[int, torch.Tensor]]
     ) -> None:
-        """`shapes` are the tables' in `base`, `ids` all the new tokens, and `rows` gives a table's replacements."""
-        self._base, self._shapes, self._ids, self._rows = base, shapes, ids, rows
+        """`mapping` is that of `base`, `ids` are all the new tokens, and `rows` gives a table's replacements."""
+        self._base, self._ids, self._rows = base, ids, rows
+        self._shapes = {table.key: table.shape for table in tables(mapping)}
 
     def holder(self, key: str) -> Weights:
         return self if key in self._shapes or key.startswith(ROWS) else self._base
@@ -55,10 +52,8 @@ class WithRows:
     def _new_rows(self, key: str) -> torch.Tensor:
         rows = dict(self._rows(key))
         if others := [token for token in self._ids if token not in rows]:
-            span = torch.empty(
-                max(others) + 1 - min(others), self._shapes[key][1]
-            )  # one read: each costs a whole block
-            self._fill_table(key, (min(others), 0), span)
+            span = torch.empty(max(others) + 1 - min(others), self._shapes[key][1])
+            self._fill_table(key, (min(others), 0), span)  # in one read, since each costs a whole block
             rows |= {token: span[token - min(others)] for token in others}
         return torch.stack([rows[token].float() for token in self._ids])
 

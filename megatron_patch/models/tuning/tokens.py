@@ -60,8 +60,7 @@ def with_rows(
     """The model of `files` with at least `vocab` rows, of which `rows` replaces some in each table."""
     if vocab > source.architecture.decoder.vocab:
         files = patched_files(files, vocab_patch(files, vocab))
-    shapes = {table.key: table.shape for table in tables(source.mapping)}
-    weights = WithRows(source.weights, shapes, ids, functools.cache(rows))
+    weights = WithRows(source.weights, source.mapping, ids, functools.cache(rows))
     return replace(redescribed(source, files), weights=weights, new_tokens=ids)
 
 

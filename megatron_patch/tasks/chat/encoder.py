@@ -209,9 +209,8 @@ def open_loader(
 ) -> PaddedLoader:
     """Never packs."""
     dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
-    jobs = RowJobs(
-        dataset, ChatTaskEncoder(inputs, config.seq_length, augment=split == "train"), seed=0, shuffle=config.shuffle
-    )
+    encoder = ChatTaskEncoder(inputs, config.seq_length, augment=split == "train")
+    jobs = RowJobs(dataset, encoder, seed=0, shuffle=config.shuffle)
     return PaddedLoader(
         jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped
     )
