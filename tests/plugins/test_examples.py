@@ -71,7 +71,7 @@ def cross_entropies(folder, shards, split):
 def test_the_examples_import_only_public_names_and_are_short():
     assert all(getattr(parts, name) for name in parts.__all__)
     files = sorted(EXAMPLES.glob("*.py"))
-    assert len(files) == 3
+    assert len(files) == 4
     for file in files:
         assert len(file.read_text().splitlines()) < 300
         for node in ast.walk(ast.parse(file.read_text())):

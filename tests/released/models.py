@@ -74,7 +74,7 @@ def write_llama(folder, tokenizer_folder):
 
 
 def write_captioner_parts(sam, gpt2):
-    from megatron_patch.demo.regions_models import tiny_sam, write_language_model, write_sam
+    from megatron_patch.regions.demo import tiny_sam, write_language_model, write_sam
 
     _add_noise(write_sam(tiny_sam(side=24, width=8, encoder_layers=1), sam))
     _add_noise(write_language_model(gpt2, [" ".join(WORDS)], hidden_size=8))
