@@ -48,9 +48,9 @@ def open_loader(
     """
     from megatron_patch.data.shards.write import as_dataset
     from megatron_patch.tasks.chat import encoder
-    from megatron_patch.tasks.chat.encoder import open_inputs
 
-    inputs, config = open_inputs(model, {"max_pixels": max_pixels, "seq_length": seq_length, "decode": decode, **keys})
+    keys |= {"max_pixels": max_pixels, "seq_length": seq_length, "decode": decode}
+    inputs, config = encoder.open_inputs(model, keys)
     config = replace(config, shuffle=shuffle, packing=False, workers=workers)
     with ExitStack() as cleanup:
         path = cleanup.enter_context(as_dataset(str(data)))

@@ -81,7 +81,8 @@ def left_out(source: Path) -> list[str]:
     if (source / PROVENANCE_FILE).exists():
         known |= {PROVENANCE_FILE, CARD_FILE}
     others = (each for each in source.iterdir() if each.name not in known and not each.name.startswith("."))
-    return sorted(each.name + "/" * each.is_dir() for each in others if not _WEIGHTS.fullmatch(each.name))
+    names = (f"{each.name}/" if each.is_dir() else each.name for each in others if not _WEIGHTS.fullmatch(each.name))
+    return sorted(names)
 
 
 def overlay_descriptions(base: Path, adapter: Path, destination: Path) -> None:

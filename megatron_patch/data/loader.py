@@ -108,7 +108,8 @@ class StepLoader[BatchT]:
             skips = [skip for row in started.rows for skip in row.skips]
             for position, skip in itertools.chain.from_iterable(each.outcomes for each in built):
                 self._decode_limit.see(position, skip)
-                skips += [skip] if skip else []
+                if skip:
+                    skips.append(skip)
         except BaseException:
             self._drop_read_ahead()  # a second call meets the same step, not the one after it
             raise

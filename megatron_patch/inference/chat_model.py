@@ -239,6 +239,8 @@ def samplers(decoding: Decoding, keys: Sequence[str], device: torch.device) -> L
     if not decoding.temperature:
         return LogitsProcessorList()
     steps: list[Any] = [_Temperature(decoding.temperature)]
-    steps += [TopKLogitsWarper(decoding.top_k)] if decoding.top_k else []
-    steps += [TopPLogitsWarper(decoding.top_p)] if decoding.top_p < 1 else []
+    if decoding.top_k:
+        steps.append(TopKLogitsWarper(decoding.top_k))
+    if decoding.top_p < 1:
+        steps.append(TopPLogitsWarper(decoding.top_p))
     return LogitsProcessorList([*steps, _Draw([f"{decoding.seed} {key}" for key in keys], device)])

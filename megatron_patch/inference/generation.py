@@ -60,7 +60,8 @@ class Report:
     def __str__(self) -> str:
         lines = [f"Answered {self.answered:,} of {self.answered + self.faults.total():,} rows."]
         lines += [f"  {reason} ({count:,}): {self.examples[reason]}" for reason, count in self.faults.most_common()]
-        lines += [f"Answers cut at --max-new-tokens: {self.cut:,}."] * bool(self.cut)
+        if self.cut:
+            lines.append(f"Answers cut at --max-new-tokens: {self.cut:,}.")
         for name, scores in self.scores.items():
             if means := scores.means():
                 lines += ["", name] if len(self.scores) > 1 else [""]

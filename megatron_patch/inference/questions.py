@@ -103,7 +103,7 @@ def _worded(record: Record, turns: Sequence[Turn], wording: Wording) -> Record:
     *earlier, last = turns
     if wording.prompt:
         after_text = any(not isinstance(part, Slot) for part in last.parts[-1:])
-        last = replace(last, parts=(*last.parts, "\n" * after_text + wording.prompt))
+        last = replace(last, parts=(*last.parts, f"\n{wording.prompt}" if after_text else wording.prompt))
     if wording.system is not None:
         earlier = [Turn("system", (wording.system,)), *(turn for turn in earlier if turn.role != "system")]
     shown = [part.modality for turn in (*earlier, last) for part in turn.parts if isinstance(part, Slot)]

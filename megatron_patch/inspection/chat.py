@@ -114,8 +114,12 @@ class ChatViewer:
 
 def image_figure(visual: Visual, pictures: Sequence[Image.Image], shapes: Sequence[Shape]) -> Figure:
     columns, rows = visual.tiles or (1, 1)
-    tiling = f"; {columns}\u00d7{rows} tiles" * (columns * rows > 1) + " and a thumbnail" * (len(pictures) > 1)
-    return Figure(list(map(as_jpeg, pictures)), _sizes(visual) + tiling, shapes, (columns, rows))
+    caption = _sizes(visual)
+    if columns * rows > 1:
+        caption += f"; {columns}\u00d7{rows} tiles"
+    if len(pictures) > 1:
+        caption += " and a thumbnail"
+    return Figure(list(map(as_jpeg, pictures)), caption, shapes, (columns, rows))
 
 
 def _sizes(visual: Visual) -> str:

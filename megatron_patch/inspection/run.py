@@ -119,7 +119,7 @@ def _card(sample: Sample, survey: Survey) -> Card:
 
 def _plain_text(record: Record) -> str:
     text = "\n".join(f"{turn.role}: " + "".join(map(_plain_part, turn.parts)) for turn in record.turns)
-    return text[:_DROPPED_CHARACTERS] + "…" * (len(text) > _DROPPED_CHARACTERS)
+    return text[:_DROPPED_CHARACTERS] + "…" if len(text) > _DROPPED_CHARACTERS else text
 
 
 def _plain_part(part: Part) -> str:

@@ -151,7 +151,7 @@ def _name(path: str) -> str:
 def _card(facts: dict[str, Any], adapter: bool) -> str:
     rows: dict[str, Any] = {}
     for name, value in facts.items():
-        prefix = "lora." * (name == "lora")
+        prefix = "lora." if name == "lora" else ""
         rows |= {prefix + key: each for key, each in value.items()} if isinstance(value, dict) else {name: value}
     title = ("A LoRA adapter" if adapter else "A model") + (f" made from {facts['base']}" if "base" in facts else "")
     return "\n".join(

@@ -140,10 +140,13 @@ def _build_sam(config: Any) -> SamModel:
 def _build_projector(design: Design, inputs: int, outputs: int) -> nn.Module:
     layers: list[nn.Module] = []
     for width in (inputs, outputs, outputs) if design.projector == "mlp" else (inputs,):
-        layers += [nn.GELU()] if layers else []
-        layers += [nn.LayerNorm(width)] if design.projector_norm == "pre_norm" else []
-        layers += [nn.Linear(width, outputs)]
-        layers += [nn.LayerNorm(outputs)] if design.projector_norm == "post_norm" else []
+        if layers:
+            layers.append(nn.GELU())
+        if design.projector_norm == "pre_norm":
+            layers.append(nn.LayerNorm(width))
+        layers.append(nn.Linear(width, outputs))
+        if design.projector_norm == "post_norm":
+            layers.append(nn.LayerNorm(outputs))
     return layers[0] if len(layers) == 1 else nn.Sequential(*layers)
 
 

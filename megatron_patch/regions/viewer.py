@@ -42,15 +42,16 @@ class RegionViewer:
         view, pixels = piece.view, self.encoder.add_pixels(piece, members).pixels
         assert pixels is not None
         picture = to_pillow(pixels)
-        caption = resizing(view.source, view.resized) + ", flipped" * view.flipped
-        caption += f", cropped to {picture.width}\u00d7{picture.height}" * (view.size != view.resized)
-        shapes = [
-            Shape(shares(each.box, *picture.size), each.phrase + " (clipped)" * each.clipped + " (cut)" * each.cut)
-            for each in piece.regions
-        ]
-        runs = []
+        caption = resizing(view.source, view.resized)
+        if view.flipped:
+            caption += ", flipped"
+        if view.size != view.resized:
+            caption += f", cropped to {picture.width}\u00d7{picture.height}"
+        shapes = [Shape(shares(each.box, *picture.size), _label(each)) for each in piece.regions]
+        runs: list[Run] = []
         for number, region in enumerate(piece.regions[:SHAPES_SHOWN], 1):
-            runs += [Run("\n" * (number > 1) + f"{number}. ", 0, False, "text"), *self._runs(region)]
+            heading = f"\n{number}. " if runs else f"{number}. "
+            runs += [Run(heading, 0, False, "text"), *self._runs(region)]
         regions = f"{len(piece.regions)} of {len(regions_of(record).regions)} regions for {piece.task}"
         return RowView(
             f"{regions}, {piece.length:,} tokens trained", runs, [Figure([as_jpeg(picture)], caption, shapes)]
@@ -62,3 +63,8 @@ class RegionViewer:
         return [
             Run(decode(own, clean_up_tokenization_spaces=False), len(own), True, kind) for kind, own in parts.items()
         ]
+
+
+def _label(region: ShownRegion) -> str:
+    label = f"{region.phrase} (clipped)" if region.clipped else region.phrase
+    return f"{label} (cut)" if region.cut else label

@@ -45,5 +45,9 @@ class SearchViewer(ChatViewer):
             opacity = Image.fromarray(mask.pixels(torch.device("cpu")).numpy() * np.uint8(_MASK_OPACITY))
             pictures[0].paste(_MASK_COLOUR, (0, 0), opacity.resize(pictures[0].size))
         figure = image_figure(visual, pictures, [Shape(box, query.name) for box in query.boxes or ()])
-        notes = f"; the part {list(query.window)}" * (query.window != (0, 0, query.image.width, query.image.height))
-        return [replace(figure, caption=figure.caption + notes + "; no box to find" * (query.boxes == ()))]
+        notes = [figure.caption]
+        if query.window != (0, 0, query.image.width, query.image.height):
+            notes.append(f"the part {list(query.window)}")
+        if query.boxes == ():
+            notes.append("no box to find")
+        return [replace(figure, caption="; ".join(notes))]

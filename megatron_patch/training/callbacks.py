@@ -138,7 +138,6 @@ def relayed(callbacks: Sequence[Callback]) -> Iterator[list[Callback]]:
         return
     ours, theirs = multiprocessing.Pipe()
     errors: list[Exception] = []
-
     wanted: list[Callback] = []
 
     def serve() -> None:

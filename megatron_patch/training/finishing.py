@@ -29,7 +29,8 @@ def finish(folder: RunFolder, config: RunConfig, task: Task, step: int, trained:
         chosen = best_step(folder.path, task.best_by)
     chosen = step if chosen is None else chosen
     has_adapter = bool(task.source.adapter and task.source.adapter.base)
-    if missing := [name for name in ["hf", *["adapter"] * has_adapter] if not folder.has_export(name, chosen)]:
+    exports = ["hf", "adapter"] if has_adapter else ["hf"]
+    if missing := [name for name in exports if not folder.has_export(name, chosen)]:
         source = _open_checked(checkpoint_path(folder.path, chosen), is_last=chosen == step)
         writers: dict[str, Callable[[Path], None]] = {
             "hf": partial(write_huggingface, source),

@@ -101,7 +101,8 @@ class Reporter:
         self.run.step, self.run.total_steps = metrics["step"], total_steps
         for callback in self._callbacks:
             callback.on_step(self.run, dict(metrics))
-        self._losses += [] if metrics["loss"] is None else [metrics["loss"]]
+        if metrics["loss"] is not None:
+            self._losses.append(metrics["loss"])
         line, on_terminal = _progress_line(metrics, total_steps), sys.stdout.isatty()
         if on_terminal:
             self._log.show(line)

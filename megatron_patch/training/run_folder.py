@@ -145,8 +145,9 @@ class RunFolder:
     def _read_stamp(self) -> dict[str, Any]:
         stamp, path = read_stamp(self.path), self.path
         has_begun = stamp is not None and stamp.get("starts") != []
-        foreign = () if has_begun else OUTPUTS if stamp else (STAMP, *OUTPUTS)
-        if taken := [name for name in foreign if os.path.lexists(path / name)]:
+        ours = OUTPUTS if stamp else (STAMP, *OUTPUTS)
+        taken = [name for name in ours if os.path.lexists(path / name)]
+        if taken and not has_begun:
             raise UserError(
                 f"run.dir={path} already holds {taken[0]}, which no megatron-patch run wrote. Choose another folder."
             )

@@ -206,7 +206,7 @@ def check_validation_keys(config: Config, keys: Collection[str]) -> None:
     """For data without validation rows. Only `keys` are judged: those that are new at this start."""
     run = config.run
     asked = {"run.eval_every": run.eval_every, "run.eval_first": run.eval_first, "run.export": run.export == "best"}
-    for key in (key for key in asked if asked[key] and key in keys):
+    if key := next((key for key in asked if asked[key] and key in keys), None):
         raise UserError(
             f"{key}={as_typed(config.flat()[key])} has no effect, because {config.data.path} has no validation rows. "
             "Hold some out with data.val_fraction or `shard --val-fraction`, or remove the key."

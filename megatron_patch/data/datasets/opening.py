@@ -157,7 +157,8 @@ def _require_readable(dataset: Dataset, stored: Stored) -> None:
         try:
             dataset.record(index)
         except Skip as skip:
-            failures += [skip.detail] if skip.reason != "excluded" else []
+            if skip.reason != "excluded":
+                failures.append(skip.detail)
         else:
             return
     if failures:

@@ -76,7 +76,8 @@ class MediaFinder:
 
     def _search(self, location: str, groups: Callable[[str], Iterable[list[Path]]]) -> list[Path]:
         shorter = self._optional_prefix.sub("", location)
-        for name in itertools.chain(_spellings(location), [shorter] * (shorter != location)):
+        without_prefix = [shorter] if shorter != location else []
+        for name in itertools.chain(_spellings(location), without_prefix):
             for folders in groups(name):
                 # Unlike Path.exists, this does not raise for a name that is too long or in a closed folder.
                 if found := [folder / name for folder in folders if os.path.exists(folder / name)]:  # noqa: PTH110

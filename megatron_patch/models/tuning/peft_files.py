@@ -97,8 +97,10 @@ def read_peft_config(folder: Path) -> PeftConfig:
     path = folder / ADAPTER_CONFIG
     settings: dict[str, Any] = {key: value for key, value in read_json(path).items() if value is not None}
     found = [key for key in _UNSUPPORTED if settings.get(key)]
-    found += ["peft_type"] * (str(settings.get("peft_type")).upper() != "LORA")
-    found += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in _KEEP_THE_BASE)
+    if str(settings.get("peft_type")).upper() != "LORA":
+        found.append("peft_type")
+    if settings.get("init_lora_weights", True) not in _KEEP_THE_BASE:
+        found.append("init_lora_weights")
     if found:
         raise UserError(
             f"{path} has {found[0]}={settings.get(found[0])}, and only plain LoRA is supported. "
@@ -158,8 +160,10 @@ def _factor_file(folder: Path) -> SafetensorsFolder:
     for name in (ADAPTER_FILE, PICKLED_ADAPTER_FILE):
         if (folder / name).exists():
             return SafetensorsFolder(folder, name)
-    remedy = f"If the model beside it is merged already, remove {ADAPTER_CONFIG}." * holds_model(folder)
-    raise UserError(f"{folder} has an {ADAPTER_CONFIG}, but no {ADAPTER_FILE}. {remedy or 'Copy or save it again.'}")
+    remedy = "Copy or save it again."
+    if holds_model(folder):
+        remedy = f"If the model beside it is merged already, remove {ADAPTER_CONFIG}."
+    raise UserError(f"{folder} has an {ADAPTER_CONFIG}, but no {ADAPTER_FILE}. {remedy}")
 
 
 def read_adapter_tensors(folder: Path, mapping: Mapping) -> AdapterTensors:

@@ -51,7 +51,8 @@ class Results:
             entry = self._entry(region, image_id, region_id, references)
             self.file.write(("," if self.texts else "") + "\n" + json.dumps(entry, ensure_ascii=False))
             self.texts.append(region.text)
-            drawn += [region] if self.images <= self.output.pictures else []
+            if self.images <= self.output.pictures:
+                drawn.append(region)
         if drawn:
             number = f"-{self.images}" if self.split else ""
             draw_regions(image, drawn).save(self.output.folder / f"{self.name}{number}.png")

@@ -63,7 +63,9 @@ def caption_image(
             results.add_image(image, path.name, captioner.each(image, boxes, points, options), labels)
         write_json(folder / SUMMARY, {printable(path.stem): counts})
     lines = [f"{number}. {text}" for number, text in enumerate(results.texts, 1)]
-    return lines + [f"Boxes clipped to the image: {clipped}."] * bool(clipped)
+    if clipped:
+        lines.append(f"Boxes clipped to the image: {clipped}.")
+    return lines
 
 
 def caption_dataset(

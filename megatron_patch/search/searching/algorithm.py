@@ -29,7 +29,11 @@ class Patch(NamedTuple):
 
     def split(self) -> list["Patch"]:
         """Four, in reading order: strips of a long patch, or else quarters. The last ones take the remainder."""
-        columns = 1 if self.height >= 2 * self.width else 4 if self.width >= 2 * self.height else 2
+        columns = 2
+        if self.height >= 2 * self.width:
+            columns = 1
+        elif self.width >= 2 * self.height:
+            columns = 4
         return [
             Patch(left, top, right - left, bottom - top)
             for top, bottom in _cuts(self.y, self.height, 4 // columns)

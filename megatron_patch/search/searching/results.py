@@ -81,7 +81,9 @@ def draw_search(image: Image.Image, result: SearchResult) -> Image.Image:
 
 
 def verdict(result: SearchResult) -> str:
-    effort = f"{result.visited} patch{'es' * (result.visited > 1)}" + " (--max-patches)" * (result.ending == "limit")
+    effort = f"{result.visited} patches" if result.visited > 1 else "1 patch"
+    if result.ending == "limit":
+        effort += " (--max-patches)"
     if result.best is None:
         return f"{result.name}: not found in {effort}."
     box = f"{[round(value) for value in result.best.box]}, confidence {result.best.confidence:.2f}"

@@ -92,4 +92,7 @@ def run_benchmark(
     method = {"protocol": answerer.protocol, "given_objects": given_objects, "settings": asdict(searcher.settings)}
     summary = summarise(lines)
     write_json(out / SUMMARY, {**summary, **method, "left_out": faults})
-    return table(summary) + [f"\nLeft out: {len(faults)}, listed in {SUMMARY}. {first}" for first in faults[:1]]
+    printed = table(summary)
+    if faults:
+        printed.append(f"\nLeft out: {len(faults)}, listed in {SUMMARY}. {faults[0]}")
+    return printed

@@ -58,8 +58,8 @@ def stored_settings(files: Path) -> SearchSettings:
     if not (files / FILE).is_file():
         return SearchSettings()
     stored, known = read_json(files / FILE), [field.name for field in fields(SearchSettings)]
-    for name in stored.keys() - known:
-        raise UserError(f"{files / FILE} has the unknown setting {name}.{did_you_mean(name, known)}")
+    if unknown := sorted(stored.keys() - known):
+        raise UserError(f"{files / FILE} has the unknown setting {unknown[0]}.{did_you_mean(unknown[0], known)}")
     try:
         return SearchSettings(**stored)
     except UserError as error:
