@@ -148,7 +148,7 @@ def _named_modules(settings: dict[str, Any]) -> Iterator[str]:
             yield from _named_modules(section)
 
 
-type Keys = dict[str, Any]
+type JsonObject = dict[str, Any]
 type Templates = dict[str, str]  #: by name; "default" is the one that trains
 
 
@@ -186,7 +186,7 @@ def store_templates(folder: Path, templates: Templates) -> None:
         write_text(folder / TEMPLATE_FILE, default)
 
 
-def image_settings(folder: Path) -> Keys | None:
+def image_settings(folder: Path) -> JsonObject | None:
     if not _has_own(folder, IMAGE_FILE, "image_processor"):
         return None
     from transformers import ImageProcessingMixin
@@ -195,7 +195,7 @@ def image_settings(folder: Path) -> Keys | None:
         return ImageProcessingMixin.get_image_processor_dict(folder)[0]
 
 
-def video_settings(folder: Path) -> Keys | None:
+def video_settings(folder: Path) -> JsonObject | None:
     """None also where videos only borrow the settings of images."""
     if not _has_own(folder, VIDEO_FILE, "video_processor"):
         return None
@@ -205,7 +205,7 @@ def video_settings(folder: Path) -> Keys | None:
         return BaseVideoProcessor.get_video_processor_dict(folder)[0]
 
 
-def store_settings(folder: Path, image: Keys | None, video: Keys | None) -> None:
+def store_settings(folder: Path, image: JsonObject | None, video: JsonObject | None) -> None:
     """Into every file that holds that processor. Files that agree stay as they are."""
     nested = read_if_present(folder, NESTED_FILE)
     for name, key, settings in ((IMAGE_FILE, "image_processor", image), (VIDEO_FILE, "video_processor", video)):
@@ -219,7 +219,7 @@ def store_settings(folder: Path, image: Keys | None, video: Keys | None) -> None
             write_json(folder / name, {k: v for k, v in stored.items() if k == "processor_class"} | settings)
 
 
-def _differ(first: Keys, second: Keys) -> bool:
+def _differ(first: JsonObject, second: JsonObject) -> bool:
     return first | {"processor_class": None} != second | {"processor_class": None}
 
 
@@ -241,7 +241,7 @@ def _by_name(stored: Any) -> Templates:
     return {"default": stored} if stored else {}
 
 
-def read_if_present(folder: Path, name: str) -> Keys:
+def read_if_present(folder: Path, name: str) -> JsonObject:
     return read_json(folder / name) if (folder / name).exists() else {}
 
 

@@ -26,7 +26,7 @@ from megatron_patch.registry import FAMILIES, TASKS
 
 Precision = Literal["bf16", "fp32"]
 Recompute = Literal["none", "selective", "full"]
-Part = str  #: such as tower, projector, decoder, embeddings or head, or a module's name in transformers
+PartName = str  #: such as tower, projector, decoder, embeddings or head, or a module's name in transformers
 Steps = Whole | Fraction  #: a number of steps, or below 1 a share of the run
 Interval = Whole | Literal["epoch"]  #: 0 is only at the end
 ADAPTER_LR, PRETRAINED_LR = 1e-4, 1e-5
@@ -48,13 +48,13 @@ class ModelConfig(Section):
         "`random` ignores stored weights: matrices are normal with deviation 0.02, norms 1 and biases 0.",
         affects="model",
     )
-    freeze: list[Part] = key(
+    freeze: list[PartName] = key(
         [],
         "Parts or modules that do not train, and have no gradient buffer or optimizer state.",
         affects="model",
         traits=("published",),
     )
-    unfreeze: list[Part] = key(
+    unfreeze: list[PartName] = key(
         [],
         "These train in full: beside an adapter, within a frozen part, or where a task would freeze them.",
         affects="model",
@@ -191,7 +191,7 @@ class OptimizerConfig(Section):
     max_bad_steps: Count = key(
         5, "A step with a non-finite loss or gradient changes nothing. This many in a row end the run."
     )
-    rates: dict[Part, Amount] = key(
+    rates: dict[PartName, Amount] = key(
         {}, "A peak rate for a part or module, such as optimizer.rates.tower=2e-6. The narrower name wins."
     )
     tower_decay: Annotated[float, Field(gt=0, le=1)] = key(

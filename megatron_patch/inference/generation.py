@@ -32,7 +32,7 @@ class Job:
 
 
 @dataclass
-class Row:
+class AskedRow:
     sample: Sample
     line: dict[str, Any]  #: of the output
     question: Question | None = None  #: this and the prompt are None for a row that cannot be asked
@@ -48,7 +48,7 @@ class Report:
     examples: dict[str, str] = field(default_factory=dict)  #: the first of each fault
     scores: dict[str, Scores] = field(default_factory=lambda: defaultdict(Scores))  #: by dataset
 
-    def add(self, row: Row) -> None:
+    def add(self, row: AskedRow) -> None:
         if row.question is None:
             self.faults[row.line["error"]] += 1
             self.examples.setdefault(row.line["error"], f"{row.sample.label}: {row.line['detail']}")
@@ -82,7 +82,7 @@ def answer_dataset(job: Job, samples: Samples, out: Path, limit: int | None = No
     return report
 
 
-def answers(job: Job, rows: Iterable[Sequence[Sample]]) -> Iterator[Row]:
+def answers(job: Job, rows: Iterable[Sequence[Sample]]) -> Iterator[AskedRow]:
     check_answer_length(job.model, job.decoding.max_new_tokens)
     prepared = (_prepare(job, samples) for samples in rows)
     # Not itertools.batched, which allocates a whole batch first.
@@ -98,7 +98,7 @@ def _generate(job: Job, prompts: list[EncodedSample]) -> list[Answer]:
         return job.model.generate(prompts, job.decoding) if prompts else []
 
 
-def _prepare(job: Job, samples: Sequence[Sample]) -> Row:
+def _prepare(job: Job, samples: Sequence[Sample]) -> AskedRow:
     sample = samples[0]
     line = {"id": sample.id, "source": sample.source, "row": sample.row}
     try:
@@ -110,11 +110,11 @@ def _prepare(job: Job, samples: Sequence[Sample]) -> Row:
             raise Skip("bad_record", "its answer has a box or point on an image that its question does not show")
         members = sample.members()
         prompt = job.model.prompt(f"{record.source} {record.row}", record, members)
-        return Row(sample, line, question, prompt, _digest(prompt, members) if question.is_caption else None)
+        return AskedRow(sample, line, question, prompt, _digest(prompt, members) if question.is_caption else None)
     except (Skip, MediaError) as error:
-        return Row(sample, line | {"error": as_skip(error).reason, "detail": as_skip(error).detail})
+        return AskedRow(sample, line | {"error": as_skip(error).reason, "detail": as_skip(error).detail})
     except UserError as error:
-        return Row(sample, line | {"error": "refused_by_template", "detail": str(error)})
+        return AskedRow(sample, line | {"error": "refused_by_template", "detail": str(error)})
 
 
 def _digest(prompt: EncodedSample, members: Mapping[str, bytes]) -> bytes:
@@ -122,7 +122,7 @@ def _digest(prompt: EncodedSample, members: Mapping[str, bytes]) -> bytes:
     return hashlib.sha256(b"".join([prompt.text.tobytes(), *media])).digest()
 
 
-def _fields(row: Row, answer: Answer, model: ChatModel) -> dict[str, Any]:
+def _fields(row: AskedRow, answer: Answer, model: ChatModel) -> dict[str, Any]:
     assert row.question and row.prompt
     grounding, images = model.inputs.grounding, [each for each, _ in row.prompt.visuals if each.modality == "image"]
     asked = grounding.write(row.question.record.turns[-1].parts, images)

@@ -13,7 +13,7 @@ from megatron_patch.data.datasets.foreign import EitherReading
 from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Box, Point, Record, Reference
-from megatron_patch.inspection.views import Figure, RowView, Run, Shape, as_jpeg, resizing
+from megatron_patch.inspection.views import Figure, RowView, Shape, TextRun, as_jpeg, resizing
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import Location
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
@@ -80,7 +80,7 @@ class ChatViewer:
             whole.paste(tile, (place % columns * tile.width, place // columns * tile.height))
         return [whole, *frames[columns * rows :]]
 
-    def _runs(self, piece: TokenizedSample) -> list[Run]:
+    def _runs(self, piece: TokenizedSample) -> list[TextRun]:
         inputs, runs = self.inputs, []
         kinds = dict.fromkeys(inputs.control_ids, "control") | dict.fromkeys(inputs.placeholder_ids.values(), "media")
         trained = [False, *piece.labelled[1:].tolist()]  # nothing predicts a row's first token
@@ -88,7 +88,7 @@ class ChatViewer:
         for (kind, is_trained), group in itertools.groupby(tokens, lambda each: (kinds.get(each[0], "text"), each[1])):
             ids = [token_id for token_id, _ in group]
             text = inputs.tokenizer.decode(ids[:1] if kind == "media" else ids, clean_up_tokenization_spaces=False)
-            runs.append(Run(text, len(ids), is_trained, kind))
+            runs.append(TextRun(text, len(ids), is_trained, kind))
         return runs
 
     def _video(self, visual: Visual, members: Mapping[str, bytes]) -> Figure:

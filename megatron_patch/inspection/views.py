@@ -17,7 +17,7 @@ SHAPES_SHOWN = 48
 
 
 @dataclass(frozen=True)
-class Run:
+class TextRun:
     """Neighbouring tokens of one kind."""
 
     text: str
@@ -43,7 +43,7 @@ class Figure:
 @dataclass(frozen=True)
 class RowView:
     caption: str
-    runs: list[Run]
+    runs: list[TextRun]
     figures: list[Figure]
 
 

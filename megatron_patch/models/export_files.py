@@ -22,7 +22,7 @@ from megatron_patch.checkpoint.descriptions import (
     TEMPLATE_FILE,
     TOKENIZER_FILE,
     VIDEO_FILE,
-    Keys,
+    JsonObject,
     Patches,
     apply_patches,
     copy_descriptions,
@@ -58,7 +58,7 @@ def write_descriptions(files: Path, folder: Path, patches: Patches) -> None:
             apply_patches(folder, {name: {"processor_class": PROCESSOR_MAPPING_NAMES[model_type]}})
 
 
-def _with_class(settings: Keys | None, medium: str, by_backend: Any) -> Keys | None:
+def _with_class(settings: JsonObject | None, medium: str, by_backend: Any) -> JsonObject | None:
     """Training uses the family's class, whatever the files name. transformers 4 called one backend's Fast."""
     key = f"{medium}_processor_type"
     if not (settings and settings.get(key) and by_backend) or settings[key].removesuffix("Fast") in by_backend.values():
@@ -92,7 +92,7 @@ def describe_changes(files: Path, patches: Patches) -> list[str]:
     return lines
 
 
-def _one_spelling(settings: Keys) -> Keys:
+def _one_spelling(settings: JsonObject) -> JsonObject:
     size = settings.get("size")
     if not (isinstance(size, dict) and size.keys() >= {"shortest_edge", "longest_edge"}):
         return settings

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 from megatron_patch.config.schema import Config
 from megatron_patch.data.media.pixels import to_pillow
 from megatron_patch.data.record import Record
-from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Run, Shape, as_jpeg, resizing, shares
+from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Shape, TextRun, as_jpeg, resizing, shares
 from megatron_patch.models.locate import Location
 from megatron_patch.region_data.records import regions_of
 from megatron_patch.regions.config import caption_room, read_config, read_tokenizer
@@ -48,20 +48,21 @@ class RegionViewer:
         if view.size != view.resized:
             caption += f", cropped to {picture.width}\u00d7{picture.height}"
         shapes = [Shape(shares(each.box, *picture.size), _label(each)) for each in piece.regions]
-        runs: list[Run] = []
+        runs: list[TextRun] = []
         for number, region in enumerate(piece.regions[:SHAPES_SHOWN], 1):
             heading = f"\n{number}. " if runs else f"{number}. "
-            runs += [Run(heading, 0, False, "text"), *self._runs(region)]
+            runs += [TextRun(heading, 0, False, "text"), *self._runs(region)]
         regions = f"{len(piece.regions)} of {len(regions_of(record).regions)} regions for {piece.task}"
         return RowView(
             f"{regions}, {piece.length:,} tokens trained", runs, [Figure([as_jpeg(picture)], caption, shapes)]
         )
 
-    def _runs(self, region: ShownRegion) -> list[Run]:
+    def _runs(self, region: ShownRegion) -> list[TextRun]:
         decode = self.encoder.tokenizer.decode
         parts = {"text": region.ids} if region.cut else {"text": region.ids[:-1], "control": region.ids[-1:]}
         return [
-            Run(decode(own, clean_up_tokenization_spaces=False), len(own), True, kind) for kind, own in parts.items()
+            TextRun(decode(own, clean_up_tokenization_spaces=False), len(own), True, kind)
+            for kind, own in parts.items()
         ]
 
 

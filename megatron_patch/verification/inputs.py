@@ -15,7 +15,7 @@ from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.tasks.chat.template import shared_length
 from megatron_patch.verification.processor import NotComparable, Processor
-from megatron_patch.verification.rows import Row
+from megatron_patch.verification.rows import StoredRow
 
 PIXEL_TOLERANCE = 1e-5  #: after normalising. One 8-bit level is some hundred times as much
 _ANY_LENGTH = 1 << 30  # transformers neither shrinks a row nor splits a document
@@ -36,7 +36,7 @@ class InputReport:
         return "\n".join(lines)
 
 
-def compare_inputs(task: ChatTask, rows: list[Row]) -> InputReport:
+def compare_inputs(task: ChatTask, rows: list[StoredRow]) -> InputReport:
     """The processor is the one that an export of this run would have."""
     report, location = InputReport(len(rows)), task.source.location
     inputs = task.inputs

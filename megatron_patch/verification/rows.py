@@ -28,7 +28,7 @@ MEDIA: list[tuple[Slot, ...]] = [(IMAGE,), (), (VIDEO, IMAGE), (IMAGE, IMAGE), (
 SIDES = [(140, 196), (84, 84), (168, 56), (56, 140), (84, 140)]
 
 
-class Row(NamedTuple):
+class StoredRow(NamedTuple):
     key: str
     record: Record
     members: Mapping[str, Member]
@@ -45,7 +45,7 @@ def probe_samples(encoder: ChatTaskEncoder, count: int, video: bool = True, seed
     return samples
 
 
-def probe_rows(count: int, video: bool = True, seed: int = 0) -> list[Row]:
+def probe_rows(count: int, video: bool = True, seed: int = 0) -> list[StoredRow]:
     """Without `video`, images stand in."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     rows = []
@@ -66,7 +66,7 @@ def probe_rows(count: int, video: bool = True, seed: int = 0) -> list[Row]:
         if number % 3 == 1:
             turns += [Turn("user", (_sentence(rng),)), Turn("assistant", (_sentence(rng),))]
         record = Record(str(number), "made-up", number + 1, "chat", tuple(turns), tuple(images), tuple(videos))
-        rows.append(Row(record.id, record, members))
+        rows.append(StoredRow(record.id, record, members))
     return rows
 
 
@@ -79,14 +79,14 @@ PROBE_LENGTH = 512
 MOST_BATCHES = 3
 
 
-def first_rows(task: ChatTask, shards: str | None) -> list[Row]:
+def first_rows(task: ChatTask, shards: str | None) -> list[StoredRow]:
     if shards is None:
         return probe_rows(len(MEDIA), _takes_video(task))
     dataset, rows = require_dataset(shards, "train", task.config.data.swap_red_blue), []
     for position in range(min(task.config.train.global_batch_size, len(dataset))):
         index = dataset.index_at(position, seed=None)
         with contextlib.suppress(Skip, MediaError):  # the loader reports it
-            rows.append(Row(*dataset.record(index), dataset.members(index)))
+            rows.append(StoredRow(*dataset.record(index), dataset.members(index)))
     return rows
 
 

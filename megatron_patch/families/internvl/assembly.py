@@ -7,7 +7,13 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.descriptions import IMAGE_FILE, TEMPLATE_FILES, Keys, apply_patches, read_if_present
+from megatron_patch.checkpoint.descriptions import (
+    IMAGE_FILE,
+    TEMPLATE_FILES,
+    JsonObject,
+    apply_patches,
+    read_if_present,
+)
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
@@ -68,7 +74,7 @@ DINOV2 = replace(
 
 @dataclass(frozen=True)
 class Encoder:
-    keys: Keys  #: as the vision_config of transformers' InternVL
+    keys: JsonObject  #: as the vision_config of transformers' InternVL
     names: TowerNames
     dropped: tuple[str, ...] = ()  #: its tensors that InternVL has no place for
 
@@ -151,7 +157,7 @@ def _template(language: Path, wanted: str | None) -> tuple[str, styles.Style | N
     return styles.chat_template(name, tokenizer.bos_token if style.starts_with_bos(tokenizer) else ""), style
 
 
-def _input_settings(vision: Path, tower: Keys) -> InputSettings:
+def _input_settings(vision: Path, tower: JsonObject) -> InputSettings:
     tiling = Tiling(tower["image_size"][0], tower["patch_size"][0], original=False)
     return InputSettings(tiling, *stored_statistics(read_if_present(vision, IMAGE_FILE)), style=None)
 

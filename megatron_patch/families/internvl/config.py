@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, InternVLConfig, PreTrainedConfig
 
-from megatron_patch.checkpoint.descriptions import Keys
+from megatron_patch.checkpoint.descriptions import JsonObject
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.tiling import MERGE
 from megatron_patch.files import read_json
@@ -46,7 +46,7 @@ _TYPE_KEYS = ("dtype", "torch_dtype")
 _UNDECLARED = ("head_dim", "partial_rotary_factor", "rope_scaling", "rope_theta", *_TYPE_KEYS)
 
 
-def language_kind(section: Keys) -> str:
+def language_kind(section: JsonObject) -> str:
     """OpenGVLab's code goes by the class's name, whatever `model_type` says."""
     named = (section.get("architectures") or [None])[0]
     kind = next((kind for kind, name in CLASSES.items() if name == named), section.get("model_type") or named)
@@ -54,7 +54,7 @@ def language_kind(section: Keys) -> str:
     return str(kind)
 
 
-def native_language_keys(section: Keys) -> Keys:
+def native_language_keys(section: JsonObject) -> JsonObject:
     """Only what the model's class reads. OpenGVLab's configs also name their own code and flash attention."""
     if (kind := language_kind(section)) == "internlm2":
         return llama_keys(section) | _picked(section, _TYPE_KEYS)
@@ -71,12 +71,12 @@ def native_language_keys(section: Keys) -> Keys:
     return {"architectures": [CLASSES.get(kind, "")], "model_type": kind, **keys}
 
 
-def native_tower_keys(section: Keys) -> Keys:
+def native_tower_keys(section: JsonObject) -> JsonObject:
     keys = {native: section.get(original, usual) for original, (native, usual) in TOWER_KEYS.items()}
     return {"model_type": "internvl_vision", **keys, **{key: _both(keys[key]) for key in _SQUARES}}
 
 
-def native_model_keys(tower: Keys, language: Keys) -> Keys:
+def native_model_keys(tower: JsonObject, language: JsonObject) -> JsonObject:
     return {
         "architectures": ["InternVLForConditionalGeneration"],
         "model_type": NATIVE,
@@ -90,7 +90,7 @@ def native_model_keys(tower: Keys, language: Keys) -> Keys:
     }
 
 
-def native_keys(original: Keys) -> Keys:
+def native_keys(original: JsonObject) -> JsonObject:
     tower, language = native_tower_keys(original["vision_config"]), native_language_keys(original["llm_config"])
     return native_model_keys(tower, language) | {
         "vision_feature_layer": original.get("select_layer", -1),
@@ -98,7 +98,7 @@ def native_keys(original: Keys) -> Keys:
     }
 
 
-def original_keys(native: Keys, config: Any) -> Keys:
+def original_keys(native: JsonObject, config: Any) -> JsonObject:
     """`config` is `native` with transformers' defaults. OpenGVLab's code runs on transformers 4, and gets its keys."""
     text, code = config.text_config, "modeling_internvl_chat.InternVLChatModel"
     tower = {original: getattr(config.vision_config, key) for original, (key, _) in TOWER_KEYS.items()}
@@ -124,7 +124,7 @@ def original_keys(native: Keys, config: Any) -> Keys:
     }
 
 
-def _strict_scaling(scaling: Keys | None) -> Keys | None:
+def _strict_scaling(scaling: JsonObject | None) -> JsonObject | None:
     """As the released configs have it."""
     if scaling and scaling["type"] in ("linear", "dynamic"):
         return _picked(scaling, ("type", "factor"))
@@ -139,7 +139,7 @@ def _both(side: int | Sequence[int]) -> list[int]:
     return [side, side] if isinstance(side, int) else list(side)
 
 
-def _picked(section: Keys, keys: tuple[str, ...]) -> Keys:
+def _picked(section: JsonObject, keys: tuple[str, ...]) -> JsonObject:
     return {key: value for key, value in section.items() if key in keys}
 
 

@@ -4,7 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.descriptions import PROCESSOR_FILES, TEMPLATE_FILES, TOKENIZER_FILE, Keys, apply_patches
+from megatron_patch.checkpoint.descriptions import (
+    PROCESSOR_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILE,
+    JsonObject,
+    apply_patches,
+)
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.changes import DROPPED_BLOCKS, with_tile_size
 from megatron_patch.families.internvl.config import InternViTShape, native_keys, original_keys, read_config
@@ -108,7 +114,7 @@ def _write_original(native: Path, files: Path) -> None:
     apply_patches(files, {TOKENIZER_FILE: {"chat_template": template}})  # for servers
 
 
-def write_files(folder: Path, contents: dict[str, Keys | str]) -> None:
+def write_files(folder: Path, contents: dict[str, JsonObject | str]) -> None:
     for name, content in contents.items():
         if isinstance(content, str):
             write_text(folder / name, content)

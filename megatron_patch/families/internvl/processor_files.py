@@ -7,7 +7,7 @@ from typing import Any
 from PIL.Image import Resampling
 from transformers import AutoConfig, GotOcr2ImageProcessor, InternVLVideoProcessor, ProcessorMixin
 
-from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, Keys
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE, VIDEO_FILE, JsonObject
 from megatron_patch.config.data import DataConfig
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl import styles
@@ -133,7 +133,7 @@ class OriginalFiles:
         mean, std = stored_statistics(processor.read_stored(folder).get(IMAGE_FILE, {}))
         self.settings = InputSettings(tiling, mean, std, config.get("template"))
 
-    def patches(self, run: InputSettings) -> dict[str, Keys]:
+    def patches(self, run: InputSettings) -> dict[str, JsonObject]:
         patches = {
             "config.json": _changed(_config_keys(run), _config_keys(self.settings)),
             IMAGE_FILE: _changed(_statistics(run), _statistics(self.settings)),
@@ -168,7 +168,7 @@ class NativeFiles:
             raise UserError(f"Only bicubic resizing is supported. Set resample to 3 in {folder}.")
         self.settings = InputSettings(tiling, *_unit_statistics(image), styles.style_of(self.template))
 
-    def patches(self, run: InputSettings) -> dict[str, Keys]:
+    def patches(self, run: InputSettings) -> dict[str, JsonObject]:
         """A video's frames are trained as tiles, so their processor gets the size and statistics of images."""
         image = _changed(_image_keys(run), _image_keys(self.settings))
         video = self._video
@@ -186,13 +186,13 @@ class NativeFiles:
 _RESCALING = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}
 
 
-def stored_statistics(image_processor: Keys) -> tuple[Triple, Triple]:
+def stored_statistics(image_processor: JsonObject) -> tuple[Triple, Triple]:
     """Its mean and deviation, or else ImageNet's."""
     mean, std = NORMALISATIONS["imagenet"]
     return tuple(image_processor.get("image_mean", mean)), tuple(image_processor.get("image_std", std))
 
 
-def native_processor_files(folder: Path) -> dict[str, Keys | str]:
+def native_processor_files(folder: Path) -> dict[str, JsonObject | str]:
     """The processor's files, by name, for the transformers form of an original checkpoint."""
     settings = OriginalFiles(folder).settings
     tiling = settings.tiling
@@ -209,7 +209,7 @@ def native_processor_files(folder: Path) -> dict[str, Keys | str]:
     return native_files(settings, styles.chat_template(style, bos))
 
 
-def original_settings(folder: Path) -> dict[str, Keys]:
+def original_settings(folder: Path) -> dict[str, JsonObject]:
     """File name -> the keys about inputs, for the original form of a checkpoint in transformers' format."""
     files = NativeFiles(folder)
     if files.template and files.settings.style is None:
@@ -226,7 +226,7 @@ def original_settings(folder: Path) -> dict[str, Keys]:
     }
 
 
-def native_files(settings: InputSettings, template: str) -> dict[str, Keys | str]:
+def native_files(settings: InputSettings, template: str) -> dict[str, JsonObject | str]:
     common = {"processor_class": "InternVLProcessor", "resample": int(Resampling.BICUBIC), **_RESCALING}
     return {
         IMAGE_FILE: common | {"image_processor_type": "GotOcr2ImageProcessorFast"} | _image_keys(settings),
@@ -236,7 +236,7 @@ def native_files(settings: InputSettings, template: str) -> dict[str, Keys | str
     }
 
 
-def _config_keys(settings: InputSettings) -> Keys:
+def _config_keys(settings: InputSettings) -> JsonObject:
     tiling = settings.tiling
     return {
         "template": settings.style,
@@ -248,22 +248,22 @@ def _config_keys(settings: InputSettings) -> Keys:
     }
 
 
-def _image_keys(settings: InputSettings) -> Keys:
+def _image_keys(settings: InputSettings) -> JsonObject:
     tiling = settings.tiling
     least, most = (tiling.min_tiles, tiling.max_tiles) if tiling.tiled else (1, 1)
     return _picture_keys(settings) | {"min_patches": least, "max_patches": most}
 
 
-def _video_keys(settings: InputSettings) -> Keys:
+def _video_keys(settings: InputSettings) -> JsonObject:
     tiling = settings.tiling
     return _picture_keys(settings) | {"num_frames": None if tiling.fps else tiling.max_frames, "fps": tiling.fps}
 
 
-def _picture_keys(settings: InputSettings) -> Keys:
+def _picture_keys(settings: InputSettings) -> JsonObject:
     return {"size": {"height": settings.tiling.side, "width": settings.tiling.side}, **_statistics(settings)}
 
 
-def _statistics(settings: InputSettings) -> Keys:
+def _statistics(settings: InputSettings) -> JsonObject:
     return {"image_mean": list(settings.mean), "image_std": list(settings.std)}
 
 
@@ -273,5 +273,5 @@ def _unit_statistics(kind: Any) -> tuple[Triple, Triple]:
     return mean, std
 
 
-def _changed(wanted: Keys, stored: Keys) -> Keys:
+def _changed(wanted: JsonObject, stored: JsonObject) -> JsonObject:
     return {key: value for key, value in wanted.items() if value != stored[key]}

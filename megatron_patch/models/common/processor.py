@@ -17,7 +17,7 @@ from megatron_patch.checkpoint.descriptions import (
     NESTED_FILE,
     PROCESSOR_FILES,
     VIDEO_FILE,
-    Keys,
+    JsonObject,
     Patches,
     read_templates,
 )
@@ -55,13 +55,15 @@ def without_row(data: DataConfig) -> DataConfig:
     return replace(data, seq_length=NO_ROW)
 
 
-def read_stored(folder: Path) -> dict[str, Keys]:
+def read_stored(folder: Path) -> dict[str, JsonObject]:
     """Read at the start, because the folder may be gone by the time of the export."""
     files = (folder / name for name in PROCESSOR_FILES)
     return {file.name: json.loads(file.read_bytes()) for file in files if file.is_file()}
 
 
-def place_patches(stored: dict[str, Keys], image: Keys, video: Keys, new_video_file: Keys | None) -> dict[str, Keys]:
+def place_patches(
+    stored: dict[str, JsonObject], image: JsonObject, video: JsonObject, new_video_file: JsonObject | None
+) -> dict[str, JsonObject]:
     """File name -> top-level keys to set, so that the two processors change by these keys wherever they are stored.
 
     `new_video_file` is None for a model that takes no video.
