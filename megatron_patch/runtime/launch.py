@@ -8,11 +8,9 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
@@ -29,6 +27,7 @@ from megatron_patch.registry import NAMED_PLUGINS, load_plugins
 from megatron_patch.runtime.process import STOP_SIGNALS, exit_on, gpu_count, silence_expected_warnings
 
 PR_SET_PDEATHSIG = 1
+OMP_PAUSE_SOFT = 1
 
 
 class RankError(UserError):
@@ -139,11 +138,12 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
     with TemporaryDirectory(prefix="megatron-patch-") as scratch, contextlib.ExitStack() as cleanup:
         gc.freeze()  # or each forked rank's collector would touch, and so copy, everything that was imported
         cleanup.callback(gc.unfreeze)
+        _end_openmp_threads()
         for rank in range(launch.ranks):
             receiver, sender = context.Pipe(duplex=False)
             arguments = (launch, job, rank, Path(scratch, "store"), sender, os.getpid(), NAMED_PLUGINS)
             process = context.Process(target=_run_local_rank, args=arguments)
-            cleanup.enter_context(_started_by_a_new_thread(process))
+            process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
             sender.close()
@@ -159,28 +159,14 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
             raise
 
 
-@contextlib.contextmanager
-def _started_by_a_new_thread(process: BaseProcess) -> Iterator[None]:
-    """A forked child hangs in torch's thread pool if the thread that forked it had used that pool, as a notebook's has.
+def _end_openmp_threads() -> None:
+    """A forked child would wait for ever for the threads that torch has used here, as in a notebook.
 
-    The thread waits for the end of the block, because a rank is killed when the thread that started it ends.
+    OpenMP starts them again when they are next needed. Forking from a new thread is no way round: the child then frees
+    this thread's local objects, and PyAV's wait for threads of their own.
     """
-    started, done = Future[None](), threading.Event()
-
-    def start() -> None:
-        try:
-            process.start()
-            started.set_result(None)
-        except Exception as error:
-            started.set_exception(error)
-        done.wait()
-
-    threading.Thread(target=start, daemon=True).start()
-    try:
-        started.result()
-        yield
-    finally:
-        done.set()
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(OMP_PAUSE_SOFT)
 
 
 def _collect(processes: list[BaseProcess], pipes: list[Connection]) -> dict[int, Any]:

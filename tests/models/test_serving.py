@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +20,7 @@ from transformers.video_utils import load_video
 
 from megatron_patch import api, open_loader
 from megatron_patch.config.parse import parse_config
+from megatron_patch.data.shards.write import as_dataset
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.locate import locate
@@ -154,8 +156,8 @@ def write_rows(folder, case):
     return folder / "rows.jsonl"
 
 
-def trained_logits(config, batches):
-    """On a rank: Megatron's logits for each batch's labels, from the run's checkpoint."""
+def trained_logits(config):
+    """On a rank: Megatron's logits for the labels of each micro-batch of a step, from the run's checkpoint."""
     everyone, source = long_timeout_group(), read_model(locate(config.run.dir, weights=True))
     task = make_task(source, config)
     groups = init_groups(plan_layout(config, source.architecture, "cpu", 1), everyone)
@@ -165,7 +167,8 @@ def trained_logits(config, batches):
     engine.stages[-1].output_layer.register_forward_hook(
         lambda head, given, _: logits.append((given[0] @ given[1][: head.real_rows].T).detach().numpy())
     )
-    engine.forward_backward(share(prepare(task, batches, groups.device), groups))
+    with as_dataset(config.data.path) as shards, closing(task.loader(shards, 0, 1)) as loader:
+        engine.forward_backward(share(prepare(task, loader.next_step().batches, groups.device), groups))
     return logits
 
 
@@ -205,10 +208,12 @@ def test_the_export_serves_as_it_was_trained(noisy_models, tmp_path, monkeypatch
     assert not list(run.rglob(STRAY))
     if case.make is base_model_stops:  # it has no video and sets no budget
         assert not (run / "hf" / VIDEO).exists()
-    config = parse_config(run_settings(source, rows, run, keys))
+    in_order = "data.shuffle=false data.balance=false data.packing=false data.workers=0 train.micro_batch_size=1"
+    step = f"{keys} {in_order} train.global_batch_size={2 if case.frames else 1}"
+    config = parse_config(run_settings(source, rows, run, step))
     budgets = {key: getattr(config.data, key) for key in ("seq_length", "max_pixels", "max_tiles")}
     batches = list(open_loader(rows, source, shuffle=False, repeat=False, **budgets))
-    expected_logits = run_ranks(Launch("cpu", 1, False), partial(trained_logits, config, batches))
+    expected_logits = run_ranks(Launch("cpu", 1, False), partial(trained_logits, config))
 
     if case.family == "internvl_chat":  # transformers has no class for this format
         api.convert(str((run / "hf").rename(tmp_path / "original")), run / "hf", format="transformers")

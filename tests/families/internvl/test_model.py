@@ -117,7 +117,7 @@ def test_pixel_shuffle_of_a_numbered_grid(noisy_models, tmp_path, version, cells
 
 def test_drop_path_rises_with_depth_keeps_the_mean_and_rests_in_evaluation(noisy_models):
     def factors(tower):
-        kept = tower._plan(4000, 2).kept[..., 0, 0]
+        kept = tower.plan(4000, 2).kept[..., 0, 0]
         assert tower.eval()._plan(3, 2).kept is None
         return kept
 
