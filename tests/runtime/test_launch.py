@@ -97,3 +97,17 @@ def test_two_torchrun_agents_match_one_node(noisy_models, chat_shards, tmp_path)
     expected = train(model, chat_shards, tmp_path / "one", settings, nproc=2)
     assert [line["loss"] for line in read_metrics(tmp_path / "two")] == [line["loss"] for line in expected]
     torch.testing.assert_close(read_tensors(tmp_path / "two/hf"), read_tensors(tmp_path / "one/hf"), atol=0, rtol=0)
+
+
+def test_ranks_start_from_a_process_that_has_used_torchs_threads_and_decoded_a_video():
+    script = """
+import os, av, torch
+from megatron_patch.runtime.launch import Launch, run_ranks
+
+os.environ["OMP_NUM_THREADS"] = "2"
+torch.set_num_threads(2)
+av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24")
+job = lambda: torch.ones(1 << 22).add(1).sum().item()
+print(job(), run_ranks(Launch("cpu", 1, False), job), job())
+"""
+    assert run_python("-c", script, timeout=60).stdout.split() == ["8388608.0"] * 3

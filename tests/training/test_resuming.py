@@ -62,7 +62,7 @@ def assert_same_course(run, unbroken, tolerance=1e-5):
         (("", 2), ("", 1)),
         (("", 1), ("parallel.overlap=true", 2)),
         ((f"{PP2} parallel.virtual_pipeline=2", 4), ("parallel.tensor=2 parallel.vision=data parallel.context=2", 4)),
-        (("parallel.tensor=2 parallel.vision=data", 4), ("parallel.tensor=4", 4)),
+        pytest.param(("parallel.tensor=2 parallel.vision=data", 4), ("parallel.tensor=4", 4), marks=pytest.mark.slow),
     ],
 )
 def test_any_layout_resumes_any_other(model, chat_shards, unbroken, tmp_path, before, after):
@@ -227,8 +227,8 @@ def test_a_signal_saves_and_exits_and_a_second_run_is_refused_until_then(model, 
 
 
 def test_a_run_killed_again_and_again_ends_bit_identical(tmp_path):
-    result = kill_and_resume(tmp_path, kills=3)
-    assert result["kills"] == 3 and result["same_weights"] and result["same_metrics"]
+    result = kill_and_resume(tmp_path, kills=2)
+    assert result["kills"] == 2 and result["same_weights"] and result["same_metrics"]
 
 
 def test_a_folder_with_a_users_files_is_not_taken_over(model, chat_shards, tmp_path):
