@@ -118,7 +118,7 @@ def test_pixel_shuffle_of_a_numbered_grid(noisy_models, tmp_path, version, cells
 def test_drop_path_rises_with_depth_keeps_the_mean_and_rests_in_evaluation(noisy_models):
     def factors(tower):
         kept = tower.plan(4000, 2).kept[..., 0, 0]
-        assert tower.eval()._plan(3, 2).kept is None
+        assert tower.eval().plan(3, 2).kept is None
         return kept
 
     kept = on_tower([f"model.path={noisy_models('internvl')}", "model.drop_path=0.5"], factors)
