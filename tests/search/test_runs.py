@@ -24,6 +24,7 @@ from megatron_patch.models.start import open_start
 from megatron_patch.region_data.masks import decode_mask
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.search.keys import LocatorConfig
 from megatron_patch.search.locator.module import resize_heat
 from megatron_patch.search.searching.locating import load_locator
 from megatron_patch.tasks.base import make_task
@@ -59,7 +60,7 @@ def run(base, search_shards, tmp_path_factory):
 
 def test_a_run_takes_its_own_config_back(run):
     stored = parse_config([str(run / "config.yaml")])
-    assert stored.locator == parse_config(SMALL).locator != parse_config([]).locator
+    assert LocatorConfig.of(stored) == LocatorConfig.of(parse_config(SMALL)) != LocatorConfig()
 
 
 def test_a_resumed_run_ends_with_the_same_bits(run, base, search_shards, tmp_path):
@@ -199,8 +200,10 @@ def test_validation_reports_what_the_export_finds(run, search_shards):
 
 
 def test_the_checkpoint_with_the_best_box_accuracy_is_exported(run, base, search_shards, tmp_path):
-    again = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("adapter"))
-    shutil.rmtree(again / "hf")
+    again, keys = tmp_path / "run", RUN.replace("run.export=last", "")
+    train(base, search_shards, again, keys)
+    for export in ("hf", "adapter"):
+        shutil.rmtree(again / export)
     stamp = json.loads((again / "run.json").read_text())  # as before the export: a finished run's choice stands
     unfinished = {key: value for key, value in stamp.items() if key not in ("finished_step", "exported_step")}
     (again / "run.json").write_text(json.dumps(unfinished))
@@ -209,7 +212,7 @@ def test_the_checkpoint_with_the_best_box_accuracy_is_exported(run, base, search
         if "eval_loss" in line and line["step"]:  # the earlier one finds more, though its loss is higher
             line |= dict.fromkeys(("eval_box_accuracy", "eval_loss"), 1 / line["step"])
     (again / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    train(base, search_shards, again, RUN.replace("run.export=last", "run.export=best"))
+    train(base, search_shards, again, keys)
     api.convert(str(run / "checkpoints/step_0000002"), tmp_path / "second")
     assert_same_tensors(read_tensors(again / "hf/locator"), read_tensors(tmp_path / "second/locator"))
 

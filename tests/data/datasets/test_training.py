@@ -70,7 +70,7 @@ def test_every_kind_trains_in_one_remote_blend_on_two_ranks(store, tmp_path):
     settings = "train.steps=1 train.global_batch_size=12 data.workers=1 data.swap_red_blue=true data.packing=false"
     (step,) = train(tiny_folder(), "msc://store/all.yaml", tmp_path, settings, nproc=2)
     assert step["epoch"] == 1 and not step["skipped"] and step["grad_norm"] > 0
-    (evaluation,) = read_metrics(tmp_path, having="eval_loss")
+    _, evaluation = read_metrics(tmp_path, having="eval_loss")
     assert {name: each["eval_samples"] for name, each in evaluation["datasets"].items()} == dict.fromkeys(KINDS, 2)
 
 
