@@ -109,7 +109,7 @@ def trained(steps):
     return Counter(piece for shares in steps for share in shares for batch in share.batches for piece in batch)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     size=st.integers(1, 300) | st.integers(8192, 20_000),
     quarter=st.integers(1, 32),

@@ -28,7 +28,7 @@ POINTS = [[4, 5], [40, 30], [25, 3]]
 def model(tmp_path_factory):
     """Trained a little, since a random model says the same of every region, and never ends."""
     settings = "regions.mixer_layers=1 model.unfreeze=[language_model] train.steps=70 train.micro_batch_size=4"
-    building.train(run := tmp_path_factory.mktemp("run"), f"{building.parts('llama')} {settings}")
+    building.train(run := tmp_path_factory.mktemp("run"), f"{building.parts('llama')} {settings} run.save_every=0")
     return run / "hf"
 
 
