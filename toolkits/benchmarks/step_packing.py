@@ -16,12 +16,11 @@ from toolkits.benchmarks.measure import Timing, print_comparison
 from toolkits.benchmarks.step_workload import write_model
 
 SEQ_LENGTH, PACKS, SAMPLES_PER_PACK = 2048, 2, 20
-PROMPT_LETTERS, ANSWER_LETTERS = 14, 20  #: with a picture of 4 tokens and the template, a sample has 100
+SAMPLE_TOKENS, ANSWER_LETTERS = 100, 20  #: each letter is a token
 PACKED = "packed"
 WAYS = {
     PACKED: ["data.packing=true", f"train.global_batch_size={PACKS}"],
     "unpacked (the default)": [f"train.global_batch_size={PACKS * SAMPLES_PER_PACK}"],
-    "unpacked, one sample a pass": [f"train.global_batch_size={PACKS * SAMPLES_PER_PACK}", "train.micro_batch_size=1"],
 }
 
 
@@ -49,11 +48,18 @@ def compare_packing(size: str, precision: str, runs: int, rounds: int, settings:
 
 
 def _write_shards(folder: Path, count: int) -> Path:
-    rng = random.Random(0)
+    """The question takes the tokens that the picture, the template and the answer leave."""
     Image.effect_noise((56, 56), 64).save(folder / "picture.png")
-    with (folder / "rows.jsonl").open("w") as file:
-        for _ in range(count):
-            question, answer = ("".join(rng.choices("abcdefgh", k=k)) for k in (PROMPT_LETTERS, ANSWER_LETTERS))
-            file.write(json.dumps({"image": "picture.png", "question": question, "answer": answer}) + "\n")
-    write_dataset([folder / "rows.jsonl"], folder / "shards", workers=0, progress=False)
+    (batch,) = api.open_loader(_write_rows(folder, 1, question_letters=1), folder / "model", repeat=False)
+    rows = _write_rows(folder, count, question_letters=1 + SAMPLE_TOKENS - batch.text.shape[1])
+    write_dataset([rows], folder / "shards", workers=0, progress=False)
     return folder / "shards"
+
+
+def _write_rows(folder: Path, count: int, question_letters: int) -> Path:
+    rng = random.Random(0)
+    with (path := folder / f"{count}.jsonl").open("w") as file:
+        for _ in range(count):
+            question, answer = ("".join(rng.choices("abcdefgh", k=k)) for k in (question_letters, ANSWER_LETTERS))
+            file.write(json.dumps({"image": "picture.png", "question": question, "answer": answer}) + "\n")
+    return path
