@@ -146,7 +146,8 @@ def convert(
     require_free(destination)
     if adapter and format:
         raise UserError("--adapter writes PEFT's format, so --format does not apply. Keep one.")
-    from megatron_patch.checkpoint.huggingface import fetch, is_adapter
+    from megatron_patch.checkpoint.hub import fetch
+    from megatron_patch.checkpoint.huggingface import is_adapter
     from megatron_patch.models.conversion import write_huggingface, write_megatron
     from megatron_patch.models.notes import conversion_notes
     from megatron_patch.models.start import open_model

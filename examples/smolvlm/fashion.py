@@ -25,7 +25,7 @@ from rich.progress import track
 from torchvision.datasets import FashionMNIST
 
 from megatron_patch import UserError
-from megatron_patch.checkpoint.huggingface import fetch
+from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.raw import cache_folder
 from megatron_patch.files import free_path, require_free, write_json

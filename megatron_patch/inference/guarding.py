@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, fetch
+from megatron_patch.checkpoint.hub import fetch
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG
 from megatron_patch.data.datasets.energon import read_description, resolve
 from megatron_patch.data.datasets.metadataset import is_metadataset
 from megatron_patch.data.datasets.raw import find_tars

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_patch.checkpoint.descriptions import Patches, merge_patches
-from megatron_patch.checkpoint.huggingface import fetch, is_adapter, is_hub_id
+from megatron_patch.checkpoint.hub import fetch, is_hub_id
+from megatron_patch.checkpoint.huggingface import is_adapter
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, is_megatron_checkpoint
 from megatron_patch.checkpoint.runs import Hold, model_of_run
 from megatron_patch.config.parse import parse_config

@@ -10,7 +10,8 @@ from huggingface_hub import try_to_load_from_cache
 
 from megatron_patch.checkpoint.descriptions import left_out
 from megatron_patch.checkpoint.distributed import TensorReader, block_at
-from megatron_patch.checkpoint.huggingface import OWN_BASE, fetch, is_adapter, is_hub_id
+from megatron_patch.checkpoint.hub import fetch, is_hub_id
+from megatron_patch.checkpoint.huggingface import OWN_BASE, is_adapter
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import locate

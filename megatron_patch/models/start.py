@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, OWN_BASE, fetch, holds_model, is_adapter, is_hub_id
+from megatron_patch.checkpoint.hub import fetch, is_hub_id
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, OWN_BASE, holds_model, is_adapter
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import as_exported

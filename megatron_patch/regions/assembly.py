@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
+from megatron_patch.checkpoint.hub import fetch
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json

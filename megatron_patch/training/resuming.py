@@ -8,7 +8,8 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.huggingface import is_adapter, is_hub_id
+from megatron_patch.checkpoint.hub import is_hub_id
+from megatron_patch.checkpoint.huggingface import is_adapter
 from megatron_patch.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpointError,

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.descriptions import without_videos
-from megatron_patch.checkpoint.huggingface import fetch
+from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.checkpoint.manifest import is_megatron_checkpoint, saved_checkpoints
 from megatron_patch.checkpoint.runs import exported_step, model_of_run
 from megatron_patch.errors import UserError

@@ -14,7 +14,8 @@ from megatron_patch.checkpoint.descriptions import (
     apply_patches,
     read_if_present,
 )
-from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
+from megatron_patch.checkpoint.hub import fetch
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl import styles

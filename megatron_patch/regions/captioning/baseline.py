@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from safetensors import SafetensorError
 
-from megatron_patch.checkpoint.huggingface import fetch
+from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.errors import UserError
 from megatron_patch.inference.pictures import not_thin
 from megatron_patch.regions.captioning.captioner import is_sam, load_front, open_captioner

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from megatron_patch.checkpoint.huggingface import fetch
+from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.assembly import as_exported

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.huggingface import SafetensorsFolder, fetch
+from megatron_patch.checkpoint.hub import fetch
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.config.schema import Config, LoraConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.assembly import Borrowed, assembled, patched_files

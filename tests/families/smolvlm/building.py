@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-from megatron_patch.checkpoint.huggingface import fetch
+from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.demo.tiny import write_random_weights
 from megatron_patch.errors import UserError
 
