@@ -25,7 +25,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.registry import FAMILIES, TASKS
 
 Precision = Literal["bf16", "fp32"]
-Recompute = Literal["none", "selective", "full"]
+Layers = Literal["auto", "none", "full"] | Whole
 PartName = str  #: such as tower, projector, decoder, embeddings or head, or a module's name in transformers
 Steps = Whole | Fraction  #: a number of steps, or below 1 a share of the run
 Interval = Whole | Literal["epoch"]  #: 0 is only at the end
@@ -142,8 +142,13 @@ class TrainConfig(Section):
         "By default bf16 on a GPU and fp32 on a CPU. Gradients are summed and weights updated in fp32.",
         traits=("published",),
     )
-    recompute: Recompute = key(
-        "none", "`selective` recomputes attention and the decoder's MLPs; `full` recomputes every layer."
+    recompute: Literal["auto", "none", "selective", "full"] | Whole = key(
+        "auto",
+        "The decoder layers of each stage that keep only their input and run again in the backward pass. `auto` takes "
+        "as few as each micro-batch needs to fit; `selective` only the MLPs of all.",
+    )
+    recompute_tower: Layers | None = key(
+        None, "The same for the tower. By default `none` or `full` if train.recompute is, and otherwise `auto`."
     )
     seed: Annotated[int, Field(ge=0, lt=2**31)] = key(
         0, "For the order of the data, new weights and dropout.", affects="order", traits=("published",)
@@ -156,6 +161,12 @@ class TrainConfig(Section):
     def fills_steps(self) -> bool:
         """A run that is measured in steps has full ones throughout."""
         return self.fill_last_step or self.steps is not None
+
+    @property
+    def tower_recomputation(self) -> str | int:
+        if self.recompute_tower is not None:
+            return self.recompute_tower
+        return self.recompute if self.recompute in ("none", "full") else "auto"
 
     def check_divides(self, replicas: int) -> None:
         rows = replicas * (self.micro_batch_size or 1)
@@ -247,6 +258,11 @@ class RuntimeConfig(Section):
     transformer_engine: bool = key(
         True, "Uses Transformer Engine's linear layers when it is installed.", affects="machine"
     )
+    memory_gib: Positive | None = key(
+        None,
+        "One rank's memory, for `auto` recomputation. By default what its GPU has free; a CPU has no limit.",
+        affects="machine",
+    )
     peak_tflops: Annotated[float, Field(ge=1e-6, le=1e9)] | None = key(
         None, "One rank's peak, for MFU. It is known for A100, H100, H200 and B200.", affects="machine"
     )
@@ -278,6 +294,9 @@ class RunConfig(Section):
         None, "`epoch`, or the steps between evaluations; 0 is only at the end. By default at each scheduled save."
     )
     eval_first: bool | None = key(None, "Evaluates before the first step. By default if there are validation rows.")
+    profile: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = key(
+        None, "[FIRST,LAST]: traces these steps, and prints where their time went.", affects="place"
+    )
     tensorboard: bool = key(True, "Logs to TensorBoard, in the run's folder.")
     wandb_project: str | None = key(None, "Logs to this project of Weights & Biases. Needs `pip install '.[wandb]'`.")
     export: Literal["last", "best"] | None = key(
@@ -341,6 +360,8 @@ class Config:
             TASKS.require(self.train.task, "train.task is")
         if not self.run.dir.strip():
             raise UserError("run.dir is empty. Name a folder for the run.")
+        if self.run.profile and self.run.profile[0] > self.run.profile[1]:
+            raise UserError(f"run.profile={self.run.profile} must give the first step and then the last.")
         if self.optimizer.decay_steps is not None and self.optimizer.schedule != "wsd":
             raise UserError("optimizer.decay_steps has no effect without optimizer.schedule=wsd. Set it, or remove it.")
         if self.lora.path and self.model.vision:

@@ -93,7 +93,7 @@ class SharedFront(Front):
     def _own_prefixes(self, features: Tensor, prompts: Prompts, mine: range) -> Tensor:
         columns = (prompts.image_of, prompts.boxes, prompts.tasks)
         own = [to_device(column[mine.start : mine.stop], self.groups.device) for column in columns]
-        if self.groups.layout.recompute != "full":
+        if self.groups.layout.recompute_tower != "full":
             return self.prefixes(features, *own)
         chunks = zip(*(column.split(RECOMPUTED_REGIONS) for column in own), strict=True)
         return torch.cat([checkpoint(self.prefixes, features, *chunk, use_reentrant=False) for chunk in chunks])

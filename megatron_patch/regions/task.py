@@ -96,7 +96,7 @@ class RegionTask(Task):
 
     def _kept_values(self, regions: int) -> int:
         own = math.ceil(regions / self.config.parallel.tensor)
-        at_once = min(own, RECOMPUTED_REGIONS) if self.config.train.recompute == "full" else own
+        at_once = min(own, RECOMPUTED_REGIONS) if self.config.train.tower_recomputation == "full" else own
         return at_once * self.architecture.kept_values()
 
     def _flops(self, samples: list[RegionSample]) -> float:

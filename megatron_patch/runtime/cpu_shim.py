@@ -9,7 +9,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -42,14 +42,6 @@ def _cpu_rng_state(*_: Any, **__: Any) -> torch.Tensor:
     return torch.get_rng_state()
 
 
-def _accumulate_linear_gradient(inputs: torch.Tensor, upstream: torch.Tensor, total: torch.Tensor) -> None:
-    total.addmm_(upstream.T.float(), inputs.float())
-
-
-def _accumulate_embedding_gradient(ids: torch.Tensor, upstream: torch.Tensor, total: torch.Tensor) -> None:
-    total.index_add_(0, ids.flatten(), upstream.flatten(0, -2).float())
-
-
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     """In place on a single rank there is nothing to do, but gloo would copy the whole model twice."""
 
@@ -64,8 +56,7 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     """Call it once Megatron's modules are imported: later ones keep the real `torch`."""
     from megatron.core.distributed import param_and_grad_buffer
-    from megatron.core.fusions import fused_embedding_wgrad
-    from megatron.core.tensor_parallel import layers, random
+    from megatron.core.tensor_parallel import random
 
     cuda = _Overlay(
         torch.cuda,
@@ -88,10 +79,6 @@ def install() -> None:
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     # The tracker now drives the CPU generator, which it would report as a misuse.
     logging.getLogger(random.__name__).setLevel(logging.ERROR)
-    layers._grad_accum_fusion_available = True
-    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_accumulate_linear_gradient)
-    fused_embedding_wgrad.can_accumulate_embedding_wgrad = lambda *_: True
-    fused_embedding_wgrad.accumulate_embedding_wgrad = _accumulate_embedding_gradient
     param_and_grad_buffer.dist_reduce_scatter_func = _unless_alone(torch.distributed.reduce_scatter_tensor)
     param_and_grad_buffer.dist_all_gather_func = _unless_alone(torch.distributed.all_gather_into_tensor)
     _patch_tensor_methods()

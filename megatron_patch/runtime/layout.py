@@ -14,7 +14,8 @@ def stage_ranges(stage_layers: Sequence[int]) -> list[range]:
 class Layout:
     device: str  #: "cpu" or "cuda"
     precision: str  #: "bf16" or "fp32"
-    recompute: str  #: "none", "selective" or "full"
+    recompute: str | int  #: a number of layers, or "none", "selective", "full" or "auto"
+    recompute_tower: str | int
     tensor: int
     sequence: bool
     pipeline: int

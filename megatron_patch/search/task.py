@@ -38,7 +38,7 @@ class SearchTask(ChatTask):
     def micro_batch(self, batch: Any | None) -> MicroBatch:
         chat = super().micro_batch(batch)
         questions = batch.questions if batch else []
-        description = SearchDescription(chat.description.run, chat.description.grids, questions)
+        description = SearchDescription(**vars(chat.description), questions=questions)
         return replace(chat, description=description, counts=term_counts([each.target for each in questions]))
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:

@@ -24,6 +24,8 @@ class MicroBatch:
     flops: float
     counts: dict[str, int] = field(default_factory=dict)  #: the denominator of each of the task's `terms`
     kept_values: int = 0  #: for estimates: a first-stage rank's activations outside the tower and the decoder
+    largest_frame: int = 0  #: for estimates: its patches
+    digests: tuple[int, ...] = ()  #: of the frames whose features may serve again within the step
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,6 @@ class Task(Protocol):
     config: Config
     terms: tuple[str, ...] = ()  #: the names in `Losses.terms` and `MicroBatch.counts`
     best_by: str | None = None  #: the measure whose highest value marks the best checkpoint; else the lowest loss
-    most_tokens: int | None = None  #: in one micro-batch, if tokens are what bounds it
 
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Any]: ...
 
@@ -51,6 +52,10 @@ class Task(Protocol):
 
     def micro_batch(self, batch: Any | None) -> MicroBatch:
         """For None, one that adds nothing to the loss and only keeps ranks in step. It should be as small as can be."""
+
+    def dearest_micro_batch(self) -> MicroBatch | None:
+        """A made-up one that takes as much memory as the keys allow, if they bound that."""
+        return None
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         """One stage, with its values still to be loaded. `chunk` counts this rank's virtual stages."""

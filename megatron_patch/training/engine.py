@@ -12,11 +12,15 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.models.common.architecture import round_up
+from megatron_patch.models.common.attention import choose_flash
+from megatron_patch.models.common.tower import Tower
 from megatron_patch.models.tuning.layers import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
-from megatron_patch.runtime.groups import Groups
+from megatron_patch.runtime.groups import Groups, from_all_ranks
 from megatron_patch.runtime.process import keep_freed_memory
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
+from megatron_patch.training.memory import GIB, RankMemory
+from megatron_patch.training.profiling import mark
 
 
 class Engine:
@@ -25,32 +29,36 @@ class Engine:
         layout = groups.layout
         if layout.device == "cpu":
             keep_freed_memory()
-        self.stages: list[Any] = [task.build_model(groups, chunk) for chunk in range(layout.virtual_pipeline)]
         self.tuning = plan_tuning(task.source, task.config)
+        self.memory = RankMemory(task.source, self.tuning, layout, groups.megatron.pp.rank(), self._total_memory())
+        #: The attention kernel's name.
+        self.attention = "torch's SDPA"
+        if (layout.device, layout.precision) == ("cuda", "bf16"):
+            self.attention = choose_flash(groups.device)
+        self.stages: list[Any] = [task.build_model(groups, chunk) for chunk in range(layout.virtual_pipeline)]
         for stage in self.stages:
             apply_tuning(stage, task.source, self.tuning, groups)
         #: This rank's part of each term and measure in the last run of micro-batches: [numerator, denominator].
         self.ratios: dict[str, list[Any]] = {}
         self.wrapped = [self._wrap(stage, later=chunk > 0) for chunk, stage in enumerate(self.stages)]
         self.placements = placements(self.stages, groups.megatron.dp_cp)  # after wrapping, which moves the values
-        config = self.stages[0].config  # the one that the schedules read
-        config.finalize_model_grads_func = finalize_model_grads
-        if layout.overlap:
-            pauses = [stage.no_sync for stage in self.wrapped]
-            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+        self._tell_schedules(self.stages[0].config)
 
     def forward_backward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """Leaves the gradient of the mean loss over the global batch. Returns this rank's part of that loss,
         times the global batch's labels."""
+        mark("optimizer")
         for stage in self.wrapped:
             stage.zero_grad_buffer()
-        loss = self._run(micro_batches, self._term_weights(micro_batches), forward_only=False)
+        mark("collectives")
+        labels, weights = self._denominators(micro_batches)
+        loss = self._run(micro_batches, weights, labels)
         sum_tied_rows(self.stages, self.groups)
         return loss
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """This rank's part of the labels' summed loss, without further terms. All ranks call it, in `evaluating`."""
-        return self._run(micro_batches, dict.fromkeys(self.task.terms, 0.0), forward_only=True)
+        return self._run(micro_batches, dict.fromkeys(self.task.terms, 0.0), labels=None)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -74,6 +82,27 @@ class Engine:
         dist.all_reduce(most, dist.ReduceOp.MAX, group=self.groups.megatron.dp)
         return int(most)
 
+    def _total_memory(self) -> float | None:
+        """The same on all ranks: those that share a layer must agree on whether they recompute it."""
+        if gib := self.task.config.runtime.memory_gib:
+            return gib * GIB
+        if self.groups.device.type != "cuda":
+            return None
+        return min(from_all_ranks(self.groups.everyone, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
+
+    def _tell_schedules(self, config: Any) -> None:
+        # Without the count of labels, which is in the loss already: Megatron would take a pass over all gradients.
+        config.finalize_model_grads_func = lambda stages, _, **options: finalize_model_grads(stages, **options)
+        if not self.groups.layout.overlap:
+            return
+        if len(self.wrapped) == 1:
+            config.no_sync_func = self.wrapped[0].no_sync
+            return
+        # The schedule starts each stage's exchanges, at the same time on all the ranks of a pipeline.
+        config.no_sync_func = [stage.no_sync for stage in self.wrapped]
+        config.grad_sync_func = [stage.start_grad_sync for stage in self.wrapped]
+        config.param_sync_func = [stage.start_param_sync for stage in self.wrapped]
+
     def _wrap(self, stage: Any, later: bool) -> Any:
         overlap = self.groups.layout.overlap
         settings = DistributedDataParallelConfig(
@@ -81,6 +110,8 @@ class Engine:
             use_distributed_optimizer=True,
             overlap_grad_reduce=overlap,
             overlap_param_gather=overlap,
+            align_param_gather=overlap and len(self.stages) > 1,
+            pad_buckets_for_high_nccl_busbw=overlap,
         )
         return DistributedDataParallel(stage.config, settings, stage, disable_bucketing=later)
 
@@ -92,21 +123,27 @@ class Engine:
         # and the exchange of shapes deadlocks with the others' backward passes.
         return max(round_up(count, layout.pipeline), layout.pipeline * (1 if forward_only else 2))
 
-    def _term_weights(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
-        """Megatron divides every gradient by the number of labels. These turn that into each term's own count."""
-        if not (terms := self.task.terms):
-            return {}
+    def _denominators(self, micro_batches: list[MicroBatch]) -> tuple[int, dict[str, float]]:
+        """The global batch's labels, which divide the whole loss, and the factor that gives each term its own count."""
+        terms = self.task.terms
         own = [[each.labelled, *(each.counts.get(name, 0) for name in terms)] for each in micro_batches]
-        totals = torch.tensor(own, dtype=torch.int64, device=self.groups.device).view(-1, 1 + len(terms)).sum(dim=0)
-        dist.all_reduce(totals, group=self.groups.megatron.dp)
+        totals = torch.tensor(own, dtype=torch.int64).view(-1, 1 + len(terms)).sum(dim=0)
+        if self.groups.layout.data > 1:
+            dist.all_reduce(totals := totals.to(self.groups.device), group=self.groups.megatron.dp)
         labels, *counts = totals.tolist()
-        return {name: labels / max(count, 1) for name, count in zip(terms, counts, strict=True)}
+        return max(labels, 1), {name: labels / max(count, 1) for name, count in zip(terms, counts, strict=True)}
 
-    def _run(self, micro_batches: list[MicroBatch], weights: dict[str, float], forward_only: bool) -> torch.Tensor:
+    def _run(self, micro_batches: list[MicroBatch], weights: dict[str, float], labels: int | None) -> torch.Tensor:
+        """Without `labels` there is no backward pass."""
+        forward_only = labels is None
         count = self._runnable_count(self.most_micro_batches(len(micro_batches)), forward_only)
         if blanks := count - len(micro_batches):  # at the end, so that they do not change what dropout draws
             micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
         self.ratios = defaultdict(lambda: [0.0, 0.0])
+        if isinstance(tower := getattr(self.stages[0], "tower", None), Tower):
+            tower.repeats.expect(digest for each in micro_batches for digest in each.digests)
+        # The pixels of this step, and as many of the next, wait on the device.
+        waiting = 2 * sum(pixels.nbytes for each in micro_batches for pixels in each.pixels.values())
 
         def summed(micro_batch: MicroBatch, output: torch.Tensor | Losses) -> tuple[torch.Tensor, ...]:
             losses = output.tokens if isinstance(output, Losses) else output
@@ -114,11 +151,15 @@ class Engine:
             if isinstance(output, Losses):
                 total = total + sum(weights[name] * term for name, term in output.terms.items())
                 self._note_ratios(output, micro_batch)
-            # Megatron adds up the counts over the global batch, and divides the gradients by the result.
-            return total, torch.full((), len(losses), dtype=torch.int, device=total.device), total.detach().double()
+            return total / (labels or 1), torch.tensor(0, dtype=torch.int), total.detach().double()
 
         def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[torch.Tensor, Callable]:
+            mark("decoder")
             micro_batch = next(queue)
+            recomputed = self.memory.recomputed(micro_batch, count, waiting)
+            model.module.recomputed = recomputed.decoder
+            if tower is not None:
+                tower.recomputed = recomputed.tower
             output = self.task.forward(model, micro_batch, self.groups)
             # The schedules look into the output as a tensor, so the rest of it goes round them.
             return output.tokens if isinstance(output, Losses) else output, lambda _: summed(micro_batch, output)
@@ -132,6 +173,7 @@ class Engine:
             micro_batch_size=1,
             forward_only=forward_only,
         )
+        mark("collectives")
         nothing = torch.zeros((), dtype=torch.float64, device=self.groups.device)
         return sum(sums, nothing) if self.groups.megatron.tp.rank() == 0 else nothing
 

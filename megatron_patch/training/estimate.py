@@ -1,30 +1,26 @@
 """`train --dry-run`: what a run would do, from the checkpoint's config and a sample of the data."""
 
 import math
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.config.schema import Config
 from megatron_patch.data.shards.write import as_dataset
-from megatron_patch.models.common.architecture import StackShape
-from megatron_patch.models.common.head import KEPT_BYTES
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.tuning.plan import Tuning, describe_tuning, plan_tuning
-from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of
-from megatron_patch.runtime.layout import Layout, stage_ranges
+from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
 from megatron_patch.tasks.base import MicroBatch, Task
+from megatron_patch.training.fitting import describe_recomputation, most_micro_batches
+from megatron_patch.training.memory import GIB, RankMemory, Recomputed
 from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.start import Start
 
 SAMPLED_ROWS = 64
-GIB = 2**30
+USUAL_GPU_GIB = 78.5  #: what an H100 of 80 GB has free
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
 
 
@@ -61,85 +57,32 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
         f"Each rank's estimated memory in GiB, for the largest micro-batch seen ({largest.tokens:,} tokens):",
         f"{'ranks':>12} {'parameters':>14} " + " ".join(f"{name:>11}" for name in (*MEMORY_KINDS, "total")),
     ]
-    stages = range(layout.pipeline)
-    lines += [_rank_line(source, tuning, layout, rank, largest, count) for rank in stages]
-    if (most := task.most_tokens) and most > largest.tokens:
-        rows, scale = config.train.global_batch_size // layout.data, most / largest.tokens
-        worst = max(sum(_rank_bytes(source, tuning, layout, rank, largest, rows, scale)) for rank in stages)
-        lines.append(f"A micro-batch can have {most:,} tokens. The fullest rank then needs {worst / GIB:.2f} GiB.")
+    gib = config.runtime.memory_gib or (USUAL_GPU_GIB if device == "cuda" else None)
+    memories = [RankMemory(source, tuning, layout, rank, gib and gib * GIB) for rank in range(layout.pipeline)]
+    lines += [_rank_line(memory, largest, count) for memory in memories]
+    if dearest := task.dearest_micro_batch():
+        lines += _dearest_lines(config, memories, dearest)
     return "\n".join(lines)
 
 
-def rank_parameters(source: ModelSource, layout: Layout, pipeline_rank: int, tuning: Tuning) -> dict[str, int]:
-    """The entries of each Megatron tensor that one rank of a pipeline stage holds."""
-    ranges = stage_ranges(layout.stage_layers)
-    held = {}
-    for rule in source.mapping.rules:
-        if layer := re.match(r"decoder\.layers\.(\d+)\.", rule.key):
-            stages = {stage for stage, layers in enumerate(ranges) if int(layer[1]) in layers}
-        elif rule.key == EMBEDDING_KEY:
-            stages = {0, len(ranges) - 1} if source.architecture.decoder.tied else {0}
-        else:
-            stages = {0 if rule.key.startswith(("tower.", "embedding.")) else len(ranges) - 1}
-        if pipeline_rank in {stage % layout.pipeline for stage in stages}:
-            held[rule.key] = math.prod(rule.shape) // (layout.tensor if _is_sharded(rule, layout) else 1)
-    return held | {rule.key: math.prod(rule.shape) for rule, host in tuning.added.values() if host.key in held}
-
-
-def _is_sharded(rule: Rule, layout: Layout) -> bool:
-    if rule.key.startswith("tower.") and layout.replicated_tower:
-        return False
-    return bool(re.search(r"linear_(qkv|fc1)\.|linear_(proj|fc2)\.weight|word_embeddings|^output_layer", rule.key))
-
-
-def _rank_bytes(
-    source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch, count: int, scale: float = 1
-) -> list[float]:
-    """Of each of the `MEMORY_KINDS`, with `count` micro-batches of `scale` times `largest`."""
-    held = rank_parameters(source, layout, rank, tuning)
-    trained = sum(entries for key, entries in held.items() if key in tuning.rates)
-    width = 2 if layout.precision == "bf16" else 4
-    states = 3 if layout.precision == "bf16" else 2  # two moments, and in bf16 a master copy
-    values = scale * _kept_values(source, tuning, layout, rank, largest) * min(layout.pipeline - rank, count)
-    logits = 4 * scale * largest.labelled * source.architecture.decoder.vocab / (layout.tensor * layout.context)
-    head = min(logits, KEPT_BYTES) if rank == layout.pipeline - 1 else 0
-    return [
-        width * sum(held.values()),
-        4 * trained,
-        4 * states * trained / (layout.data * layout.context),
-        width * values / layout.context + head,
-    ]
-
-
-def _rank_line(source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch, count: int) -> str:
-    held = rank_parameters(source, layout, rank, tuning)
-    sizes = _rank_bytes(source, tuning, layout, rank, largest, count)
-    size = layout.ranks // layout.pipeline
+def _rank_line(memory: RankMemory, micro_batch: MicroBatch, count: int) -> str:
+    activations = memory.activations(micro_batch, memory.recomputed(micro_batch, count), count)
+    sizes = memory.weights, memory.gradients, memory.optimizer, activations
+    rank, size = memory.rank, memory.layout.ranks // memory.layout.pipeline
     ranks = f"{rank * size}-{(rank + 1) * size - 1}" if size > 1 else str(rank)
     columns = (f"{value / GIB:>11.2f}" for value in (*sizes, sum(sizes)))
-    return f"{ranks:>12} {sum(held.values()):>14,} {' '.join(columns)}"
+    return f"{ranks:>12} {sum(memory.held.values()):>14,} {' '.join(columns)}"
 
 
-def _kept_values(source: ModelSource, tuning: Tuning, layout: Layout, rank: int, largest: MicroBatch) -> float:
-    decoder, tower = source.architecture.decoder, source.architecture.tower
-    layers = [layer for stage in stage_ranges(layout.stage_layers)[rank :: layout.pipeline] for layer in stage]
-    values = largest.tokens * _saved_per_token(decoder, layers, layout, layout.tensor)
-    values += largest.kept_values if rank == 0 else 0
-    if rank == 0 and any(part_of(tuning.host(key), source.mapping) == "tower" for key in tuning.rates):
-        patches = sum(len(tensor) for tensor in largest.pixels.values())
-        shards = 1 if layout.replicated_tower else layout.tensor
-        own_patches = patches * shards / layout.tensor
-        values += own_patches * _saved_per_token(tower, range(tower.layers), layout, shards)
-    return values
-
-
-def _saved_per_token(shape: StackShape, layers: Iterable[int], layout: Layout, shards: int) -> float:
-    """The values that these layers of a stack keep for the backward pass."""
-    stream, selective = shape.hidden / (shards if layout.sequence else 1), layout.recompute == "selective"
-    saved = []
-    for layer in layers:
-        inner = sum(sublayer.saved_values(shape, selective) for sublayer in shape.layer_kinds[layer].sublayers)
-        saved.append(4 * stream + inner / shards)
-    if layout.recompute == "full":  # each layer's input, and the one layer that is being computed again
-        return len(saved) * stream + max(saved, default=0)
-    return sum(saved)
+def _dearest_lines(config: Config, memories: list[RankMemory], dearest: MicroBatch) -> list[str]:
+    count = most_micro_batches(config, memories[0].layout.data)
+    chosen = {memory: memory.recomputed(dearest, count) for memory in memories}
+    needs = {memory: memory.activations(dearest, each, count) for memory, each in chosen.items()}
+    worst = max(memory.state + need for memory, need in needs.items())
+    line = f"A micro-batch can have {dearest.tokens:,} tokens. The fullest rank then needs {worst / GIB:.2f} GiB"
+    if total := memories[0].total:
+        fits = all(need <= memory.room for memory, need in needs.items())
+        verdict = "fits" if fits else "DOES NOT FIT"
+        line += f", which with a margin {verdict} into {total / GIB:.1f} (runtime.memory_gib)"
+    most = Recomputed(max(each.decoder for each in chosen.values()), chosen[memories[0]].tower)
+    return [f"{line}.", f"{describe_recomputation(config, most)}."]

@@ -14,8 +14,10 @@ from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 
 from megatron_patch.checkpoint.distributed import cut
 from megatron_patch.config.schema import OptimizerConfig
+from megatron_patch.models.common.stack import Backend
 from megatron_patch.models.weights import Weights
 from megatron_patch.training.engine import Engine
+from megatron_patch.training.profiling import mark
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -23,7 +25,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimizer:
     def __init__(self, engine: Engine, config: OptimizerConfig) -> None:
         self.engine, self.config = engine, config
-        self.updates = 0
+        self.updates, self._has_moments = 0, False
         self.frozen: list[ShardedTensor] = []
         model_config = engine.stages[0].config
         settings = MegatronOptimizerConfig(
@@ -48,6 +50,13 @@ class Optimizer:
             if isinstance(adam, torch.optim.AdamW):  # Apex's and Transformer Engine's are fused already
                 group["fused"] = True
 
+    @property
+    def kernels(self) -> str:
+        """What computes on this rank, for the console."""
+        linears = "Transformer Engine's" if Backend(self.engine.groups.layout).uses_engine else "torch's"
+        adams = {f"{type(each.optimizer).__module__.partition('.')[0]}'s" for each in self._optimizers}
+        return f"Attention: {self.engine.attention}. Linear layers: {linears}. Adam: {', '.join(adams) or 'none'}"
+
     def _groups(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         """Every parameter group, after the Adam that has it."""
         for each in self._optimizers:
@@ -64,6 +73,7 @@ class Optimizer:
         return {having(rate): {"lr_mult": rate / lr} for rate in set(rates.values()) - {lr}}
 
     def gradient_norm(self) -> float:
+        mark("optimizer")
         self._chain.prepare_grads()
         # Megatron says which gradients count. Its own sum, without Apex, waits for the GPU once per tensor.
         gradients = [gradient for each in self._optimizers for gradient in each.get_grads_for_grad_norm()]
@@ -85,16 +95,25 @@ class Optimizer:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
         norm = self.gradient_norm()
         if math.isfinite(norm):
-            if 0 < self.config.clip_grad < norm and (masters := self._chain.get_parameters()):
-                torch._foreach_mul_([master.grad for master in masters], self.config.clip_grad / (norm + 1e-6))
-            if not self.updates:
-                self._start_moments(0)
+            self._divide_gradients((norm + 1e-6) / self.config.clip_grad if 0 < self.config.clip_grad < norm else None)
+            self.allocate_moments()
             for _, group in self._groups():
                 group["lr"] = lr * group["lr_mult"]
             self._chain.step_with_ready_grads()
             self.updates += 1
         self._chain.zero_grad()
         return norm
+
+    def allocate_moments(self) -> None:
+        if not self._has_moments:
+            self._start_moments(0)
+
+    def _divide_gradients(self, divisor: float | None) -> None:
+        for each in self._optimizers:
+            if isinstance(each.optimizer, torch.optim.AdamW):  # it does so as it steps, which saves a pass
+                each.optimizer.grad_scale = divisor and torch.full((), divisor, device=self.engine.groups.device)  # type: ignore[attr-defined]
+            elif divisor and (masters := each.get_parameters()):
+                torch._foreach_div_([master.grad for master in masters], divisor)
 
     def load_weights(self, weights: Weights, exact_in_bf16: bool = True) -> None:
         """In bf16 the fp32 masters are read too, rather than copied from the rounded weights.
@@ -119,8 +138,7 @@ class Optimizer:
 
     def blocks_to_save(self, with_frozen: bool = True) -> list[ShardedTensor]:
         """Each weight once, at its full precision, and the moments."""
-        if not self.updates:
-            self._start_moments(0)
+        self.allocate_moments()
         return [*self._master_blocks(), *self._moment_blocks(), *(self.frozen if with_frozen else ())]
 
     def gradient_blocks(self) -> Iterator[ShardedTensor]:
@@ -147,6 +165,7 @@ class Optimizer:
                 yield parameter, start, each.optimizer.param_groups[group]["params"][index], each.optimizer
 
     def _start_moments(self, updates: int) -> None:
+        self._has_moments = True
         for adam, group in self._groups():
             for master in group["params"]:
                 adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}

@@ -62,6 +62,7 @@ def _run(request: Request, device: str, callbacks: list[Callback], log: RunLog, 
         if folder:
             folder.begin(start, damaged)
             tuning = describe_tuning(task.source, trainer.engine.tuning)
+            plan += trainer.notes
             logger.info("\n".join([f"{_beginning(start)}: {groups.layout}", tuning, *plan, *_notes(start, task)]))
             reporter = Reporter(start, trainer.total_steps, log, task.best_by, callbacks)
             stack.callback(reporter.end)

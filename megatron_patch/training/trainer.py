@@ -1,9 +1,14 @@
 """One rank's state in a run, and the loop that trains, evaluates and saves it."""
 
+import contextlib
+import gc
+import logging
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -22,14 +27,19 @@ from megatron_patch.training import measuring
 from megatron_patch.training.divergence import DivergenceWatch, first_not_finite
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import Feed, share
+from megatron_patch.training.fitting import explaining_memory, try_dearest_step
 from megatron_patch.training.measuring import ValidationDataError, evaluate, highest
 from megatron_patch.training.optimizer import Optimizer
+from megatron_patch.training.profiling import Profile, describe_profile, mark
 from megatron_patch.training.reporting import Reporter
 from megatron_patch.training.saving import Saver
 from megatron_patch.training.start import Start, sets_budgets
 from megatron_patch.training.state import TrainingState, learning_rate, total_steps
 
+logger = logging.getLogger(__name__)
+
 OUT_OF_TIME = -1
+SEED_STRIDE = 0x9E3779B1  #: between ranks; it keeps their seeds far apart within 32 bits
 
 
 class Trainer:
@@ -42,9 +52,15 @@ class Trainer:
         self._check_skips()
         self.saver = Saver(self.config.run, str(self.state.run_id), source.location.files, task.best_by)
         self._patches = merge_patches(source.patches, task.export_patches())
-        self.engine = Engine(task, groups)
-        self.optimizer = Optimizer(self.engine, self.config.optimizer)
-        self._load_weights()
+        with explaining_memory(self.config, "for the weights, their gradients and the optimizer's state"):
+            self.engine = Engine(task, groups)
+            self.optimizer = Optimizer(self.engine, self.config.optimizer)
+            self._load_weights()
+            self.optimizer.allocate_moments()
+        self.notes = [self.optimizer.kernels] if groups.layout.device == "cuda" else []  #: for the console
+        if self.state.step < self.total_steps:
+            self.notes += try_dearest_step(self.engine, self.optimizer)
+        self._profile: Profile | None = None
         self._watch = DivergenceWatch(self.engine, self.optimizer)
         self._peak_flops = measuring.rank_peak_flops(
             groups.layout.device, groups.layout.precision, self.config.runtime.peak_tflops
@@ -65,6 +81,10 @@ class Trainer:
 
     def wait_for_data(self, stop: StopRequest) -> int:
         """Returns the signal that any rank got meanwhile, or 0. If a loader fails, the steps so far are saved."""
+        first, last = self.config.run.profile or (0, 0)
+        if first <= self.state.step + 1 <= last and not self._profile:
+            self._profile = Profile(self.engine.stages, self.groups.device, self.state.step + 1)
+        mark("data")
         started = time.perf_counter()
         error = self._feed.wait(stop)
         self._waited = time.perf_counter() - started
@@ -77,8 +97,33 @@ class Trainer:
 
     def step(self) -> dict[str, Any]:
         """Trains on the next global batch, and returns its line of metrics."""
+        with _without_garbage_collection(), explaining_memory(self.config, f"in step {self.state.step + 1}"):
+            metrics = self._step()
+        if len(self._recent_seconds) == 1:
+            gc.freeze()  # what is there after the first step stays, so collections need not walk it again
+        if self._profile:
+            self._profile.pause()
+        return metrics
+
+    def end_profile(self, stopping: bool) -> None:
+        """If its last step, or the run's, has been taken. The first rank of each pipeline stage writes a trace."""
+        if not self._profile or not (stopping or self.state.step == (self.config.run.profile or [0])[-1]):
+            return
+        groups, first, last = self.groups, self._profile.first_step, self.state.step
+        rank, folder = groups.everyone.rank(), Path(self.config.run.dir, "profile")
+        leads = rank % (groups.layout.ranks // groups.layout.pipeline) == 0
+        seconds = self._profile.stop(folder / f"steps-{first}-{last}-rank-{rank}.json.gz" if leads else None)
+        self._profile = None
+        by_rank = dict(filter(None, from_all_ranks(groups.everyone, leads and (rank, seconds))))
+        if rank == 0:
+            table = describe_profile(by_rank, last - first + 1)
+            logger.info("The time of steps %d to %d, with traces in %s:\n%s", first, last, folder, table)
+
+    def _step(self) -> dict[str, Any]:
         train, groups, started = self.config.train, self.groups, time.perf_counter() - self._waited
-        model_parallel_cuda_manual_seed(train.seed + self.state.step + 1)  # so a checkpoint needs no random state
+        # By step, so that a checkpoint needs no random state. Only tensor-parallel ranks share their draws.
+        place = groups.everyone.rank() // groups.layout.tensor
+        model_parallel_cuda_manual_seed((train.seed + self.state.step + 1 + place * SEED_STRIDE) % 2**32)
         data = self._feed.next_step(last=self.state.step + 1 == train.steps)
         micro_batches = share(data.batches, groups)
         totals = measuring.add_up(self.engine.forward_backward(micro_batches), data, groups)
@@ -88,6 +133,7 @@ class Trainer:
         self._outcome = (math.isfinite(norm), micro_batches) if totals.labelled else None
         if groups.device.type == "cuda":
             torch.cuda.synchronize()
+        mark("collectives")
         cost = sum(each.flops for each in data.batches)  # unlike `data.cost`, without rows that failed to decode
         own = [time.perf_counter() - started, self._waited, measuring.peak_memory_bytes(groups.layout.device), cost]
         seconds, waited, memory, cost = measuring.highest(own, groups)
@@ -226,12 +272,23 @@ def run_loop(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, sta
         signal, asked_to_stop, running, unsaved = highest(own, trainer.groups)
         trainer.ends_early = bool(asked_to_stop)
         stopping = not trainer.finished and (signal or _passed(run.time_limit_minutes, running))
+        trainer.end_profile(bool(trainer.finished or stopping))
         by_the_clock = _passed(run.save_minutes, unsaved)
         if trainer.finished or stopping or by_the_clock or _is_at(run.save_every, trainer.state):
             trainer.save()
             saved_at = time.monotonic()
         if stopping:
             return int(signal) or OUT_OF_TIME
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A rank that collects within a step holds up all the others. Between steps, they all do so together."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _is_evaluation_due(trainer: Trainer, by_the_clock: bool) -> bool:

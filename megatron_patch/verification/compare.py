@@ -75,7 +75,7 @@ class OurStep:
             for name, region, view in rules[block.key].overlaps(block.global_offset, block.data):
                 self._gradients[name].append((region, view))
         self._trained = sorted({name for names in from_all_ranks(everyone, list(self._gradients)) for name in names})
-        self._norm = optimizer.gradient_norm()
+        self._norm, self.kernels = optimizer.gradient_norm(), optimizer.kernels
 
     def errors(self, reference: Reference) -> Errors:
         groups, expected, gradients = self._groups, reference.gradients, {}

@@ -33,6 +33,7 @@ class Comparison:
     """Of one global batch."""
 
     errors: Errors
+    kernels: str
     rounding: float | None = None  #: if the errors are against transformers in fp64, its own worst error in fp32
 
     def is_only_noise(self, tolerance: float) -> bool:
@@ -72,6 +73,7 @@ class Verdict:
         if self.inputs.differences:
             but = ", and the inputs differ"
         lines += [
+            f"{self.comparisons[-1].kernels}.",
             f"Relative error against transformers at {self.layout}{batch}",
             f"  loss           {errors.loss:.1e}",
             f"  logits         {errors.logits:.1e}",
@@ -118,6 +120,6 @@ def _compare(task: ChatTask, groups: Groups, batches: list[FlatBatch], tolerance
     step = OurStep(task, groups, batches)
     errors = step.errors(expected)
     if layout.precision != "fp32" or not tolerance < errors.worst < ROUNDING_AT_MOST:
-        return Comparison(errors)
+        return Comparison(errors, step.kernels)
     exact = reference(torch.float64, recompute=True)
-    return Comparison(step.errors(exact), step.rounding(expected, exact))
+    return Comparison(step.errors(exact), step.kernels, step.rounding(expected, exact))

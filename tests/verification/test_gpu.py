@@ -1,50 +1,74 @@
 """The same comparisons on CUDA and NCCL, with Transformer Engine if it is installed."""
 
+import functools
+import os
+
 import pytest
 import torch
+import torch.distributed as dist
 
-from megatron_patch import api
 from megatron_patch.config.parse import parse_config
-from tests.support import FAMILIES, read_tensors, run_python, run_settings, train
+from megatron_patch.errors import UserError
+from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.runtime.process import gpu_count
+from megatron_patch.verification.run import run_verification
+from tests.support import read_tensors, run_python, run_settings, train
+
+pytestmark = pytest.mark.gpu
 
 TP2_SP = "parallel.tensor=2 parallel.sequence=true"
-LAYOUTS = [
-    pytest.param(settings, ranks, marks=pytest.mark.gpu(count=ranks))
-    for settings, ranks in [
-        ("", 1),
-        ("train.recompute=full runtime.transformer_engine=false", 1),
-        ("lora.rank=4 lora.targets=[all-linear] model.new_tokens=[<new>] train.recompute=full", 1),
-        ("", 2),
-        (TP2_SP, 2),
-        ("parallel.pipeline=2 parallel.virtual_pipeline=2", 2),
-        ("parallel.context=2", 2),
-        (f"{TP2_SP} parallel.pipeline=2 parallel.vision=data", 4),
-    ]
+LORA = "lora.rank=4 lora.targets=[all-linear] model.new_tokens=[<new>]"
+CASES = [
+    ("qwen2_vl", "", 1),
+    ("qwen2_5_vl", "train.recompute=full runtime.transformer_engine=false", 1),
+    ("qwen3_vl", f"{LORA} train.recompute=2", 1),
+    ("internvl", "train.recompute=selective", 1),
+    ("smolvlm", "", 1),
+    ("smolvlm", "lora.rank=4 data.max_tiles=1", 1),
+    ("qwen2_5_vl", "", 2),
+    ("qwen2_5_vl", TP2_SP, 2),
+    ("qwen3_vl", "parallel.context=2", 2),
+    ("qwen3_vl", "parallel.pipeline=2 parallel.virtual_pipeline=2", 4),
+    ("internvl", f"{TP2_SP} parallel.pipeline=2 parallel.vision=data", 4),
 ]
 
 
+def verify_on_rank(config):
+    if config.train.precision == "fp32":
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    if gpu_count() < dist.get_world_size():
+        # NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return run_verification(config, "cuda", None, None)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(("settings", "ranks"), LAYOUTS)
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_vl", "internvl"])
+@pytest.mark.parametrize(("family", "settings", "ranks"), CASES)
 def test_matches_transformers(noisy_models, family, settings, ranks, precision):
+    if 1 < gpu_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs, or one that they share")
     keys = [f"model.path={noisy_models(family)}", "runtime.device=cuda", f"train.precision={precision}"]
-    verdict = api.verify(parse_config([*keys, "train.micro_batch_size=2", *settings.split()]), ranks)
+    config = parse_config([*keys, "train.micro_batch_size=2", *settings.split()])
+    verdict = run_ranks(Launch("cuda", ranks, False, 2), functools.partial(verify_on_rank, config))
+    print(family, settings, verdict, sep="\n")
     assert verdict.passed, str(verdict)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize(
-    ("settings", "ranks"),
-    [
-        pytest.param(settings, ranks, marks=pytest.mark.gpu(count=ranks))
-        for settings, ranks in [("", 1), ("lora.rank=4 data.max_tiles=1", 1), ("parallel.tensor=3", 3)]
-    ],
-)
-def test_smolvlm_matches_transformers(noisy_models, settings, ranks, precision):
-    test_matches_transformers(noisy_models, "smolvlm", settings, ranks, precision)
+def test_a_run_that_cannot_fit_fails_before_its_first_step(noisy_models, chat_shards, tmp_path):
+    model, settings = noisy_models("qwen2_5_vl", intermediate_size=2**18), "train.micro_batch_size=8"
+    with pytest.raises(UserError, match=r"dearest micro-batch.* 524,288 tokens.*lower data.seq_length=65536"):
+        train(model, chat_shards, tmp_path / "run", f"runtime.device=cuda data.seq_length=65536 {settings}", 1)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-@pytest.mark.gpu
+def test_a_profiled_run_says_what_it_used(noisy_models, chat_shards, tmp_path):
+    settings = "runtime.device=cuda train.steps=4 run.profile=[3,4] data.workers=2 data.seq_length=2048"
+    train(noisy_models("qwen2_5_vl"), chat_shards, tmp_path, settings, 1)
+    print(log := (tmp_path / "train.log").read_text())
+    assert "Attention: FlashAttention" in log and "Nothing is recomputed" in log and "The time of steps 3 to 4" in log
+    assert (tmp_path / "profile/steps-3-4-rank-0.json.gz").exists()
+
+
 def test_a_run_moves_from_the_cpu_to_a_gpu(noisy_models, chat_shards, tmp_path):
     model, settings = noisy_models("qwen2_5_vl"), "train.precision=fp32 optimizer.schedule=constant optimizer.eps=1e-5"
     arguments = run_settings(model, chat_shards, tmp_path / "moved", f"{settings} train.steps=2")

@@ -89,7 +89,7 @@ def _measure(
     if name == OURS:
         config.data.workers = 0
         task = ChatTask(open_start(config), config)
-        step = our_step(task, task.loader(str(config.data.path), 0, 1).next_step().batches, device)
+        step, _ = our_step(task, task.loader(str(config.data.path), 0, 1).next_step().batches, device)
     else:
         peer = PeftTrainer(config, folder, device)
         step = functools.partial(peer.step, next(peer.batches()), config.optimizer.lr)

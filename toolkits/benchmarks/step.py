@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import importlib.util
 import math
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ PEERS = {
     "transformers, packed": ("packed", False),
     "transformers, one at a time, labelled logits": ("single", True),
     "transformers, packed, labelled logits": ("packed", True),
+    "transformers, packed, labelled logits, Liger": ("packed", True, True),
 }
 MATRIX_MULTIPLIES = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
 
@@ -47,7 +50,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--packing", action="store_true", help="compare our own runs with and without packing")
     parser.add_argument("--rows", type=int, help="samples per step: by default 64 on a GPU, 8 on a CPU")
     parser.add_argument("--micro-batch", type=int, default=8, help="samples per forward pass")
-    parser.add_argument("--runs", type=int, default=3, help="timed steps, after one that is compared")
+    parser.add_argument("--peer-micro-batches", type=int, nargs="+", help="the peers get their best of these instead")
+    parser.add_argument("--runs", type=int, default=5, help="timed steps, after one that is compared")
     parser.add_argument("--only", default="", help="run only the peers whose names contain this")
     parser.add_argument("--profile", action="store_true", help="print our step's dearest operations")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="such as train.recompute=full")
@@ -68,9 +72,12 @@ def main(argv: list[str]) -> None:
     print(f"transformers' attention: {step_contenders.peer_attention(device)}", flush=True)
     results = {}
     with TemporaryDirectory() as scratch:
-        run_ranks(Launch("cpu", 1, False), functools.partial(step_workload.write_model, Path(scratch), size, precision))
+        write = functools.partial(step_workload.write_model, Path(scratch), size, precision, device)
+        run_ranks(Launch(device, 1, False), write)
         options.settings += [f"model.path={scratch}", f"train.precision={precision}", "data.max_pixels=1000000"]
-        for name in (OURS, *(peer for peer in PEERS if options.only in peer)):
+        has_liger = device == "cuda" and importlib.util.find_spec("liger_kernel")
+        peers = [peer for peer in PEERS if options.only in peer and (has_liger or "Liger" not in peer)]
+        for name in (OURS, *peers):
             try:
                 results[name] = run_ranks(Launch(device, 1, False), functools.partial(measure, name, options, device))
             except RankError as error:
@@ -97,15 +104,27 @@ def measure(name: str, options: argparse.Namespace, device: str) -> Result:
     way = step_contenders.Way(*PEERS.get(name, ("packed",)))
     batches = step_contenders.batches_of(encoder, samples, way.rows, options.micro_batch)
     if name == OURS:
-        step = step_contenders.our_step(task, batches, device)
+        step, engine = step_contenders.our_step(task, batches, device)
+        first, seconds = step(), time_steps(step, options.runs, device)
     else:
-        step = step_contenders.peer_step(task, batches, device, way)
-    first, seconds = step(), time_steps(step, options.runs, device)
+        model, firsts, timings = step_contenders.load_peer(task, device, way), [], []
+        for size in options.peer_micro_batches or [options.micro_batch]:
+            try:
+                own = step_contenders.batches_of(encoder, samples, way.rows, size)
+                step = step_contenders.peer_step(task, model, own, way)
+                firsts.append(step())
+                timings.append(time_steps(step, options.runs, device))
+            except torch.OutOfMemoryError:
+                if not timings:
+                    raise
+                print(f"{name} runs out of memory at {size} samples a pass.", flush=True)
+                break
+        first, seconds = firsts[0], min(timings, key=lambda each: statistics.median(each or [0]))
     peak, counts = measuring.peak_memory_bytes(device), [task.micro_batch(batch) for batch in batches]
     return Result(
         first,
         seconds,
-        floor_seconds(step, device, options.profile) if name == OURS and options.runs else 0.0,
+        floor_seconds(step, device, engine.stages, options.profile) if name == OURS and options.runs else 0.0,
         peak,
         sum(each.tokens for each in counts),
         sum(each.labelled for each in counts),
@@ -124,13 +143,18 @@ def _now(device: str) -> float:
     return time.perf_counter()
 
 
-def floor_seconds(step: Callable[[], object], device: str, show: bool) -> float:
+def floor_seconds(step: Callable[[], object], device: str, stages: list, show: bool) -> float:
     """The time inside matrix multiplies and attention kernels, in one profiled step."""
-    with torch.profiler.profile() as profile:
-        step()
-    column, events = f"self_{'device' if device == 'cuda' else 'cpu'}_time_total", profile.key_averages()
+    from megatron_patch.training.profiling import Profile, describe_profile
+
+    profile = Profile(stages, torch.device(device))
+    step()
+    parts = profile.stop()
+    column, events = f"self_{'device' if device == 'cuda' else 'cpu'}_time_total", profile.profiler.key_averages()
     if show:
-        print(events.table(sort_by=column, row_limit=25, max_name_column_width=50))
+        print(describe_profile({0: parts}, 1))
+        for event in sorted(events, key=lambda event: -getattr(event, column))[:30]:
+            print(f"{getattr(event, column) / 1e3:10.1f} ms {event.count:7} x {event.key[:100]}", flush=True)
     counted = [e for e in events if e.key in MATRIX_MULTIPLIES or (e.key.startswith("aten::") and "attention" in e.key)]
     return sum(getattr(event, column) for event in counted) / 1e6
 

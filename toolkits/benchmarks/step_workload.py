@@ -57,10 +57,11 @@ MIXED_ROWS = [
 LONG_ROWS = [(224, 224, 16, 2048)]
 
 
-def write_model(folder: Path, size: str, precision: str) -> Path:
+def write_model(folder: Path, size: str, precision: str, device: str = "cpu") -> Path:
     transformers.logging.disable_progress_bar()
     dtype = "bfloat16" if precision == "bf16" else "float32"
-    return write_tiny_model(folder, "qwen2_5_vl", torch_dtype=dtype, **SIZES[size])
+    with torch.device(device):
+        return write_tiny_model(folder, "qwen2_5_vl", torch_dtype=dtype, **SIZES[size])
 
 
 def make_samples(encoder: ChatTaskEncoder, rows: list[tuple[int, int, int, int]], count: int) -> list[EncodedSample]:

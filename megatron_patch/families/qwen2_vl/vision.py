@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_patch.models.common.architecture import TowerShape
-from megatron_patch.models.common.attention import AttentionPlan, Rotary, Segments, to_device
-from megatron_patch.models.common.tower import Frames, Merger, PatchEmbedding, Tower
+from megatron_patch.models.common.attention import Segments, to_device
+from megatron_patch.models.common.blocks import Plan
+from megatron_patch.models.common.frames import Frames
+from megatron_patch.models.common.rotary import Rotary
+from megatron_patch.models.common.tower import Merger, PatchEmbedding, Tower
 from megatron_patch.runtime.groups import Groups
 
 
@@ -47,28 +50,28 @@ class QwenTower(Tower):
         exponents = torch.arange(0, half, 2, dtype=torch.float32) / half
         self._frequencies = (1.0 / shape.rope_theta**exponents).to(groups.device)
 
-    def encode(self, media: list[Frames]) -> Tensor:
+    def features(self, media: list[Frames]) -> Tensor:
         shape, device = self.shape, self.groups.device
         plans = [plan_frame(shape, *grid) for frames in media for grid in frames.grids]
         hidden, attention = self.embed(media), self.attention(plans)
         if not shape.window:
-            return self.projector(self.transform(hidden, attention)[0])
+            return self.transform(hidden, attention)[0].view(-1, shape.merged_hidden)
         starts = torch.tensor([0, *(len(plan.order) for plan in plans)]).cumsum(0)
         order = torch.cat([plan.order + start for plan, start in zip(plans, starts, strict=False)])
         by_window = hidden.view(len(order), -1).index_select(0, to_device(order, device)).view_as(hidden)
-        tokens = self.projector(self.transform(by_window, attention)[0])
+        tokens = self.transform(by_window, attention)[0].view(-1, shape.merged_hidden)
         return tokens.index_select(0, to_device(order.argsort(), device))
 
     def embed(self, media: list[Frames]) -> Tensor:
-        return torch.cat([self.patch_embedding(frames.patches) for frames in media if frames.grids])
+        return torch.cat([self.patch_embedding(frames.patches) for frames in media])
 
-    def attention(self, plans: list[FramePlan]) -> AttentionPlan:
+    def attention(self, plans: list[FramePlan]) -> Plan:
         device, coordinates = self.groups.device, torch.cat([plan.coordinates for plan in plans])
         padding = self.padding(len(coordinates))
         coordinates = to_device(F.pad(coordinates, (0, 0, 0, sum(padding))), device)
         frames = Segments([len(plan.coordinates) for plan in plans] + padding, device)
-        return AttentionPlan(
-            rotary=Rotary((coordinates[..., None] * self._frequencies).flatten(1), torch.float32),
+        return Plan(
+            rotary=Rotary((coordinates[..., None] * self._frequencies).flatten(1)),
             segments=Segments([length for plan in plans for length in plan.window_lengths] + padding, device),
             by_layer=dict.fromkeys(self.shape.full_attention_layers, frames),
             causal=False,

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from megatron_patch.families.qwen2_vl.vision import QwenTower, plan_frame
 from megatron_patch.families.qwen3_vl.family import DeepStackShape
-from megatron_patch.models.common.tower import Frames, Merger
+from megatron_patch.models.common.frames import Frames
+from megatron_patch.models.common.tower import Merger
 from megatron_patch.runtime.groups import Groups
 
 
@@ -48,10 +49,15 @@ class DeepStackTower(QwenTower):
         for n in range(len(shape.taps)):  # Megatron would take the shards in a ModuleList for whole tensors
             self.projector.add_module(f"deepstack_{n}", Merger(shape, groups, self.tp_group, norm_squares=True))
 
-    def encode(self, media: list[Frames]) -> Tensor:
-        grids, taps = [grid for frames in media for grid in frames.grids], self.shape.taps
-        hidden = self.embed(media) + self.positions(grids)
-        last, *tapped = self.transform(hidden, self.attention([plan_frame(self.shape, *grid) for grid in grids]), taps)
-        mergers = [self.projector.get_submodule(f"deepstack_{taps.index(layer)}") for layer in sorted(taps)]
-        deep = [merger(patches) for merger, patches in zip(mergers, tapped, strict=True)]
-        return torch.cat([self.projector(last), *deep], dim=1)
+    def features(self, media: list[Frames]) -> Tensor:
+        """[tokens, the last layer's output and then the tapped layers', lowest first]"""
+        grids = [grid for frames in media for grid in frames.grids]
+        plan = self.attention([plan_frame(self.shape, *grid) for grid in grids])
+        outputs = self.transform(self.embed(media) + self.positions(grids), plan, self.shape.taps)
+        return torch.cat([output.view(-1, self.shape.merged_hidden) for output in outputs], dim=1)
+
+    def project(self, features: Tensor) -> Tensor:
+        taps = self.shape.taps
+        deep = [self.projector.get_submodule(f"deepstack_{taps.index(layer)}") for layer in sorted(taps)]
+        parts = zip([self.projector, *deep], features.split(self.shape.merged_hidden, dim=1), strict=True)
+        return torch.cat([merger(part) for merger, part in parts], dim=1)

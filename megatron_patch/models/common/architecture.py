@@ -120,6 +120,11 @@ class TowerShape(StackShape):
         """The matrix entries that each token meets."""
         return self.projector_hidden * (self.merged_hidden + self.out_hidden)
 
+    @property
+    def usual_grid(self) -> tuple[int, int]:
+        """A frame's height and width in patches, for a trial."""
+        return 8 * self.merge, 8 * self.merge
+
     def frame_tokens(self, height: int, width: int) -> int:
         """The rows of features that a frame of this many patches gives."""
         return height * width // self.merge**2
@@ -184,6 +189,10 @@ class ViTShape(TowerShape):
     def projector_hidden(self) -> int:
         return self.out_hidden
 
+    @property
+    def usual_grid(self) -> tuple[int, int]:
+        return self.side, self.side
+
     def frame_tokens(self, height: int, width: int) -> int:
         return super().frame_tokens(height, width) + self.keeps_class_token
 
@@ -199,12 +208,14 @@ class Architecture:
     def training_flops(
         self, lengths: list[int], labelled: int, frames: list[tuple[int, int]], frozen: bool, adapted: bool = False
     ) -> float:
-        """Useful work only: no padding and no recomputation. A `frozen` tower has no backward pass.
+        """Useful work only: no padding, no recomputation, and the last MLP only at labels.
 
-        A backward pass costs two forward passes, or one when the model is `adapted`: its matrices need no gradient.
+        A `frozen` tower has no backward pass. A backward pass costs two forward passes, or one when the model
+        is `adapted`: its matrices need no gradient.
         """
         passes = 2 if adapted else 3
         decoder = self.decoder.forward_flops(sum(lengths), sum(length**2 for length in lengths) / 2)
+        unread = (sum(lengths) - labelled) * 2 * self.decoder.layer_kinds[-1].mlp.weights(self.decoder)
         head = 2 * labelled * self.decoder.hidden * self.decoder.vocab
         tower = sum(self.tower.frame_flops(*frame) for frame in frames)
-        return passes * (decoder + head) + (1 if frozen else passes) * tower
+        return passes * (decoder - unread + head) + (1 if frozen else passes) * tower

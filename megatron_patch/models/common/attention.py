@@ -1,85 +1,33 @@
-"""Attention over a flat run of tokens that holds several samples, frames or windows."""
+"""Attention over a flat run of tokens that holds several samples, frames or windows.
 
+No path copies a key or a value for each of the query heads that share it.
+"""
+
+import functools
+import importlib.util
 import itertools
+import logging
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.jit import jit_fuser
-from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn import attention
+
+logger = logging.getLogger(__name__)
+
+#: By the major number of a GPU's compute capability: torch's name for a faster kernel, and the package that has it.
+_NEWER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute")}
 
 
 class Segments:
     """Consecutive spans of tokens that attend only within themselves."""
 
-    def __init__(self, lengths: list[int], device: torch.device, order: Tensor | None = None) -> None:
-        """`order` lists the tokens as the spans hold them, where they are not stored that way."""
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
         self.lengths = lengths
         self.longest = max(lengths)
         self.runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
         self.offsets = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
-        self.order = None if order is None else to_device(order, device)
-        self.inverse = None if order is None else to_device(order.argsort(), device)
-
-
-class Rotary:
-    def __init__(self, angles: Tensor, dtype: torch.dtype, magnitude: float = 1.0) -> None:
-        """`angles` is [tokens, half of the channels that turn]. The rotation is computed in `dtype`."""
-        cos, sin = angles.cos() * magnitude, angles.sin() * magnitude
-        self.cos = torch.cat([cos, cos], dim=-1).to(dtype)[:, None]
-        self.signed_sin = torch.cat([-sin, sin], dim=-1).to(dtype)[:, None]
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        if (width := self.cos.shape[-1]) == heads.shape[-1]:
-            return _rotate(heads, self.cos, self.signed_sin)
-        return torch.cat([_rotate(heads[..., :width], self.cos, self.signed_sin), heads[..., width:]], dim=-1)
-
-
-@jit_fuser
-def _rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    swapped_halves = heads.roll(heads.shape[-1] // 2, dims=-1)
-    return torch.addcmul(heads * cos, swapped_halves, signed_sin).to(heads.dtype)
-
-
-@dataclass(kw_only=True)
-class AttentionPlan(PackedSeqParams):
-    """Rides through Megatron's layers as their `packed_seq_params`.
-
-    It leaves `qkv_format` unset and brings its own rotary table: Megatron's packed path guesses the table's layout
-    from the longest sequence, and is silently wrong when it guesses badly.
-    """
-
-    rotary: Rotary | None = None
-    segments: Segments
-    causal: bool
-    by_layer: dict[int, Segments] = field(default_factory=dict)  #: layers, from 0, with segments of their own
-    context_group: Any = None  #: set when the tokens are this rank's share under context parallelism
-    rows: int = 0  #: of a decoder's hidden states on this rank; further rows are features for later layers
-
-
-class CoreAttention(torch.nn.Module):
-    def __init__(self, layer_number: int, **_: Any) -> None:
-        super().__init__()
-        self.layer = layer_number - 1
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **passed: Any) -> Tensor:
-        """[tokens, 1, heads, head_dim] each -> [tokens, 1, heads * head_dim]"""
-        plan: AttentionPlan = passed["packed_seq_params"]
-        segments = plan.by_layer.get(self.layer, plan.segments)
-        query, key, value = query.squeeze(1), key.squeeze(1), value.squeeze(1)
-        if plan.rotary is not None:
-            query, key = plan.rotary(query), plan.rotary(key)
-        if plan.context_group is None:
-            output = attend(query, key, value, segments, plan.causal)
-        else:
-            output = _attend_across_ranks(query, key, value, segments, plan.context_group)
-        return output.reshape(len(output), 1, -1)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -89,22 +37,54 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
     """[tokens, heads, head_dim] each; key and value may have fewer heads."""
-    if segments.order is not None:
-        query, key, value = (tensor.index_select(0, segments.order) for tensor in (query, key, value))
-    flash_can_run = query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0
-    output = (attend_fused if flash_can_run else attend_batched)(query, key, value, segments, causal)
-    return output if segments.inverse is None else output.index_select(0, segments.inverse)
+    if can_flash(query):
+        return flash(query, key, value, segments, segments, causal)[0]
+    return attend_batched(query, key, value, segments, causal)
 
 
-def attend_fused(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
-    """One variable-length call, which torch gives to FlashAttention or cuDNN."""
-    if (repeats := query.shape[1] // key.shape[1]) > 1:  # not every supported torch takes grouped heads here
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    offsets, longest = segments.offsets, segments.longest
-    window = (-1, 0) if causal else (-1, -1)
-    output = varlen_attn(query, key, value.contiguous(), offsets, offsets, longest, longest, window_size=window)
-    assert isinstance(output, Tensor)
-    return output
+def can_flash(query: Tensor) -> bool:
+    return query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0
+
+
+def flash(query: Tensor, key: Tensor, value: Tensor, queries: Segments, keys: Segments, causal: bool) -> list[Tensor]:
+    """The output, and then what `_flash_attention_backward` needs. Causal queries are the last of their keys.
+
+    Not `varlen_attn`, which takes no grouped heads before torch 2.12, and from 2.14 on has cuDNN build and keep a plan
+    for each new set of lengths.
+    """
+    sizes = queries.offsets, keys.offsets, queries.longest, keys.longest
+    return torch.ops.aten._flash_attention_forward.default(query, key, value, *sizes, 0.0, causal, False)[:4]
+
+
+@functools.cache
+def choose_flash(device: torch.device) -> str:
+    """Puts the newest FlashAttention that is installed behind `flash`, if it agrees with torch's. Returns its name."""
+    name, module = _NEWER_FLASH.get(torch.cuda.get_device_capability(device)[0], ("", ""))
+    if name and importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module):
+        expected = _flash_samples(device)
+        try:
+            attention.activate_flash_attention_impl(name)
+            torch.testing.assert_close(_flash_samples(device), expected, atol=0.1, rtol=0.05)
+            return f"FlashAttention-{name[-1]}"
+        except Exception as error:  # of a package that was built for another torch, it may be any
+            logger.warning("%s is installed but is not used, since it fails a test: %s", module, error)
+            attention.restore_flash_attention_impl()
+    return "FlashAttention-2"
+
+
+@torch.enable_grad()
+def _flash_samples(device: torch.device) -> list[Tensor]:
+    """Outputs and gradients, with grouped heads and with fewer queries than keys."""
+    generator, results = torch.Generator(device).manual_seed(0), []
+    queries, keys = Segments([100, 30], device), Segments([200, 30], device)
+    for causal, channels in ((True, 128), (False, 80), (False, 72)):
+        shapes = [(130, 4, channels), (230, 2, channels), (230, 2, channels)]
+        query, key, value = inputs = [
+            torch.randn(shape, generator=generator, device=device).bfloat16().requires_grad_() for shape in shapes
+        ]
+        output = flash(query, key, value, queries, keys, causal)[0]
+        results += [output, *torch.autograd.grad(output, inputs, query)]
+    return results
 
 
 def attend_batched(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
@@ -116,33 +96,26 @@ def attend_batched(query: Tensor, key: Tensor, value: Tensor, segments: Segments
         runs_by_length[length].append(run)
     outputs: dict[int, Tensor] = {}
     for length, runs in runs_by_length.items():
-        q, k, v = (_join([piece[run] for run in runs]).unflatten(0, (-1, length)).transpose(1, 2) for piece in pieces)
-        output = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
-        outputs.update(zip(runs, output.transpose(1, 2).flatten(0, 1).split([sizes[r] for r in runs]), strict=True))
+        q, k, v = (_join([piece[run] for run in runs]).unflatten(0, (-1, length)) for piece in pieces)
+        output = attend_densely(q, k, v, causal=causal).flatten(0, 1)
+        outputs.update(zip(runs, output.split([sizes[r] for r in runs]) if runs[1:] else [output], strict=True))
     return _join([outputs[run] for run in range(len(sizes))])
+
+
+def attend_densely(
+    query: Tensor, key: Tensor, value: Tensor, causal: bool = False, mask: Tensor | None = None
+) -> Tensor:
+    """[batch, tokens, heads, head_dim] each"""
+    batch, groups = len(key), key.shape[2]
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if query.is_cuda and groups < query.shape[1]:
+        # A GPU's fp32 kernel takes no grouped heads, but does take a head that is repeated with a stride of 0.
+        query = query.unflatten(1, (groups, -1)).flatten(0, 1)
+        key, value = (each.flatten(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for each in (key, value))
+    is_grouped = key.shape[1] < query.shape[1]
+    output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, enable_gqa=is_grouped)
+    return output.reshape(batch, -1, *output.shape[2:]).transpose(1, 2)
 
 
 def _join(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-
-
-def context_chunks(rank: int, ranks: int) -> tuple[int, int]:
-    """Of each sample's 2 * ranks chunks, a rank holds an early and a late one, which evens out causal attention."""
-    return rank, 2 * ranks - 1 - rank
-
-
-def _attend_across_ranks(query: Tensor, key: Tensor, value: Tensor, segments: Segments, group: Any) -> Tensor:
-    """This rank's queries against everyone's keys. `segments` has the whole samples, and orders the gathered keys."""
-    assert segments.order is not None
-    gathered = gather_from_sequence_parallel_region(torch.stack([key, value], dim=1), group=group)
-    samples = gathered.index_select(0, segments.order).split(segments.lengths)
-    chunk_sizes = [length // (2 * group.size()) for length in segments.lengths]
-    queries = iter(query.split([size for size in chunk_sizes for _ in range(2)]))
-    outputs = []
-    for sample, size in zip(samples, chunk_sizes, strict=True):
-        for chunk in context_chunks(group.rank(), group.size()):
-            seen = sample[: (chunk + 1) * size].repeat_interleave(query.shape[1] // key.shape[1], dim=2)
-            q, k, v = (tensor.transpose(0, 1)[None] for tensor in (next(queries), *seen.unbind(1)))
-            output = F.scaled_dot_product_attention(q, k, v, attn_mask=causal_lower_right(size, len(seen)))
-            outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)

@@ -1,12 +1,13 @@
 """The one Megatron decoder: embedding, layers and head, for one pipeline stage.
 
-A pipeline stage back-propagates through one tensor only, and the same is true of a recomputed layer. Features that
-reached either in another way would silently get no gradient, so they travel as extra rows below the hidden states.
+A pipeline stage back-propagates through one tensor only. Features that reached it in another way would silently get
+no gradient, so they travel as extra rows below the hidden states.
 From top to bottom that tensor holds: the hidden states; one block of the same size for each of the next layers to add
 to its output (DeepStack); and the rows that are carried to the last stage.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,13 +16,13 @@ from megatron.core.models.common.embeddings.language_model_embedding import Lang
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.transformer_block import TransformerBlock
-from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import DecoderShape
-from megatron_patch.models.common.attention import AttentionPlan, Rotary
+from megatron_patch.models.common.blocks import Layer, Plan
 from megatron_patch.models.common.head import LossHead
+from megatron_patch.models.common.rotary import RotaryTable
 from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.common.stack import DTYPES, stack_config, stack_spec
 from megatron_patch.models.common.tower import Frames, Tower
@@ -33,6 +34,7 @@ class Decoder(LanguageModule):
     """Has GPTModel's module names without building on it: that class is deprecated, and owns its forward pass."""
 
     model_type = ModelType.encoder_or_decoder
+    recomputed = 0  #: its layers that the next micro-batch recomputes
 
     def __init__(self, shape: DecoderShape, groups: Groups, chunk: int) -> None:
         """`chunk` counts this rank's virtual stages."""
@@ -44,10 +46,8 @@ class Decoder(LanguageModule):
         self.vp_stage = chunk if layout.virtual_pipeline > 1 else None
         self.share_embeddings_and_output_weights = shape.tied
         if self.pre_process:
-            # Its gradient goes straight into the rows that were looked up, with or without Apex.
-            fused = stack_config(shape, layout, gradient_accumulation_fusion=True)
             self.embedding = LanguageModelEmbedding(
-                fused,
+                self.config,
                 shape.padded_vocab,
                 shape.learned_positions,
                 "learned_absolute" if shape.learned_positions else "none",
@@ -57,7 +57,7 @@ class Decoder(LanguageModule):
         held = stage_ranges(layout.stage_layers)[stage]
         self.decoder = TransformerBlock(
             self.config,
-            stack_spec(shape, layout, final_norm=True, layer_class=DeepStackLayer, held=held),
+            stack_spec(shape, layout, final_norm=True, layer_class=DecoderLayer, held=held),
             pre_process=self.pre_process,
             post_process=self.post_process,
             pg_collection=megatron,
@@ -68,7 +68,7 @@ class Decoder(LanguageModule):
                 shape.hidden,
                 shape.vocab,
                 shape.padded_vocab,
-                config=stack_config(shape, layout, gradient_accumulation_fusion=False),
+                config=self.config,
                 init_method=self.config.init_method,
                 skip_weight_param_allocation=shape.tied and self.pre_process,
                 tp_group=megatron.tp,
@@ -95,10 +95,13 @@ class Decoder(LanguageModule):
             return embeddings
         return torch.where((tokens == self.shape.pad_token)[:, None], embeddings.detach(), embeddings)
 
-    def transform(self, embeddings: Tensor | None, share: RankShare, additions: Sequence[Tensor] = ()) -> Tensor:
+    def transform(
+        self, embeddings: Tensor | None, share: RankShare, additions: Sequence[Tensor] = (), every_token: bool = False
+    ) -> Tensor:
         """-> [tokens, 1, hidden], split under sequence parallelism. Later stages take their input from the pipeline.
 
         Layer n adds `additions[n]` to its output. They have the shape of `embeddings`, and are given with them.
+        Without `every_token`, the last stage gives only the rows that `token_losses` needs.
         """
         if (limit := self.shape.learned_positions or self.shape.sliding_window) and share.longest > limit:
             raise UserError(
@@ -111,11 +114,14 @@ class Decoder(LanguageModule):
                 embeddings = embeddings + self.embedding.position_embeddings(share.positions[0])
             blocks = [self._split(block[:, None]) for block in (embeddings, *additions)]
             hidden = torch.cat(blocks) if additions else blocks[0]
-        plan = AttentionPlan(
-            rotary=self._rotary(share, self.config.params_dtype) if self._rotary else None,
+        plan = DecoderPlan(
+            rotary=self._rotary(share.positions, share.extents) if self._rotary else None,
             segments=share.segments,
             causal=True,
-            context_group=share.context_group,
+            context=share.context,
+            recomputed=self.recomputed,
+            recomputes_mlps=self.groups.layout.recompute == "selective",
+            read_rows=None if every_token else share.read_rows,
             rows=len(share.tokens) // (self.tp_group.size() if self.config.sequence_parallel else 1),
         )
         return self.decoder(hidden, attention_mask=None, packed_seq_params=plan)
@@ -128,11 +134,11 @@ class Decoder(LanguageModule):
 
     def token_losses(self, hidden: Tensor, share: RankShare) -> Tensor:
         """Each label's cross-entropy times its weight. No other token meets the head."""
-        return self._losses(self.whole(hidden), share)
+        return self._losses(self.whole(hidden).index_select(0, share.labelled_among_read), share)
 
-    def _losses(self, whole: Tensor, share: RankShare) -> Tensor:
+    def _losses(self, labelled: Tensor, share: RankShare) -> Tensor:
         weight = self.shared_embedding_or_output_weight() if self.shape.tied else self.output_layer.weight
-        losses = self.output_layer(whole.index_select(0, share.labelled), weight, share.labels)
+        losses = self.output_layer(labelled, weight, share.labels)
         return losses if share.run.weights is None else losses * share.label_weights
 
     def _split(self, hidden: Tensor) -> Tensor:
@@ -148,6 +154,7 @@ def _pipeline_settings(layout: Layout) -> dict[str, Any]:
     stages = [["decoder"] * layers for layers in layout.stage_layers]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
+    overlaps = layout.overlap and layout.virtual_pipeline > 1  # Megatron's plain schedule cannot
     return {
         "pipeline_model_parallel_size": layout.pipeline,
         "virtual_pipeline_model_parallel_size": layout.virtual_pipeline if layout.virtual_pipeline > 1 else None,
@@ -156,6 +163,9 @@ def _pipeline_settings(layout: Layout) -> dict[str, Any]:
         "variable_seq_lengths": True,
         "moe_token_dispatcher_type": "alltoall",  # there are no experts, but the default refuses variable lengths
         "deallocate_pipeline_outputs": True,
+        "batch_p2p_sync": False,  # or each exchange would wait for the whole GPU
+        "overlap_p2p_comm": overlaps,
+        "batch_p2p_comm": not overlaps,
     }
 
 
@@ -184,7 +194,7 @@ class VisionLanguageModel(Decoder):
         carried_rows = share.feature_count if finish and carry_features else 0
         if self.pre_process:
             embeddings, additions, features = self._embed_with_media(share, media)
-            hidden, features = self.transform(embeddings, share, additions), features[:carried_rows]
+            hidden, features = self.transform(embeddings, share, additions, bool(finish)), features[:carried_rows]
         else:
             received = self.decoder.input_tensor
             features = received.new_zeros(0, self.shape.hidden)
@@ -192,12 +202,13 @@ class VisionLanguageModel(Decoder):
                 received, carried = received.split([len(received) - carried_rows, carried_rows])
                 features = carried[:, 0]
                 self.set_input_tensor([received])
-            hidden = self.transform(None, share)
+            hidden = self.transform(None, share, every_token=bool(finish))
         if not self.post_process:
             return torch.cat([hidden, features[:, None]]) if carried_rows else hidden
+        if not finish:
+            return self.token_losses(hidden, share)
         whole = self.whole(hidden)
-        losses = self._losses(whole, share)
-        return finish(losses, whole, features) if finish else losses
+        return finish(self._losses(whole.index_select(0, share.labelled), share), whole, features)
 
     def _embed_with_media(self, share: RankShare, media: list[Frames]) -> tuple[Tensor, list[Tensor], Tensor]:
         """The first layer's input, what the first layers add to their outputs, and the tower's features."""
@@ -215,46 +226,26 @@ class VisionLanguageModel(Decoder):
         return trains and self.groups.layout.overlap
 
 
-class DeepStackLayer(TransformerLayer):
+@dataclass(kw_only=True)
+class DecoderPlan(Plan):
+    rows: int  #: of the hidden states on this rank; further rows are features for later layers
+    read_rows: Tensor | None  #: of those, the ones whose output from the last layer is read; None for all
+
+
+class DecoderLayer(Layer):
     """Adds the first block below its hidden states, if there is one, to its output, and passes the others on."""
 
-    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Any]:
-        rows = options["packed_seq_params"].rows
-        if len(hidden_states) == rows:
-            return super().forward(hidden_states, *arguments, **options)
-        hidden, addition, *later = hidden_states.split(rows)
-        hidden, context = super().forward(hidden, *arguments, **options)
-        return torch.cat([hidden + addition, *later]), context
+    def forward(self, hidden: Tensor, packed_seq_params: DecoderPlan, **_: Any) -> tuple[Tensor, None]:
+        plan = packed_seq_params
+        if len(hidden) == plan.rows:
+            return super().forward(hidden, plan)
+        hidden, addition, *later = hidden.split(plan.rows)
+        return torch.cat([super().forward(hidden, plan)[0] + self._read(addition, plan), *later]), None
 
+    def feed_forward(self, hidden: Tensor, plan: DecoderPlan) -> Tensor:
+        return super().feed_forward(self._read(hidden, plan), plan)
 
-class RotaryTable:
-    def __init__(self, shape: DecoderShape, device: torch.device) -> None:
-        self.theta, self.scaling, self.width = shape.rope_theta, shape.rope_scaling, 2 * len(shape.rope_axes)
-        self.axes = torch.tensor(shape.rope_axes, device=device)
-        exponents = torch.arange(0, self.width, 2, dtype=torch.float32) / self.width
-        self.exponents = exponents.to(device)
-        self.short, self.long = (each.to(device) for each in self._fixed_frequencies(self.theta**exponents))
-
-    def __call__(self, share: RankShare, dtype: torch.dtype) -> Rotary:
-        angles = share.positions[self.axes].T.float() * self._frequencies(share.extents[:, None])
-        return Rotary(angles, dtype, self.scaling.magnitude)
-
-    def _fixed_frequencies(self, periods: Tensor) -> tuple[Tensor, Tensor]:
-        """For samples within the original length, and for longer ones."""
-        scaling = self.scaling
-        if scaling.kind == "longrope":
-            short, long = (1.0 / (torch.tensor(factors) * periods) for factors in (scaling.short, scaling.long))
-            return short, long
-        frequencies = torch.tensor(scaling.frequencies, dtype=torch.float32) if scaling.frequencies else 1.0 / periods
-        return frequencies, frequencies
-
-    def _frequencies(self, extents: Tensor) -> Tensor:
-        """Each token follows its own sample, so what else is in the micro-batch changes nothing."""
-        scaling = self.scaling
-        if scaling.kind == "longrope":
-            return torch.where(extents > scaling.original_length, self.long, self.short)
-        if scaling.kind == "dynamic":
-            stretch = scaling.factor * extents.clamp(min=scaling.original_length) / scaling.original_length
-            theta = self.theta * (stretch - (scaling.factor - 1)) ** (self.width / (self.width - 2))
-            return 1.0 / theta**self.exponents
-        return self.short
+    def _read(self, rows: Tensor, plan: DecoderPlan) -> Tensor:
+        if plan.read_rows is None or self.layer_number < self.config.num_layers:
+            return rows
+        return rows.index_select(0, plan.read_rows)

@@ -8,6 +8,9 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import ColumnParallelLinear, copy_to_tensor_model_parallel_region
 from torch import Tensor
 
+from megatron_patch.models.common.kernels import add_product
+from megatron_patch.models.common.linear import added_to_buffer
+
 #: Logits computed at a time on a GPU: enough to fill it.
 GPU_CHUNK_LOGITS = 1 << 26
 #: All that a CPU gets. For a few labels its matrix multiply adds a chunk's terms one by one, and loses the tiny ones.
@@ -92,27 +95,17 @@ class _CrossEntropy(torch.autograd.Function):
             if head.smoothing:
                 softmax -= head.smoothing / head.vocab
             gradient = softmax.scatter_add_(1, columns, here.float()[:, None] * (head.smoothing - 1)).to(hidden.dtype)
-            _add_product(hidden_gradient, gradient, weight[chunk])
+            add_product(hidden_gradient, gradient, weight[chunk])
             if weight.requires_grad:
-                _add_product(weight.main_grad[chunk], gradient.T, scaled)
+                add_product(weight.main_grad[chunk], gradient.T, scaled)
             elif learnt_gradient is not None and (rows := [r for r in head.learnt[1] if chunk.start <= r < chunk.stop]):
                 numbers, in_chunk = [head.learnt[1][row] for row in rows], [row - chunk.start for row in rows]
                 learnt_gradient[numbers] = gradient[:, in_chunk].T @ scaled
-        # Megatron's protocol for a gradient that went straight into its buffer. The zero, which has no storage, lets
-        # its hooks fire.
-        weight.grad_added_to_main_grad = True
-        zero = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
-        return (hidden_gradient * upstream[:, None]).to(hidden.dtype), zero, learnt_gradient, None, None
+        hidden_gradient = (hidden_gradient * upstream[:, None]).to(hidden.dtype)
+        return hidden_gradient, added_to_buffer(weight), learnt_gradient, None, None
 
 
 def _columns(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
     """Each label's column in the chunk, or any valid one, and whether it really is there."""
     columns = labels.clamp(chunk.start, chunk.stop - 1)
     return (columns - chunk.start)[:, None], columns == labels
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)

@@ -32,8 +32,9 @@ class Sublayer(Protocol):
     def pair_flops(self, shape: StackShape) -> int:
         """The forward work for each pair of tokens of which one attends to the other."""
 
-    def saved_values(self, shape: StackShape, selective_recompute: bool) -> int:
-        """The activations that each token keeps for the backward pass, over all tensor-parallel ranks."""
+    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
+        """The activations that each token keeps for the backward pass, over all tensor-parallel ranks, without its
+        input. Adapters keep a linear layer's input `adapter_copies` times."""
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool: ...
 
@@ -62,8 +63,10 @@ class Attention(Sublayer):
     def pair_flops(self, shape: StackShape) -> int:
         return 4 * shape.heads * shape.head_dim
 
-    def saved_values(self, shape: StackShape, selective_recompute: bool) -> int:
-        return 3 * (shape.heads + shape.kv_heads) * shape.head_dim
+    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
+        fused, output = shape.heads + 2 * shape.kv_heads, shape.heads * max(1, adapter_copies)
+        before_norms = fused + shape.heads if shape.qk_norm else 0
+        return (fused + before_norms + output) * shape.head_dim
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         # With more ranks than key-value heads, Megatron lets several ranks share one.
@@ -98,10 +101,10 @@ class DenseMLP(Sublayer):
     def pair_flops(self, shape: StackShape) -> int:
         return 0
 
-    def saved_values(self, shape: StackShape, selective_recompute: bool) -> int:
-        if selective_recompute and not shape.bias:  # see `recompute_modules` in `stack_config`
-            return 0
-        return (5 if shape.gated else 2) * shape.ffn
+    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
+        if shape.gated and shape.activation == "silu":  # its output is not kept, unless an adapter needs it
+            return (2 + adapter_copies) * shape.padded_ffn
+        return ((3 if shape.gated else 1) + max(1, adapter_copies)) * shape.padded_ffn
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         return shape.ffn % ranks == 0

@@ -31,6 +31,7 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
         device=device,
         precision=config.train.precision or ("bf16" if device == "cuda" else "fp32"),
         recompute=config.train.recompute,
+        recompute_tower=config.train.tower_recomputation,
         tensor=parallel.tensor,
         sequence=parallel.sequence and parallel.tensor > 1,
         pipeline=parallel.pipeline,

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatron_patch.models.common.attention import Segments, context_chunks, to_device
+from megatron_patch.models.common.attention import Segments, to_device
+from megatron_patch.models.common.context import ContextSplit
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.runtime.groups import Groups
 
@@ -22,8 +22,10 @@ class RankShare:
     extents: Tensor  #: for each token, its sample's highest position plus one
     longest: int  #: of the run's samples, without padding
     segments: Segments
-    context_group: Any
+    context: ContextSplit | None
     labelled: Tensor  #: indices into `tokens`
+    read_rows: Tensor  #: those that this rank holds under sequence parallelism, padded to the same number on each
+    labelled_among_read: Tensor  #: indices into all those ranks' `read_rows`, end to end
     labels: Tensor
     label_places: Tensor  #: the same labels as indices into `run.tokens`, on the CPU
     visual: Tensor  #: indices into `tokens`
@@ -57,17 +59,14 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
     source = torch.full((sum(padded),), -1)
     for slots, indices in zip(source.split(padded), torch.arange(len(run.tokens)).split(run.lengths), strict=True):
         slots[: len(indices)] = indices
-    order = None
-    if layout.context > 1:
-        samples = [slots.view(chunks, -1) for slots in torch.arange(len(source)).split(padded)]
-        held = [
-            torch.cat([sample[list(context_chunks(rank, layout.context))].flatten() for sample in samples])
-            for rank in range(layout.context)
-        ]
-        source, order = source[held[context.rank()]], torch.cat(held).argsort()
+    split = ContextSplit(padded, context, device) if layout.context > 1 else None
+    if split:
+        source = source[split.held[context.rank()]]
     real = source >= 0
     labelled = (real & (run.targets[source] != IGNORED)).nonzero()[:, 0]
     visual = (real & (run.feature_rows[source] >= 0)).nonzero()[:, 0]
+    sharers = layout.tensor if layout.sequence else 1
+    read_rows, labelled_among_read = _deal_out(labelled, len(source) // sharers, sharers)
     extents = torch.cat([(each.max() + 1).expand(each.shape[1]) for each in run.positions.split(run.lengths, dim=1)])
     return RankShare(
         run=run,
@@ -75,12 +74,22 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
         positions=to_device(run.positions[:, source], device),
         extents=to_device(extents[source], device),
         longest=max(run.lengths),
-        segments=Segments(padded, device, order),
-        context_group=context if layout.context > 1 else None,
+        segments=Segments(padded, device),
+        context=split,
         labelled=to_device(labelled, device),
+        read_rows=to_device(read_rows[groups.megatron.tp.rank() % sharers], device),
+        labelled_among_read=to_device(labelled_among_read, device),
         labels=to_device(run.targets[source[labelled]], device),
         label_places=source[labelled],
         visual=to_device(visual, device),
         feature_rows=to_device(run.feature_rows[source[visual]], device),
         feature_count=int(run.feature_rows.max()) + 1,
     )
+
+
+def _deal_out(rows: Tensor, rows_each: int, ranks: int) -> tuple[Tensor, Tensor]:
+    """[ranks, the most that any has]: each rank's own of these rising rows, padded with 0; and their places."""
+    counts = torch.bincount(rows // rows_each, minlength=ranks)
+    real = torch.arange(max(1, int(counts.max()))) < counts[:, None]
+    dealt = torch.zeros(real.shape, dtype=torch.long).masked_scatter(real, rows % rows_each)
+    return dealt, real.flatten().nonzero()[:, 0]

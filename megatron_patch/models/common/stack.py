@@ -7,17 +7,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.extensions import transformer_engine
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, layers
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from megatron_patch.models.common.architecture import StackShape
-from megatron_patch.models.common.attention import CoreAttention
+from megatron_patch.models.common.blocks import FeedForward, Layer, SegmentAttention
+from megatron_patch.models.common.linear import ColumnLinear, RowLinear
 from megatron_patch.runtime.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -42,7 +42,6 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> TransformerConfig:
     """Sharded over the tensor-parallel ranks and on one stage, unless `overrides` say otherwise."""
-    full_recompute = layout.recompute == "full"
     settings = {
         "num_layers": shape.layers,
         "hidden_size": shape.hidden,
@@ -65,16 +64,8 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         "perform_initialization": False,  # every value is then loaded
         "tensor_model_parallel_size": layout.tensor,
         "sequence_parallel": layout.sequence,
-        "recompute_granularity": None if layout.recompute == "none" else layout.recompute,
-        "recompute_method": "uniform" if full_recompute else None,
-        "recompute_num_layers": 1 if full_recompute else None,
-        # An MLP returns its bias, and Megatron's checkpoint then recurses for ever through that parameter.
-        "recompute_modules": ["core_attn"] if shape.bias else ["core_attn", "mlp"],
         "calculate_per_token_loss": True,
-        "gradient_accumulation_fusion": Backend(layout).fuses_gradients,
-        # These go through torch.compile, which only pays on a GPU. Megatron's fused GELU is an approximation.
-        "bias_activation_fusion": layout.device == "cuda" and shape.gated and shape.activation == "silu",
-        "bias_dropout_fusion": layout.device == "cuda" and shape.bias,
+        "gradient_accumulation_fusion": True,
     }
     return TransformerConfig(**(settings | overrides))
 
@@ -83,28 +74,30 @@ class Backend:
     """The one place that chooses between Megatron's torch classes and Transformer Engine's."""
 
     def __init__(self, layout: Layout) -> None:
-        self.column_linear, self.row_linear, self.norm = ColumnParallelLinear, RowParallelLinear, build_norm
-        #: Whether weight gradients go straight into Megatron's buffers. Apex and the CPU shim can do that.
-        self.fuses_gradients = layers._grad_accum_fusion_available
-        if layout.transformer_engine and transformer_engine.HAVE_TE:
+        self.column_linear, self.row_linear, self.norm = ColumnLinear, RowLinear, build_norm
+        self.uses_engine = layout.transformer_engine and transformer_engine.HAVE_TE
+        if self.uses_engine:
             # Not those with a fused norm: tensor names would change, and LoRA would see the input before the norm.
             self.column_linear = transformer_engine.TEColumnParallelLinear
             self.row_linear = transformer_engine.TERowParallelLinear
-            self.fuses_gradients = True
 
     def attention(self, shape: StackShape) -> ModuleSpec:
         qk_norm = {"head": self.norm, "channels": ChannelNorm, None: None}[shape.qk_norm]
         submodules = SelfAttentionSubmodules(
-            linear_qkv=_with_bias(self.column_linear, shape.qkv_bias),
-            core_attention=CoreAttention,
-            linear_proj=_with_bias(self.row_linear, shape.attention_output_bias),
+            linear_qkv=_adding_bias(self.column_linear, bias=shape.qkv_bias),
+            core_attention=IdentityOp,
+            linear_proj=_adding_bias(self.row_linear, bias=shape.attention_output_bias),
             q_layernorm=qk_norm,
             k_layernorm=qk_norm,
         )
-        return ModuleSpec(SelfAttention, submodules=submodules)
+        return ModuleSpec(SegmentAttention, submodules=submodules)
 
-    def mlp(self) -> Callable[..., MLP]:
-        return functools.partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(self.column_linear, self.row_linear))
+    def mlp(self) -> Callable[..., FeedForward]:
+        return functools.partial(FeedForward.as_mlp_submodule, submodules=self.mlp_linears())
+
+    def mlp_linears(self) -> MLPSubmodules:
+        """The second is always ours, since it takes the activation in."""
+        return MLPSubmodules(_adding_bias(self.column_linear), _adding_bias(RowLinear))
 
 
 def stack_spec(
@@ -112,7 +105,7 @@ def stack_spec(
     layout: Layout,
     *,
     final_norm: bool,
-    layer_class: type[TransformerLayer] = TransformerLayer,
+    layer_class: type[Layer] = Layer,
     held: range | None = None,
 ) -> TransformerBlockSubmodules:
     """Of the whole stack, or of the layers that are `held` by one pipeline stage."""
@@ -122,18 +115,16 @@ def stack_spec(
         submodules = TransformerLayerSubmodules(
             input_layernorm=backend.norm,
             self_attention=kind.attention.spec(shape, backend),
-            self_attn_bda=get_bias_dropout_add,
             pre_mlp_layernorm=backend.norm,
             mlp=kind.mlp.spec(shape, backend),
-            mlp_bda=get_bias_dropout_add,
         )
         specs.append(ModuleSpec(layer_class, submodules=submodules))
     return TransformerBlockSubmodules(layer_specs=specs, layer_norm=backend.norm if final_norm else None)
 
 
-def _with_bias(linear: Any, bias: bool) -> Callable[..., Any]:
-    """Megatron gives attention the MLP's biases, whether it has them or not."""
-    return lambda *sizes, **options: linear(*sizes, **options | {"bias": bias})
+def _adding_bias(linear: Any, **overrides: Any) -> Callable[..., Any]:
+    """Megatron would leave a bias for the caller to add, and give attention one just when the MLP has one."""
+    return lambda *sizes, **options: linear(*sizes, **options | {"skip_bias_add": False} | overrides)
 
 
 def build_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:

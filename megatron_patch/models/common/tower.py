@@ -11,38 +11,29 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region as sum_gradient_over
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region as sum_over
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlock
-from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_patch.checkpoint.mapping import as_rows
 from megatron_patch.models.common.architecture import TowerShape, ViTShape
-from megatron_patch.models.common.attention import AttentionPlan, Segments, to_device
+from megatron_patch.models.common.attention import Segments, to_device
+from megatron_patch.models.common.blocks import Layer, Plan
+from megatron_patch.models.common.frames import Frames, RepeatedFrames
 from megatron_patch.models.common.stack import Backend, stack_config, stack_spec
 from megatron_patch.runtime.groups import Groups
-
-
-@dataclass(frozen=True)
-class Frames:
-    """Images, or the time steps of videos. No frame attends to another, so any subset can be encoded alone."""
-
-    patches: Tensor  #: uint8 [patches, values]
-    grids: list[tuple[int, int]]  #: each frame's height and width in patches
-
-    def select(self, wanted: list[bool]) -> "Frames":
-        pieces = self.patches.split([height * width for height, width in self.grids]) if self.grids else ()
-        chosen = [index for index, keep in enumerate(wanted) if keep]
-        return Frames(torch.cat([self.patches[:0], *(pieces[i] for i in chosen)]), [self.grids[i] for i in chosen])
 
 
 class Tower(MegatronModule, ABC):
     """Either sharded over the tensor-parallel ranks, or whole on each of them with the frames shared out.
 
     Frames are always shared out over context-parallel ranks. Subclasses build on `self.pg_collection` and implement
-    `encode`; modules under `projector` are the part that `model.freeze` calls by that name.
+    `features` and `project`; modules under `projector` are the part that `model.freeze` calls by that name.
     """
+
+    recomputed = 0  #: its layers that the next micro-batch recomputes
+    is_random = False  #: whether training gives a frame other features each time
 
     def __init__(self, shape: TowerShape, groups: Groups) -> None:
         replicated = groups.layout.replicated_tower
@@ -50,18 +41,28 @@ class Tower(MegatronModule, ABC):
         super().__init__(stack_config(shape, groups.layout, **unsharded))
         self.shape, self.groups = shape, groups
         self.smallest_grid = (shape.merge, shape.merge)  #: of a frame that `encode` takes
+        self.repeats = RepeatedFrames(shape)
         self.pg_collection = copy.copy(groups.megatron)
         self.pg_collection.cp = groups.alone
         self.pg_collection.tp = self.tp_group = groups.alone if replicated else groups.megatron.tp
 
     @abstractmethod
-    def encode(self, media: list[Frames]) -> Tensor:
-        """[tokens, out_hidden] for all the frames, in order.
+    def features(self, media: list[Frames]) -> Tensor:
+        """[tokens, any width] for all the frames, in order: all of the work before the projector."""
+
+    def project(self, features: Tensor) -> Tensor:
+        """-> [tokens, out_hidden]
 
         It may be several times as wide. The decoder's first layers then each add a further part to their output.
         """
+        return self.projector(features)
 
-    def build_blocks(self, final_norm: bool = False, layer_class: type = TransformerLayer) -> TransformerBlock:
+    def encode(self, media: list[Frames]) -> Tensor:
+        if self.is_random or not all(frames.digests for frames in media):
+            return self.project(self.features(media))
+        return self.project(self.repeats.features(media, self.features))
+
+    def build_blocks(self, final_norm: bool = False, layer_class: type[Layer] = Layer) -> TransformerBlock:
         """What `transform` expects as `self.blocks`."""
         spec = stack_spec(self.shape, self.groups.layout, final_norm=final_norm, layer_class=layer_class)
         return TransformerBlock(self.config, spec, pg_collection=self.pg_collection)
@@ -71,7 +72,7 @@ class Tower(MegatronModule, ABC):
         padding = -rows % self.tp_group.size() if self.config.sequence_parallel else 0
         return [padding] if padding else []
 
-    def transform(self, hidden: Tensor, plan: AttentionPlan, taps: Collection[int] = ()) -> list[Tensor]:
+    def transform(self, hidden: Tensor, plan: Plan, taps: Collection[int] = ()) -> list[Tensor]:
         """[rows, hidden] through `self.blocks`: their output, then those of the layers in `taps`, lowest first.
 
         `plan` must cover the `padding` too.
@@ -80,6 +81,7 @@ class Tower(MegatronModule, ABC):
         if split:
             padded = F.pad(hidden, (0, 0, 0, 0, 0, sum(self.padding(rows))))
             hidden = tensor_parallel.scatter_to_sequence_parallel_region(padded, self.tp_group)
+        plan.recomputed = self.recomputed
         result = self.blocks(hidden, attention_mask=None, packed_seq_params=plan, extract_layer_indices=set(taps))
         outputs = [result[0], *result[1]] if taps else [result]
         if split:
@@ -124,7 +126,7 @@ class Tower(MegatronModule, ABC):
 
     def _encode_any(self, media: list[Frames]) -> Tensor:
         if any(frames.grids for frames in media):
-            return self.encode(media)
+            return self.encode([frames for frames in media if frames.grids])
         # No rows, but a graph through every weight: this rank must join the others' collectives in the backward pass.
         (height, width), values = self.smallest_grid, self.shape.channels * self.shape.patch**2
         blank = torch.zeros(height * width, values, dtype=torch.uint8, device=self.groups.device)
@@ -192,25 +194,25 @@ class Merger(MegatronModule):
         self.norm_width = self.width if norm_squares else shape.hidden
         backend = Backend(groups.layout)
         self.norm = backend.norm(self.config, self.norm_width, shape.norm_eps)
-        linears = MLPSubmodules(backend.column_linear, backend.row_linear)
+        linears = backend.mlp_linears()
         self.mlp = MLP(self.config, linears, input_size=self.width, ffn_hidden_size=inner, tp_group=tp_group)
 
     def forward(self, patches: Tensor) -> Tensor:
         """[patches, hidden], square by square -> [tokens, out_hidden]"""
-        output, bias = self.mlp(self.norm(patches.reshape(-1, self.norm_width)).view(-1, 1, self.width))
-        return output[:, 0] + bias
+        output, _ = self.mlp(self.norm(patches.reshape(-1, self.norm_width)).view(-1, 1, self.width))
+        return output.squeeze(1)
 
 
 @dataclass(kw_only=True)
-class ViTPlan(AttentionPlan):
+class ViTPlan(Plan):
     used_layers: int
 
 
-class ViTLayer(TransformerLayer):
-    def forward(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Any]:
-        if self.layer_number > options["packed_seq_params"].used_layers:
-            return hidden_states, None
-        return super().forward(hidden_states, *arguments, **options)
+class ViTLayer(Layer):
+    def forward(self, hidden: Tensor, packed_seq_params: ViTPlan, **_: Any) -> tuple[Tensor, None]:
+        if self.layer_number > packed_seq_params.used_layers:
+            return hidden, None
+        return super().forward(hidden, packed_seq_params)
 
 
 class ViT(Tower):
@@ -233,21 +235,18 @@ class ViT(Tower):
         self.patch_embedding = PatchEmbedding(shape, mean, std, dtype, shape.patch_bias)
         self.blocks = self.build_blocks(shape.final_norm, self.layer_class)
 
-    def encode(self, media: list[Frames]) -> Tensor:
-        return self.projector(self.features(media).reshape(-1, self.shape.merged_hidden))
-
     def features(self, media: list[Frames]) -> Tensor:
-        """[tiles, the patches after any class token that is kept, hidden], after the selected layer"""
+        """[tokens, merged_hidden], after the selected layer"""
         hidden = self.embed(media)
         (output,) = self.transform(hidden.flatten(0, 1), self.plan(*hidden.shape[:2]))
         first = int(self.shape.class_token and not self.shape.keeps_class_token)
-        return output.view_as(hidden)[:, first:]
+        return output.view_as(hidden)[:, first:].reshape(-1, self.shape.merged_hidden)
 
     def embed(self, media: list[Frames]) -> Tensor:
         """[tiles, any class token and then the patches, hidden]"""
         shape = self.shape
         width, merge, squares = shape.hidden, shape.merge, shape.side // shape.merge
-        patches = torch.cat([self.patch_embedding(frames.patches) for frames in media if frames.grids])
+        patches = torch.cat([self.patch_embedding(frames.patches) for frames in media])
         first, by_row = self.positions.view(-1, width).split([int(shape.class_token), shape.side**2])
         by_square = by_row.view(squares, merge, squares, merge, width).transpose(1, 2).flatten(0, 3)
         tiles = patches.view(-1, shape.side**2, width) + by_square

@@ -9,11 +9,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel as tp
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor
 
 from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.checkpoint.mapping import Rule
+from megatron_patch.models.common.blocks import Layer
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, factor_key
 from megatron_patch.models.tuning.plan import Tuning
@@ -157,11 +157,9 @@ def apply_tuning(stage: Any, source: ModelSource, tuning: Tuning, groups: Groups
         stage.tower.additions = Additions(in_tower)
     if additions:
         stage.additions = Additions(additions)
-    if groups.layout.recompute != "none":
-        learning = {tuning.host(key) for key in trained}
-        for block in (module for module in stage.modules() if isinstance(module, TransformerBlock)):
-            if any(placed[parameter][0].key in learning for parameter in block.parameters()):
-                block.register_forward_pre_hook(_require_input_gradient, with_kwargs=True)
+    learning = {tuning.host(key) for key in trained}
+    for layer in (module for module in stage.modules() if isinstance(module, Layer)):
+        layer.learns = any(placed[parameter][0].key in learning for parameter in layer.parameters())
 
 
 def sum_tied_rows(stages: list[Any], groups: Groups) -> None:
@@ -185,16 +183,3 @@ def _new_rows(stage: Any, table: Any, rows: NewRows) -> NewRows:
         if in_head:
             parameter.shared = True
     return rows
-
-
-def _require_input_gradient(_: Any, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """Recomputation runs backward only through inputs that want a gradient. Frozen ones would silently cut it off."""
-
-    def wanting(hidden: torch.Tensor | None) -> torch.Tensor | None:
-        if hidden is None or hidden.requires_grad or not torch.is_grad_enabled():
-            return hidden
-        return hidden.detach().requires_grad_()
-
-    if arguments:
-        return (wanting(arguments[0]), *arguments[1:]), options
-    return arguments, options | {"hidden_states": wanting(options["hidden_states"])}

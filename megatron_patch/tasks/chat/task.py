@@ -1,7 +1,7 @@
 """The chat task, as the training loop sees it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -10,12 +10,12 @@ from megatron_patch.config.schema import Config
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.errors import UserError
+from megatron_patch.models.common.frames import Frames
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.common.sequence import RankShare, rank_share
-from megatron_patch.models.common.tower import Frames
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.tuning.plan import flop_estimate
+from megatron_patch.models.tuning.plan import flop_estimate, plan_tuning
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
@@ -27,6 +27,7 @@ from megatron_patch.tasks.loaders import training_loader, validation_loaders
 class Description:
     run: TokenRun
     grids: dict[str, list[tuple[int, int]]]  #: each frame's, under the name of its pixels
+    digests: dict[str, tuple[int, ...]] = field(default_factory=dict, kw_only=True)
 
 
 def _frame_grids(visuals: list[Visual]) -> list[tuple[int, int]]:
@@ -38,7 +39,9 @@ class ChatTask(Task):
         self.source, self.config = source, config
         self.inputs: ChatInputs = source.location.family.inputs(source.location.files, config.data)
         self._check_inputs_fit_model()
-        self.most_tokens = config.data.seq_length * (config.train.micro_batch_size or 1)
+        tuning = plan_tuning(source, config)
+        in_tower = [key for key in map(tuning.host, tuning.rates) if key.startswith("tower.")]
+        self._reuses_features = all(key.startswith("tower.projector.") for key in in_tower)
         self.estimate = flop_estimate(source, config)
 
     def encoder(self, training: bool) -> ChatTaskEncoder:
@@ -64,14 +67,35 @@ class ChatTask(Task):
         features = sum(self.source.architecture.tower.frame_tokens(*grid) for grid in frames)
         placeholders = sum(visual.tokens for visual in batch.images + batch.videos)
         assert features == placeholders, f"{placeholders} placeholders for {features} features in {batch.keys}"
+        if not self._reuses_features:
+            return self._described(Description(run, grids), pixels)
+        digests = {name: Frames(pixels[name], grids[name]).compute_digests() for name in pixels}
+        return self._described(Description(run, grids, digests=digests), pixels)
+
+    def dearest_micro_batch(self) -> MicroBatch:
+        """Samples of full length, in which every token has a label and as many as can be are visual."""
+        tower, rows = self.source.architecture.tower, self.config.train.micro_batch_size or 1
+        tokens = rows * (length := self.config.data.seq_length)
+        (height, width), each = tower.usual_grid, tower.frame_tokens(*tower.usual_grid)
+        frames, places = tokens // each, torch.arange(tokens)
+        patches = torch.zeros(frames * height * width, tower.channels * tower.patch**2, dtype=torch.uint8)
+        feature_rows, zeros = places.where(places < frames * each, -1), torch.zeros_like(places)
+        run = TokenRun([length] * rows, zeros, zeros, (places % length).expand(3, -1), feature_rows)
+        description = replace(self.micro_batch(None).description, run=run, grids={"images": [(height, width)] * frames})
+        return self._described(description, {"images": patches})
+
+    def _described(self, description: Description, pixels: dict[str, torch.Tensor]) -> MicroBatch:
+        run, frames = description.run, [grid for grids in description.grids.values() for grid in grids]
         labelled = int((run.targets != IGNORED).sum())
         return MicroBatch(
-            Description(run, grids),
+            description,
             pixels,
             samples=len(run.lengths),
             tokens=len(run.tokens),
             labelled=labelled,
             flops=self.estimate(run.lengths, labelled, frames),
+            largest_frame=max((height * width for height, width in frames), default=0),
+            digests=sum(description.digests.values(), ()),
         )
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
@@ -80,7 +104,8 @@ class ChatTask(Task):
 
     def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor | Losses:
         share, media = self.model_inputs(micro_batch, groups)
-        return model(share, media, lambda losses, *_: self.loss(losses, share), carry_features=False)
+        output = model(share, media)
+        return self.loss(output, share) if output.ndim == 1 else output  # earlier stages give hidden states
 
     def loss(self, losses: torch.Tensor, share: RankShare) -> torch.Tensor | Losses:
         """For a subclass to change. It gets the weighted cross-entropy of each label on this rank of the last stage.
@@ -91,7 +116,8 @@ class ChatTask(Task):
 
     def model_inputs(self, micro_batch: MicroBatch, groups: Groups) -> tuple[RankShare, list[Frames]]:
         description: Description = micro_batch.description
-        media = [Frames(patches, description.grids[name]) for name, patches in micro_batch.pixels.items()]
+        grids, digests = description.grids, description.digests
+        media = [Frames(patches, grids[name], digests.get(name, ())) for name, patches in micro_batch.pixels.items()]
         return rank_share(description.run, groups), media
 
     def export_patches(self) -> Patches:

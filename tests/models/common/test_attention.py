@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_patch.models.common.attention import Segments, attend_batched, attend_fused
+from megatron_patch.models.common.attention import Segments, attend, attend_batched
 
 
 def heads(tokens, **options):
@@ -26,23 +26,18 @@ def test_batched_attention_keeps_segments_apart(lengths, causal):
     torch.testing.assert_close(actual, written_out(*qkv, lengths, causal))
 
 
-def test_the_fused_call_fits_torchs_signature():
-    """All that can be checked without a GPU."""
-    qkv = heads(9, device="meta", dtype=torch.bfloat16)
-    assert attend_fused(*qkv, Segments([4, 5], torch.device("meta")), True).shape == (9, 4, 16)
-
-
 @pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("causal", [False, True])
-def test_fused_attention_and_its_gradients(causal):
+def test_fused_attention_and_its_gradients(causal, dtype, tolerance):
     lengths = [64, 1, 200, 33]
     exact = [tensor.requires_grad_() for tensor in heads(sum(lengths), device="cpu")]
-    ours = [tensor.requires_grad_() for tensor in heads(sum(lengths), device="cuda", dtype=torch.bfloat16)]
+    ours = [tensor.requires_grad_() for tensor in heads(sum(lengths), device="cuda", dtype=dtype)]
     outputs = [
-        attend_fused(*ours, Segments(lengths, torch.device("cuda")), causal),
+        attend(*ours, Segments(lengths, torch.device("cuda")), causal),
         written_out(*exact, lengths, causal),
     ]
     for output in outputs:
         output.float().square().sum().backward()
     pairs = [outputs, *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True))]
-    assert max(((a.float().cpu() - b).norm() / b.norm()).item() for a, b in pairs) < 2e-2
+    assert max(((a.float().cpu() - b).norm() / b.norm()).item() for a, b in pairs) < tolerance
