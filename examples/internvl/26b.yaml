@@ -8,7 +8,6 @@ data:
 train:
   epochs: 1
   global_batch_size: 32
-  recompute: full
 optimizer:
   lr: 2.0e-5
   weight_decay: 0.05

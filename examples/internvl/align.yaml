@@ -11,7 +11,6 @@ data:
 train:
   epochs: 1
   global_batch_size: 32
-  recompute: full
 optimizer:
   lr: 2.0e-4
 run:

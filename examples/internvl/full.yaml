@@ -9,7 +9,6 @@ train:
   epochs: 1
   global_batch_size: 128
   micro_batch_size: 4
-  recompute: full
 optimizer:
   lr: 4.0e-5
 run:

@@ -11,7 +11,6 @@ train:
   epochs: 1
   global_batch_size: 16
   micro_batch_size: 2
-  recompute: full
 optimizer:
   lr: 4.0e-5
 run:

@@ -7,7 +7,6 @@ data:
 train:
   epochs: 1
   global_batch_size: 64
-  recompute: full
 optimizer:
   lr: 5.0e-6
 parallel:

@@ -9,7 +9,6 @@ data:
 train:
   epochs: 1
   global_batch_size: 32
-  recompute: full
 optimizer:
   lr: 1.0e-4
 run:

@@ -10,6 +10,5 @@ data:
 train:
   epochs: 3
   global_batch_size: 8
-  recompute: full
 run:
   dir: runs/qwen2_5_vl_lora

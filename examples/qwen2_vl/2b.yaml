@@ -7,7 +7,6 @@ data:
 train:
   epochs: 1
   global_batch_size: 16
-  recompute: full
 optimizer:
   lr: 1.0e-5
 run:

@@ -14,7 +14,6 @@ train:
   steps: 100000
   global_batch_size: 128  # questions; an image gives up to three
   micro_batch_size: 8
-  recompute: full
 optimizer:
   lr: 1.0e-4
   schedule: linear

@@ -294,7 +294,7 @@ class RunConfig(Section):
         None, "`epoch`, or the steps between evaluations; 0 is only at the end. By default at each scheduled save."
     )
     eval_first: bool | None = key(None, "Evaluates before the first step. By default if there are validation rows.")
-    profile: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = key(
+    profile: list[Count] | None = key(
         None, "[FIRST,LAST]: traces these steps, and prints where their time went.", affects="place"
     )
     tensorboard: bool = key(True, "Logs to TensorBoard, in the run's folder.")
@@ -360,8 +360,8 @@ class Config:
             TASKS.require(self.train.task, "train.task is")
         if not self.run.dir.strip():
             raise UserError("run.dir is empty. Name a folder for the run.")
-        if self.run.profile and self.run.profile[0] > self.run.profile[1]:
-            raise UserError(f"run.profile={self.run.profile} must give the first step and then the last.")
+        if (steps := self.run.profile) and (len(steps) != 2 or steps[0] > steps[1]):
+            raise UserError(f"run.profile={steps} must give the first step and then the last, such as [10,12].")
         if self.optimizer.decay_steps is not None and self.optimizer.schedule != "wsd":
             raise UserError("optimizer.decay_steps has no effect without optimizer.schedule=wsd. Set it, or remove it.")
         if self.lora.path and self.model.vision:

@@ -14,7 +14,7 @@ from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.estimate import rank_parameters
+from megatron_patch.training.memory import rank_parameters
 from megatron_patch.verification.rows import probe_samples
 from tests.support import run_settings
 

@@ -13,6 +13,7 @@ from megatron_patch import UserError, open_loader
 from megatron_patch.config.parse import parse_config
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training import engine
+from megatron_patch.training.engine import Engine
 from tests.support import (
     assert_same_tensors,
     gradients,
@@ -247,3 +248,15 @@ def test_two_optimizers_and_layers_that_span_replicas_train_as_one_process(noisy
     losses = [read_metrics(tmp_path / run, "eval_loss")[-1]["eval_loss"] for run in ("one", "two")]
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
     torch.testing.assert_close(read_tensors(tmp_path / "two/hf"), read_tensors(tmp_path / "one/hf"), atol=1e-5, rtol=0)
+
+
+def test_replicas_draw_other_dropout_masks_but_tensor_ranks_the_same(noisy_models, chat_shards, tmp_path, monkeypatch):
+    draws, run = torch.zeros(4).share_memory_(), Engine.forward_backward
+
+    def drawing(self, micro_batches):
+        draws[torch.distributed.get_rank()] = torch.rand(())
+        return run(self, micro_batches)
+
+    monkeypatch.setattr(Engine, "forward_backward", drawing)
+    train(noisy_models("qwen2_vl"), chat_shards, tmp_path, "train.steps=1 parallel.tensor=2", 4)
+    assert draws[0] == draws[1] != draws[2] == draws[3]

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common import head, stack
+from megatron_patch.models.common.norm import Norm
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
@@ -31,7 +31,7 @@ CORE_LAYOUTS = {
     "PP2": ("parallel.pipeline=2", 2),
     "DP2": ("", 2),
     "TP2+SP x PP2": (f"{TP2_SP} parallel.pipeline=2", 4),
-    "full recompute": (f"{TP2_SP} train.recompute=full", 2),
+    "some layers recomputed": (f"{TP2_SP} train.recompute=3 train.recompute_tower=1", 2),
     "selective recompute": (f"{TP2_SP} train.recompute=selective", 2),
     "CP2": ("parallel.context=2", 2),
 }
@@ -172,27 +172,6 @@ def test_a_head_that_works_in_many_chunks_and_keeps_only_some_matches(noisy_mode
     assert_matches(verify(model, "parallel.tensor=2", 2).errors, model)
 
 
-def test_megatrons_fused_activations_match(noisy_models, monkeypatch):
-    """A GPU gets these. Here they run uncompiled."""
-    config = stack.TransformerConfig
-
-    def fused(**settings):
-        return config(
-            **settings | {"bias_activation_fusion": settings["gated_linear_unit"], "bias_dropout_fusion": True}
-        )
-
-    monkeypatch.setattr(stack, "TransformerConfig", fused)
-    model = noisy_models("qwen2_5_vl")
-    assert_matches(verify(model, TP2_SP, 2).errors, model)
-
-
-def test_plain_weight_gradients_match(noisy_models, monkeypatch):
-    """As on a GPU with neither Apex nor Transformer Engine."""
-    monkeypatch.setattr(stack, "layers", SimpleNamespace(_grad_accum_fusion_available=False))
-    model = noisy_models("qwen2_5_vl", tie_word_embeddings=True)
-    assert_matches(verify(model, "parallel.overlap=true", 2).errors, model)
-
-
 def test_bf16_on_the_first_layers_passes_but_is_not_fp32(noisy_models):
     verdict = verify(noisy_models("qwen2_5_vl", torch.bfloat16), f"{TP2_SP} train.precision=bf16", 2, layers=1)
     assert verdict.passed and verdict.errors.worst > 1e-3
@@ -201,9 +180,11 @@ def test_bf16_on_the_first_layers_passes_but_is_not_fp32(noisy_models):
 
 def test_verify_fails_and_names_the_tensors_when_a_gradient_is_wrong(noisy_models, monkeypatch):
     def forgetful_norm(config, hidden_size, eps, **_):  # right forward, but never summed over the sequence's ranks
-        return torch.nn.RMSNorm(hidden_size, eps=eps)
+        norm = Norm(config, hidden_size, eps)
+        norm.weight.sequence_parallel = False
+        return norm
 
-    monkeypatch.setattr(stack, "build_norm", forgetful_norm)
+    monkeypatch.setattr(stack, "Norm", forgetful_norm)
     verdict = verify(noisy_models("qwen2_5_vl"), TP2_SP, 2)
     assert verdict.errors.loss < 1e-5 and not verdict.passed
     assert "FAIL" in str(verdict) and "norm" in max(verdict.errors.gradients, key=verdict.errors.gradients.get)

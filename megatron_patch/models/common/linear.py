@@ -41,24 +41,24 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inner: Tensor) -> Tensor:
         ctx.save_for_backward(inner)
-        return swiglu(_rows(inner)).view(*inner.shape[:-1], -1)
+        return swiglu(as_matrix(inner)).view(*inner.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
         (inner,) = ctx.saved_tensors
-        return swiglu_backward(_rows(inner), _rows(upstream), redo=False).view(inner.shape)
+        return swiglu_backward(as_matrix(inner), as_matrix(upstream), redo=False).view(inner.shape)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-        ctx.weight, ctx.gated, ctx.shape, rows = weight, gated, inputs.shape, _rows(inputs)
+        ctx.weight, ctx.gated, ctx.shape, rows = weight, gated, inputs.shape, as_matrix(inputs)
         ctx.save_for_backward(rows if gated or weight.requires_grad else None)
         return F.linear(swiglu(rows) if gated else rows, weight, bias).view(*inputs.shape[:-1], len(weight))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,), weight, upstream = ctx.saved_tensors, ctx.weight, _rows(upstream)
+        (rows,), weight, upstream = ctx.saved_tensors, ctx.weight, as_matrix(upstream)
         wants_inputs, wants_weight, wants_bias, _ = ctx.needs_input_grad
         gradient = upstream @ weight if wants_inputs or ctx.gated else None
         if ctx.gated and gradient is not None:
@@ -80,7 +80,7 @@ def added_to_buffer(weight: Any) -> Tensor:
     return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1, tensor.shape[-1])
 
 
@@ -88,7 +88,7 @@ def _add_lookups(ids: Tensor, upstream: Tensor, total: Tensor) -> None:
     """Sums each token's rows in one place first, since a GPU's `index_add_` would add them in any order."""
     ordered = ids.flatten().sort().values
     places = torch.searchsorted(ordered, ids.flatten())
-    sums = torch.ops.aten.embedding_dense_backward(_rows(upstream).float(), places, len(places), -1, False)
+    sums = torch.ops.aten.embedding_dense_backward(as_matrix(upstream).float(), places, len(places), -1, False)
     total.index_add_(0, ordered, sums)
 
 

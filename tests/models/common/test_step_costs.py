@@ -38,13 +38,14 @@ def on_meta_device(model, settings, watch):
     return run_ranks(Launch("cpu", 1, False), job)
 
 
-def test_a_micro_batch_never_reads_a_value_back_and_does_no_work_on_padding(noisy_models):
+def test_a_micro_batch_never_reads_a_value_back_and_computes_only_what_is_read(noisy_models):
     def watch(stage, forward, micro_batch):
         rows = []
-        stage.decoder.register_forward_hook(lambda _, __, output: rows.append(len(output)))
+        for layer in stage.decoder.layers[-2:]:
+            layer.register_forward_hook(lambda _, __, output: rows.append(len(output[0])))
         losses = forward()
         losses.sum().backward()
-        return (rows, len(losses)), ([micro_batch.tokens], micro_batch.labelled)
+        return (rows, len(losses)), ([micro_batch.tokens, micro_batch.labelled], micro_batch.labelled)
 
     computed, real = on_meta_device(noisy_models("qwen2_5_vl"), "", watch)
     assert computed == real
@@ -56,10 +57,12 @@ def test_a_frozen_tower_keeps_no_activations(noisy_models):
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t)
         stage.tower.blocks.register_forward_pre_hook(lambda *_: hooks.__enter__())
         stage.tower.blocks.register_forward_hook(lambda *_: hooks.__exit__())
+        stage.tower.recomputed = 99
         forward()
         return len(saved)
 
     model = noisy_models("qwen2_5_vl")
-    for recompute in ("none", "full"):
-        assert on_meta_device(model, f"model.freeze=[tower] train.recompute={recompute}", saved_by_the_blocks) == 0
-    assert on_meta_device(model, "", saved_by_the_blocks) > 0
+    assert on_meta_device(model, "model.freeze=[tower]", saved_by_the_blocks) == 0
+    assert on_meta_device(model, "model.unfreeze_tower_blocks=1", saved_by_the_blocks) == 1, (
+        "a recomputed layer's input"
+    )
