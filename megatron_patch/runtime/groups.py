@@ -39,6 +39,7 @@ def init_groups(layout: Layout, everyone: dist.ProcessGroup, timeout_minutes: in
         virtual_pipeline_model_parallel_size=layout.virtual_pipeline if layout.virtual_pipeline > 1 else None,
         context_parallel_size=layout.context,
         distributed_timeout_minutes=timeout_minutes,
+        create_gloo_process_groups=False,  # only its own optimizer checkpoints use them, and each takes many sockets
     )
     model_parallel_cuda_manual_seed(0)
     megatron = ProcessGroupCollection.use_mpu_process_groups()

@@ -6,25 +6,34 @@ import gc
 import multiprocessing
 import os
 import signal
-import subprocess
+import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from megatron_patch.errors import UserError, storage_error
 from megatron_patch.registry import NAMED_PLUGINS, load_plugins
-from megatron_patch.runtime.process import STOP_SIGNALS, exit_on, gpu_count, silence_expected_warnings
+from megatron_patch.runtime.cluster import adopt_slurm_environment, agree_to_start, allow_open_files
+from megatron_patch.runtime.gpus import bind_near_gpu
+from megatron_patch.runtime.process import (
+    STOP_SIGNALS,
+    exit_on,
+    gpu_count,
+    launcher_ranks,
+    local_rank,
+    silence_expected_warnings,
+)
 
 PR_SET_PDEATHSIG = 1
 OMP_PAUSE_SOFT = 1
@@ -44,7 +53,7 @@ class Launch:
 
 def plan_launch(device: str, nproc: int | None, replica_size: int, timeout_minutes: int = 30) -> Launch:
     """Without `nproc`, uses every GPU that the layout can fill, or on a CPU as many ranks as the layout needs."""
-    _adopt_slurm_environment()
+    adopt_slurm_environment()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         ranks = int(os.environ["WORLD_SIZE"])
         if nproc in (None, ranks):
@@ -63,21 +72,41 @@ def run_ranks[T](launch: Launch, job: Callable[[], T]) -> T:
     return _join(launch, job) if launch.external else _start(launch, job)
 
 
-def _adopt_slurm_environment() -> None:
-    """Gives the tasks of `srun` the variables that torchrun would. A batch script itself has no step."""
-    env = os.environ
-    if "RANK" in env or int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return
-    env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"])
-    if "MASTER_ADDR" not in env:
-        hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
-        env["MASTER_ADDR"] = hosts.split()[0]
-    env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
+def refuse(error: UserError, timeout_minutes: int) -> NoReturn:
+    """For a fault of this node alone. Under a launcher, the other nodes' ranks would otherwise wait for this one."""
+    if (ranks := launcher_ranks() or 1) > 1:
+        adopt_slurm_environment()
+        with _joined(timeout_minutes) as (store, _):
+            agree_to_start(store, ranks, error)
+    raise error
 
 
-def _init_process_group(launch: Launch, store: dist.Store, rank: int, local_rank: int) -> None:
-    if launch.device == "cuda":
-        torch.cuda.set_device(local_rank if gpu_count() > 1 else 0)  # Slurm may show each task only its own GPU
+@contextlib.contextmanager
+def last_work(everyone: dist.ProcessGroup) -> Iterator[None]:
+    """For long work of rank 0 alone, after which no rank needs another. Local ranks leave, and so free their GPUs.
+
+    A launcher's ranks wait: it holds their GPUs anyway, and torchrun fails once the node with its store has left.
+    """
+    if launcher_ranks() == everyone.size() > 1:
+        yield
+        everyone.barrier().wait()
+    else:
+        everyone.barrier().wait()
+        dist.destroy_process_group()
+        yield
+
+
+def _own_gpu(place: int) -> int:
+    gpus = gpu_count()
+    if 1 < gpus <= place:
+        raise UserError(f"{socket.gethostname()} has {gpus} GPUs, and more ranks than that. Start one for each GPU.")
+    return place if gpus > 1 else 0  # Slurm may show each task only its own GPU
+
+
+def _init_process_group(launch: Launch, store: dist.Store, rank: int, gpu: int | None) -> None:
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+        bind_near_gpu(gpu)
     backend = "nccl" if launch.device == "cuda" else "gloo"
     timeout = timedelta(minutes=launch.timeout_minutes)
     dist.init_process_group(backend, store=store, rank=rank, world_size=launch.ranks, timeout=timeout)
@@ -99,13 +128,30 @@ def _describe(error: BaseException, rank: int) -> UserError:
 def _join[T](launch: Launch, job: Callable[[], T]) -> T:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # SIGUSR1 kills torchrun, which would leave its ranks running
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
-    store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(minutes=launch.timeout_minutes)))
+    try:
+        allow_open_files(launch.ranks)
+        gpu = _own_gpu(local_rank()) if launch.device == "cuda" else None
+    except UserError as error:
+        refuse(error, launch.timeout_minutes)
+    with _joined(launch.timeout_minutes) as (store, rank):
+        agree_to_start(store, launch.ranks, launch.device)
+        _init_process_group(launch, store, rank, gpu)
+        result = job()
+        if dist.is_initialized():
+            dist.barrier()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return result
+
+
+@contextlib.contextmanager
+def _joined(timeout_minutes: int) -> Iterator[tuple[dist.Store, int]]:
+    """The launcher's store, and this rank. A failure inside ends the process."""
+    store, rank, _ = next(dist.rendezvous("env://", timeout=timedelta(minutes=timeout_minutes)))
     # torchrun's store outlives a restart of its ranks.
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     try:
-        _init_process_group(launch, store, rank, int(os.environ.get("LOCAL_RANK", 0)))
-        result = job()
-        dist.barrier()
+        yield store, rank
     except Exception as error:
         # Only the first failure is printed: the later ones are the same, or ranks that lost their peer.
         with contextlib.suppress(dist.DistError):
@@ -115,11 +161,17 @@ def _join[T](launch: Launch, job: Callable[[], T]) -> T:
                 time.sleep(1)  # the launcher stops everyone at the first exit
         sys.stdout.flush()
         os._exit(1)  # an orderly exit would wait for collectives that will never end
-    dist.destroy_process_group()
-    return result
+
+
+class _Quietly:
+    """Comes before the job among a spawned rank's arguments, since unpickling the job imports Megatron."""
+
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return silence_expected_warnings, ()
 
 
 def _start[T](launch: Launch, job: Callable[[], T]) -> T:
+    allow_open_files(launch.ranks)
     # Forking saves each rank its imports, but is not safe with CUDA.
     context: Any = multiprocessing.get_context("fork" if launch.device == "cpu" else "spawn")
     processes: list[BaseProcess] = []
@@ -141,7 +193,7 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
         _end_openmp_threads()
         for rank in range(launch.ranks):
             receiver, sender = context.Pipe(duplex=False)
-            arguments = (launch, job, rank, Path(scratch, "store"), sender, os.getpid(), NAMED_PLUGINS)
+            arguments = (_Quietly(), launch, job, rank, Path(scratch, "store"), sender, os.getpid(), NAMED_PLUGINS)
             process = context.Process(target=_run_local_rank, args=arguments)
             process.start()
             cleanup.callback(process.join)
@@ -206,7 +258,14 @@ def _describe_death(rank: int, exit_code: int) -> UserError:
 
 
 def _run_local_rank(
-    launch: Launch, job: Callable[[], Any], rank: int, store: Path, pipe: Connection, parent: int, plugins: list[str]
+    _: object,
+    launch: Launch,
+    job: Callable[[], Any],
+    rank: int,
+    store: Path,
+    pipe: Connection,
+    parent: int,
+    plugins: list[str],
 ) -> None:
     silence_expected_warnings()
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # a killed launcher leaves no rank behind
@@ -217,14 +276,18 @@ def _run_local_rank(
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", cores)))
     try:
         load_plugins(plugins)  # a spawned rank has none yet
-        _init_process_group(launch, dist.FileStore(str(store), launch.ranks), rank, rank)
+        _init_process_group(
+            launch, dist.FileStore(str(store), launch.ranks), rank, rank if launch.device == "cuda" else None
+        )
         with exit_on(signal.SIGTERM, signal.SIGINT):
             result = job()
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
     except BaseException as error:
         sys.stdout.flush()
         pipe.send((time.monotonic(), _describe(error, rank)))
         time.sleep(60)  # until the launcher stops all: leaving now would give the other ranks errors of their own
         os._exit(1)
     pipe.send((None, result))
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()

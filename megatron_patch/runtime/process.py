@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import signal
+import socket
 import sys
 import threading
 import warnings
@@ -13,12 +14,25 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from megatron_patch.errors import UserError
+from megatron_patch.runtime.gpus import driver_fault, use_expandable_segments
 
 
 def gpu_count() -> int:
+    """Those that PyTorch can use."""
+    return _gpus_and_fault()[0]
+
+
+def _gpus_and_fault() -> tuple[int, str | None]:
     import torch
 
-    return torch.cuda.device_count()  # asks NVML, and so leaves the process safe to fork
+    count = torch.cuda.device_count()  # asks NVML, and so leaves the process safe to fork
+    fault = driver_fault() if count else None
+    return 0 if fault else count, fault
+
+
+def local_rank() -> int:
+    """This process's place among those that a launcher has started on its node."""
+    return int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
 
 
 def launcher_ranks() -> int | None:
@@ -31,12 +45,15 @@ def launcher_ranks() -> int | None:
 
 def select_device(requested: str) -> str:
     """Resolves "auto". Call it before importing Megatron, which picks its kernels on import."""
-    if requested == "cuda" and not gpu_count():
-        raise UserError("runtime.device=cuda, but PyTorch sees no GPU. Use runtime.device=cpu, or check the driver.")
-    # Megatron overlaps tensor-parallel collectives with compute by the order of their launches, and warns without this.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    if requested != "cpu" and gpu_count():
+    gpus, fault = (0, None) if requested == "cpu" else _gpus_and_fault()
+    if gpus:
+        use_expandable_segments()
         return "cuda"
+    if requested == "cuda":
+        fault = fault or "PyTorch sees no GPU. Check the driver"
+        raise UserError(f"runtime.device=cuda, but on {socket.gethostname()} {fault}, or use runtime.device=cpu.")
+    if fault and local_rank() == 0:
+        print(f"warning: Using the CPU and not the GPUs of {socket.gethostname()}, since {fault}.", file=sys.stderr)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     for gpu_only in ("transformer_engine", "apex", "amp_C"):
         sys.modules.setdefault(gpu_only, None)  # type: ignore[arg-type]  # importing it now raises ImportError
@@ -66,6 +83,7 @@ _EXPECTED = (
     r".*(Transformer Engine|Apex|TE) .*not installed",
     r"full scope is deprecated",
     r"MimoModelConfig is experimental",
+    r".*set the environment variable CUDA_DEVICE_MAX_CONNECTIONS",  # said on a CPU and on Blackwell too
     r"`torch\.(jit|distributed)\.\w+` is deprecated",
 )
 _ONLY_ERRORS = (

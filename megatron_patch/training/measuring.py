@@ -21,13 +21,22 @@ from megatron_patch.training.feeding import prepare, share
 
 #: Dense bf16 TFLOP/s by the start of the device's name, the more specific first. `runtime.peak_tflops` gives others.
 PEAK_TFLOPS = {
+    "NVIDIA A100": 312.0,
+    "NVIDIA A800": 312.0,
+    "NVIDIA L40S": 362.0,
     "NVIDIA H100 PCIe": 756.0,
+    "NVIDIA H800 PCIe": 756.0,
     "NVIDIA H100 NVL": 835.0,
+    "NVIDIA H800 NVL": 835.0,
     "NVIDIA H200 NVL": 835.0,
     "NVIDIA H100": 989.0,
+    "NVIDIA H800": 989.0,
     "NVIDIA H200": 989.0,
-    "NVIDIA A100": 312.0,
+    "NVIDIA GH200": 989.0,
     "NVIDIA B200": 2250.0,
+    "NVIDIA B300": 2250.0,
+    "NVIDIA GB200": 2500.0,
+    "NVIDIA GB300": 2500.0,
 }
 
 
@@ -103,6 +112,7 @@ def rank_peak_flops(device: str, precision: str, given_tflops: float | None) -> 
     if tflops is None and (device, precision) == ("cuda", "bf16"):
         name = torch.cuda.get_device_name()
         tflops = next((peak for start, peak in PEAK_TFLOPS.items() if name.startswith(start)), None)
+        tflops = None if " MIG " in name else tflops  # a slice of that GPU
     return tflops and tflops * 1e12
 
 

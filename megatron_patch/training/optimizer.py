@@ -39,7 +39,7 @@ class Optimizer:
             overlap_param_gather=engine.groups.layout.overlap,
         )
         overrides = get_standard_config_overrides(settings) | self._rate_overrides()
-        self._chain = get_megatron_optimizer(settings, engine.wrapped, overrides)
+        self._chain = get_megatron_optimizer(settings, engine.wrapped, overrides, use_gloo_process_groups=False)
         # Megatron gives experts an optimizer of their own, and leaves a stub where nothing trains.
         self._optimizers = [each for each in self._chain.chained_optimizers if not each.is_stub_optimizer]
         for adam, group in self._groups():
