@@ -39,7 +39,7 @@ class ModelConfig(Section):
 
     path: str | None = key(
         None,
-        "A hub id, Hugging Face folder, PEFT adapter, Megatron checkpoint or run folder. A resume does not need it.",
+        "A hub id[@revision], Hugging Face folder, PEFT adapter, Megatron checkpoint or run. A resume needs none.",
         affects="place",
         traits=("path",),
     )
@@ -248,7 +248,7 @@ class RuntimeConfig(Section):
         True, "Uses Transformer Engine's linear layers when it is installed.", affects="machine"
     )
     peak_tflops: Annotated[float, Field(ge=1e-6, le=1e9)] | None = key(
-        None, "One rank's peak, for MFU. It is known for A100, H100, H200 and B200.", affects="machine"
+        None, "One rank's peak, for MFU. It is known for most data-centre GPUs from the A100 on.", affects="machine"
     )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.hub import fetch, is_hub_id
+from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, OWN_BASE, holds_model, is_adapter
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
@@ -168,5 +168,5 @@ def _naming_base(source: ModelSource, name: str, base: ModelSource, known: str |
     assert source.adapter is not None
     folder = fetch(name, weights=False) if base.in_memory else base.location.folder
     on_hub = is_hub_id(name) and not (base.in_memory or base.location.manifest)
-    path, revision = (name, folder.name) if on_hub else (str(folder.resolve()), None)
+    path, revision = (split_revision(name)[0], folder.name) if on_hub else (str(folder.resolve()), None)
     return replace(source, adapter=replace(source.adapter, base=path, revision=revision, fingerprint=known))

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import transformers
 
+from megatron_patch.checkpoint.hub import fetching_together
 from megatron_patch.config.schema import Config
 from megatron_patch.data.shards.write import as_dataset
 from megatron_patch.errors import UserError
@@ -14,7 +15,7 @@ from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.start import open_start
-from megatron_patch.runtime.groups import Groups, init_groups, long_timeout_group, on_first_rank
+from megatron_patch.runtime.groups import Groups, from_all_ranks, init_groups, long_timeout_group, on_first_rank
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.chat.samples import FlatBatch
 from megatron_patch.tasks.chat.task import ChatTask
@@ -90,7 +91,8 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
     train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))
     config = replace(config, train=train, model=config.without("random").model)
-    source = open_start(config, layers, verifying=True)
+    with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
+        source = open_start(config, layers, verifying=True)
     if (name := config.train.task or source.location.own_task) != "chat":
         raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
     layout = plan_layout(config, source.architecture, device, everyone.size())

@@ -19,6 +19,7 @@ from megatron_patch.models.locate import locate_start
 from megatron_patch.models.start import open_model, open_start
 from megatron_patch.runtime.groups import from_all_ranks, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
+from tests.hub import as_new_process, serving
 from tests.models.tuning.folders import CONFIG, SOUND, SOUND_MODELS
 from tests.models.tuning.peers import load, write_peft_adapter
 from tests.support import assert_same_tensors, edit_json, read_tensors, rewrite_tensors, train
@@ -185,7 +186,7 @@ def hub(noisy_models, tmp_path, monkeypatch):
     (repository / "refs").mkdir()
     for branch, commit in (("main", MAIN), ("other", OTHER)):
         (repository / "refs" / branch).write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    as_new_process(monkeypatch, tmp_path / "cache")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     return repository
 
@@ -206,19 +207,13 @@ def test_an_adapters_revision_is_honoured_and_written(hub, noisy_models, tmp_pat
 
 
 def test_pickled_weights_are_downloaded_only_if_there_are_no_others(hub, noisy_models, tmp_path, monkeypatch):
-    def download(_, revision, **patterns):
-        remote, local = hub / "snapshots" / commit, tmp_path / commit
-        local.mkdir(exist_ok=True)
-        for name in huggingface_hub.utils.filter_repo_objects((file.name for file in remote.iterdir()), **patterns):
-            shutil.copy(remote / name, local)
-        return local
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     (hub / "snapshots" / MAIN / "pytorch_model.bin").touch()
-    for commit, same in ((MAIN, False), (OTHER, True)):
-        found = fingerprint(open_model("owner/model"))
-        assert (found == fingerprint(open_model(str(noisy_models("qwen2_5_vl"))))) == same
-        assert any((tmp_path / commit).glob("*.bin")) == same
+    with serving(monkeypatch, tmp_path / "empty") as server:
+        for branch, same in ((MAIN, False), (OTHER, True)):
+            server.push("owner/model", hub / "snapshots" / branch, branch[0])
+            source = open_model(f"owner/model@{branch[0]}")
+            assert (fingerprint(source) == fingerprint(open_model(str(noisy_models("qwen2_5_vl"))))) == same
+            assert any(source.location.folder.glob("*.bin")) == same
 
 
 def test_convert_says_once_what_it_left_out(noisy_models, tmp_path, capsys):
