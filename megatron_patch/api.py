@@ -18,9 +18,11 @@ from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 from megatron_patch.registry import TASKS, resolved
-from megatron_patch.runtime.process import launcher_ranks, select_device
+from megatron_patch.runtime.gpus import order_kernel_launches, require_compiler
+from megatron_patch.runtime.process import launcher_ranks, select_device, silence_expected_warnings
 from megatron_patch.training.callbacks import Callback, relayed
-from megatron_patch.training.request import read_request
+from megatron_patch.training.request import Request, read_request
+from megatron_patch.training.starts import export_status, read_ending
 
 if TYPE_CHECKING:
     from megatron_patch.runtime.launch import Launch
@@ -81,8 +83,9 @@ def train(
     """
     arguments = [] if recipe is None else [str(recipe)]
     arguments += [f"{key}={_as_argument(value)}" for key, value in (keys or {}).items()]
-    run_dir = Path(read_request(arguments, nproc or launcher_ranks()).config.run.dir)
-    train_command(arguments, nproc, callbacks)
+    request = read_request(arguments, nproc or launcher_ranks())
+    _train(request, nproc, callbacks, export=True)
+    run_dir = Path(request.config.run.dir)
     export = None if exported_step(run_dir) is None else run_dir / "hf"
     return Result(run_dir, export, read_metrics(run_dir))
 
@@ -94,9 +97,14 @@ def _as_argument(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
-def train_command(arguments: Sequence[str], nproc: int | None = None, callbacks: Sequence[Callback] = ()) -> int:
+def train_command(
+    arguments: Sequence[str], nproc: int | None = None, callbacks: Sequence[Callback] = (), *, export: bool = True
+) -> int:
     """`arguments` are the command's: an optional recipe or run folder, and keys. Returns its exit status."""
-    request = read_request(arguments, nproc or launcher_ranks())
+    return _train(read_request(arguments, nproc or launcher_ranks()), nproc, callbacks, export)
+
+
+def _train(request: Request, nproc: int | None, callbacks: Sequence[Callback], export: bool) -> int:
     from megatron_patch.runtime.launch import run_ranks
 
     launch = _plan_launch(request.config, nproc)
@@ -105,7 +113,24 @@ def train_command(arguments: Sequence[str], nproc: int | None = None, callbacks:
 
     resolved(TASKS[request.config.train.task or "chat"].task)  # imported once, rather than in each forked rank
     with relayed(callbacks) as relay:
-        return run_ranks(launch, functools.partial(run_training, request, launch.device, relay))
+        return run_ranks(launch, functools.partial(run_training, request, launch.device, relay, export))
+
+
+def export_command(arguments: Sequence[str]) -> None:
+    """`arguments` are those of `train`, and serve to find the run."""
+    asked = read_request(arguments).config.run
+    run_dir = Path(asked.dir)
+    if not read_ending(run_dir):
+        if export_status(run_dir) == "exported":
+            raise UserError(f"{run_dir} is exported already. `train {run_dir}` writes a damaged export again.")
+        raise UserError(f"{run_dir} holds no run whose training has ended. To export a checkpoint, use `convert`.")
+    config = read_request([str(run_dir)]).config
+    if asked.export not in (None, config.run.export):
+        raise UserError(f"This run has run.export={config.run.export}. To export another checkpoint, use `convert`.")
+    select_device("cpu")
+    from megatron_patch.training.finishing import finish_alone
+
+    finish_alone(config)
 
 
 def dry_run(arguments: Sequence[str], nproc: int | None = None) -> str:
@@ -174,13 +199,20 @@ def convert(
 
 
 def _plan_launch(config: Config, nproc: int | None) -> "Launch":
-    from megatron_patch.runtime.launch import plan_launch
+    from megatron_patch.runtime.launch import plan_launch, refuse
 
+    silence_expected_warnings()
     if config.train.precision == "fp32":  # or Transformer Engine, cuDNN and NVIDIA's images would round to TF32
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
-    return plan_launch(
-        select_device(config.runtime.device), nproc, config.parallel.replica_size, config.runtime.timeout_minutes
-    )
+    parallel, runtime = config.parallel, config.runtime
+    try:
+        device = select_device(runtime.device)
+        if device == "cuda":
+            require_compiler()
+            order_kernel_launches(splits_layers=parallel.tensor * parallel.context > 1)
+    except UserError as error:
+        refuse(error, runtime.timeout_minutes)
+    return plan_launch(device, nproc, parallel.replica_size, runtime.timeout_minutes)
 
 
 def _check_training(config: Config, ranks: int) -> None:

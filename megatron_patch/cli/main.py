@@ -4,7 +4,6 @@ import argparse
 import atexit
 import functools
 import gc
-import os
 import signal
 import sys
 import time
@@ -18,10 +17,11 @@ import megatron_patch
 from megatron_patch.cli.data import index, inspect, shard
 from megatron_patch.cli.models import convert, generate
 from megatron_patch.cli.options import keys_and_defaults
-from megatron_patch.cli.training import demo, train, verify
+from megatron_patch.cli.training import demo, export, train, verify
 from megatron_patch.errors import UserError, os_error_in, storage_error
 from megatron_patch.registry import COMMANDS, load_plugins
-from megatron_patch.runtime.process import exit_on, select_device, silence_expected_warnings
+from megatron_patch.runtime.gpus import order_kernel_launches
+from megatron_patch.runtime.process import exit_on, launcher_ranks, local_rank, select_device, silence_expected_warnings
 
 SECONDS_FOR_FIRST_RANK = 10
 
@@ -39,7 +39,7 @@ PLUGIN_OPTION = Parameter(
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_program)
-    commands: list[Callable[..., None]] = [demo, shard, index, inspect, train, convert, verify, generate]
+    commands: list[Callable[..., None]] = [demo, shard, index, inspect, train, export, convert, verify, generate]
     own = {command.__name__: command for command in commands}
     if twice := own.keys() & set(COMMANDS):
         raise UserError(f"The command {min(twice)} is registered twice. Rename the plugin's.")
@@ -103,13 +103,14 @@ def _named_plugins(words: list[str]) -> list[str]:
 
 
 def _load(plugins: list[str]) -> None:
-    if plugins:
-        select_device("auto")  # a plugin may import Megatron, which picks its kernels then
+    # A plugin may import Megatron, which picks its kernels then, and may start CUDA before the layout is known.
+    if plugins and select_device("auto") == "cuda" and launcher_ranks():
+        order_kernel_launches(splits_layers=True)
     load_plugins(plugins)
 
 
 def _fail(error: UserError) -> NoReturn:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    if local_rank() != 0:
         # Every rank of a launcher has the same complaint. It stops the others once the first has made it.
         time.sleep(SECONDS_FOR_FIRST_RANK)
     sys.exit(f"error: {error}")

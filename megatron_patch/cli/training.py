@@ -1,4 +1,4 @@
-"""The commands that start ranks: `demo`, `train` and `verify`."""
+"""The commands that start ranks, `demo`, `train` and `verify`; and `export`, which ends a run."""
 
 import os
 from pathlib import Path
@@ -39,6 +39,9 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check everything and describe the run, without weights or GPUs.")
     ] = False,
+    no_export: Annotated[
+        bool, typer.Option("--no-export", help="Leave the export to the `export` command, which needs no GPU.")
+    ] = False,
 ) -> None:
     """Train a model. The same command again resumes, and so does `train RUN`.
 
@@ -49,7 +52,25 @@ def train(
     if dry_run:
         typer.echo(api.dry_run(settings or [], nproc))
     else:
-        raise typer.Exit(api.train_command(settings or [], nproc))
+        raise typer.Exit(api.train_command(settings or [], nproc, export=not no_export))
+
+
+def export(
+    settings: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN | [RECIPE.yaml] [KEY=VALUE]...", help="A run's folder, or what `train` was given."),
+    ],
+    status: Annotated[bool, typer.Option("--status", help="Only print unfinished, due or exported.")] = False,
+) -> None:
+    """Write the export of a run whose training has ended, in one process and without a GPU."""
+    from megatron_patch import api
+    from megatron_patch.training.request import read_request
+    from megatron_patch.training.starts import export_status
+
+    if status:
+        typer.echo(export_status(Path(read_request(settings).config.run.dir)))
+    else:
+        api.export_command(settings)
 
 
 def verify(

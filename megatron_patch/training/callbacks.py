@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.errors import UserError
+from megatron_patch.registry import CALLBACKS
 
 
 @dataclass
@@ -52,6 +53,11 @@ class Callback:
         """After the export, or after a signal, the time limit or an error has stopped the run."""
 
 
+def wanted_callbacks(run: Run, given: Sequence[Callback] = ()) -> list[Callback]:
+    callbacks = [*(make() for make in CALLBACKS.values()), *given]
+    return [callback for callback in callbacks if callback.is_wanted(run)]
+
+
 class TensorBoard(Callback):
     def is_wanted(self, run: Run) -> bool:
         return run.keys["run.tensorboard"]
@@ -92,6 +98,20 @@ class WeightsAndBiases(Callback):
 
     def on_end(self, run: Run) -> None:
         self._session.finish()
+
+
+def check_wandb_login() -> None:
+    """`wandb.init` would find out only after the weights have loaded."""
+    import wandb
+
+    try:
+        if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
+            wandb.login(verify=True)
+    except wandb.Error as error:
+        raise UserError(
+            f"run.wandb_project is set, but logging in to Weights & Biases failed: {str(error).strip().rstrip('.')}. "
+            "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
+        ) from None
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:

@@ -2,34 +2,53 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from megatron_patch.checkpoint.manifest import DamagedCheckpointError, checkpoint_path
 from megatron_patch.checkpoint.runs import exported_step, read_metrics
-from megatron_patch.config.schema import RunConfig
+from megatron_patch.config.schema import Config, RunConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.conversion import write_huggingface
 from megatron_patch.models.locate import locate
 from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.tuning.peft_export import serving_note, write_adapter
-from megatron_patch.tasks.base import Task
+from megatron_patch.training.callbacks import Run, wanted_callbacks
+from megatron_patch.training.reporting import RunLog
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.saving import best_line, best_step
+from megatron_patch.training.starts import Ending, read_ending
 from megatron_patch.training.state import read_state
 
 logger = logging.getLogger(__name__)
 
 
-def finish(folder: RunFolder, config: RunConfig, task: Task, step: int, trained: bool) -> bool:
+def finish_alone(config: Config) -> None:
+    """For a run whose training has ended, without ranks. Its callbacks hear of it as of a start that takes no step."""
+    run_dir = Path(config.run.dir)
+    with ExitStack() as stack:
+        log = stack.enter_context(RunLog().listening())
+        folder = stack.enter_context(RunFolder(run_dir).held())
+        if not (ending := read_ending(run_dir)):
+            raise UserError(f"{run_dir} has been started again. Export it when its training has ended.")
+        log.open(run_dir)
+        run = Run(run_dir, folder.run_id, config.flat(), ending.step, ending.step)
+        for callback in wanted_callbacks(run):
+            callback.on_start(run)
+            stack.callback(callback.on_end, run)
+        finish(folder, config.run, ending, trained=True)
+        run.export = run_dir / "hf"
+
+
+def finish(folder: RunFolder, config: RunConfig, ending: Ending, trained: bool) -> bool:
     """On rank 0. An export that is whole is left as it is. Returns whether it wrote one."""
-    chosen = exported_step(folder.path)
+    step, chosen = ending.step, exported_step(folder.path)
     if chosen is None and config.export == "best":
-        chosen = best_step(folder.path, task.best_by)
+        chosen = best_step(folder.path, ending.best_by)
     chosen = step if chosen is None else chosen
-    has_adapter = bool(task.source.adapter and task.source.adapter.base)
-    exports = ["hf", "adapter"] if has_adapter else ["hf"]
+    exports = ["hf", "adapter"] if ending.has_adapter else ["hf"]
     if missing := [name for name in exports if not folder.has_export(name, chosen)]:
         source = _open_checked(checkpoint_path(folder.path, chosen), is_last=chosen == step)
         writers: dict[str, Callable[[Path], None]] = {
@@ -41,12 +60,12 @@ def finish(folder: RunFolder, config: RunConfig, task: Task, step: int, trained:
             logger.info(note)
     elif exported_step(folder.path) is None:  # it trained on, and the best is still the same
         folder.note(finished_step=step)
-    for line in summary(read_metrics(folder.path), task.best_by, chosen):
+    for line in summary(read_metrics(folder.path), ending.best_by, chosen):
         logger.info(line)
-    ending = f"Finished at step {step}." if trained else f"Already complete at step {step}, so nothing was trained."
+    outcome = f"Finished at step {step}." if trained else f"Already complete at step {step}, so nothing was trained."
     which = "" if chosen == step else f" of step {chosen}, the best in validation,"
-    logger.info("%s The Hugging Face checkpoint%s is in %s", ending, which, folder.path / "hf")
-    if has_adapter:
+    logger.info("%s The Hugging Face checkpoint%s is in %s", outcome, which, folder.path / "hf")
+    if ending.has_adapter:
         logger.info("The adapter is in %s", folder.path / "adapter")
     return bool(missing)
 

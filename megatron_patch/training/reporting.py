@@ -14,8 +14,7 @@ from typing import Any
 from megatron_patch.checkpoint.runs import METRICS, read_metrics
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_text
-from megatron_patch.registry import CALLBACKS
-from megatron_patch.training.callbacks import Callback, Run
+from megatron_patch.training.callbacks import Callback, Run, wanted_callbacks
 from megatron_patch.training.saving import best_step
 from megatron_patch.training.start import Start
 
@@ -91,8 +90,7 @@ class Reporter:
         self._logged_at = float("-inf")
         self._losses: list[float] = []  #: since the last line of the log
         self.run = Run(folder, str(state.run_id), dict(state.keys), state.step, total_steps)
-        callbacks = [*(make() for make in CALLBACKS.values()), *given]
-        self._callbacks = [callback for callback in callbacks if callback.is_wanted(self.run)]
+        self._callbacks = wanted_callbacks(self.run, given)
         for callback in self._callbacks:
             callback.on_start(self.run)
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.hub import is_hub_id
+from megatron_patch.checkpoint.hub import is_hub_id, pinned, split_revision
 from megatron_patch.checkpoint.huggingface import is_adapter
 from megatron_patch.checkpoint.manifest import (
     MANIFEST,
@@ -27,6 +27,7 @@ from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.start import check_keys_fit, open_model, open_start
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank
 from megatron_patch.training.request import Request, branch_point
+from megatron_patch.training.starts import latest_start
 from megatron_patch.training.state import TrainingState, read_state
 
 SAMPLED_BYTES = 1 << 20
@@ -96,12 +97,16 @@ def _with_first_start(config: Config, before: Config) -> Config:
 def _new(config: Config, reads_weights: bool) -> Origin:
     model = config.model
     is_left_on_hub = not reads_weights and model.path and is_hub_id(model.path)
-    source = open_start(replace(config, model=replace(model, init="random")) if is_left_on_hub else config)
+    # A run that ended before its first checkpoint begins again with the same model.
+    with pinned(latest_start(Path(config.run.dir)).get("commits", {})) as commits:
+        source = open_start(replace(config, model=replace(model, init="random")) if is_left_on_hub else config)
     path, named = model.path or config.lora.path or f"{model.vision} and {model.language}", source.named
     if Path(path).exists():  # so that it means the same from elsewhere, and after a run that it names has gone on
         path = str(model_of_run(Path(path)).resolve())
+    elif is_hub_id(path):
+        path = split_revision(path)[0]
     is_told_by_weights = reads_weights and model.path and model.init == "pretrained"
-    state = TrainingState(path, fingerprint(named) if named and is_told_by_weights else None)
+    state = TrainingState(path, fingerprint(named) if named and is_told_by_weights else None, commits=commits)
     return Origin("new", config, source, state)
 
 
@@ -123,7 +128,9 @@ def _check_same_model(origin: Origin, reads_weights: bool) -> None:
 
 def _is_another_model(path: str, state: TrainingState, reads_weights: bool) -> bool:
     if is_hub_id(path):  # its weights are not downloaded again only to be compared
-        return path != state.model_path
+        repository, revision = split_revision(path)
+        is_recorded = path in state.commits or revision in (None, *state.commits.values())
+        return repository != state.model_path or not is_recorded
     if not Path(path).exists():
         return False
     if state.fingerprint:

@@ -5,23 +5,25 @@ import logging
 import signal
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.descriptions import without_videos
-from megatron_patch.checkpoint.hub import fetch
-from megatron_patch.checkpoint.manifest import is_megatron_checkpoint, saved_checkpoints
+from megatron_patch.checkpoint.hub import fetch, fetching_together, pinned
+from megatron_patch.checkpoint.manifest import is_megatron_checkpoint
 from megatron_patch.checkpoint.runs import exported_step, model_of_run
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.export_files import describe_changes
 from megatron_patch.models.notes import left_out_notes
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
-from megatron_patch.runtime.groups import Groups, init_groups, long_timeout_group, on_first_rank
+from megatron_patch.runtime.groups import Groups, from_all_ranks, init_groups, long_timeout_group, on_first_rank
+from megatron_patch.runtime.launch import last_work
 from megatron_patch.runtime.process import StopRequest
 from megatron_patch.tasks.base import Task, make_task
-from megatron_patch.training.callbacks import Callback
+from megatron_patch.training.callbacks import Callback, check_wandb_login
 from megatron_patch.training.divergence import DivergedError
 from megatron_patch.training.feeding import Feed
 from megatron_patch.training.finishing import finish
@@ -29,36 +31,44 @@ from megatron_patch.training.reporting import Reporter, RunLog
 from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
-from megatron_patch.training.saving import set_exploded_aside
+from megatron_patch.training.saving import outlook, set_exploded_aside
 from megatron_patch.training.start import Start, sets_budgets
+from megatron_patch.training.starts import Ending
 from megatron_patch.training.trainer import OUT_OF_TIME, Trainer, run_loop
 
 logger = logging.getLogger(__name__)
 
 
-def run_training(request: Request, device: str, callbacks: list[Callback]) -> int:
-    """Returns the command's exit status."""
+def run_training(request: Request, device: str, callbacks: list[Callback], export: bool = True) -> int:
+    """Returns the command's exit status. Without `export`, a complete run is left for `finish_alone`."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(RunLog().listening())
         try:
-            return _run(request, device, callbacks, log, stack)
+            return _run(request, device, callbacks, export, log, stack)
         except UserError as error:
             log.record(f"error: {error}")
             raise
 
 
-def _run(request: Request, device: str, callbacks: list[Callback], log: RunLog, stack: contextlib.ExitStack) -> int:
+def _run(
+    request: Request, device: str, callbacks: list[Callback], export: bool, log: RunLog, stack: contextlib.ExitStack
+) -> int:
     started_at, everyone, run_dir = time.monotonic(), long_timeout_group(), Path(request.config.run.dir)
     stop = StopRequest(signal.SIGUSR1)  # until there is work to save, the other signals end it at once
     folder = stack.enter_context(RunFolder(run_dir).held()) if everyone.rank() == 0 else None
     checkpoint, damaged = newest_whole_checkpoint(run_dir, everyone)
-    start, task, groups, feed = _open(open_origin(request, checkpoint), folder, device, everyone)
+    with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
+        origin = open_origin(request, checkpoint)
+    start, task, groups, feed = _open(origin, folder, device, everyone)
     is_complete = start.is_complete(feed.samples_per_pass)
     step, stopped_by, reporter = start.state.step, 0, None
 
     if not (is_complete and on_first_rank(everyone, lambda: exported_step(run_dir) is not None)):
         plan = [] if is_complete else start.describe(feed.samples_per_pass, *feed.first_step_size())
+        if folder and start.config.run.wandb_project:
+            check_wandb_login()
         trainer = Trainer(start, task, groups, feed)
+        trainer.ends_early = is_complete  # a callback may have ended an earlier start
         if folder:
             folder.begin(start, damaged)
             tuning = describe_tuning(task.source, trainer.engine.tuning)
@@ -70,15 +80,20 @@ def _run(request: Request, device: str, callbacks: list[Callback], log: RunLog, 
         stopped_by = _train(trainer, reporter, stop, started_at)
         step = trainer.state.step
     feed.close()
-    if folder and stopped_by:
-        cause = "run.time_limit_minutes" if stopped_by == OUT_OF_TIME else signal.Signals(stopped_by).name
-        logger.info("Stopped by %s at step %d. The same command %s.", cause, step, _outlook(run_dir))
-    elif folder:
-        if finish(folder, start.config.run, task, step, trained=not is_complete):
-            log.open(run_dir)  # also when this start only wrote an export again
-        if reporter:
-            reporter.run.export = run_dir / "hf"
-    everyone.barrier().wait()
+    ending = Ending(step, task.best_by, has_adapter=bool(task.source.adapter and task.source.adapter.base))
+    if folder and reporter and not stopped_by:
+        folder.note_ending(ending)
+    with last_work(everyone):
+        if folder and stopped_by:
+            cause = "run.time_limit_minutes" if stopped_by == OUT_OF_TIME else signal.Signals(stopped_by).name
+            logger.info("Stopped by %s at step %d. The same command %s.", cause, step, outlook(run_dir))
+        elif folder and reporter and not export:
+            logger.info("Training ended at step %d. To export it, run: megatron-patch export %s", step, run_dir)
+        elif folder:
+            if finish(folder, start.config.run, ending, trained=not is_complete):
+                log.open(run_dir)  # also when this start only wrote an export again
+            if reporter:
+                reporter.run.export = run_dir / "hf"
     return 128 + stopped_by if stopped_by in (signal.SIGTERM, signal.SIGINT) else 0
 
 
@@ -110,7 +125,7 @@ def _train(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, start
         on_first_rank(trainer.groups.everyone, lambda: set_exploded_aside(run_dir, str(trainer.state.run_id)))
         raise UserError(
             f"{error}. Those weights were neither saved nor exported. Lower optimizer.lr, or check the other "
-            f"optimizer keys and the model's values; the run then {_outlook(run_dir)}."
+            f"optimizer keys and the model's values; the run then {outlook(run_dir)}."
         ) from None
     trainer.saver.close()
     if reporter:
@@ -136,16 +151,9 @@ def _notes(start: Start, task: Task) -> list[str]:
     certain = describe_changes(files, patches if sets_budgets(start.config) else without_videos(patches))
     lines = [line if line in certain else f"{line}, if a video trains" for line in describe_changes(files, patches)]
     model, named = start.config.model, task.source.named
-    folders = [
-        fetch(path, weights=False)
-        for path in (start.config.lora.path, model.path, model.vision, model.language)
-        if path
-    ]
+    paths = filter(None, (start.config.lora.path, model.path, model.vision, model.language))
+    with pinned(start.state.commits):
+        folders = [fetch(path, weights=False) for path in paths]
     if named and named.named and not named.named.in_memory:  # an adapter's base
         folders.append(named.named.location.files)
     return lines + left_out_notes(folder for folder in folders if not is_megatron_checkpoint(model_of_run(folder)))
-
-
-def _outlook(run_dir: Path) -> str:
-    saved = saved_checkpoints(run_dir)
-    return f"resumes from {saved[max(saved)]}" if any(saved) else "starts again"

@@ -8,6 +8,7 @@ import shutil
 import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
 from megatron_patch.training.saving import remove
 from megatron_patch.training.start import Start
+from megatron_patch.training.starts import Ending
 from megatron_patch.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -107,6 +109,7 @@ class RunFolder:
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "version": __version__,
             "changes": {change.key: [change.old, change.new] for change in start.changes},
+            "commits": start.state.commits,
         }
         self.note(starts=[*self._stamp.get("starts", []), entry], working_directory=str(Path.cwd()))
         write_text(self.path / RECIPE, yaml.safe_dump(start.config.nested(), sort_keys=False, allow_unicode=True))
@@ -114,6 +117,11 @@ class RunFolder:
     def note(self, **facts: object) -> None:
         self._stamp |= facts
         write_json(self.path / STAMP, self._stamp)
+
+    def note_ending(self, ending: Ending) -> None:
+        """With this start, so that the next does not inherit it."""
+        *earlier, latest = self._stamp["starts"]
+        self.note(starts=[*earlier, latest | {"ending": asdict(ending)}])
 
     def has_export(self, name: str, step: int) -> bool:
         """Whether this folder holds that step, whole. Files that the user added do not matter."""

@@ -124,12 +124,10 @@ class Saver:
             free = shutil.disk_usage(self._run_dir).free
             if dist.get_rank() == 0:
                 shutil.rmtree(staging, ignore_errors=True)
-            earlier = saved_checkpoints(self._run_dir)
-            outlook = f"resumes from step {max(earlier)}" if any(earlier) else "starts again"
             cause = getattr(error, "strerror", None) or error
             self._failure = UserError(
                 f"Could not save {final}: {cause} ({free / 1e6:,.0f} MB were free). "
-                f"Make room or mend the storage; the same command then {outlook}."
+                f"Make room or mend the storage; the same command then {outlook(self._run_dir)}."
             )
 
     def _commit(self, staging: Path, final: Path, manifest: Manifest) -> None:
@@ -156,6 +154,12 @@ def _read_descriptions(folder: Path) -> dict[Path, bytes]:
     with TemporaryDirectory() as scratch:
         copy_descriptions(folder, Path(scratch), {})
         return {file.relative_to(scratch): file.read_bytes() for file in Path(scratch).rglob("*") if file.is_file()}
+
+
+def outlook(run_dir: Path) -> str:
+    """What the same command would do now."""
+    saved = saved_checkpoints(run_dir)
+    return f"resumes from {saved[max(saved)]}" if any(saved) else "starts again"
 
 
 def best_line(lines: Iterable[dict[str, Any]], measure: str | None) -> dict[str, Any] | None:

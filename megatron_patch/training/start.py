@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.checkpoint.manifest import saved_checkpoints
-from megatron_patch.checkpoint.runs import exported_step, read_metrics, read_stamp
+from megatron_patch.checkpoint.runs import exported_step, read_metrics
 from megatron_patch.config.keys import Effect, as_typed
 from megatron_patch.config.schema import DECAY_SHARE, WARMUP_SHARE, Config, all_keys
 from megatron_patch.data.loader import StepLoader
@@ -14,6 +14,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.tasks.base import Task
 from megatron_patch.training.resuming import Origin
 from megatron_patch.training.saving import best_line
+from megatron_patch.training.starts import latest_start, read_ending
 from megatron_patch.training.state import TrainingState, learning_rate, phases, total_steps
 
 
@@ -76,14 +77,15 @@ class Start:
         run_dir, changes = Path(config.run.dir), self.changes
         exported = exported_step(run_dir) is not None
         has_same_length = not any(_effect(change.key) == "length" for change in changes)
-        ended_early = exported and has_same_length and step == max(saved_checkpoints(run_dir))
+        has_ended = exported or read_ending(run_dir) is not None
+        ended_early = has_ended and has_same_length and step == max(saved_checkpoints(run_dir))
         if step < total_steps(config.train, self.state, samples_per_pass) and not ended_early:
             return False
         if self.origin.kind == "branch":
             raise UserError(f"run.from is at step {step}, which leaves no step to take. Raise train.steps or .epochs.")
         if exported:
             # A start that took no step left its keys in the record, but in no checkpoint.
-            latest = ((read_stamp(run_dir) or {}).get("starts") or [{}])[-1].get("changes", {})
+            latest = latest_start(run_dir).get("changes", {})
             changes = [each for each in changes if latest.get(each.key) != [each.old, each.new]]
             changes = [
                 each for each in changes if each.key in self.origin.given or not each.key.startswith("parallel.")
@@ -102,6 +104,8 @@ class Start:
             per_step = f"about {size * later.samples / max(later.rows, size):,.0f}"
         about = "about " if later.samples != later.rows and config.train.steps is None else ""
         lines = [f"{samples_per_pass:,} samples, {per_step} samples per step, {about}{total:,} steps in all"]
+        if self.origin.kind == "new":
+            lines += [f"{name} is at commit {commit}" for name, commit in state.commits.items()]
         lines += [f"From step {later.step}, {change}" for change in self.changes]
         if self.before:
             old_total = max(state.step, total_steps(self.before.train, self.origin.state, samples_per_pass))

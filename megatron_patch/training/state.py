@@ -20,6 +20,7 @@ class TrainingState:
     model_path: str  #: what the run started from
     fingerprint: str | None = None  #: of that model's weights
     model: str | None = None  #: in place of that, formats 1 and 2 have a `sampled_identity`
+    commits: dict[str, str] = field(default_factory=dict)  #: of each hub id that it started from
     run_id: str | None = None
     keys: dict[str, Any] = field(default_factory=dict)  #: resolved, as they were in force at this step
     step: int = 0

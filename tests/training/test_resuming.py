@@ -173,7 +173,9 @@ def test_a_failed_write_leaves_the_last_checkpoint_usable(model, chat_shards, un
     run, limits = rewound_copy(unbroken, tmp_path, 3), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))  # writes fail part-way, as on a full disk
     try:
-        with pytest.raises(UserError, match=r"Could not save .*step_0000004: File too large.*resumes from step 3"):
+        with pytest.raises(
+            UserError, match=r"Could not save .*step_0000004: File too large.*resumes from \S+step_0000003"
+        ):
             train(model, chat_shards, run, RUN, 2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
