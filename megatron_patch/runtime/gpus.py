@@ -8,6 +8,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 from shutil import which
+from typing import Any
 
 from megatron_patch.errors import UserError
 
@@ -92,7 +93,7 @@ def bind_near_gpu(index: int) -> None:
     """
     import torch
 
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks the PCI address
     near = _cpus_near(PCI_DEVICES / f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
     given = os.sched_getaffinity(0)
     # With only a few of the node's CPUs, it has been bound already, or would crowd onto them with other ranks.
