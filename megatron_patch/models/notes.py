@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from megatron_patch.checkpoint.descriptions import left_out
 from megatron_patch.checkpoint.distributed import TensorReader, block_at
-from megatron_patch.checkpoint.hub import fetch, is_hub_id
+from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
 from megatron_patch.checkpoint.huggingface import OWN_BASE, is_adapter
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
@@ -79,7 +79,7 @@ def _loss_of_full_training(source: ModelSource, rules: list[Rule], types: Types)
         return None
     stored = TensorReader(source.location.folder)
     trained = [rule for rule in rules if f"optimizer.state.exp_avg.{rule.key}" in stored]
-    if trained and (start := _open_start(manifest.training["model_path"])):
+    if trained and (start := _open_start(manifest.training["model_path"], manifest.training.get("commits", {}))):
         shapes = {rule.key: rule.shape for rule in start.mapping.rules}
         comparable = [rule for rule in trained if shapes.get(rule.key) == rule.shape]
         lost = _lost_share(start.weights, source.weights, comparable, types)
@@ -92,10 +92,11 @@ def _loss_of_full_training(source: ModelSource, rules: list[Rule], types: Types)
     return f"loses the whole update of at least {back:.0%} of the trained values" if back > MOST_LOST else None
 
 
-def _open_start(path: str) -> ModelSource | None:
+def _open_start(path: str, commits: dict[str, str]) -> ModelSource | None:
     """The model that the run began with, if it is still there. Nothing is downloaded for a note."""
     if is_hub_id(path):
-        cached = try_to_load_from_cache(path, "config.json")
+        commit = next((commit for name, commit in commits.items() if split_revision(name)[0] == path), None)
+        cached = try_to_load_from_cache(path, "config.json", revision=commit)
         path = str(Path(cached).parent) if isinstance(cached, str) else ""
     try:
         return merged(read_model(locate(path, weights=True))) if path else None

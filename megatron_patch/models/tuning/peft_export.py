@@ -9,7 +9,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import copy_descriptions
 from megatron_patch.checkpoint.distributed import read_whole
-from megatron_patch.checkpoint.hub import fetch, is_hub_id
+from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
 from megatron_patch.checkpoint.huggingface import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
@@ -199,7 +199,7 @@ def lasting_base(source: ModelSource, named: str | None = None) -> Adapter | Non
                 "Leave --base out: the adapter then holds its own base if its first one is gone."
             )
         if is_hub_id(named):
-            return replace(found, base=named, revision=folder.name)
+            return replace(found, base=split_revision(named)[0], revision=folder.name)
         folder = folder.resolve()
         return None if _may_be_replaced(folder) else replace(found, base=str(folder), revision=None)
     if not (folder := Path(adapter.base)).is_absolute():  # on the hub, where a commit never changes

@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from safetensors import SafetensorError
 
-from megatron_patch.checkpoint.hub import fetch
+from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
 from megatron_patch.errors import UserError
 from megatron_patch.inference.pictures import not_thin
 from megatron_patch.regions.captioning.captioner import is_sam, load_front, open_captioner
@@ -36,9 +36,10 @@ class Baseline:
     def __init__(self, path: str, device: torch.device | str, two_pass: bool = False) -> None:
         """`path` is the folder or hub id of an image-text-to-text model, with or without a chat template."""
         self._two_pass = two_pass
-        fetch(path, weights=False)  # or transformers would look for a mistyped folder on the hub
+        files = fetch(path, weights=False)  # or transformers would look for a mistyped folder on the hub
+        path, commit = (split_revision(path)[0], files.name) if is_hub_id(path) else (path, None)
         transformers.logging.disable_progress_bar()
-        safely = {"trust_remote_code": False}
+        safely = {"trust_remote_code": False, "revision": commit}
         try:
             config = transformers.AutoConfig.from_pretrained(path, **safely)
             if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -54,7 +55,7 @@ class Baseline:
                 self._tokenizer = transformers.AutoTokenizer.from_pretrained(path, **safely)
             require_words(self._tokenizer, path)
             dtype = torch.float32 if torch.device(device).type == "cpu" else _half_type(config)
-            self._model = model_class.from_pretrained(path, dtype=dtype).to(device)
+            self._model = model_class.from_pretrained(path, dtype=dtype, revision=commit).to(device)
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             raise UserError(f"Cannot load the captioner {path}: {str(error).strip().splitlines()[0]}") from None
         self._context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", _USUAL_CONTEXT)
