@@ -151,8 +151,8 @@ def verify(
 ) -> "Verdict":
     from megatron_patch.runtime.launch import run_ranks
 
-    config = replace(config, train=replace(config.train, precision=config.train.precision or "fp32"))
-    launch = _plan_launch(config, nproc)
+    strictest = replace(config.train, precision=config.train.precision or "fp32")
+    launch = _plan_launch(replace(config, train=strictest), nproc)
     from megatron_patch.verification.run import run_verification
 
     return run_ranks(launch, functools.partial(run_verification, config, launch.device, layers, tolerance))

@@ -276,9 +276,8 @@ def _run_local_rank(
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", cores)))
     try:
         load_plugins(plugins)  # a spawned rank has none yet
-        _init_process_group(
-            launch, dist.FileStore(str(store), launch.ranks), rank, rank if launch.device == "cuda" else None
-        )
+        gpu = _own_gpu(rank) if launch.device == "cuda" else None
+        _init_process_group(launch, dist.FileStore(str(store), launch.ranks), rank, gpu)
         with exit_on(signal.SIGTERM, signal.SIGINT):
             result = job()
         if dist.is_initialized():

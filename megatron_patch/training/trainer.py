@@ -114,7 +114,7 @@ class Trainer:
         leads = rank % (groups.layout.ranks // groups.layout.pipeline) == 0
         seconds = self._profile.stop(folder / f"steps-{first}-{last}-rank-{rank}.json.gz" if leads else None)
         self._profile = None
-        by_rank = dict(filter(None, from_all_ranks(groups.everyone, leads and (rank, seconds))))
+        by_rank = dict(filter(None, from_all_ranks(groups.everyone, (rank, seconds) if leads else None)))
         if rank == 0:
             table = describe_profile(by_rank, last - first + 1)
             logger.info("The time of steps %d to %d, with traces in %s:\n%s", first, last, folder, table)

@@ -92,15 +92,14 @@ class OurStep:
             gradients=gradients,
         )
 
-    def rounding(self, rounded: Reference, exact: Reference) -> float:
-        """The worst error of the reference itself, in fp32 against fp64, among the gradients that are compared."""
+    def rounding(self, rounded: Reference, exact: Reference) -> dict[str, float]:
+        """The errors of the reference itself against a more exact one, for the gradients that are compared."""
 
         def error(name: str) -> float:
             difference = rounded.gradients[name] - exact.gradients[name]
-            scale = exact.gradients[self._yardsticks.get(name, name)]
-            return _ratio(difference.abs().max().item(), scale.abs().max().item())
+            return _relative(difference, exact.gradients[self._yardsticks.get(name, name)], self._groups)
 
-        return on_first_rank(self._groups.everyone, lambda: max(map(error, self._trained)))
+        return on_first_rank(self._groups.everyone, lambda: {name: error(name) for name in self._trained})
 
 
 def _yardsticks(source: ModelSource) -> dict[str, str]:
@@ -141,11 +140,13 @@ def _error(expected: torch.Tensor | None, pieces: Pieces, groups: Groups, scale:
     dist.all_reduce(differences, dist.ReduceOp.MAX, group=groups.everyone)
     if differences.min() < 0:
         return math.inf
+    scale = expected if scale is None else scale.float()
+    return on_first_rank(groups.everyone, lambda: _relative(differences, scale, groups))
+
+
+def _relative(difference: torch.Tensor, scale: torch.Tensor, groups: Groups) -> float:
     order = math.inf if groups.layout.precision == "fp32" else 2
-    compared = (differences, expected if scale is None else scale.float())
-    return on_first_rank(
-        groups.everyone, lambda: _ratio(*(torch.linalg.vector_norm(t, order).item() for t in compared))
-    )
+    return _ratio(*(torch.linalg.vector_norm(each, order).item() for each in (difference, scale)))
 
 
 def _ratio(difference: float, scale: float) -> float:

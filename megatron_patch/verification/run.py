@@ -1,5 +1,6 @@
 """`verify` on one rank."""
 
+import gc
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,8 @@ from megatron_patch.verification.reference import Reference, compute_reference
 from megatron_patch.verification.rows import MEDIA, first_rows, global_batches
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
+#: Without `train.precision`. Only fp32 shows small faults, but a GPU trains in bf16, with other kernels.
+PRECISIONS = {"cpu": ["fp32"], "cuda": ["fp32", "bf16"]}
 #: A trained tower magnifies fp32's rounding on some pictures. An error above this is never put down to that.
 ROUNDING_AT_MOST = 2e-3
 
@@ -36,6 +39,7 @@ class Comparison:
     errors: Errors
     kernels: str
     rounding: float | None = None  #: if the errors are against transformers in fp64, its own worst error in fp32
+    unjudged: int = 0  #: tensors that are left out of `errors`, since transformers' own bf16 gradient is as far off
 
     def is_only_noise(self, tolerance: float) -> bool:
         """Whether we missed, on rows where the reference's own rounding is near both the tolerance and our error."""
@@ -49,6 +53,7 @@ class Verdict:
     inputs: InputReport
     comparisons: list[Comparison]  #: the last one counts. The others' rows were beyond fp32 for transformers too
     tolerance: float
+    following: "Verdict | None" = None  #: in the next precision
 
     @property
     def errors(self) -> Errors:
@@ -56,10 +61,22 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        return self._passed_itself and (self.following is None or self.following.passed)
+
+    @property
+    def _passed_itself(self) -> bool:
         return self.errors.worst <= self.tolerance and not self.inputs.differences
 
     def __str__(self) -> str:
-        errors, lines = self.errors, [str(self.inputs)]
+        return "\n".join([str(self.inputs), *self._lines()])
+
+    def _lines(self) -> list[str]:
+        errors, lines = self.errors, []
+        if unjudged := self.comparisons[-1].unjudged:
+            lines.append(
+                f"These errors are against transformers in fp32. They leave out {unjudged} gradients that transformers "
+                "itself misses in bf16, by at least half as much as we do."
+            )
         for number, each in enumerate(self.comparisons, 1):
             if each.rounding is not None:
                 lines.append(
@@ -68,7 +85,7 @@ class Verdict:
                 )
         ranked = sorted(errors.gradients.items(), key=lambda item: -item[1])
         failing = [item for item in ranked if item[1] > self.tolerance]
-        word = "PASS" if self.passed else "FAIL"
+        word = "PASS" if self._passed_itself else "FAIL"
         batch = f", on batch {len(self.comparisons)}" if len(self.comparisons) > 1 else ""
         but = "" if self.inputs.compared else ", but no row's inputs could be compared"
         if self.inputs.differences:
@@ -83,7 +100,7 @@ class Verdict:
             *(f"                 {error:.1e}  {name}" for name, error in failing[:10] or ranked[:1]),
             f"{word}: the worst is {errors.worst:.1e}, the tolerance {self.tolerance:.0e}{but}.",
         ]
-        return "\n".join(lines)
+        return lines + (self.following._lines() if self.following else [])
 
 
 def run_verification(config: Config, device: str, layers: int | None, tolerance: float | None) -> Verdict:
@@ -97,19 +114,29 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
         source = open_start(config, layers, verifying=True)
     if (name := config.train.task or source.location.own_task) != "chat":
         raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
-    layout = plan_layout(config, source.architecture, device, everyone.size())
+    first, *others = [config.train.precision] if config.train.precision else PRECISIONS[device]
+    layout = replace(plan_layout(config, source.architecture, device, everyone.size()), precision=first)
     task, path = ChatTask(source, config), config.data.path
-    tolerance = TOLERANCES[layout.precision] if tolerance is None else tolerance
     with ExitStack() as cleanup:
         shards = on_first_rank(everyone, lambda: path and cleanup.enter_context(as_dataset(path)))
         inputs = on_first_rank(everyone, lambda: compare_inputs(task, first_rows(task, shards)))
-        groups, comparisons = init_groups(layout, everyone, config.runtime.timeout_minutes), []
-        upcoming = global_batches(task, shards)
-        while batches := on_first_rank(everyone, lambda: next(upcoming, None)):
-            comparisons.append(_compare(task, groups, batches, tolerance))
-            if not comparisons[-1].is_only_noise(tolerance):
-                break
-    return Verdict(layout, inputs, comparisons, tolerance)
+        groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
+        verdict = _judge(task, groups, shards, inputs, TOLERANCES[first] if tolerance is None else tolerance)
+        for precision in others if verdict.passed else ():
+            groups = replace(groups, layout=replace(layout, precision=precision))
+            verdict = replace(verdict, following=_judge(task, groups, shards, inputs, TOLERANCES[precision]))
+    return verdict
+
+
+def _judge(task: ChatTask, groups: Groups, shards: str | None, inputs: InputReport, tolerance: float) -> Verdict:
+    upcoming, comparisons = global_batches(task, shards), []
+    while batches := on_first_rank(groups.everyone, lambda: next(upcoming, None)):
+        if groups.device.type == "cuda":
+            gc.collect()  # an earlier comparison's model is held by cycles
+        comparisons.append(_compare(task, groups, batches, tolerance))
+        if not comparisons[-1].is_only_noise(tolerance):
+            break
+    return Verdict(groups.layout, inputs, comparisons, tolerance)
 
 
 def _compare(task: ChatTask, groups: Groups, batches: list[FlatBatch], tolerance: float) -> Comparison:
@@ -121,7 +148,12 @@ def _compare(task: ChatTask, groups: Groups, batches: list[FlatBatch], tolerance
     expected = reference(DTYPES[layout.precision], recompute=layout.recompute == "full")
     step = OurStep(task, groups, batches)
     errors = step.errors(expected)
-    if layout.precision != "fp32" or not tolerance < errors.worst < ROUNDING_AT_MOST:
+    if layout.precision == "bf16" and tolerance < errors.worst:
+        exact = reference(torch.float32, recompute=True)
+        errors, theirs = step.errors(exact), step.rounding(expected, exact)
+        judged = {name: e for name, e in errors.gradients.items() if not tolerance < e <= 2 * theirs[name]}
+        return Comparison(replace(errors, gradients=judged), step.kernels, unjudged=len(theirs) - len(judged))
+    if not tolerance < errors.worst < ROUNDING_AT_MOST:
         return Comparison(errors, step.kernels)
     exact = reference(torch.float64, recompute=True)
-    return Comparison(step.errors(exact), step.kernels, step.rounding(expected, exact))
+    return Comparison(step.errors(exact), step.kernels, max(step.rounding(expected, exact).values()))

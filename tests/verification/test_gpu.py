@@ -34,24 +34,22 @@ CASES = [
 
 
 def verify_on_rank(config):
-    if config.train.precision == "fp32":
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     if gpu_count() < dist.get_world_size():
         # NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over loopback.
         os.environ.update(NCCL_HOSTID=f"rank-{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     return run_verification(config, "cuda", None, None)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("family", "settings", "ranks"), CASES)
-def test_matches_transformers(noisy_models, family, settings, ranks, precision):
+def test_matches_transformers_in_fp32_and_bf16(noisy_models, monkeypatch, family, settings, ranks):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     if 1 < gpu_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs, or one that they share")
-    keys = [f"model.path={noisy_models(family)}", "runtime.device=cuda", f"train.precision={precision}"]
+    keys = [f"model.path={noisy_models(family)}", "runtime.device=cuda"]
     config = parse_config([*keys, "train.micro_batch_size=2", *settings.split()])
     verdict = run_ranks(Launch("cuda", ranks, False, 2), functools.partial(verify_on_rank, config))
     print(family, settings, verdict, sep="\n")
-    assert verdict.passed, str(verdict)
+    assert verdict.passed and verdict.following.layout.precision == "bf16", str(verdict)
 
 
 def test_a_run_that_cannot_fit_fails_before_its_first_step(noisy_models, chat_shards, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
-from megatron_patch.models.common import head, stack
+from megatron_patch.models.common import head, linear, stack
 from megatron_patch.models.common.norm import Norm
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
@@ -16,6 +16,7 @@ from megatron_patch.runtime.groups import init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.verification import run
 from megatron_patch.verification.compare import OurStep, reference_on_first_rank
 from megatron_patch.verification.reference import compute_reference
 from megatron_patch.verification.rows import probe_samples
@@ -172,10 +173,20 @@ def test_a_head_that_works_in_many_chunks_and_keeps_only_some_matches(noisy_mode
     assert_matches(verify(model, "parallel.tensor=2", 2).errors, model)
 
 
-def test_bf16_on_the_first_layers_passes_but_is_not_fp32(noisy_models):
-    verdict = verify(noisy_models("qwen2_5_vl", torch.bfloat16), f"{TP2_SP} train.precision=bf16", 2, layers=1)
-    assert verdict.passed and verdict.errors.worst > 1e-3
+def test_bf16_follows_fp32_as_on_a_gpu_and_passes_but_is_not_fp32(noisy_models, monkeypatch):
+    monkeypatch.setitem(run.PRECISIONS, "cpu", run.PRECISIONS["cuda"])
+    verdict = verify(noisy_models("qwen2_5_vl", torch.bfloat16), TP2_SP, 2, layers=1)
+    assert verdict.passed and verdict.errors.worst < 1e-5 and verdict.following.errors.worst > 1e-3
     assert not any(".1." in name for name in verdict.errors.gradients)
+    assert str(verdict).count("PASS") == 2 and "Attention: torch's SDPA. Linear layers: torch's" in str(verdict)
+
+
+def test_a_fault_that_only_bf16_has_fails_and_is_not_put_down_to_noise(noisy_models, monkeypatch):
+    add = linear.add_product
+    monkeypatch.setitem(run.PRECISIONS, "cpu", run.PRECISIONS["cuda"])
+    monkeypatch.setattr(linear, "add_product", lambda total, a, b: add(total, a, b * (0.6 + a.element_size() / 10)))
+    verdict = verify(noisy_models("qwen2_5_vl", torch.bfloat16), "", 1, layers=1)
+    assert verdict.errors.worst < 1e-5 and not verdict.passed and verdict.following.errors.worst > 0.19
 
 
 def test_verify_fails_and_names_the_tensors_when_a_gradient_is_wrong(noisy_models, monkeypatch):

@@ -89,12 +89,12 @@ def _measure(
     if name == OURS:
         config.data.workers = 0
         task = ChatTask(open_start(config), config)
-        step, _ = our_step(task, task.loader(str(config.data.path), 0, 1).next_step().batches, device)
+        step, engine = our_step(task, task.loader(str(config.data.path), 0, 1).next_step().batches, device)
     else:
         peer = PeftTrainer(config, folder, device)
         step = functools.partial(peer.step, next(peer.batches()), config.optimizer.lr)
     first, seconds = step(), time_steps(step, runs, device)
-    return first, seconds, floor_seconds(step, device, profile) if with_floor and (name == OURS or profile) else 0.0
+    return first, seconds, floor_seconds(step, device, engine.stages, profile) if with_floor and name == OURS else 0.0
 
 
 class PeftTrainer:

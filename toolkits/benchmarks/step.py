@@ -63,13 +63,12 @@ def main(argv: list[str]) -> None:
     size = options.size or ("3b" if device == "cuda" else "small")
     options.rows = options.rows or (4 if options.long else 64 if device == "cuda" else 8)
 
-    from toolkits.benchmarks import step_contenders, step_packing, step_workload
+    from toolkits.benchmarks import step_packing, step_workload
 
     print(describe_machine(), f"Qwen2.5-VL at size {size}, {precision} on {device}", sep="\n")
     if options.packing:
         step_packing.compare_packing(size, precision, options.runs, 2, options.settings)
         return
-    print(f"transformers' attention: {step_contenders.peer_attention(device)}", flush=True)
     results = {}
     with TemporaryDirectory() as scratch:
         write = functools.partial(step_workload.write_model, Path(scratch), size, precision, device)

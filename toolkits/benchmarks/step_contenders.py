@@ -54,10 +54,8 @@ def our_step(task: ChatTask, batches: list[FlatBatch], device: str) -> tuple[Tra
 
 def peer_attention(device: str) -> str:
     """The fastest that is installed."""
-    if device == "cpu":
-        return "sdpa"
-    kinds = {"flash_attn_interface": "flash_attention_3", "flash_attn": "flash_attention_2"}
-    return next((kind for module, kind in kinds.items() if importlib.util.find_spec(module)), TORCH_FLASH)
+    kinds = {"flash_attn_interface": "flash_attention_3", "flash_attn": "flash_attention_2"} if device == "cuda" else {}
+    return next((kind for module, kind in kinds.items() if importlib.util.find_spec(module)), "sdpa")
 
 
 def _torch_flash(module: Any, *heads: torch.Tensor, **passed: Any) -> tuple[torch.Tensor, None]:
@@ -80,12 +78,13 @@ def load_peer(task: ChatTask, device: str, way: Way) -> Any:
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         config.model.path,
         dtype=DTYPES[str(config.train.precision)],
-        attn_implementation="sdpa" if attention == TORCH_FLASH else attention,
+        attn_implementation=attention,
     )
-    if attention == TORCH_FLASH and way.rows != "padded" and config.train.precision == "bf16":
+    if (attention, device, config.train.precision) == ("sdpa", "cuda", "bf16") and way.rows != "padded":
         transformers.AttentionInterface.register(TORCH_FLASH, _torch_flash)
         for section in (model.config.text_config, model.config.vision_config):
             section._attn_implementation_internal = TORCH_FLASH
+    print(f"transformers' attention: {model.config.vision_config._attn_implementation}", flush=True)
     if way.liger:
         from liger_kernel.transformers import apply_liger_kernel_to_qwen2_5_vl
 
