@@ -1,10 +1,11 @@
 """The work between matrix multiplies, in few passes over memory: by Triton on a GPU, and by torch elsewhere.
 
 None of it goes through `torch.compile`, whose calls cost the host more than these kernels cost the GPU, and which
-stops compiling a function after eight shapes. Nothing here records a graph.
+stops compiling a function after eight shapes.
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,6 @@ import triton.language as tl
 from torch import Tensor
 
 _GATE_COLUMNS = 1024
-_CACHED_VALUES = 1 << 17  #: a CPU takes this many at a time, so that its later passes find them in the cache
 
 
 def uses_triton(tensor: Tensor) -> bool:
@@ -23,12 +23,10 @@ def uses_triton(tensor: Tensor) -> bool:
 def swiglu(inner: Tensor) -> Tensor:
     """Contiguous [rows, gate and up] -> silu(gate) * up"""
     rows, width = len(inner), inner.shape[1] // 2
+    if not uses_triton(inner):
+        return F.silu(inner[:, :width]).mul_(inner[:, width:])
     output = inner.new_empty(rows, width)
-    if uses_triton(inner):
-        _swiglu[rows, triton.cdiv(width, _GATE_COLUMNS)](inner, output, width, _GATE_COLUMNS)
-        return output
-    for gate, up, out in _in_pieces(*inner.chunk(2, dim=1), output):
-        torch.mul(F.silu(gate), up, out=out)
+    _swiglu[rows, triton.cdiv(width, _GATE_COLUMNS)](inner, output, width, _GATE_COLUMNS)
     return output
 
 
@@ -39,13 +37,21 @@ def swiglu_backward(inner: Tensor, upstream: Tensor, redo: bool) -> Tensor:
     if uses_triton(inner):
         _swiglu_backward[rows, triton.cdiv(width, _GATE_COLUMNS)](inner, upstream, gradient, redo, width, _GATE_COLUMNS)
         return gradient
-    for gate, up, above, of_gate, of_up in _in_pieces(*inner.chunk(2, dim=1), upstream, *gradient.chunk(2, dim=1)):
-        opened = F.silu(gate)
-        torch.mul(above, opened, out=of_up)
-        torch.ops.aten.silu_backward.grad_input(above * up, gate, grad_input=of_gate)
-        if redo:
-            torch.mul(opened, up, out=above)
+    (gate, up), (of_gate, of_up) = inner.chunk(2, dim=1), gradient.chunk(2, dim=1)
+    opened = F.silu(gate)
+    torch.mul(upstream, opened, out=of_up)
+    torch.ops.aten.silu_backward.grad_input(torch.mul(upstream, up, out=of_gate), gate, grad_input=of_gate)
+    if redo:
+        torch.mul(opened, up, out=upstream)
     return gradient
+
+
+def tanh_gelu(inner: Tensor) -> Tensor:
+    """Without a gradient, a CPU takes it as x * sigmoid(...), since its tanh is slow."""
+    if inner.requires_grad or inner.dtype != torch.float32 or inner.device.type != "cpu":
+        return F.gelu(inner, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return torch.addcmul(torch.tensor(slope), inner, inner, value=0.044715 * slope).mul_(inner).sigmoid_().mul_(inner)
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int) -> tuple[Tensor, Tensor]:
@@ -86,11 +92,6 @@ def add_rows(total: Tensor, rows: Tensor) -> None:
 @functools.cache
 def _ones(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.ones(1, count, dtype=dtype, device=device)
-
-
-def _in_pieces(*tensors: Tensor) -> zip:
-    rows = max(1, _CACHED_VALUES * torch.get_num_threads() // tensors[0].shape[1])
-    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
 @triton.jit

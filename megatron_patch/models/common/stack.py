@@ -17,6 +17,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.blocks import FeedForward, Layer, SegmentAttention
+from megatron_patch.models.common.kernels import tanh_gelu
 from megatron_patch.models.common.linear import ColumnLinear, RowLinear
 from megatron_patch.models.common.norm import ChannelNorm, Norm
 from megatron_patch.runtime.layout import Layout
@@ -26,10 +27,6 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 def quick_gelu(x: torch.Tensor) -> torch.Tensor:
     return F.silu(1.702 * x) / 1.702  # x * sigmoid(1.702 x), with one saved tensor instead of two
-
-
-def tanh_gelu(x: torch.Tensor) -> torch.Tensor:
-    return F.gelu(x, approximate="tanh")
 
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -85,7 +85,8 @@ class LoraBranch(Addition):
             for name, (source,), view in rule.overlaps(block.global_offset, part):
                 if name in starts:
                     view.copy_(torch.arange(source.start, source.stop) + starts[name])
-        self.rows = rows.to(weight.device)
+        in_order = len(rows) == stacked and torch.equal(rows, torch.arange(stacked))
+        self.rows = None if in_order else rows.to(weight.device)
         linear.register_forward_hook(self._add_to_output)
 
     def _add_to_output(self, _: Any, arguments: tuple[Tensor, ...], result: Any) -> Any:
@@ -95,7 +96,7 @@ class LoraBranch(Addition):
 
     def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
         group = self.groups.megatron.tp
-        narrow = F.linear(self._dropped(inputs), F.pad(torch.cat(self.a), (0, self.padding))[:, self.columns])
+        narrow = F.linear(self._dropped(inputs), self._joined_a())
         if self.splits_outputs and self.sequence:
             narrow = tp.gather_from_sequence_parallel_region(narrow, group=group)
         elif self.splits_outputs:
@@ -104,10 +105,22 @@ class LoraBranch(Addition):
             narrow = tp.reduce_scatter_to_sequence_parallel_region(narrow, group)
         elif self.splits_inputs:
             narrow = tp.reduce_from_tensor_model_parallel_region(narrow, group)
-        shared = self.scales[0]  # addmm applies it without a rounding
-        scaled = (b if scale == shared else b * (scale / shared) for b, scale in zip(self.b, self.scales, strict=True))
-        b = F.pad(torch.block_diag(*scaled), (0, 0, 0, 1)).index_select(0, self.rows)
-        return torch.addmm(outputs.flatten(0, -2), narrow.flatten(0, -2), b.T, alpha=shared).view(outputs.shape)
+        rows, b = outputs.flatten(0, -2), self._joined_b()
+        return torch.addmm(rows, narrow.flatten(0, -2), b.T, alpha=self.scales[0]).view(outputs.shape)
+
+    # These two leave out each step that would change nothing: a GPU waits for the host to issue such small ones.
+
+    def _joined_a(self) -> Tensor:
+        a = torch.cat(self.a) if self.a[1:] else self.a[0]
+        a = F.pad(a, (0, self.padding)) if self.padding else a
+        return a[:, self.columns] if self.splits_inputs else a
+
+    def _joined_b(self) -> Tensor:
+        """Without the first module's scale, which addmm applies without a rounding."""
+        shared = self.scales[0]
+        scaled = [b if scale == shared else b * (scale / shared) for b, scale in zip(self.b, self.scales, strict=True)]
+        b = torch.block_diag(*scaled) if scaled[1:] else scaled[0]
+        return b if self.rows is None else F.pad(b, (0, 0, 0, 1)).index_select(0, self.rows)
 
     def _dropped(self, inputs: Tensor) -> Tensor:
         if not (self.training and self.dropout):

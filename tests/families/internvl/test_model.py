@@ -110,7 +110,7 @@ def test_pixel_shuffle_of_a_numbered_grid(noisy_models, tmp_path, version, cells
             parameter.zero_()
         tower.positions.view(17, -1).copy_(torch.arange(-1, 16)[:, None])
         tower.projector = torch.nn.Identity()
-        return tower.encode([Frames(torch.zeros(16, 588, dtype=torch.uint8), [(4, 4)])])[..., 0].reshape(4, 4)
+        return tower.encode([Frames(torch.zeros(16, 588, dtype=torch.uint8), [(4, 4)])]).view(4, 4, -1)[..., 0]
 
     assert on_tower([f"model.path={model}"], shuffle).tolist() == cells
 

@@ -26,9 +26,7 @@ def form(request, monkeypatch):
             for name, kernel in list(vars(module).items()):
                 if isinstance(kernel, JITFunction):
                     monkeypatch.setattr(module, name, InterpretedFunction(kernel.fn))
-    elif request.param == "torch":
-        monkeypatch.setattr(kernels, "_CACHED_VALUES", 2000)
-    else:
+    elif request.param != "torch":
         return {"device": "cuda", "dtype": getattr(torch, request.param)}
     return {"device": "cpu", "dtype": torch.float32}
 
@@ -48,6 +46,11 @@ def test_swiglu(form, width):
     for redo in (False, True):  # the first must leave `upstream` as it is
         assert_close(kernels.swiglu_backward(inner, upstream, redo), exact.grad)
     assert_close(upstream, expected)
+
+
+def test_tanh_gelu_without_a_gradient():
+    inner = torch.linspace(-30, 30, 6000).view(-1, 1, 20)
+    torch.testing.assert_close(kernels.tanh_gelu(inner), F.gelu(inner, approximate="tanh"), atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("heads", "channels", "half"), [((3, 1), 80, 40), ((4, 4), 16, 8), ((2, 1), 24, 3)])

@@ -128,7 +128,7 @@ def errors_on_rank(case, groups):
     hidden = stage.transform(stage.embed(share.tokens), share)
     stage.token_losses(hidden, share).sum().backward()
     finalize_model_grads([wrapped], torch.ones((), dtype=torch.int), groups.megatron)
-    ours = stage.whole(hidden)[share.labelled] @ weights[decoder.embedding if shape.tied else decoder.head].T
+    ours = stage.whole(hidden)[share.labelled_among_read] @ weights[decoder.embedding if shape.tied else decoder.head].T
     errors = {"logits": ((ours - logits[share.label_order]).abs().max() / logits.abs().max()).item()}
     rules, expected = stored(case, gradients)
     for parameter, blocks in placed.items():
