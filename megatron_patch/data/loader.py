@@ -174,6 +174,8 @@ class StepLoader[BatchT]:
         if self._config.packing:
             window_rows = max(self._config.packing_buffer, batch_size // samplers)
             packing = Packing(window_rows * self._config.seq_length, batch_size // samplers)
+        # One sampler cannot be shared out, so each rank runs it, unless each would then fetch every sample.
+        exchanges = self._ranks > 1 and (samplers > 1 or self._jobs.dataset.is_remote)
         planner = Planner(
             Sampler(self._jobs, self.workers, stride=samplers, packing=packing, limit=self._new_limit),
             rows_per_step=batch_size,
@@ -182,7 +184,7 @@ class StepLoader[BatchT]:
             ranks=self._ranks,
             cost=self._cost,
             balances=self._balances,
-            exchange=self._exchange if samplers > 1 and self._ranks > 1 else None,  # one cannot be shared out
+            exchange=self._exchange if exchanges else None,
         )
         with closing(planner.steps(start, self._depth)) as plans:
             for rows, states in plans:

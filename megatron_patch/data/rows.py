@@ -3,10 +3,11 @@
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from megatron_patch.data.datasets.base import Dataset, draw_seed
+from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
@@ -51,6 +52,7 @@ class Drawn:
     index: int  #: in the dataset
     sample: str  #: for messages
     modality: str
+    fetched: Fetched | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class RowJobs[BatchT]:
             samples = []
             for drawn, piece in row.pieces:
                 skip = None
+                if drawn.fetched:
+                    drawn.fetched.hand_over()
                 try:
                     members = {} if drawn.modality == "text" else self.dataset.members(drawn.index)
                     samples.append(self.encoder.add_pixels(piece, members))
@@ -118,6 +122,9 @@ class RowJobs[BatchT]:
         try:
             key, record = self.dataset.record(index)
             drawn = Drawn(position, index, describe(record), modality_of(record))
-            return Measured(drawn, self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position))))
+            pieces = self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position)))
+            if self.dataset.is_remote and drawn.modality != "text":  # each of several pieces reads all the media
+                drawn = replace(drawn, fetched=self.dataset.fetched(index, whole=len(pieces) > 1))
+            return Measured(drawn, pieces)
         except (Skip, MediaError) as error:
             return Measured(drawn, (), Skipped.of(error, drawn.modality, drawn.sample))

@@ -28,6 +28,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from megatron_patch.data.waiting import giving_up_when
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.process import STOP_SIGNALS, keep_freed_memory
 
@@ -70,8 +71,12 @@ class Workers:
     def submit(self, method: str, *arguments: object) -> Callable[[], Any]:
         """Starts `target.method(*arguments)`. Call the result once, to wait for its value."""
         if self.count == 0:
-            return partial(getattr(self._target, method), *arguments)
+            return partial(self._run_here, method, arguments)
         return self._pool.threads.submit(self._pool.call, method, arguments).result
+
+    def _run_here(self, method: str, arguments: tuple[object, ...]) -> Any:
+        with giving_up_when(lambda: not self.close.alive):  # as closing would end a worker that waits for its storage
+            return getattr(self._target, method)(*arguments)
 
 
 def run_ahead[T](items: Iterable[T], depth: int) -> Generator[T]:

@@ -8,11 +8,13 @@ from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.loader import BatchLoader, StepLoader, Tokens
 from megatron_patch.data.rows import RowEncoder, RowJobs
 from megatron_patch.data.sampler import between_loaders
+from megatron_patch.data.waiting import fit_waiting_into
 
 
 def training_loader[BatchT](
     data: str, encoder: RowEncoder[BatchT], config: Config, cost: Callable[[Any], float], rank: int, ranks: int
 ) -> StepLoader[BatchT]:
+    fit_waiting_into(60 * config.runtime.timeout_minutes)
     return StepLoader(
         require_dataset(data, "train", config.data.swap_red_blue, resampling=config.data.resampling),
         encoder,
@@ -33,6 +35,7 @@ def validation_loaders[BatchT](
 
     They are read in the calling process, so that a rank never has more than `data.workers` workers.
     """
+    fit_waiting_into(60 * config.runtime.timeout_minutes)
     dataset = open_dataset(data, "val", config.data.swap_red_blue)
     return {
         name: BatchLoader(

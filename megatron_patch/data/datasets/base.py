@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from hashlib import blake2b
 
+from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.record import Record
 
 _ROUNDS = 6
@@ -24,6 +25,7 @@ class Dataset(ABC):
 
     name: str
     media_checked = False  #: whether every image and video was decoded when the dataset was written
+    is_remote = False  #: whether any of it lies in an object store
 
     @abstractmethod
     def __len__(self) -> int:
@@ -40,6 +42,10 @@ class Dataset(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Identifies the content, wherever it lies."""
+
+    def fetched(self, index: int, whole: bool) -> Fetched | None:
+        """What `record` has just fetched from an object store, or the `whole` sample, for whoever reads `members`."""
+        return None
 
     def index_at(self, position: int, seed: int | None) -> int:
         """The sample at a position of the endless order. With a seed, each pass has a shuffle of its own."""
@@ -81,7 +87,7 @@ class Subset(Dataset):
     """Some of a dataset's samples, `repeats` times over."""
 
     def __init__(self, dataset: Dataset, indices: range, repeats: int = 1) -> None:
-        self.name, self.media_checked = dataset.name, dataset.media_checked
+        self.name, self.media_checked, self.is_remote = dataset.name, dataset.media_checked, dataset.is_remote
         self._dataset, self._indices, self._repeats = dataset, indices, repeats
 
     def __len__(self) -> int:
@@ -92,6 +98,9 @@ class Subset(Dataset):
 
     def members(self, index: int) -> Mapping[str, bytes]:
         return self._dataset.members(self._indices[index % len(self._indices)])
+
+    def fetched(self, index: int, whole: bool) -> Fetched | None:
+        return self._dataset.fetched(self._indices[index % len(self._indices)], whole)
 
     def fingerprint(self) -> str:
         repeats = [self._repeats] if self._repeats > 1 else []
@@ -104,6 +113,7 @@ class Blend(Dataset):
     def __init__(self, name: str, parts: Mapping[str, Dataset], amounts: Sequence[Fraction | int]) -> None:
         self.name = name
         self.media_checked = all(part.media_checked for part in parts.values())
+        self.is_remote = any(part.is_remote for part in parts.values())
         self._by_name = dict(parts)
         self._parts = list(parts.values())
         self._starts = [0, *itertools.accumulate(map(len, self._parts))]
@@ -125,6 +135,10 @@ class Blend(Dataset):
     def members(self, index: int) -> Mapping[str, bytes]:
         part, inner = self._locate(index)
         return part.members(inner)
+
+    def fetched(self, index: int, whole: bool) -> Fetched | None:
+        part, inner = self._locate(index)
+        return part.fetched(inner, whole)
 
     def fingerprint(self) -> str:
         shares = [Fraction(amount, self._amounts_before[-1]) for amount in self._amounts_before]

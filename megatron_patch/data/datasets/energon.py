@@ -11,9 +11,11 @@ from typing import Any
 from braceexpand import braceexpand
 
 from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, is_field_access, read_by_suffix
+from megatron_patch.data.datasets.store import open_address
 from megatron_patch.data.datasets.tar_files import Shard, Stored, TarFiles
 from megatron_patch.data.energon.internals import EPath, ShardInfo
 from megatron_patch.data.shards.format import MARKER_NAME, META, listed_parts, read_marker
+from megatron_patch.data.waiting import StorageError
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.files import read_json, read_yaml
 
@@ -72,6 +74,8 @@ def _shards(root: EPath, split: str, split_config: str | None) -> tuple[list[Sha
         excluded = frozenset(_expanded(splits.get("exclude")))
         names = [name for name in _expanded(splits["split_parts"].get(split)) if name not in excluded]
         shards = [Shard(name, root / name, root / name, int(counts[name])) for name in names]
+    except StorageError:
+        raise
     except (UserError, KeyError, TypeError, ValueError, AttributeError) as error:
         cause = str(error) if isinstance(error, UserError) else repr(error)
         raise UserError(f"The metadata of {root} is damaged: {cause.rstrip('.')}. {_AGAIN}") from None
@@ -145,14 +149,7 @@ def resolve(written: str | Path, base: EPath | None = None) -> EPath:
             f"{text} cannot be read as a {protocol[0]} address. Give a local path, or add a profile to the "
             "Multi-Storage Client's configuration and write msc://PROFILE/PATH."
         )
-    try:
-        path = EPath(text)
-        path.is_file()  # so that a store that refuses us is reported here
-    except Exception as error:  # each provider has its own types
-        raise UserError(
-            f"Cannot open {text}: {error}. Check the profile in the Multi-Storage Client's configuration (MSC_CONFIG)."
-        ) from None
-    return path
+    return open_address(text)
 
 
 def expand_braces(pattern: str) -> list[str]:

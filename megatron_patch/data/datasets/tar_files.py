@@ -3,17 +3,22 @@
 import functools
 import itertools
 import os
+import struct
 import threading
 import time
 import weakref
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.datasets.foreign import ReadSample
-from megatron_patch.data.energon.internals import READ_ERRORS, EPath, ITarReader, ShardInfo, TarIndexReader, TarReader
+from megatron_patch.data.datasets.remote_tars import RemoteTarReader, read_in_pages
+from megatron_patch.data.datasets.store import SMALL_READ, in_store
+from megatron_patch.data.energon.internals import READ_ERRORS, EPath, ShardInfo, TarIndexReader, TarReader
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.shards.format import CHECKSUM_SUFFIX, CHECKSUMS, RECORD_MEMBER, SplitPart, media_checksum
 from megatron_patch.data.skips import Skip
@@ -58,18 +63,25 @@ def spaced_indices(count: int, size: int) -> list[int]:
 class TarFiles:
     def __init__(self, stored: Stored) -> None:
         self.samples = sum(shard.count for shard in stored.shards)
-        self._root = stored.root
+        self.is_remote = in_store(stored.root)
+        self._root, self._holds_records = stored.root, stored.read is None
         self._shards = [shard for shard in stored.shards if shard.count]
         self._watch = ShardWatch({shard.name: shard.path for shard in self._shards})
         self._local = threading.local()
 
-    def read(self, index: int, wanted: Callable[[str, int], bool]) -> tuple[str, str, dict[str, bytes]]:
-        """The shard's name, the key, and the files whose name and size are wanted."""
+    def read(
+        self, index: int, wanted: Callable[[str, int], bool], names: Collection[str] | None
+    ) -> tuple[str, str, dict[str, bytes]]:
+        """The shard's name, the key, and the files whose name and size are wanted. `names` has all that may be."""
         reader = self._reader()
         reader.choose(wanted)
-        sample = self._watch.read(reader, index)
+        sample = self._watch.read(self._root, lambda: self._sample(reader, index, names))
         files = {name: content for name, content in sample.items() if isinstance(content, bytes)}
         return sample["__shard__"], sample["__key__"], files
+
+    def fetched(self, index: int) -> Fetched | None:
+        reader = self._reader() if self.is_remote else None
+        return reader.fetched(index) if isinstance(reader, RemoteTarReader) else None
 
     def sampled_names(self) -> set[str]:
         """What follows the key in the file names of evenly spaced samples. No content is read."""
@@ -81,7 +93,7 @@ class TarFiles:
 
         self.check_shards()
         for index in spaced_indices(_NAMED_SAMPLES, self.samples):
-            self.read(index, note)
+            self.read(index, note, ())
         return names
 
     def check_shards(self) -> None:
@@ -102,13 +114,25 @@ class TarFiles:
         except OSError as error:
             raise unreadable(self._root, error) from None
 
+    def _sample(self, reader: TarReader, index: int, names: Collection[str] | None) -> Any:
+        if not isinstance(reader, RemoteTarReader):
+            return reader[index]
+        if self._holds_records and names == {RECORD_MEMBER}:
+            first = reader.sample(index, whole=False, first_only=True)
+            if first and RECORD_MEMBER in first:  # as we write them; the other headers would each take a request
+                return first
+        return reader.sample(index, whole=names is None)
+
     def _reader(self) -> TarReader:
         local = self._local
         if getattr(local, "pid", None) != os.getpid():
             # An inherited reader shares its file offsets with the parent, and even closing it could move them.
             local.inherited = getattr(local, "reader", None)
             infos = [ShardInfo(name=shard.name, path=shard.indexed_as, count=shard.count) for shard in self._shards]
-            local.reader = TarReader(self._root, infos, itar_cache_size=_OPEN_SHARDS)
+            if self.is_remote:
+                local.reader = RemoteTarReader(self._root, infos, self._watch.opened)
+            else:
+                local.reader = TarReader(self._root, infos, itar_cache_size=_OPEN_SHARDS)
             local.reader.find_tars_at({shard.name: shard.path for shard in self._shards})
             local.pid, local.reads = os.getpid(), 0
         local.reads += 1
@@ -139,6 +163,7 @@ class _State(NamedTuple):
     modified: float
     inode: int = 0
     changed: int = 0
+    tag: str | None = None  #: an object store's, which tells what was fetched of two versions apart
 
     def is_same_file(self, other: "_State") -> bool:
         # Some mounts renumber inodes, and chmod moves the time of change. Only another file differs in both.
@@ -150,17 +175,17 @@ class ShardWatch:
 
     def __init__(self, paths: Mapping[str, EPath]) -> None:
         self._paths = {name: path if _is_remote(path) else str(path) for name, path in paths.items()}
-        self._opened = {name: _state(path) for name, path in self._paths.items()}
+        self.opened = {name: _state(path) for name, path in self._paths.items()}
         self._asked_at: dict[str, float] = {}
 
-    def read(self, reader: ITarReader, index: int) -> Any:
-        """The reader's raw sample, which is None if split.yaml excludes it."""
+    def read(self, root: EPath, read_sample: Callable[[], Any]) -> Any:
+        """A reader's raw sample, which is None if split.yaml excludes it."""
         try:
-            sample = reader[index]
+            sample = read_sample()
         except READ_ERRORS as error:
             for shard in self._paths:
                 self._compare(shard)
-            raise unreadable(reader.base_path, error) from None
+            raise unreadable(root, error) from None
         if sample is not None:
             self._check(sample["__shard__"])
         return sample
@@ -173,7 +198,7 @@ class ShardWatch:
         self._compare(shard)
 
     def _compare(self, shard: str) -> None:
-        opened, now = self._opened[shard], _state(self._paths[shard])
+        opened, now = self.opened[shard], _state(self._paths[shard])
         if opened and not (now and now.is_same_file(opened)):
             raise UserError(
                 f"{self._paths[shard]} was {'changed or replaced' if now else 'removed'} while it was being read. "
@@ -189,7 +214,7 @@ def _state(path: str | EPath) -> _State | None:
     try:
         if isinstance(path, EPath):
             remote = path.stat()
-            return _State(remote.content_length, remote.last_modified.timestamp())
+            return _State(remote.content_length, remote.last_modified.timestamp(), tag=remote.etag)
         local = os.stat(path)  # noqa: PTH116 (it is called for every sample)
         return _State(local.st_size, local.st_mtime_ns, local.st_ino, local.st_ctime_ns)
     except OSError:
@@ -212,22 +237,27 @@ class Checksums:
                 raise _unusable(shard)
 
     def check_record(self, index: int, key: str, files: Mapping[str, bytes]) -> None:
-        shard, stored = self._entry(index)
-        if stored and zlib.crc32(files.get(RECORD_MEMBER, b"")) != stored[0]:
+        if shard := self._differs(index, 0, lambda: zlib.crc32(files.get(RECORD_MEMBER, b""))):
             raise Skip("damaged", f"the record {key} in {shard.path} is damaged: it does not match its checksum")
 
     def check_media(self, index: int, files: Mapping[str, bytes]) -> None:
-        shard, stored = self._entry(index)
         media = ((name, content) for name, content in files.items() if name != RECORD_MEMBER)
-        if stored and media_checksum({name: zlib.crc32(content) for name, content in media}) != stored[1]:
+        if shard := self._differs(index, 1, lambda: media_checksum({name: zlib.crc32(each) for name, each in media})):
             raise MediaError("is damaged: it does not match its checksum", f"in {shard.path}")
 
-    def _entry(self, index: int) -> tuple[Shard, tuple[int, int] | None]:
+    def _differs(self, index: int, column: int, compute: Callable[[], int]) -> Shard | None:
+        """The sample's shard, if it stores another checksum."""
         number = bisect_right(self._starts, index) - 1
         if (shard := self._shards[number]).checksum is None:
-            return shard, None
-        offset = (index - self._starts[number]) * CHECKSUMS.size
-        return shard, CHECKSUMS.unpack_from(self._read(number), offset)
+            return None
+        offset, found = (index - self._starts[number]) * CHECKSUMS.size, compute()
+        if in_store(shard.path) and shard.count * CHECKSUMS.size > SMALL_READ:
+            # The whole file may be larger than the sample. It is only fetched to tell which of the two is damaged.
+            with suppress(OSError, struct.error):
+                entry = read_in_pages(_checksum_file(shard), offset, CHECKSUMS.size, shard.checksum)
+                if CHECKSUMS.unpack(entry)[column] == found:
+                    return None
+        return None if CHECKSUMS.unpack_from(self._read(number), offset)[column] == found else shard
 
     def _read_file(self, number: int) -> bytes:
         shard = self._shards[number]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.datasets.foreign import Files, ForeignFormat, size_limit
 from megatron_patch.data.datasets.tar_files import Checksums, Stored, TarFiles, spaced_indices
 from megatron_patch.data.record import Record
@@ -31,6 +32,7 @@ class TarDataset(Dataset):
         self.name = stored.name
         self.media_checked = stored.read is None
         self._files = TarFiles(stored)
+        self.is_remote = self._files.is_remote
         self._files.check_shards()
         self._checksums = Checksums(stored.shards)
         self._checksums.check_files()
@@ -53,6 +55,11 @@ class TarDataset(Dataset):
         _, key, files = self._read(index, None)
         self._checksums.check_media(index, files)
         return self._format.members(key, files)
+
+    def fetched(self, index: int, whole: bool) -> Fetched | None:
+        if self.is_remote and whole:
+            self._read(index, None)
+        return self._files.fetched(index)
 
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self._digest()  # each part of a meta file's shards asks for it
@@ -78,7 +85,7 @@ class TarDataset(Dataset):
                 outsized.append(name)
             return not outsized and (names is None or name in names)
 
-        shard, key, files = self._files.read(index, wanted)
+        shard, key, files = self._files.read(index, wanted, names)
         if outsized:
             limit = size_limit(outsized[0]) >> 20
             raise Skip("row_too_large", f"{shard}/{key}: its .{outsized[0]} file is larger than {limit:,} MiB")

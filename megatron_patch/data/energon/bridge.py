@@ -20,10 +20,12 @@ from megatron.energon import (
 
 from megatron_patch.data.datasets.energon import energon_split, with_checksums
 from megatron_patch.data.datasets.foreign import Files, decode_file, plain, record_of_row, skipping
+from megatron_patch.data.datasets.remote_tars import RemoteTarReader
 from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, SampleType, read_by_suffix
+from megatron_patch.data.datasets.store import in_store, through_store
 from megatron_patch.data.datasets.tar_files import Shard, ShardWatch, Stored, TarFiles
 from megatron_patch.data.energon.chatml import PaiSample
-from megatron_patch.data.energon.internals import ITarReader, RawSample
+from megatron_patch.data.energon.internals import ITarReader, RawSample, ShardInfo, ShardInfosITarReader
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import read_marker
 from megatron_patch.data.sources.finishing import Origin
@@ -41,8 +43,8 @@ _CAPACITY = 2**16  # of SharedCounts, in bytes of JSON; the names come from our 
 
 def self_described(factory: BaseWebdatasetFactory) -> Stored | None:
     """Our shards and crude datasets, whose files say what they are. None where it takes dataset.yaml to say that."""
-    root = factory.path
-    shards = [Shard(shard.name, shard.path, shard.path, shard.count) for shard in factory.shards]
+    root = through_store(factory.path)
+    shards = [Shard(shard.name, path := through_store(shard.path), path, shard.count) for shard in factory.shards]
     stored = Stored(root.name, root, shards, None)
     if marker := read_marker(root):
         train = energon_split(root, "train", None, None)  # Energon does not keep the name of the split
@@ -88,11 +90,16 @@ class WatchedReader:
     """One of Energon's tar readers, made to stop at a shard that has changed or cannot be read."""
 
     def __init__(self, reader: ITarReader) -> None:
-        self._reader = reader
-        self._watch = ShardWatch(dict(zip(reader.tar_filenames, reader.tar_filepaths, strict=True)))
+        root = through_store(reader.base_path)
+        paths = dict(zip(reader.tar_filenames, map(through_store, reader.tar_filepaths), strict=True))
+        self._reader, self._watch = reader, ShardWatch(paths)
+        if in_store(root) and isinstance(reader, ShardInfosITarReader):  # and not that of a join
+            shards = [ShardInfo(name=each.name, path=paths[each.name], count=each.count) for each in reader.shard_infos]
+            self._reader = RemoteTarReader(root, shards, self._watch.opened)
+            self._reader.part_filter, self._reader.sample_filter = reader.part_filter, reader.sample_filter
 
     def __getitem__(self, index: int) -> RawSample | None:
-        return self._watch.read(self._reader, index)
+        return self._watch.read(self._reader.base_path, lambda: self._reader[index])
 
     def __len__(self) -> int:
         return len(self._reader)

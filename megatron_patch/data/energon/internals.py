@@ -1,9 +1,10 @@
 """Everything that we use of Energon beyond what its top-level package exports. It is why Energon is pinned.
 
-Before raising its version, check the names imported below, and the attributes that this file and bridge.py touch: the
-tar reader's `_get_itarfile_cached`, `tar_filepaths` and index cache, and a dataset factory's `_decoder`, `part_filter`,
-`load_sample` and `subset`. We also rely on three behaviours: a restore key ends with the sample's index, a dataset
-keeps the error handler that it was built with, and workers are forked.
+Before raising its version, check the names imported below, and the attributes that this file, bridge.py and
+remote_tars.py touch: the tar reader's `_get_itarfile_cached`, `_open_itarfile`, `_get_item_by_sample_pointer`, lists of
+shards and index cache, and a dataset factory's `_decoder`, `part_filter`, `load_sample` and `subset`. We also rely on
+four behaviours: a restore key ends with the sample's index, a dataset keeps the error handler that it was built with,
+workers are forked, and a path hands its `fs` on to the paths that are made from it.
 """
 
 # ruff: noqa: F401 (the rest of the package imports them from here)
@@ -20,7 +21,13 @@ from megatron.energon.epathlib import EPath
 from megatron.energon.flavors.webdataset.config import skip_meta_re, split_name_re
 from megatron.energon.flavors.webdataset.field_access import FieldAccessError
 from megatron.energon.flavors.webdataset.indexing import SqliteIndexWriter
-from megatron.energon.flavors.webdataset.itar import ITarFile, TarIndexReader, TarIndexWriter
+from megatron.energon.flavors.webdataset.itar import (
+    ITAR_SUFFIX,
+    ITarFile,
+    ITarSamplePointer,
+    TarIndexReader,
+    TarIndexWriter,
+)
 from megatron.energon.flavors.webdataset.itar_reader import ITarReader, ShardInfosITarReader
 from megatron.energon.flavors.webdataset.prepare import IndexSample, IndexSamplePart
 from megatron.energon.flavors.webdataset.structs import DatasetSubset, ShardInfo
