@@ -35,7 +35,7 @@ from megatron_patch.tasks.chat.samples import Batch
 from toolkits.benchmarks import media
 from toolkits.benchmarks.measure import cpu_seconds, describe_machine, print_comparison, run_in_turn
 
-SAMPLES_BY_SIZE = {(640, 480): 80, (1920, 1080): 24, (4000, 3000): 8}
+SAMPLES_BY_SIZE = {(800, 533): 80, (1600, 1200): 24, (4032, 3024): 8}
 CLIPS = 2
 BATCH_SIZES = {"image": 4, "video": 1}
 MAX_PIXELS = {"image": 1280 * 28 * 28, "video": 768 * 28 * 28}
@@ -120,11 +120,19 @@ def _error(fast: Batch, exact: Batch) -> str:
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a checkpoint folder, with or without weights; default: a tiny one")
-    parser.add_argument("--photographs", type=Path, help="a folder of JPEG files; default: synthetic pictures")
+    parser.add_argument(
+        "--photographs",
+        type=Path,
+        default=os.environ.get("MEGATRON_PATCH_FIXTURES"),
+        help="a folder, whose most detailed JPEG is tiled to each size; default: $MEGATRON_PATCH_FIXTURES",
+    )
     parser.add_argument("--video", type=Path, help="a video file; default: 4 s of 720p H.264 that pan over a picture")
-    parser.add_argument("--workers", type=int, default=1, help="on each side")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--workers", type=int, default=0, help="on each side")
+    parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args(argv)
+    if options.photographs is None:
+        parser.error("give --photographs a folder with a real photograph")
+    photograph = media.most_detailed(options.photographs)
 
     print(describe_machine() + "; our workers keep the memory that they free" * bool(options.workers))
     # FFmpeg starts a thread for each core that it may use, and transformers has no setting for it.
@@ -136,15 +144,12 @@ def main(argv: list[str]) -> None:
         for size, samples in SAMPLES_BY_SIZE.items():
             folder = scratch / "{}x{}".format(*size)
             folder.mkdir()
-            pictures = media.photographs(options.photographs, size, most=BATCH_SIZES["image"])
-            for number, picture in enumerate(pictures):
-                picture.save(folder / f"{number}.jpg", quality=90)
-            paths = [folder / f"{number % len(pictures)}.jpg" for number in range(samples)]
-            kilobytes = statistics.fmean(path.stat().st_size for path in paths) / 1000
-            speeds.append(contest.run(f"{folder.name} JPEG, {kilobytes:,.0f} kB", folder, "image", paths))
+            path = folder / "tiled.jpg"
+            media.tiled(photograph, size).save(path, quality=media.JPEG_QUALITY)
+            title = f"{photograph.name} tiled to {folder.name}, {path.stat().st_size / 1000:,.0f} kB"
+            speeds.append(contest.run(title, folder, "image", [path] * samples))
         means = [f"{name} {statistics.geometric_mean(each[name] for each in speeds):.2f}x" for name in speeds[0]]
         print(f"\nGeometric mean of the speeds over the peer's: {', '.join(means)}")
 
-        (scene,) = media.photographs(options.photographs, (1920, 1080), most=1)
-        clip = options.video or media.write_clip(scratch / "clip.mp4", scene)
+        clip = options.video or media.write_clip(scratch / "clip.mp4", media.tiled(photograph, (1920, 1080)))
         contest.run(f"{clip.name}, {clip.stat().st_size / 1000:,.0f} kB", scratch / "video", "video", [clip] * CLIPS)

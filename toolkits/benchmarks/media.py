@@ -1,5 +1,7 @@
 """Photographs, a clip and datasets for the loader's benchmarks."""
 
+import io
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,30 +15,31 @@ from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
 
+JPEG_QUALITY = 90
 QUESTION = "What is happening in this picture?"
 ANSWER = "Two cats are asleep on a pink sofa, and there is a remote control beside each of them."
 
 
-def draw_photograph(size: tuple[int, int], seed: int) -> Image.Image:
-    """Noise at every scale, which JPEG compresses about as well as a photograph."""
-    rng = np.random.default_rng(seed)
-    levels = np.full((size[1], size[0], 3), 128.0, dtype=np.float32)
-    for scale in (1, 2, 4, 16, 64):
-        noise = rng.integers(0, 256, (size[1] // scale, size[0] // scale, 3), dtype=np.uint8)
-        layer = np.asarray(Image.fromarray(noise).resize(size, Image.Resampling.BILINEAR), dtype=np.float32)
-        levels += (layer - 128) * 0.06 * scale**0.5
-    return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+def most_detailed(folder: Path) -> Path:
+    """The photograph whose pixels compress least."""
 
+    def bytes_per_pixel(path: Path) -> float:
+        picture, file = decode_image(path.read_bytes()), io.BytesIO()
+        picture.save(file, "JPEG", quality=JPEG_QUALITY)
+        return file.tell() / (picture.width * picture.height)
 
-def photographs(folder: Path | None, size: tuple[int, int], most: int) -> list[Image.Image]:
-    """The folder's largest JPEG files, scaled to `size`. Without a folder, one that is drawn."""
-    if folder is None:
-        return [draw_photograph(size, seed=0)]
     files = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (".jpg", ".jpeg")]
     if not files:
-        raise UserError(f"{folder} holds no JPEG file. Give --photographs a folder that does, or leave it out.")
-    files.sort(key=lambda path: -path.stat().st_size)
-    return [decode_image(path.read_bytes()).resize(size, Image.Resampling.LANCZOS) for path in files[:most]]
+        raise UserError(f"{folder} holds no JPEG file. Give --photographs a folder that does.")
+    return max(files, key=bytes_per_pixel)
+
+
+def tiled(photograph: Path, size: tuple[int, int]) -> Image.Image:
+    """Repeated to fill `size`. Enlarging it would leave a smooth picture, which decodes far faster than a real one."""
+    tile, canvas = decode_image(photograph.read_bytes()), Image.new("RGB", size)
+    for corner in itertools.product(range(0, size[0], tile.width), range(0, size[1], tile.height)):
+        canvas.paste(tile, corner)
+    return canvas
 
 
 def write_clip(path: Path, scene: Image.Image, size: tuple[int, int] = (1280, 720), frames: int = 120) -> Path:
