@@ -1,5 +1,6 @@
 """Media to uint8 tensors, level for level as transformers' torchvision backend resizes them unless `fast` is set."""
 
+import threading
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -20,6 +21,9 @@ type Member = bytes | torch.Tensor
 #: For each reduction, how many times the final size must still remain (an eighth saves little more). The decoder only
 #: averages blocks, so the bicubic filter needs pixels to spare. With these a photograph is off by under one level.
 _HEADROOM = {4: 3.0, 2: 1.7}
+_MOST_SCRATCH_BYTES = 2**27
+
+_scratch = threading.local()
 
 
 def load_frames(visual: Visual, members: Mapping[str, Member], fast: bool = False) -> list[torch.Tensor]:
@@ -30,9 +34,9 @@ def load_frames(visual: Visual, members: Mapping[str, Member], fast: bool = Fals
     frames = []
     for name in visual.members:
         member = members.get(name)
-        scalable = fast and visual.frame_indices is None
-        if scalable and isinstance(member, bytes) and (small := _scaled_jpeg(member, visual)) is not None:
-            frames.append(small)
+        is_picture = visual.frame_indices is None
+        if is_picture and isinstance(member, bytes) and (frame := _resized_jpeg(member, visual, fast)) is not None:
+            frames.append(frame)
         else:
             frames += (resized(frame, visual.size) for frame in source_frames(name, visual, members))
     return frames
@@ -89,20 +93,22 @@ def from_pillow(image: Image.Image) -> torch.Tensor:
     return _channels_first(np.array(image))
 
 
-def _scaled_jpeg(data: bytes, visual: Visual) -> torch.Tensor | None:
-    """The finished frame, or None where the decoder cannot help."""
-    reduction = choose_reduction(visual.source_size, visual.size)
-    if reduction == 1:
+def _resized_jpeg(data: bytes, visual: Visual, fast: bool) -> torch.Tensor | None:
+    """The finished frame, by way of the scratch memory. None for a file that has to take the general path."""
+    reduction = choose_reduction(visual.source_size, visual.size) if fast else 1
+    if visual.size == visual.source_size or not data.startswith(b"\xff\xd8"):
         return None
     with open_image(data) as image:
-        if not is_plain_jpeg(image):
-            return None
         turn = upright_turn(image)
+        if not is_plain_jpeg(image) or (turn is not None and reduction == 1):  # resizing first would round differently
+            return None
         order = -1 if turn in SIDEWAYS else 1
         stored, target = visual.source_size[::order], visual.size[::order]
-        pixels = decode_jpeg(data, image, reduction) if stored == (image.height, image.width) else None
+        pixels = decode_jpeg(data, image, reduction, scratch=True) if stored == (image.height, image.width) else None
     if pixels is None:
         return None
+    if reduction == 1:
+        return resized(_channels_first(pixels), visual.size)
     # The last row and column may lie partly outside the picture, so scales taken from the array's size would shift
     # everything. torch rounds the output's size down, hence the margin.
     scales = [new * reduction / old + 1e-9 for old, new in zip(stored, target, strict=True)]
@@ -137,15 +143,27 @@ def choose_reduction(source: tuple[int, int], target: tuple[int, int]) -> int:
     return next((reduction for reduction, headroom in _HEADROOM.items() if ratio >= reduction * headroom), 1)
 
 
-def decode_jpeg(data: bytes, header: Image.Image, reduction: int = 1) -> np.ndarray | None:
+def decode_jpeg(data: bytes, header: Image.Image, reduction: int = 1, scratch: bool = False) -> np.ndarray | None:
     """uint8 [height, width, 3] as stored, with each side divided and rounded up. At full size it equals Pillow's.
 
-    None for a file with any flaw, which is then Pillow's to judge.
+    None for a file with any flaw, which is then Pillow's to judge. With `scratch`, the next call overwrites it.
     """
     width, height = (-(-side // reduction) for side in header.size)
     smallest = {"min_width": width, "min_height": height, "min_factor": reduction} if reduction > 1 else {}
+    buffer = _scratch_memory(3 * width * height) if scratch else None
     try:
-        pixels = simplejpeg.decode_jpeg(data, "RGB", fastdct=False, fastupsample=False, strict=True, **smallest)
+        pixels = simplejpeg.decode_jpeg(
+            data, "RGB", fastdct=False, fastupsample=False, strict=True, buffer=buffer, **smallest
+        )
     except ValueError:
         return None
     return pixels if pixels.shape[:2] == (height, width) else None
+
+
+def _scratch_memory(size: int) -> np.ndarray | None:
+    """This thread's. New memory for a large photograph would have to be faulted in and zeroed each time."""
+    if size > _MOST_SCRATCH_BYTES:
+        return None
+    if len(getattr(_scratch, "memory", ())) < size:
+        _scratch.memory = np.empty(size, np.uint8)
+    return _scratch.memory

@@ -6,7 +6,7 @@ from PIL import Image
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import decode_image
-from megatron_patch.data.media.pixels import choose_reduction, image_tensor, load_frames
+from megatron_patch.data.media.pixels import choose_reduction, from_pillow, image_tensor, load_frames, resized
 from megatron_patch.data.media.visual import Visual
 from tests.data.samples import IMAGE, batch_of, chat, encoded, picture, tiny_encoder
 
@@ -61,6 +61,15 @@ def test_everything_else_is_exact():
     for data in (encoded(STRIPED, "BMP"), encoded(STRIPED.convert("CMYK"), "JPEG"), flawed):
         assert error(data, 4) == 0
     assert error(whole, 3) == 0
+
+
+@pytest.mark.parametrize("size", [(56, 84), (28, 56)])
+def test_a_frame_outlasts_the_decoding_of_the_next(size):
+    files = {str(seed): encoded(picture(84, 56, seed), "JPEG") for seed in range(2)}
+    files["small"] = encoded(picture(*size[::-1]), "JPEG")
+    frames = load_frames(Visual("video", ("small", *files), None, (56, 84), size, (2, 2, 2), 2), files)
+    for frame, name in zip(frames, ("small", *files), strict=True):
+        assert frame.equal(resized(from_pillow(decode_image(files[name])), size))
 
 
 def test_bad_files_are_refused_as_in_exact_decoding():
