@@ -6,7 +6,6 @@ import os
 import struct
 import threading
 import time
-import weakref
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,20 +15,15 @@ from typing import Any, NamedTuple
 
 from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.datasets.foreign import ReadSample
-from megatron_patch.data.datasets.remote_tars import RemoteTarReader, read_in_pages
 from megatron_patch.data.datasets.store import SMALL_READ, in_store
-from megatron_patch.data.energon.internals import READ_ERRORS, EPath, ShardInfo, TarIndexReader, TarReader
+from megatron_patch.data.datasets.tar_reader import TarReader, read_in_pages
+from megatron_patch.data.energon.internals import READ_ERRORS, EPath, ShardInfo, TarIndexReader
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.shards.format import CHECKSUM_SUFFIX, CHECKSUMS, RECORD_MEMBER, SplitPart, media_checksum
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 
-_OPEN_SHARDS = 16
-_OPEN_DATASETS = 8  # for each thread, so that a blend of hundreds stays within the limit on open files
-_READS_PER_OPENING = 10_000  # tarfile remembers every header that it reads until the file is closed
 _NAMED_SAMPLES = 64
-
-_recent = threading.local()
 _REMOTE_SECONDS = 60  # between two requests about one shard
 _CHECKSUM_FILES_KEPT = 1024  # of at most 80 kB
 
@@ -80,8 +74,7 @@ class TarFiles:
         return sample["__shard__"], sample["__key__"], files
 
     def fetched(self, index: int) -> Fetched | None:
-        reader = self._reader() if self.is_remote else None
-        return reader.fetched(index) if isinstance(reader, RemoteTarReader) else None
+        return self._reader().fetched(index) if self.is_remote else None
 
     def sampled_names(self) -> set[str]:
         """What follows the key in the file names of evenly spaced samples. No content is read."""
@@ -115,47 +108,22 @@ class TarFiles:
             raise unreadable(self._root, error) from None
 
     def _sample(self, reader: TarReader, index: int, names: Collection[str] | None) -> Any:
-        if not isinstance(reader, RemoteTarReader):
-            return reader[index]
         if self._holds_records and names == {RECORD_MEMBER}:
             first = reader.sample(index, whole=False, first_only=True)
-            if first and RECORD_MEMBER in first:  # as we write them; the other headers would each take a request
+            if first and RECORD_MEMBER in first:  # as we write them; in a store each further header takes a request
                 return first
         return reader.sample(index, whole=names is None)
 
     def _reader(self) -> TarReader:
-        local = self._local
-        if getattr(local, "pid", None) != os.getpid():
-            # An inherited reader shares its file offsets with the parent, and even closing it could move them.
-            local.inherited = getattr(local, "reader", None)
+        if not hasattr(self._local, "reader"):
             infos = [ShardInfo(name=shard.name, path=shard.indexed_as, count=shard.count) for shard in self._shards]
-            if self.is_remote:
-                local.reader = RemoteTarReader(self._root, infos, self._watch.opened)
-            else:
-                local.reader = TarReader(self._root, infos, itar_cache_size=_OPEN_SHARDS)
-            local.reader.find_tars_at({shard.name: shard.path for shard in self._shards})
-            local.pid, local.reads = os.getpid(), 0
-        local.reads += 1
-        if local.reads % _READS_PER_OPENING == 0:
-            local.reader.close()
-        _note_use(local.reader)
-        return local.reader
+            tars = {shard.name: shard.path for shard in self._shards}
+            self._local.reader = TarReader(self._root, infos, tars, self._watch.opened)
+        return self._local.reader
 
 
 def unreadable(root: object, error: Exception | str) -> UserError:
     return UserError(f"A shard of {root} is missing or damaged ({error}). Copy or shard the dataset again.")
-
-
-def _note_use(reader: TarReader) -> None:
-    """Closes the files of the reader that was used longest ago."""
-    if getattr(_recent, "pid", None) != os.getpid():
-        _recent.pid, _recent.readers = os.getpid(), weakref.WeakKeyDictionary()
-    readers = _recent.readers
-    readers[reader] = readers.pop(reader, None)  # moves it to the end
-    if len(readers) > _OPEN_DATASETS:
-        oldest = next(iter(readers))
-        del readers[oldest]
-        oldest.close_with_indexes()
 
 
 class _State(NamedTuple):

@@ -20,10 +20,10 @@ from megatron.energon import (
 
 from megatron_patch.data.datasets.energon import energon_split, with_checksums
 from megatron_patch.data.datasets.foreign import Files, decode_file, plain, record_of_row, skipping
-from megatron_patch.data.datasets.remote_tars import RemoteTarReader
 from megatron_patch.data.datasets.sample_types import PAI, SAMPLE_TYPES, SampleType, read_by_suffix
 from megatron_patch.data.datasets.store import in_store, through_store
 from megatron_patch.data.datasets.tar_files import Shard, ShardWatch, Stored, TarFiles
+from megatron_patch.data.datasets.tar_reader import TarReader
 from megatron_patch.data.energon.chatml import PaiSample
 from megatron_patch.data.energon.internals import ITarReader, RawSample, ShardInfo, ShardInfosITarReader
 from megatron_patch.data.record import Record
@@ -95,7 +95,7 @@ class WatchedReader:
         self._reader, self._watch = reader, ShardWatch(paths)
         if in_store(root) and isinstance(reader, ShardInfosITarReader):  # and not that of a join
             shards = [ShardInfo(name=each.name, path=paths[each.name], count=each.count) for each in reader.shard_infos]
-            self._reader = RemoteTarReader(root, shards, self._watch.opened)
+            self._reader = TarReader(root, shards, paths, self._watch.opened)
             self._reader.part_filter, self._reader.sample_filter = reader.part_filter, reader.sample_filter
 
     def __getitem__(self, index: int) -> RawSample | None:

@@ -1,10 +1,10 @@
 """Everything that we use of Energon beyond what its top-level package exports. It is why Energon is pinned.
 
 Before raising its version, check the names imported below, and the attributes that this file, bridge.py and
-remote_tars.py touch: the tar reader's `_get_itarfile_cached`, `_open_itarfile`, `_get_item_by_sample_pointer`, lists of
-shards and index cache, and a dataset factory's `_decoder`, `part_filter`, `load_sample` and `subset`. We also rely on
-four behaviours: a restore key ends with the sample's index, a dataset keeps the error handler that it was built with,
-workers are forked, and a path hands its `fs` on to the paths that are made from it.
+tar_reader.py touch: the tar reader's `_open_itarfile`, `_get_item_by_sample_pointer` and lists of shards, and a dataset
+factory's `_decoder`, `part_filter`, `load_sample` and `subset`. We also rely on four behaviours: a restore key ends
+with the sample's index, a dataset keeps the error handler that it was built with, workers are forked, and a path hands
+its `fs` on to the paths that are made from it.
 """
 
 # ruff: noqa: F401 (the rest of the package imports them from here)
@@ -12,7 +12,7 @@ workers are forked, and a path hands its `fs` on to the paths that are made from
 import copy
 import struct
 import tarfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,28 +38,6 @@ type RawSample = dict[str, Any]
 type ErrorHandler = Callable[[Exception, Any, Any], None]
 #: What a reader raises for a tar or an index that is damaged.
 READ_ERRORS = (OSError, ValueError, TypeError, IndexError, struct.error, tarfile.TarError)
-
-
-class TarReader(ShardInfosITarReader):
-    """Lets the filter see a file's size, which Energon's does not."""
-
-    def _get_itarfile_cached(self, tar_file_id: int) -> ITarFile:
-        self._tar = super()._get_itarfile_cached(tar_file_id)
-        return self._tar
-
-    def choose(self, wanted: Callable[[str, int], bool]) -> None:
-        self.part_filter = lambda name: wanted(name, self._tar.members[-1].size)
-
-    def find_tars_at(self, paths: Mapping[str, EPath]) -> None:
-        """By the shards' names. Energon expects each tar beside its index."""
-        self.tar_filepaths = [paths[name] for name in self.tar_filenames]
-
-    def close_with_indexes(self) -> None:
-        """`close` leaves the indexes open. Any file is opened again when it is needed."""
-        self.close()
-        indexes = self.cached_offset_reader.tar_index_reader_cache
-        while indexes:
-            indexes.popitem()[1].tar_index_reader.close()
 
 
 def undecoded(factory: BaseWebdatasetFactory, indices: range | None = None) -> BaseWebdatasetFactory:

@@ -20,7 +20,7 @@ from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data import waiting
-from megatron_patch.data.datasets import fetched, remote_tars, tar_files
+from megatron_patch.data.datasets import fetched, tar_files, tar_reader
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.sampler import between_loaders
@@ -82,7 +82,7 @@ def s3(server, root, tmp_path, monkeypatch):
     monkeypatch.setattr(waiting, "_POLL_SECONDS", 0.02)
     monkeypatch.setattr(waiting, "_patience_seconds", 30)
     fetched.recent.put(None, fetched.Head(0, 0))
-    remote_tars._page.cache_clear()
+    tar_reader._page.cache_clear()
     server.root = root
     server.reset()
     return server
@@ -164,7 +164,7 @@ def test_the_rows_of_a_document_share_one_fetch(s3, root):
 
 
 def test_large_indexes_and_checksums_are_read_in_pages(s3, root, tmp_path, monkeypatch):
-    for module in (remote_tars, tar_files):
+    for module in (tar_reader, tar_files):
         monkeypatch.setattr(module, "SMALL_READ", 24)
     s3.root = shutil.copytree(root / "own", tmp_path / "bucket/own").parent
     dataset, local = open_dataset(f"{s3.address}/own", "train"), open_dataset(root / "own", "train")
@@ -176,7 +176,7 @@ def test_large_indexes_and_checksums_are_read_in_pages(s3, root, tmp_path, monke
     with pytest.raises(Skip, match="damaged"):
         dataset.record(9)
     checksums.write_bytes(bytes(8 * SAMPLES))
-    remote_tars._page.cache_clear()
+    tar_reader._page.cache_clear()
     with pytest.raises(UserError, match=r"\.crc is missing or damaged"):
         open_dataset(f"{s3.address}/own", "train").record(15)
 

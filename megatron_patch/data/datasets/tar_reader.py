@@ -1,11 +1,13 @@
-"""Energon's tar reader for an object store: a sample's bytes are fetched once, and its index a page at a time."""
+"""Energon's tar reader, with files opened our way. From a store it fetches a sample once, and an index in pages."""
 
 import functools
+import io
+import os
 import struct
 import tarfile
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from megatron_patch.data.datasets.fetched import Fetched, Head, recent
@@ -17,12 +19,13 @@ from megatron_patch.data.energon.internals import (
     ITarSamplePointer,
     RawSample,
     ShardInfo,
-    TarIndexReader,
-    TarReader,
+    ShardInfosITarReader,
 )
 from megatron_patch.data.sources.row import MAX_ROW_SIZE
 
 _PAGES_KEPT = 2**15  # 64 MiB, which holds the offsets of 8 million samples
+
+type Versions = Mapping[str, Hashable]  #: each shard's size and time, by its name
 
 
 def read_in_pages(path: EPath, start: int, size: int, version: Hashable) -> bytes:
@@ -37,11 +40,20 @@ def _page(path: EPath, number: int, version: Hashable) -> bytes:
     return read_range(path, number * SMALL_READ, SMALL_READ)
 
 
-class RemoteTarReader(TarReader):
-    def __init__(self, root: EPath, shards: Sequence[ShardInfo], versions: Mapping[str, Hashable]) -> None:
-        """`versions` has each shard's size and time, by its name."""
+class TarReader(ShardInfosITarReader):
+    """For one thread. No file stays open, so a fork may inherit it and a blend may have hundreds."""
+
+    def __init__(self, root: EPath, shards: Sequence[ShardInfo], tars: Mapping[str, EPath], versions: Versions) -> None:
+        """A shard's `path` says where its index is. `tars` are by the shards' names."""
         super().__init__(root, list(shards))
+        self.tar_filepaths = [tars[name] for name in self.tar_filenames]
         self._versions = versions
+        self._local_path = functools.cache(EPath.local_path)  # each call on an EPath's own files costs 0.1 ms
+        self._indexes = [shard.path.with_suffix(ITAR_SUFFIX) for shard in shards]
+
+    def choose(self, wanted: Callable[[str, int], bool]) -> None:
+        """Lets the filter see a file's size, which Energon's does not."""
+        self.part_filter = lambda name: wanted(name, self._tar.members[-1].size)
 
     def __getitem__(self, index: int) -> RawSample | None:
         return self.sample(index, whole=True)
@@ -49,42 +61,45 @@ class RemoteTarReader(TarReader):
     def sample(self, index: int, whole: bool, first_only: bool = False) -> RawSample | None:
         """`whole` says that all its files will be wanted. `first_only` looks no further than the first."""
         tar, key, head = self._locate(index)
-        self._file = _SampleFile(partial(read_range, self.tar_filepaths[tar]), head)
-        try:
-            if whole and head.size <= MAX_ROW_SIZE:  # a larger one may hold a file that is refused unread
-                self._file.hold(head.size)
-            pointer = ITarSamplePointer(
-                tar_file_id=tar, byte_offset=head.start, byte_size=1 if first_only else head.size
-            )
+        pointer = ITarSamplePointer(tar_file_id=tar, byte_offset=head.start, byte_size=1 if first_only else head.size)
+        with self._opened(self.tar_filepaths[tar], key, head, whole) as file:
+            self._tar = ITarFile(fileobj=file)
             return self._get_item_by_sample_pointer(pointer, index)
-        finally:
-            recent.put(key, self._file.head)
-            self._file.close()
 
     def fetched(self, index: int) -> Fetched:
         _, key, head = self._locate(index)
         return Fetched(key, head)
 
+    def _open_itarfile(self, tar_file_id: int) -> AbstractContextManager[ITarFile]:
+        return self._tar
+
     @contextmanager
-    def _open_itarfile(self, tar_file_id: int) -> Iterator[ITarFile]:
-        with ITarFile.open(fileobj=self._file, mode="r:") as self._tar:
-            yield self._tar
+    def _opened(self, tar: EPath, key: Hashable, head: Head, whole: bool) -> Iterator[io.IOBase]:
+        if not in_store(tar):
+            with self._local_path(tar).open("rb") as local:
+                yield local
+            return
+        with _SampleFile(partial(read_range, tar), head) as file:
+            if whole and head.size <= MAX_ROW_SIZE:  # a larger one may hold a file that is refused unread
+                file.hold(head.size)
+            yield file
+            recent.put(key, file.head)
 
     def _locate(self, index: int) -> tuple[int, Hashable, Head]:
         """The tar's number, what the sample is known by in any process, and what this one has of it."""
-        number = bisect_right(self.shard_count_cumsum, index) - 1
-        shard, tar = self.shard_infos[number], self.shard_tar_file_idxs[number]
-        within, version = index - self.shard_count_cumsum[number], self._versions[shard.name]
+        shard = bisect_right(self.shard_count_cumsum, index) - 1
+        tar, within = self.shard_tar_file_idxs[shard], index - self.shard_count_cumsum[shard]
+        version = self._versions[self.tar_filenames[tar]]
         key = (str(self.tar_filepaths[tar]), version, within)
-        return tar, key, recent.get(key) or self._empty_head(shard, within)
+        return tar, key, recent.get(key) or self._empty_head(self._indexes[shard], within, version)
 
-    def _empty_head(self, shard: ShardInfo, within: int) -> Head:
-        if in_store(shard.path):
-            index, version = shard.path.with_suffix(ITAR_SUFFIX), self._versions[shard.name]
-            start, end = struct.unpack("2Q", read_in_pages(index, 8 * within, 16, version))
-        else:  # the index of raw tars lies in the local cache
-            with TarIndexReader(shard.path) as offsets:
-                start, end = offsets[within], offsets[within + 1]
+    def _empty_head(self, index: EPath, within: int, version: Hashable) -> Head:
+        if in_store(index):
+            offsets = read_in_pages(index, 8 * within, 16, version)
+        else:
+            with self._local_path(index).open("rb", buffering=0) as file:
+                offsets = os.pread(file.fileno(), 16, 8 * within)
+        start, end = struct.unpack("2Q", offsets)
         return Head(start, end - start)
 
 
