@@ -7,6 +7,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
@@ -15,6 +16,8 @@ from megatron_patch.data.skips import Skip
 from megatron_patch.models.inputs import ChatInputs
 
 type Encoded = tuple[array[int], array[int]]  #: ids, and whether each is labelled
+
+_SHORT_TEXT = 128  # characters
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class TextTokenizer:
         self._eat_before = {token_id for token_id in self._control_ids if added[token_id].lstrip}
         self._eat_after = {token_id for token_id in self._control_ids if added[token_id].rstrip}
         self._start_ids = array("i", inputs.start_ids)
+        # Role headers and system prompts are most of a conversation's texts, and the same in each.
+        self._encode_short = lru_cache(maxsize=256)(lambda *given: list(self._encode_text(*given, spans=[])))
 
     def encode(self, segments: Sequence[Segment], first: bool = True, enough: float = math.inf) -> Encoded:
         """`first` says that they begin a sample. The result may be cut short once it is longer than `enough`.
@@ -80,7 +85,10 @@ class TextTokenizer:
                 end = len(text.rstrip()) if segment and segment.content in self._eat_before else len(text)
                 tokenizer = self._first if first and token_before is None else self._later
                 moved = [(left - start, right - start) for left, right in spans]
-                yield from self._encode_text(tokenizer, text[start:end], moved)
+                if spans or len(text) > _SHORT_TEXT:
+                    yield from self._encode_text(tokenizer, text[start:end], moved)
+                else:
+                    yield from self._encode_short(tokenizer, text[start:end])
                 text, spans = "", []
             if segment is not None:
                 token_before = int(segment.content)
