@@ -131,9 +131,7 @@ def test_workers_and_ranks_fetch_no_sample_that_another_has(s3, root, monkeypatc
         loader = loader_of(path, rank, 2, between_loaders(rank, 2, 1), workers=1, packing=False)
         return from_all_ranks(everyone, [content(loader.next_step()) for _ in range(2)])
 
-    monkeypatch.setattr(
-        "megatron_patch.data.sampler._SAMPLES_PER_JOB", 1
-    )  # so that it does not read into a second pass
+    monkeypatch.setattr("megatron_patch.data.sampler._SAMPLES_PER_JOB", 1)  # or it would read into a second pass
     monkeypatch.setattr("megatron_patch.data.datasets.tars.TarDataset.fingerprint", lambda self: "")
     monkeypatch.setattr("megatron_patch.data.datasets.opening._require_readable", lambda *arguments: None)
     s3.fault = lambda method, key, span: measured.append(span) if key.endswith(".tar") and span else None
