@@ -19,7 +19,7 @@ _SILENT_SECONDS = 5.0  # that a request may take before the console hears of it
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
 
 _patience_seconds = 600.0
-_gives_up: ContextVar[Callable[[], object]] = ContextVar("gives_up", default=lambda: False)
+_gives_up: ContextVar[tuple[Callable[[], object], ...]] = ContextVar("gives_up", default=())
 
 
 class StorageError(UserError):
@@ -39,7 +39,7 @@ def fit_waiting_into(timeout_seconds: float) -> None:
 @contextmanager
 def giving_up_when(condition: Callable[[], object]) -> Iterator[None]:
     """Inside the block, this thread stops waiting once `condition` holds. Requests that are answered go on."""
-    before = _gives_up.set(condition)
+    before = _gives_up.set((*_gives_up.get(), condition))
     try:
         yield
     finally:
@@ -89,7 +89,7 @@ class _Waiting:
             )
         if self._cause is None and waited < _SILENT_SECONDS:
             return
-        if _gives_up.get()():
+        if any(condition() for condition in _gives_up.get()):
             raise OutageError(f"Stopped while waiting for {self._place} ({cause}).")
         if not self._announced:
             self._announced = True
