@@ -54,7 +54,7 @@ class TextTokenizer:
         self._eat_after = {token_id for token_id in self._control_ids if added[token_id].rstrip}
         self._start_ids = array("i", inputs.start_ids)
         # Role headers and system prompts are most of a conversation's texts, and the same in each.
-        self._encode_short = lru_cache(maxsize=256)(lambda *given: list(self._encode_text(*given, spans=[])))
+        self._encode_short = lru_cache(maxsize=256)(lambda which, text: list(self._encode_text(which, text, [])))
 
     def encode(self, segments: Sequence[Segment], first: bool = True, enough: float = math.inf) -> Encoded:
         """`first` says that they begin a sample. The result may be cut short once it is longer than `enough`.

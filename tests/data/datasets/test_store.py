@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import boto3  # noqa: F401 (once, rather than in each forked process)
 import numpy as np
@@ -27,7 +28,6 @@ from megatron_patch.data.sampler import between_loaders
 from megatron_patch.data.skips import Skip
 from megatron_patch.runtime.groups import from_all_ranks, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
-from megatron_patch.tasks import loaders
 from megatron_patch.training import feeding
 from tests.data.datasets.building import captions, metadataset, prepare, typed, write_tar
 from tests.data.samples import encoded, exchange, shard, tiny_encoder, tiny_folder
@@ -295,8 +295,11 @@ def fail_from_now_on(s3, then=lambda: None):
 
 
 def test_a_long_outage_ends_the_run_with_its_steps_saved(s3, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(loaders, "fit_waiting_into", lambda seconds: waiting.fit_waiting_into(seconds / 300))
-    with pytest.raises(UserError, match=r"could not be read for 2 seconds \(status 503\)"):
+    pauses = []  # each counts as a minute
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 60 * len(pauses), sleep=pauses.append)
+    monkeypatch.setattr(waiting, "time", clock)
+    monkeypatch.setattr(waiting, "_FIRST_PAUSE", 1)
+    with pytest.raises(UserError, match=r"could not be read for 600 seconds \(status 503\)"):
         train_into(s3, tmp_path / "run", "train.steps=1000 data.workers=1", 1, lambda: fail_from_now_on(s3))
     assert "Waiting for msc://" in capfd.readouterr().err
     steps = read_metrics(tmp_path / "run")
