@@ -1,6 +1,5 @@
 """Tiny random checkpoints, in the file layout of the released ones."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText
+
+from megatron_patch.files import write_json
 
 SPECIAL_TOKENS = [
     f"<|{name}|>"
@@ -103,20 +104,20 @@ def write_tiny_model(
         config, processor = _nested(config), _write_qwen3_video_processor(folder, processor)
     generation = {"eos_token_id": ids["<|im_end|>"], "pad_token_id": ids["<|endoftext|>"]}
     write_random_weights(folder, config, seed)
-    _write_json(folder / "preprocessor_config.json", processor)
-    _write_json(folder / "chat_template.json", {"chat_template": CHAT_TEMPLATE})
-    _write_json(folder / "generation_config.json", generation)
+    write_json(folder / "preprocessor_config.json", processor)
+    write_json(folder / "chat_template.json", {"chat_template": CHAT_TEMPLATE})
+    write_json(folder / "generation_config.json", generation)
     return folder
 
 
 def write_random_weights(folder: Path, config: dict[str, Any], seed: int = 0) -> None:
     """Writes `config` as it is, and the weights that transformers draws for it."""
-    _write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
     model.save_pretrained(folder)
-    _write_json(folder / "config.json", config)  # save_pretrained rewrote it in a form that transformers 4 misreads
+    write_json(folder / "config.json", config)  # save_pretrained rewrote it in a form that transformers 4 misreads
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +132,7 @@ def _write_qwen3_video_processor(folder: Path, qwen2: dict[str, Any]) -> dict[st
     shared = {key: qwen2[key] for key in ("temporal_patch_size", "merge_size", "processor_class")}
     shared |= {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     video = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}, "video_processor_type": "Qwen3VLVideoProcessor"}
-    _write_json(folder / "video_preprocessor_config.json", shared | video)
+    write_json(folder / "video_preprocessor_config.json", shared | video)
     size = {"shortest_edge": 64 * 64, "longest_edge": 512 * 512}
     return shared | {"size": size, "image_processor_type": "Qwen2VLImageProcessor"}
 
@@ -153,9 +154,5 @@ def _write_tokenizer(folder: Path, corpus: Iterable[str]) -> dict[str, int]:
         "unk_token": None,
         "chat_template": CHAT_TEMPLATE,
     }
-    _write_json(folder / "tokenizer_config.json", settings)
+    write_json(folder / "tokenizer_config.json", settings)
     return ids
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
