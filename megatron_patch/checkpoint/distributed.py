@@ -4,7 +4,6 @@ A block is a rectangle of a whole tensor: one rank's part of a parameter, or of 
 """
 
 import io
-import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -21,24 +20,15 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from megatron.core.dist_checkpointing.strategies.checkpointable import CheckpointableShardedTensor, LocalShardsContainer
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.metadata import Metadata
 
+from megatron_patch.checkpoint.chunks import ChunkReader, ChunkWriter
 from megatron_patch.checkpoint.mapping import Shape, as_rows
+from megatron_patch.checkpoint.streaming import Piece, pieces
 from megatron_patch.errors import UserError
 
 Placements = dict[torch.nn.Parameter, list[ShardedTensor]]
 FROZEN = "frozen"  #: a checkpoint within a LoRA run's, with the weights that never change
-_METADATA_CLASSES = {
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
-        *("TensorProperties", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"),
-    },
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.serialization": {"_get_layout"},
-    "torch": {"Size", "float16", "bfloat16", "float32", "float64"},
-    "pathlib": {"PosixPath"},
-    "pathlib._local": {"PosixPath"},
-}
+FILE_BYTES = 1 << 28  #: of a conversion, whose threads each write a file
 
 
 def placements(modules: Iterable[torch.nn.Module], dp_cp_group: object) -> Placements:
@@ -115,68 +105,84 @@ def fill_from(block: ShardedTensor, tensor: torch.Tensor) -> None:
     block.data.copy_(tensor[tuple(region)])
 
 
-def write_blocks(blocks: Iterable[ShardedTensor], folder: Path, group: dist.ProcessGroup) -> None:
-    """Every rank of `group` writes its blocks. They must cover each tensor exactly once, replicas aside."""
+def read_block(
+    fill: Callable[[list[ShardedTensor]], None], key: str, shape: Shape, piece: Piece, dtype: torch.dtype
+) -> torch.Tensor:
+    """That piece of the tensor of `shape`."""
+    tensor = torch.empty(piece.shape, dtype=dtype)
+    fill([block_at(key, tensor, shape, piece.offset)])
+    return tensor
+
+
+def write_blocks(blocks: Iterable[ShardedTensor], folder: Path, group: dist.ProcessGroup) -> dict[Path, int]:
+    """Every rank of `group` writes its blocks. They must cover each tensor exactly once, replicas aside.
+
+    Returns the checksums of this rank's files of tensors.
+    """
     planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    _write([block for block in blocks if is_main_replica(block.replica_id)], folder, planner, group)
+    return _write([block for block in blocks if is_main_replica(block.replica_id)], ChunkWriter(folder), planner, group)
 
 
-def write_lazily(outlines: dict[str, torch.Tensor], make: Callable[[str], torch.Tensor], folder: Path) -> None:
-    """Writes in one process, a tensor at a time. `outlines` are meta tensors with each key's shape and type."""
+def write_lazily(
+    outlines: dict[str, torch.Tensor], make: Callable[[str, Piece], torch.Tensor], folder: Path
+) -> dict[Path, int]:
+    """As `write_blocks`, in one process whose threads `make` a piece at a time. `outlines` are meta tensors."""
 
     class Planner(MCoreSavePlanner):
         def resolve_data(self, item: Any) -> Any:
-            return make(item.index.fqn) if item.index.fqn in outlines else super().resolve_data(item)
+            if item.index.fqn not in outlines:
+                return super().resolve_data(item)
+            chunk = item.tensor_data.chunk
+            return make(item.index.fqn, Piece(tuple(chunk.offsets), tuple(chunk.sizes)))
 
+    blocks = [
+        block_at(key, outline.new_empty(piece.shape), tuple(outline.shape), piece.offset)
+        for key, outline in outlines.items()
+        for piece in pieces(outline.shape)
+    ]
     planner = Planner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    _write([whole(key, outline) for key, outline in outlines.items()], folder, planner, None)
+    return _write(blocks, ChunkWriter(folder, FILE_BYTES), planner, None)
 
 
 class TensorReader:
     """Reads any blocks of a checkpoint's tensors, with no process group."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._reader = folder, _Reader(folder)
+        self.folder, self._chunks = folder, ChunkReader(folder)
         self._frozen = TensorReader(folder / FROZEN) if (folder / FROZEN).is_dir() else None
 
     def __contains__(self, key: str) -> bool:
-        return key in self._reader.metadata.state_dict_metadata or bool(self._frozen and key in self._frozen)
+        return key in self._chunks.entries or bool(self._frozen and key in self._frozen)
 
     def fill(self, blocks: Iterable[ShardedTensor]) -> None:
-        if frozen := self._frozen:
-            blocks = list(blocks)
-            frozen.fill(block for block in blocks if block.key in frozen)
-            blocks = [block for block in blocks if block.key not in frozen]
-        # In rounds, because a request can name a block only once, and a tied weight is wanted twice.
-        rounds: dict[int, list[ShardedTensor]] = defaultdict(list)
-        seen: dict[tuple[str, tuple[int, ...]], int] = defaultdict(int)
         for block in blocks:
+            if self._frozen and block.key in self._frozen:
+                self._frozen.fill([block])
+                continue
             self._check(block)
-            rounds[seen[block.key, block.global_offset]].append(block)
-            seen[block.key, block.global_offset] += 1
-        for some in rounds.values():
-            with _plain_errors():
-                dcp.load(_state_dict(some), storage_reader=self._reader, no_dist=True)
+            target = block.data.detach()[(None,) * block.prepend_axis_num]
+            self._chunks.read_into(target, block.key, block.global_offset)
 
     def _check(self, block: ShardedTensor) -> None:
-        stored = getattr(self._reader.metadata.state_dict_metadata.get(block.key), "size", None)
+        stored = getattr(self._chunks.entries.get(block.key), "size", None)
         if stored != block.global_shape:
             found = "is missing" if stored is None else f"has shape {tuple(stored)}"
-            raise UserError(f"In {self._reader.path}, {block.key} {found}; the config needs {block.global_shape}.")
+            raise UserError(f"In {self.folder}, {block.key} {found}; the config needs {block.global_shape}.")
 
 
-def _write(blocks: list[ShardedTensor], folder: Path, planner: Any, group: dist.ProcessGroup | None) -> None:
+def _write(
+    blocks: list[ShardedTensor], writer: ChunkWriter, planner: Any, group: dist.ProcessGroup | None
+) -> dict[Path, int]:
     first = group is None or group.rank() == 0
     state = _state_dict(blocks)
     if first:  # Megatron's own `load` expects this entry; our other state is JSON beside the tensors
         common = state[ShardedObject("common_state", None, (1,), (0,)).unique_key] = io.BytesIO()
         torch.save([{}], common)
-    # The writer keeps a file's tensors until it closes it, so a lone process writes a file per tensor.
-    writer = _Writer(folder, single_file_per_rank=group is not None, per_thread_copy_ahead=0)
     with _plain_errors():
         dcp.save(state, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     if first:
-        save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+        save_config(CheckpointingConfig("torch_dist", 1), str(writer.path))
+    return writer.checksums
 
 
 def _state_dict(blocks: list[ShardedTensor]) -> dict[str, Any]:
@@ -197,34 +203,3 @@ def _plain_errors() -> Iterator[None]:
     except CheckpointException as failures:
         error, _ = next(iter(failures.failures.values()))
         raise error from None
-
-
-class _Writer(dcp.FileSystemWriter):
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        try:
-            return super().write_data(plan, planner)
-        except RuntimeError as error:
-            # torch.save reports a failed write as a position mismatch, and the chain does not reach the other ranks.
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _METADATA_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which a checkpoint has no use for")
-        return super().find_class(module, name)
-
-
-class _Reader(dcp.FileSystemReader):
-    """torch's reader unpickles the index without limits, which would let a checkpoint run code."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        try:
-            with (folder / ".metadata").open("rb") as file:
-                self.metadata: Metadata = _MetadataUnpickler(file).load()
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            raise UserError(f"Cannot read the checkpoint index {folder / '.metadata'}: {error}.") from None
-
-    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
-        return self.metadata

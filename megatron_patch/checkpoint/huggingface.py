@@ -8,12 +8,13 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from megatron_patch.checkpoint.mapping import Region, Shape, as_rows
+from megatron_patch.checkpoint.streaming import bytes_of, start_write_back
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
 
@@ -26,7 +27,8 @@ OWN_BASE = "base"  #: the folder within an adapter's that holds its base, if no 
 WEIGHT_FILES = tuple(f"*.{kind}" for kind in "safetensors bin pt pth ckpt gguf onnx h5 msgpack npz npy".split())  # noqa: SIM905
 #: They are named like weights, but hold what transformers' Trainer and accelerate need to resume.
 TRAINER_FILES = ("optimizer*", "*-optimizer.*", "scheduler*", "scaler*", "rng_state*", "sampler*", "*_args.bin")
-SHARD_BYTES = 1 << 30  # an export holds one file's tensors in memory
+SHARD_BYTES = 1 << 30
+_WRITE_BACK_BYTES = 1 << 20  # smaller writes go to the disk with the next large one
 FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
 
@@ -146,47 +148,57 @@ def _all_present(folder: Path, names: set[str], which: str) -> list[Path]:
     return files
 
 
+class TensorFile:
+    """A safetensors file that threads fill in any order. The library's writer needs all the tensors in memory."""
+
+    def __init__(self, path: Path, outlines: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
+        """`outlines` give each tensor's shape and type."""
+        self.path, self._spans, end = path, {}, 0
+        codes = {getattr(torch, name): code for code, name in FLOAT_TYPES.items()}
+        header: dict[str, Any] = {"__metadata__": dict(sorted(({"format": "pt"} | (metadata or {})).items()))}
+        for name in sorted(outlines, key=lambda name: (-outlines[name].itemsize, name)):  # so that each is aligned
+            outline = outlines[name]
+            self._spans[name] = span = (end, end := end + outline.nbytes)
+            header[name] = {"dtype": codes[outline.dtype], "shape": outline.shape, "data_offsets": span}
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        text += b" " * (-len(text) % 8)
+        self._start = path.write_bytes(len(text).to_bytes(8, "little") + text)
+
+    def write(self, name: str, rows: torch.Tensor, first_row: int = 0) -> None:
+        start, end = self._spans[name]
+        start += first_row * rows[0].nbytes
+        assert start + rows.nbytes <= end, f"the rows do not fit into {name}"
+        with self.path.open("r+b") as file:
+            file.seek(self._start + start)
+            file.write(bytes_of(rows.contiguous()))
+            if rows.nbytes >= _WRITE_BACK_BYTES:
+                start_write_back(file)
+
+
 def write_tensor_file(tensors: dict[str, torch.Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    save_file(tensors, path, metadata={"format": "pt"} | (metadata or {}))
-    if metadata:
-        _sort_metadata(path)
-    # safetensors makes files that only their owner can read; a server may run as someone else.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    file = TensorFile(path, tensors, metadata)
+    for name, tensor in tensors.items():
+        file.write(name, tensor)
 
 
-def _sort_metadata(path: Path) -> None:
-    """safetensors writes the keys in a random order, but equal tensors should give equal files."""
-    with path.open("r+b") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-        file.seek(8)
-        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
-
-
-def write_safetensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
-    """Writes tensors as they come, in files of about SHARD_BYTES."""
-    names_by_file: list[list[str]] = []
-    pending: dict[str, torch.Tensor] = {}
-    total_bytes = 0
-
-    def flush() -> None:
-        write_tensor_file(pending, folder / f"{len(names_by_file)}.partial")
-        names_by_file.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > SHARD_BYTES:
-            flush()
-        pending[name] = tensor
-        total_bytes += tensor.nbytes
-    flush()
-    count = len(names_by_file)
-    files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else [SINGLE_FILE]
-    for number, file in enumerate(files):
-        (folder / f"{number}.partial").rename(folder / file)
-    if count > 1:
-        weight_map = {name: file for file, names in zip(files, names_by_file, strict=True) for name in names}
-        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+def begin_model_files(outlines: dict[str, torch.Tensor], folder: Path) -> dict[str, TensorFile]:
+    """Files of up to SHARD_BYTES and their index, with the values still to be written. Returns each tensor's file."""
+    shards: list[dict[str, torch.Tensor]] = [{}]
+    filled = 0
+    for name, outline in outlines.items():
+        if filled and filled + outline.nbytes > SHARD_BYTES:
+            shards.append({})
+            filled = 0
+        shards[-1][name] = outline
+        filled += outline.nbytes
+    if len(shards) == 1:
+        return dict.fromkeys(outlines, TensorFile(folder / SINGLE_FILE, outlines))
+    files: dict[str, TensorFile] = {}
+    for number, shard in enumerate(shards, 1):
+        files |= dict.fromkeys(shard, TensorFile(folder / f"model-{number:05}-of-{len(shards):05}.safetensors", shard))
+    size = {"total_size": sum(outline.nbytes for outline in outlines.values())}
+    write_json(folder / INDEX, {"metadata": size, "weight_map": {name: file.path.name for name, file in files.items()}})
+    return files
 
 
 def finite_as(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -49,10 +49,12 @@ class Manifest:
 
     def check(self, folder: Path, share: int = 0, shares: int = 1) -> None:
         """Compares files with their checksums; ranks may each take a share."""
-        for name in sorted(self.files)[share::shares]:
-            if not (folder / name).is_file():
+        names = sorted(self.files)[share::shares]
+        found = checksums(folder, (folder / name for name in names))
+        for name in names:
+            if name not in found:
                 raise DamagedCheckpointError(folder, f"{name} is missing")
-            if _checksum(folder / name) != self.files[name]:
+            if found[name] != self.files[name]:
                 raise DamagedCheckpointError(folder, f"{name} does not match its checksum")
 
 
@@ -61,7 +63,10 @@ def is_megatron_checkpoint(folder: Path) -> bool:
 
 
 def checksums(folder: Path, files: Iterable[Path]) -> dict[str, int]:
-    return {str(file.relative_to(folder)): _checksum(file) for file in files if file.is_file()}
+    from megatron_patch.checkpoint.streaming import in_threads  # it imports torch
+
+    present = [file for file in files if file.is_file()]
+    return dict(zip((str(file.relative_to(folder)) for file in present), in_threads(_checksum, present), strict=True))
 
 
 def _own_checksum(content: dict[str, Any]) -> int:
@@ -69,10 +74,10 @@ def _own_checksum(content: dict[str, Any]) -> int:
 
 
 def _checksum(path: Path) -> int:
-    value = 0
+    value, buffer = 0, memoryview(bytearray(1 << 19))  # small enough to be summed from the processor's cache
     with path.open("rb") as file:
-        while piece := file.read(1 << 24):
-            value = zlib.crc32(piece, value)
+        while size := file.readinto(buffer):
+            value = zlib.crc32(buffer[:size], value)
     return value
 
 

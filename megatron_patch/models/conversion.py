@@ -1,4 +1,4 @@
-"""Hugging Face to Megatron and back, in one process and a tensor at a time; or into transformers, in memory."""
+"""Hugging Face to Megatron and back, in one process and a few rows at a time; or into transformers, in memory."""
 
 import copy
 import functools
@@ -11,10 +11,11 @@ import torch
 import transformers
 
 from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
-from megatron_patch.checkpoint.distributed import read_whole, write_lazily
-from megatron_patch.checkpoint.huggingface import SafetensorsFolder, finite_as, write_safetensors
+from megatron_patch.checkpoint.distributed import read_block, read_whole, write_lazily
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder, begin_model_files, finite_as
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
+from megatron_patch.checkpoint.streaming import Piece, in_threads, pieces
 from megatron_patch.files import read_json, staged_folder
 from megatron_patch.models.export_files import write_descriptions, write_provenance
 from megatron_patch.models.notes import rounding_note
@@ -31,14 +32,18 @@ def write_megatron(source: ModelSource, destination: Path) -> None:
         for key, rule in rules.items()
     }
 
-    def read(key: str) -> torch.Tensor:
+    def read(key: str, piece: Piece) -> torch.Tensor:
         rule, dtype = rules[key], outlines[key].dtype
-        return finite_as(" or ".join(rule.sources), read_whole(fill, key, rule.shape, _wide_enough(dtype)), dtype)
+        return finite_as(
+            " or ".join(rule.sources), read_block(fill, key, rule.shape, piece, _wide_enough(dtype)), dtype
+        )
 
     with staged_folder(destination) as folder:
-        write_lazily(outlines, read, folder)
+        summed = write_lazily(outlines, read, folder)
         copy_descriptions(source.location.files, folder / DESCRIPTIONS, {})
-        Manifest(source.tensor_types, source.patches, checksums(folder, folder.rglob("*"))).write(folder)
+        files = checksums(folder, (file for file in folder.rglob("*") if file not in summed))
+        files |= {file.name: checksum for file, checksum in summed.items()}
+        Manifest(source.tensor_types, source.patches, dict(sorted(files.items()))).write(folder)
 
 
 def write_huggingface(
@@ -65,7 +70,7 @@ def write_huggingface(
 
 def _write_tensors(source: ModelSource, folder: Path, dtype: str | None) -> Patches:
     """Returns the patches for the files that describe them."""
-    write_safetensors(huggingface_tensors(source, dtype, rules_of(source, attached=False)), folder)
+    write_weights(source, folder, dtype, rules_of(source, attached=False))
     write_attachment(source, folder, dtype)
     patches = dict(source.patches)
     if dtype:
@@ -78,7 +83,40 @@ def write_attachment(source: ModelSource, folder: Path, dtype: str | None) -> No
     """Its tensors, in a folder of their own."""
     if attachment := source.location.attachment:
         (own := folder / attachment.name).mkdir()
-        write_safetensors(huggingface_tensors(source, dtype, rules_of(source, attached=True)), own)
+        write_weights(source, own, dtype, rules_of(source, attached=True))
+
+
+def write_weights(source: ModelSource, folder: Path, dtype: str | None, rules: list[Rule]) -> None:
+    """The safetensors files with what `huggingface_tensors` gives."""
+    stored, fill = _stored_names(source), merged(source).weights.fill
+    types = {name: getattr(torch, dtype or own) for name, own in source.tensor_types.items()}
+    outlines = {
+        stored_name: torch.empty(shape[::-1] if rule.transposed else shape, dtype=types[stored_name], device="meta")
+        for rule in rules
+        for name, shape in rule.sources.items()
+        for stored_name in stored[name]
+    }
+    files = begin_model_files(outlines, folder)
+
+    def write(job: tuple[Rule, Piece]) -> int:
+        rule, piece = job
+        block = read_block(fill, rule.key, rule.shape, piece, _reading_type(source, rule, stored, dtype))
+        if rule.transposed:
+            parts = [(name, 0, rows) for name, rows in rule.split(block).items()]
+        else:
+            parts = [(name, region[0].start, rows) for name, region, rows in rule.overlaps(piece.offset, block)]
+        for name, first_row, rows in parts:
+            for each in stored[name]:
+                files[each].write(each, finite_as(each, rows, types[each]), first_row)
+        return sum(rows.numel() * len(stored[name]) for name, _, rows in parts)
+
+    written = in_threads(write, [(rule, piece) for rule in rules for piece in _pieces(rule)])
+    assert sum(written) == sum(outline.numel() for outline in outlines.values()), "the rules leave rows out"
+
+
+def _pieces(rule: Rule) -> list[Piece]:
+    """A transposed matrix stays whole, since its rows lie scattered over the file."""
+    return [Piece((0, 0), rule.shape)] if rule.transposed else pieces(rule.shape)
 
 
 def huggingface_tensors(
@@ -87,7 +125,7 @@ def huggingface_tensors(
     """Each tensor, or those of `rules`, under its stored name and with any adapter merged."""
     stored, fill = _stored_names(source), merged(source).weights.fill
     for rule in source.mapping.rules if rules is None else rules:
-        exact = _wide_enough(getattr(torch, dtype) if dtype else _exact_type(source, rule, stored))
+        exact = _reading_type(source, rule, stored, dtype)
         for name, tensor in rule.split(read_whole(fill, rule.key, rule.shape, exact)).items():
             for repeat, stored_name in enumerate(stored[name]):
                 wanted = getattr(torch, dtype or source.tensor_types[stored_name])
@@ -106,6 +144,10 @@ def rules_of(source: ModelSource, attached: bool) -> list[Rule]:
     """Those of the module that a task has attached, or all the others."""
     prefixes = (f"{attachment.name}.",) if (attachment := source.location.attachment) else ()
     return [rule for rule in source.mapping.rules if rule.key.startswith(prefixes) == attached]
+
+
+def _reading_type(source: ModelSource, rule: Rule, stored: dict[str, list[str]], dtype: str | None) -> torch.dtype:
+    return _wide_enough(getattr(torch, dtype) if dtype else _exact_type(source, rule, stored))
 
 
 def _wide_enough(dtype: torch.dtype) -> torch.dtype:

@@ -50,9 +50,20 @@ class MappedWeights(ABC):
             assert rule.shape == block.global_shape, (
                 f"{rule.key}: mapped as {rule.shape}, built as {block.global_shape}"
             )
-            block.data.zero_()
-            for name, region, view in rule.overlaps(block.global_offset, block.data):
-                view.copy_(self.read(name, rule.sources[name], region))
+            parts = list(rule.overlaps(block.global_offset, block.data))
+            if sum(view.numel() for _, _, view in parts) < block.data.numel():  # the rest is padding
+                block.data.zero_()
+            for name, shape in rule.sources.items():
+                self._fill_from(name, shape, [(region, view) for its, region, view in parts if its == name])
+
+    def _fill_from(self, name: str, shape: Shape, parts: list[tuple[Region, torch.Tensor]]) -> None:
+        """In one read, although a fused matrix takes a few rows for each head. All parts have the same columns."""
+        if not parts:
+            return
+        first, last = min(region[0].start for region, _ in parts), max(region[0].stop for region, _ in parts)
+        values = self.read(name, shape, (slice(first, last), *parts[0][0][1:]))
+        for (rows, *_), view in parts:
+            view.copy_(values[rows.start - first : rows.stop - first])
 
 
 class StoredWeights(MappedWeights):

@@ -8,7 +8,7 @@ import transformers
 from megatron.core import dist_checkpointing
 
 from megatron_patch import UserError, api
-from megatron_patch.checkpoint import huggingface
+from megatron_patch.checkpoint import distributed, huggingface, streaming
 from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.locate import locate
@@ -41,7 +41,10 @@ def copy_of(noisy_models, tmp_path):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_round_trip_is_exact_and_stands_alone(copy_of, tmp_path, family, tied):
+def test_round_trip_is_exact_and_stands_alone(copy_of, tmp_path, monkeypatch, family, tied):
+    if tied:  # as for a large model, with pieces that end within a head
+        monkeypatch.setattr(streaming, "PIECE_VALUES", 64 * 75)
+        monkeypatch.setattr(distributed, "FILE_BYTES", 100_000)
     source = copy_of(family, torch.bfloat16, tie_word_embeddings=tied)
     other_types = {"model.norm.weight": torch.float32, "model.layers.0.self_attn.k_proj.weight": torch.float16}
     rewrite_tensors(source, lambda all: all | {name: all[name].to(kind) * 1.001 for name, kind in other_types.items()})

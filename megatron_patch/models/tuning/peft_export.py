@@ -16,7 +16,6 @@ from megatron_patch.checkpoint.huggingface import (
     OWN_BASE,
     finite_as,
     is_adapter,
-    write_safetensors,
     write_tensor_file,
 )
 from megatron_patch.checkpoint.mapping import Rule
@@ -24,7 +23,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, staged_folder, write_json
 from megatron_patch.models.assembly import scratch_folder
 from megatron_patch.models.common.mapping import Mapping
-from megatron_patch.models.conversion import huggingface_tensors, own_files, write_attachment
+from megatron_patch.models.conversion import huggingface_tensors, own_files, write_attachment, write_weights
 from megatron_patch.models.export_files import write_descriptions, write_provenance
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
@@ -221,7 +220,7 @@ def write_own_base(source: ModelSource, folder: Path, final: Path) -> Adapter:
     )
     plain, dtype = replace(source, adapter=None), None if exact else "float32"
     (own := folder / OWN_BASE).mkdir()
-    write_safetensors(huggingface_tensors(plain, dtype, transformers_rules(source.mapping)), own)
+    write_weights(plain, own, dtype, transformers_rules(source.mapping))
     write_attachment(plain, own, dtype)
     write_descriptions(source.location.files, own, source.patches)
     written = fingerprint(read_model(locate(str(own), weights=True)), together=False)
