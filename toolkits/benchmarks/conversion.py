@@ -1,22 +1,35 @@
-"""Time and memory of `convert`, both ways, on Qwen2-VL-2B's full config with random weights."""
+"""Time and memory of `convert`, both ways, on Qwen2-VL-2B's full config with random weights.
+
+Each side runs in a process of its own, with its imports done, nothing waiting for the disk, and its input in the page
+cache, or with --cold, out of it. `convert` checks that values are finite, writes or compares checksums, and flushes.
+transformers maps its input and leaves its output in the page cache, so it is timed both so and with a flush.
+"""
 
 import argparse
+import copy
 import functools
 import json
+import os
 import resource
+import shutil
+import subprocess
+import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from megatron_patch.errors import UserError
+from megatron_patch.files import publish
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.runtime.process import silence_expected_warnings
-from toolkits.benchmarks.measure import describe_machine
+from toolkits.benchmarks.measure import Timing, describe_machine
 
 QWEN2_VL_2B = {
     "model_type": "qwen2_vl",
@@ -30,40 +43,76 @@ QWEN2_VL_2B = {
     "torch_dtype": "bfloat16",
     "vision_config": {"hidden_size": 1536},
 }
+SMALL = {"num_hidden_layers": 4, "vision_config": {"hidden_size": 1536, "depth": 8}}  #: 1.2 GB
+PEER, FLUSHED_PEER = "transformers, load and save", "transformers, with a flush"
+IMPORTS = {
+    "megatron-patch": "import megatron_patch.models.start, megatron_patch.families.qwen2_vl.budgets",
+    "transformers": "import transformers.models.auto.modeling_auto, transformers.models.qwen2_vl.modeling_qwen2_vl",
+}
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a Hugging Face folder to convert instead")
-    parser.add_argument("--scratch", type=Path, help="a folder with room for four copies of the model")
+    parser.add_argument("--small", action="store_true", help="fewer layers, for 1.2 GB")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--cold", action="store_true", help="read each input from the disk")
+    parser.add_argument("--scratch", type=Path, help="a folder with room for three copies of the model")
     options = parser.parse_args(argv)
     silence_expected_warnings()
-    import transformers.models.qwen2_vl.modeling_qwen2_vl
-
-    import megatron_patch.models.conversion  # noqa: F401
-    from megatron_patch.api import convert
-
+    for statement in IMPORTS.values():
+        exec(statement)
     transformers.logging.disable_progress_bar()
     print(describe_machine())
+    seconds: dict[str, list[float]] = defaultdict(list)
+    peaks: dict[str, int] = defaultdict(int)
     with TemporaryDirectory(dir=options.scratch) as scratch:
-        source, megatron, back = (
-            options.model or Path(scratch, "source"),
-            Path(scratch, "megatron"),
-            Path(scratch, "back"),
-        )
+        source = options.model or Path(scratch, "source")
         if not options.model:
-            _in_own_process(functools.partial(_write_random, source))
-        jobs: dict[str, Callable[[], object]] = {
-            "to Megatron": functools.partial(convert, str(source), megatron),
-            "to Hugging Face": functools.partial(convert, str(megatron), back),
-            "transformers, load and save": functools.partial(_load_and_save, source, Path(scratch, "peer")),
-        }
-        results = {name: _in_own_process(job) for name, job in jobs.items()}
-        _check_equal(source, back)
+            _in_own_process(functools.partial(_write_random, source, QWEN2_VL_2B | (SMALL if options.small else {})))
+        for _ in range(options.runs):
+            for name, (taken, peak) in _one_round(source, Path(scratch), options.cold).items():
+                seconds[name].append(taken)
+                peaks[name] = max(peaks[name], peak)
         size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
-    print(f"{size / 1e9:.1f} GB of weights came back bit-exact.\n  {'':28} seconds  peak GB above the imports")
-    for name, (seconds, peak) in results.items():
-        print(f"  {name:28} {seconds:7.1f}  {peak / 1e9:5.2f}")
+    timings = {name: Timing(tuple(values)) for name, values in seconds.items()}
+    print(f"{size / 1e9:.1f} GB of weights came back bit-exact.")
+    print(f"  {'':28} median s  spread  time / peer's  / flushed peer's  peak GB above the imports")
+    for name, timing in timings.items():
+        plain, flushed = (timing.median / timings[peer].median for peer in (PEER, FLUSHED_PEER))
+        figures = f"{timing.median:8.1f}  {timing.spread:6.0%}  {plain:12.2f}x  {flushed:15.2f}x"
+        print(f"  {name:28} {figures}  {peaks[name] / 1e9:5.2f}")
+    print("Starting Python and importing:", ", ".join(f"{name} {_start_up(name):.1f} s" for name in IMPORTS))
+
+
+def _one_round(source: Path, scratch: Path, cold: bool) -> dict[str, tuple[float, int]]:
+    from megatron_patch.api import convert
+
+    def measured(job: Callable[[str, Path], object], given: Path, made: Path) -> tuple[float, int]:
+        _set_page_cache(given, cold)
+        return _in_own_process(functools.partial(job, str(given), made))
+
+    megatron, back, peer = (scratch / name for name in ("megatron", "back", "peer"))
+    results = {"to Megatron": measured(convert, source, megatron), "to Hugging Face": measured(convert, megatron, back)}
+    _in_own_process(functools.partial(_check_equal, source, back))
+    shutil.rmtree(megatron)
+    shutil.rmtree(back)
+    results[PEER] = taken, peak = measured(_load_and_save, source, peer)
+    start = time.perf_counter()
+    publish(peer, back)
+    results[FLUSHED_PEER] = taken + time.perf_counter() - start, peak
+    shutil.rmtree(back)
+    return results
+
+
+def _set_page_cache(folder: Path, cold: bool) -> None:
+    os.sync()
+    for path in filter(Path.is_file, folder.iterdir()):
+        with path.open("rb") as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not cold and file.read(1 << 20):
+                pass
 
 
 def _in_own_process(job: Callable[[], object]) -> tuple[float, int]:
@@ -75,19 +124,25 @@ def _in_own_process(job: Callable[[], object]) -> tuple[float, int]:
     return run_ranks(Launch("cpu", 1, False), measured)
 
 
-def _write_random(folder: Path) -> None:
+def _start_up(name: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-W", "ignore", "-c", IMPORTS[name]], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def _write_random(folder: Path, keys: dict[str, Any]) -> None:
     """As one large file, which is the harder case."""
-    config = transformers.AutoConfig.for_model(**QWEN2_VL_2B)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(config).to(torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
     for weight in model.parameters():
         weight.data.view(torch.int16).random_(0, 1 << 14)  # finite values, several times faster than normal_()
     model.save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(QWEN2_VL_2B))
+    (folder / "config.json").write_text(json.dumps(keys))
 
 
-def _load_and_save(source: Path, destination: Path) -> None:
+def _load_and_save(source: str, destination: Path) -> None:
     transformers.AutoModelForImageTextToText.from_pretrained(source).save_pretrained(destination)
 
 
