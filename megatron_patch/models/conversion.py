@@ -18,7 +18,8 @@ from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.checkpoint.streaming import Piece, in_threads, pieces
 from megatron_patch.files import read_json, staged_folder
 from megatron_patch.models.export_files import write_descriptions, write_provenance
-from megatron_patch.models.notes import rounding_note
+from megatron_patch.models.notes import print_notes, rounding_note
+from megatron_patch.models.serving import serving_notes
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import merged
 from megatron_patch.models.weights import StoredWeights
@@ -54,6 +55,7 @@ def write_huggingface(
     if manifest and not (manifest.training or source.adapter or format):  # `convert` made it: back as it came
         with staged_folder(destination) as folder:
             copy_descriptions(source.location.files, folder, _write_tensors(source, folder, dtype))
+        print_notes(serving_notes(source, destination))
         return
     served = in_format(source, format) if format else merged(source)
     served = served.location.family.for_export(served)
@@ -64,8 +66,7 @@ def write_huggingface(
     types = {
         rule.key: getattr(torch, dtype) if dtype else _exact_type(source, rule, stored) for rule in source.mapping.rules
     }
-    if note := rounding_note(source, types):
-        print(note, flush=True)
+    print_notes([rounding_note(source, types), *serving_notes(source, destination)])
 
 
 def _write_tensors(source: ModelSource, folder: Path, dtype: str | None) -> Patches:

@@ -11,6 +11,7 @@ from megatron_patch.config.keys import Keys
 from megatron_patch.config.schema import Config, ModelConfig, refuse_keys
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
+from megatron_patch.models.serving import Serving, Videos
 from megatron_patch.registry import FAMILIES, resolved
 
 if TYPE_CHECKING:
@@ -116,8 +117,12 @@ class Family(ABC):
         return source
 
     def for_export(self, source: "ModelSource") -> "ModelSource":
-        """Any change that servers need."""
+        """Any change that servers need, or `source` itself. One that keeps its adapter then also exports its base."""
         return source
+
+    def serving(self, files: Path, videos: Videos) -> Serving:
+        """What servers must be told for the export that `files` describe."""
+        return Serving()
 
     def adapt(self, model: Any) -> Any:
         """transformers' model, made to run what it otherwise cannot."""

@@ -22,6 +22,11 @@ from megatron_patch.models.tuning.rows import tables
 from megatron_patch.models.weights import Weights
 
 
+def print_notes(notes: Iterable[str | None]) -> None:
+    for note in filter(None, notes):
+        print(note, flush=True)
+
+
 def conversion_notes(path: str, source: ModelSource) -> list[str]:
     """Which checkpoint of a run `path` stood for, and which of the user's files the result does not hold."""
     named, notes = fetch(path, weights=False), []

@@ -100,13 +100,18 @@ def _open_huggingface(location: Location, config: Any) -> ModelSource:
 
 
 def first_layers(source: ModelSource, layers: int) -> ModelSource:
-    config, adapter = copy.deepcopy(source.config), source.adapter
+    config = copy.deepcopy(source.config)
     source.location.family.keep_first_layers(config, layers)
     architecture, mapping = describe(source.location, config)
-    if adapter:
-        kept = linear_modules(mapping)
-        adapter = replace(adapter, modules=tuple(module for module in adapter.modules if module in kept))
-    return replace(source, config=config, architecture=architecture, mapping=mapping, adapter=adapter)
+    return without_lost_modules(replace(source, config=config, architecture=architecture, mapping=mapping))
+
+
+def without_lost_modules(source: ModelSource) -> ModelSource:
+    """For a model that was cut: its adapter keeps only the modules that are left."""
+    if not (adapter := source.adapter):
+        return source
+    kept = linear_modules(source.mapping)
+    return replace(source, adapter=replace(adapter, modules=tuple(each for each in adapter.modules if each in kept)))
 
 
 def describe(location: Location, config: Any) -> tuple[Architecture, Mapping]:

@@ -15,7 +15,7 @@ from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE
 from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.errors import UserError
-from megatron_patch.families.internvl.config import InternViTShape, read_config
+from megatron_patch.families.internvl.config import DROPPED_BLOCKS, InternViTShape, read_config
 from megatron_patch.families.internvl.keys import InternVLKeys
 from megatron_patch.families.internvl.mapping import ORIGINAL_PROJECTOR, POSITIONS_KEY, projector_rules
 from megatron_patch.families.internvl.tiling import MERGE
@@ -28,8 +28,6 @@ from megatron_patch.models.source import ModelSource, describe, untied
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
 from megatron_patch.models.tuning.lora import merged
 from megatron_patch.models.weights import stores_own_head
-
-DROPPED_BLOCKS = "dropped_tower_blocks"  #: in config.json: how many an export left out after the select layer
 
 
 def change(source: ModelSource, keys: InternVLKeys) -> ModelSource:

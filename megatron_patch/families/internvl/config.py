@@ -16,6 +16,7 @@ from megatron_patch.models.common.architecture import Architecture, ViTShape
 from megatron_patch.models.decoders import decoder_for, llama_keys, refuse
 
 ORIGINAL, NATIVE = "internvl_chat", "internvl"
+DROPPED_BLOCKS = "dropped_tower_blocks"  #: in config.json: how many an export left out after the select layer
 CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
@@ -158,10 +159,16 @@ class InternVLArchitecture(Architecture):
     tower: InternViTShape
     language: str  #: the decoder whose tensor names the files use
     original: bool  #: the files are in OpenGVLab's format
+    dropped_blocks: int  #: of the tower, by an earlier export
+
+    def last_drop_path(self, of_whole_tower: float) -> float:
+        """The chance in the last block that is left, so that each block keeps the one it had before the cut."""
+        last = max(self.tower.layers - 1, 0)
+        return of_whole_tower * (last / (last + self.dropped_blocks) if self.dropped_blocks else 1)
 
 
 def read_config(files: Path) -> Any:
-    """What transformers' class cannot say goes into the further attributes `original_language` and `by_columns`."""
+    """What transformers' class cannot say goes into further attributes, such as `original_language`."""
     stored = read_json(path := files / "config.json")
     original = stored.get("model_type") == ORIGINAL
     if original and stored.get("ps_version", "v1") not in ("v1", "v2"):
@@ -178,6 +185,7 @@ def read_config(files: Path) -> Any:
         config.tie_word_embeddings = config.text_config.tie_word_embeddings
     config.original_language = language_kind(stored["llm_config"]) if original else None
     config.by_columns = original and stored.get("ps_version", "v1") == "v1"
+    setattr(config, DROPPED_BLOCKS, stored.get(DROPPED_BLOCKS, 0))
     return config
 
 
@@ -190,6 +198,7 @@ def read_architecture(config: Any) -> InternVLArchitecture:
         _read_tower(config),
         language=config.original_language or text.model_type,
         original=config.original_language is not None,
+        dropped_blocks=getattr(config, DROPPED_BLOCKS),
     )
 
 

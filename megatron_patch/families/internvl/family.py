@@ -11,6 +11,7 @@ from megatron_patch.families.internvl.mapping import build_mapping
 from megatron_patch.families.internvl.tokenizer import load_tokenizer
 from megatron_patch.models.family import Family, OwnReference
 from megatron_patch.models.locate import Location
+from megatron_patch.models.serving import Serving, Videos
 
 if TYPE_CHECKING:
     from megatron_patch.models.common.tower import Tower
@@ -39,7 +40,7 @@ class InternVL(Family):
     def build_tower(self, architecture: Any, groups: "Groups", inputs: "ChatInputs", config: Config) -> "Tower":
         from megatron_patch.families.internvl.vision import InternViT
 
-        drop_path = InternVLKeys.of(config).drop_path or 0.0
+        drop_path = architecture.last_drop_path(InternVLKeys.of(config).drop_path or 0.0)
         return InternViT(architecture.tower, groups, inputs.pixel_mean, inputs.pixel_std, drop_path)
 
     def build_inputs(self, files: Path, data: DataConfig) -> "ChatInputs":
@@ -82,9 +83,14 @@ class InternVL(Family):
         return reformat(source, name, in_memory)
 
     def for_export(self, source: "ModelSource") -> "ModelSource":
-        from megatron_patch.families.internvl.formats import for_servers
+        from megatron_patch.families.internvl.serving import for_servers
 
         return for_servers(source)
+
+    def serving(self, files: Path, videos: Videos) -> Serving:
+        from megatron_patch.families.internvl.serving import serving
+
+        return serving(files, videos)
 
     def adapt(self, model: Any) -> Any:
         from megatron_patch.families.internvl.formats import adapt

@@ -12,8 +12,8 @@ from megatron_patch.checkpoint.descriptions import (
     apply_patches,
 )
 from megatron_patch.errors import UserError
-from megatron_patch.families.internvl.changes import DROPPED_BLOCKS, with_tile_size
-from megatron_patch.families.internvl.config import InternViTShape, native_keys, original_keys, read_config
+from megatron_patch.families.internvl.changes import with_tile_size
+from megatron_patch.families.internvl.config import DROPPED_BLOCKS, native_keys, original_keys, read_config
 from megatron_patch.families.internvl.processor_files import (
     NATIVE_TOKENS,
     OriginalFiles,
@@ -59,22 +59,6 @@ def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSo
     if other.architecture.decoder.tied and not to_native:  # OpenGVLab's class does not tie them again after loading
         types[other.mapping.head] = types[other.mapping.embedding]
     return replace(other, tensor_types=types)
-
-
-def for_servers(source: ModelSource) -> ModelSource:
-    """In transformers' format vLLM ignores the select layer and runs every block, so only those that run are kept."""
-    tower = source.architecture.tower
-    assert isinstance(tower, InternViTShape)
-    if source.config.original_language or tower.used_layers == tower.layers:
-        return source
-    source = as_exported(source)
-    config = read_json(source.location.files / "config.json")
-    keys = {
-        "vision_feature_layer": -1,
-        "vision_config": config["vision_config"] | {"num_hidden_layers": tower.used_layers},
-        DROPPED_BLOCKS: config.get(DROPPED_BLOCKS, 0) + tower.layers - tower.used_layers,
-    }
-    return redescribed(source, patched_files(source.location.files, {"config.json": keys}))
 
 
 def adapt(model: Any) -> Any:

@@ -14,6 +14,7 @@ from megatron_patch.models.common.architecture import Architecture, DecoderShape
 from megatron_patch.models.common.mapping import LayerNames, Mapping, merger_rules, stack_rules
 from megatron_patch.models.decoders import QWEN2
 from megatron_patch.models.family import Family
+from megatron_patch.models.serving import Serving, Videos
 
 if TYPE_CHECKING:
     from megatron_patch.models.common.tower import Tower
@@ -69,6 +70,11 @@ class Qwen2VL(Family):
         from megatron_patch.families.qwen2_vl.inputs import Qwen2VLInputs
 
         return Qwen2VLInputs(files, data)
+
+    def serving(self, files: Path, videos: Videos) -> Serving:
+        from megatron_patch.families.qwen2_vl.serving import serving
+
+        return serving(files, self.read_config(files).vision_config, videos)
 
     def keep_first_layers(self, config: Any, layers: int) -> None:
         text, vision = config.text_config, config.vision_config

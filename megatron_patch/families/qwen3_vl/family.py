@@ -15,6 +15,7 @@ from megatron_patch.models.common.architecture import Architecture, TowerShape
 from megatron_patch.models.common.mapping import Mapping, merger_rules, renamed, stack_rules
 from megatron_patch.models.decoders import QWEN3
 from megatron_patch.models.family import Family
+from megatron_patch.models.serving import Serving, Videos
 
 if TYPE_CHECKING:
     from megatron_patch.models.common.tower import Tower
@@ -80,6 +81,12 @@ class Qwen3VL(Family):
 
         return Qwen3VLInputs(files, data)
 
+    def serving(self, files: Path, videos: Videos) -> Serving:
+        from megatron_patch.families.qwen2_vl.serving import serving
+        from megatron_patch.families.qwen3_vl.inputs import Qwen3ProcessorFiles
+
+        return serving(files, self.read_config(files).vision_config, videos, Qwen3ProcessorFiles, _frame_limits)
+
     def keep_first_layers(self, config: Any, layers: int) -> None:
         text, vision = config.text_config, config.vision_config
         text.num_hidden_layers = min(layers, text.num_hidden_layers)
@@ -99,3 +106,9 @@ def _tower_rules(tower: DeepStackShape) -> Iterator[Rule]:
     for n in range(len(tower.taps)):
         name = f"visual.deepstack_merger_list.{n}"
         yield from merger_rules(f"tower.projector.deepstack_{n}", name, MERGER, tower, norm_squares=True)
+
+
+def _frame_limits(budgets: Any) -> dict[str, int]:
+    """In SGLang's terms. The least pixels count a whole video here, so they are left to the processor."""
+    total = budgets.video_max_pixels // budgets.temporal_patch_size
+    return {"min_pixels": budgets.token_side**2, "max_pixels": budgets.frame_max_pixels, "total_pixels": total}

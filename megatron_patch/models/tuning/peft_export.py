@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.descriptions import copy_descriptions
+from megatron_patch.checkpoint.descriptions import copy_descriptions, read_if_present
 from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.hub import fetch, is_hub_id
 from megatron_patch.checkpoint.huggingface import (
@@ -21,12 +21,14 @@ from megatron_patch.checkpoint.huggingface import (
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, staged_folder, write_json
-from megatron_patch.models.assembly import scratch_folder
+from megatron_patch.models.assembly import as_exported, scratch_folder
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, own_files, write_attachment, write_weights
 from megatron_patch.models.export_files import write_descriptions, write_provenance
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
+from megatron_patch.models.notes import print_notes
+from megatron_patch.models.serving import serving_notes
 from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
 from megatron_patch.models.tuning.peft_files import FINGERPRINT_KEY, PREFIX
@@ -55,10 +57,14 @@ def write_adapter(
         raise UserError(
             "This model began from parts or at random, so PEFT has no base for an adapter. Export it whole."
         )
-    tensors, settings = _tensors_and_settings(source, source.adapter, dtype)
-    lasting = lasting_base(source, base)
+    # A server runs the base as its files say. If it would misread those, the adapter brings a base that it reads.
+    served = source if base else source.location.family.for_export(source)
+    assert served.adapter is not None
+    tensors, settings = _tensors_and_settings(served, served.adapter, dtype)
+    settings["target_modules"] = _target_names(source.mapping, served.adapter)  # so that it fits either base
+    lasting = lasting_base(source, base) if served is source else None
     with staged_folder(destination) as folder:
-        adapter = lasting or write_own_base(source, folder, final or destination)
+        adapter = lasting or write_own_base(served, folder, final or destination)
         named = {PREFIX + source.mapping.live_name(name): tensor for name, tensor in tensors.items()}
         metadata = {FINGERPRINT_KEY: adapter.fingerprint} if adapter.fingerprint else None
         write_tensor_file(named, folder / ADAPTER_FILE, metadata)
@@ -67,11 +73,20 @@ def write_adapter(
         origin = {"base_model_name_or_path": adapter.base, "revision": adapter.revision}
         write_json(folder / ADAPTER_CONFIG, settings | origin)
         write_provenance(source, folder, adapter=True)
-    if not lasting:
-        print(
-            f"note: the adapter holds a copy of its base, in {(final or destination) / OWN_BASE}, because PEFT could "
-            f"not count on finding those weights in {source.adapter.base}."
-        )
+    if lasting:
+        note = _inputs_note(source)
+    else:
+        cause = "PEFT could not count on finding those weights in" if served is source else "servers would misread"
+        own = (final or destination) / OWN_BASE
+        note = f"note: the adapter holds a copy of its base, in {own}, because {cause} {source.adapter.base}."
+    print_notes([note, *serving_notes(source, as_exported(served).location.files, as_adapter=True)])
+
+
+def _inputs_note(source: ModelSource) -> str | None:
+    stored = {name: read_if_present(source.location.files, name) for name in source.patches}
+    if not (changed := [name for name, keys in source.patches.items() if stored[name] | keys != stored[name]]):
+        return None
+    return f"note: training changed {', '.join(changed)}, which a server takes from the base. Serve the merged export."
 
 
 def _write_input_files(source: ModelSource, folder: Path) -> None:
@@ -87,7 +102,7 @@ def _write_input_files(source: ModelSource, folder: Path) -> None:
 def _tensors_and_settings(
     source: ModelSource, adapter: Adapter, dtype: str | None
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The tensors by their names in the rules, and the config but for its base."""
+    """The tensors by their names in the rules, and the config but for its base and targets."""
     mapping = source.mapping
     rows, (saved, loose) = _new_rows(source, adapter), _trained_in_full(mapping, adapter)
     small_type = getattr(torch, dtype or "float32")
@@ -109,7 +124,6 @@ def _tensors_and_settings(
         "lora_alpha": _plainest(adapter.alpha),
         "lora_dropout": adapter.dropout,
         "bias": "lora_only" if any(kind == "bias" for _, kind in wrapped) else "none",
-        "target_modules": _target_names(mapping, adapter),
         "modules_to_save": [_live_module(f"{module}.weight", mapping) for module in saved] or None,
     }
     # These only where they are needed, since older releases of PEFT do not know them all.

@@ -125,6 +125,8 @@ def test_a_select_layer_means_the_same_for_an_export_that_was_cut(noisy_models, 
     assert [used_layers(each) for each in (-2, -3, 2)] == [2, 1, 2]
     with pytest.raises(UserError, match="no longer has"):
         used_layers(-1)
+    # The second block of three has half the last one's chance.
+    assert open_start(parse_config([f"model.path={cut}"])).architecture.last_drop_path(0.4) == 0.2
 
 
 def test_what_transformers_saves_is_read_under_any_of_its_names(noisy_models, tmp_path):
@@ -184,14 +186,55 @@ def test_a_run_exports_its_own_format_with_its_code_copied_and_never_run(noisy_m
     assert not (tmp_path / "ran").exists()
 
 
-def test_peft_loads_the_adapter_of_a_native_run(noisy_models, chat_shards, tmp_path):
-    model = noisy_models("internvl", select_layer=-3)
+def logits_from_every_block(folder, adapter=None, **inputs):
+    """As vLLM runs transformers' format."""
+    model = AutoModelForImageTextToText.from_pretrained(folder, vision_feature_layer=-1)
+    return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model)(**inputs).logits
+
+
+def test_both_exports_of_a_native_run_need_no_select_layer(noisy_models, chat_shards, tmp_path):
+    model, adapter = noisy_models("internvl", select_layer=-3), tmp_path / "adapter"
     settings = "lora.rank=2 lora.targets=[decoder,tower] model.unfreeze=[projector] optimizer.lr=0.01 train.steps=2"
     train(model, chat_shards, tmp_path, settings)
-    adapted = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(model), tmp_path / "adapter")
     inputs = next(iter(api.open_loader(chat_shards, model, batch_size=3, shuffle=False))).to_transformers()
-    torch.testing.assert_close(adapted(**inputs).logits, logits(tmp_path / "hf", **inputs), atol=2e-5, rtol=0)
-    assert (adapted(**inputs).logits - logits(model, **inputs)).abs().max() > 0.01
+    trained = peft.PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(model), adapter)(
+        **inputs
+    ).logits
+    for wrong in (logits(model, **inputs), logits_from_every_block(model, adapter, **inputs)):
+        assert (trained - wrong).abs().max() > 0.01
+    base = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
+    api.convert(str(adapter), tmp_path / "merged")
+    for served in (
+        logits(tmp_path / "hf", **inputs),
+        logits_from_every_block(tmp_path / "hf", **inputs),
+        logits_from_every_block(tmp_path / "merged", **inputs),
+        logits_from_every_block(base, adapter, **inputs),
+    ):
+        torch.testing.assert_close(served, trained, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("select_layer", [0, 1])
+def test_a_select_layer_from_the_front_is_exported_as_vllm_counts(noisy_models, chat_shards, tmp_path, select_layer):
+    native = shutil.copytree(noisy_models("internvl"), tmp_path / "native")
+    edit_json(native / "config.json", vision_feature_layer=select_layer)
+    (native / "chat_template.jinja").write_text(chat_template("internvl2_5"))
+    api.convert(str(native), original := tmp_path / "original", format="original")
+    assert json.loads((original / "config.json").read_bytes())["select_layer"] == select_layer - 4
+    api.convert(str(original), cut := tmp_path / "cut", format="transformers")
+    inputs = next(iter(api.open_loader(chat_shards, native, batch_size=2, shuffle=False))).to_transformers()
+    expected = AutoModelForImageTextToText.from_pretrained(native, vision_feature_layer=select_layer - 4)(**inputs)
+    torch.testing.assert_close(logits_from_every_block(cut, **inputs), expected.logits, atol=2e-5, rtol=0)
+
+
+def test_an_adapter_from_elsewhere_loses_its_factors_on_blocks_that_never_run(noisy_models, tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(noisy_models("internvl", select_layer=-3))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["fc1"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "theirs")
+    api.convert(str(tmp_path / "theirs"), ours := tmp_path / "ours", adapter=True)
+    api.convert(str(ours), tmp_path / "merged")
+    inputs = {"input_ids": torch.full((1, 4), model.config.image_token_id), "pixel_values": torch.randn(1, 3, 56, 56)}
+    for served in (logits_from_every_block(ours / "base", ours, **inputs), logits(tmp_path / "merged", **inputs)):
+        torch.testing.assert_close(served, adapted(**inputs).logits, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("through_meta_file", [False, pytest.param(True, marks=pytest.mark.slow)])
