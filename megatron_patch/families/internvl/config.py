@@ -17,6 +17,7 @@ from megatron_patch.models.decoders import decoder_for, llama_keys, refuse
 
 ORIGINAL, NATIVE = "internvl_chat", "internvl"
 DROPPED_BLOCKS = "dropped_tower_blocks"  #: in config.json: how many an export left out after the select layer
+FOLDED = "folded_normalisation"  #: and the mean and deviation that an export moved into the patch embedding
 CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",

@@ -13,7 +13,7 @@ from megatron_patch.checkpoint.descriptions import (
 )
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.changes import with_tile_size
-from megatron_patch.families.internvl.config import DROPPED_BLOCKS, native_keys, original_keys, read_config
+from megatron_patch.families.internvl.config import DROPPED_BLOCKS, FOLDED, native_keys, original_keys, read_config
 from megatron_patch.families.internvl.processor_files import (
     NATIVE_TOKENS,
     OriginalFiles,
@@ -51,8 +51,8 @@ def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSo
             _write_native(earlier, files, in_memory)
         else:
             _write_original(earlier, files)
-    if dropped := read_json(earlier / "config.json").get(DROPPED_BLOCKS):
-        apply_patches(files, {"config.json": {DROPPED_BLOCKS: dropped}})
+    stored = read_json(earlier / "config.json")
+    apply_patches(files, {"config.json": {key: stored[key] for key in (DROPPED_BLOCKS, FOLDED) if key in stored}})
     other = first_layers(redescribed(source, files), depth)
     other.config.by_columns = source.config.by_columns
     types = renamed_types(source.mapping, source.tensor_types, other.mapping)

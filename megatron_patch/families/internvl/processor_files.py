@@ -11,6 +11,7 @@ from megatron_patch.checkpoint.descriptions import IMAGE_FILE, NESTED_FILE, VIDE
 from megatron_patch.config.data import DataConfig
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl import styles
+from megatron_patch.families.internvl.config import FOLDED
 from megatron_patch.families.internvl.keys import TileKeys
 from megatron_patch.families.internvl.styles import STYLES
 from megatron_patch.families.internvl.tiling import Tiling
@@ -34,6 +35,7 @@ class InputSettings:
     mean: Triple  #: for levels from 0 to 1
     std: Triple
     style: str | None  #: None for a template of the checkpoint's own
+    folded: tuple[Triple, Triple] | None = None  #: the mean and deviation that the tower's blocks get in effect
 
 
 def for_run(stored: InputSettings, data: DataConfig) -> InputSettings:
@@ -48,7 +50,9 @@ def for_run(stored: InputSettings, data: DataConfig) -> InputSettings:
         _check_processor_can_follow(stored, keys)
     mean, std = stored.mean, stored.std
     if keys.normalize is not None:
-        mean, std = NORMALISATIONS[choice("data.normalize", keys.normalize, NORMALISATIONS)]
+        wanted = NORMALISATIONS[choice("data.normalize", keys.normalize, NORMALISATIONS)]
+        if wanted != stored.folded:  # or it would be applied twice
+            mean, std = wanted
     style = stored.style
     if keys.conversation_style is not None or stored.tiling.original:
         style = choice("data.conversation_style", keys.conversation_style or style, STYLES)
@@ -131,7 +135,7 @@ class OriginalFiles:
             pad_to_square=bool(config.get("pad2square")),
         )
         mean, std = stored_statistics(processor.read_stored(folder).get(IMAGE_FILE, {}))
-        self.settings = InputSettings(tiling, mean, std, config.get("template"))
+        self.settings = InputSettings(tiling, mean, std, config.get("template"), _folded(folder))
 
     def patches(self, run: InputSettings) -> dict[str, JsonObject]:
         patches = {
@@ -166,7 +170,7 @@ class NativeFiles:
             )
         if image.resample != Resampling.BICUBIC:
             raise UserError(f"Only bicubic resizing is supported. Set resample to 3 in {folder}.")
-        self.settings = InputSettings(tiling, *_unit_statistics(image), styles.style_of(self.template))
+        self.settings = InputSettings(tiling, *_unit_statistics(image), styles.style_of(self.template), _folded(folder))
 
     def patches(self, run: InputSettings) -> dict[str, JsonObject]:
         """A video's frames are trained as tiles, so their processor gets the size and statistics of images."""
@@ -190,6 +194,11 @@ def stored_statistics(image_processor: JsonObject) -> tuple[Triple, Triple]:
     """Its mean and deviation, or else ImageNet's."""
     mean, std = NORMALISATIONS["imagenet"]
     return tuple(image_processor.get("image_mean", mean)), tuple(image_processor.get("image_std", std))
+
+
+def _folded(folder: Path) -> tuple[Triple, Triple] | None:
+    statistics = read_json(folder / "config.json").get(FOLDED)
+    return stored_statistics(statistics) if statistics else None
 
 
 def native_processor_files(folder: Path) -> dict[str, JsonObject | str]:

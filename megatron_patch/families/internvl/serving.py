@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.families.internvl.config import DROPPED_BLOCKS, InternViTShape, read_config, used_layers
+import torch
+
+from megatron_patch.checkpoint.descriptions import IMAGE_FILE, Patches
+from megatron_patch.checkpoint.distributed import read_whole
+from megatron_patch.families.internvl.config import DROPPED_BLOCKS, FOLDED, InternViTShape, read_config, used_layers
 from megatron_patch.families.internvl.processor_files import NORMALISATIONS, InputSettings, NativeFiles, OriginalFiles
 from megatron_patch.files import read_json
-from megatron_patch.models.assembly import as_exported, patched_files, redescribed
+from megatron_patch.models.assembly import Tensors, as_exported, assembled, patched_files, redescribed
 from megatron_patch.models.common.processor import reading_files
 from megatron_patch.models.serving import Serving, Videos
 from megatron_patch.models.source import ModelSource, without_lost_modules
@@ -19,7 +23,9 @@ _SGLANG_LANGUAGES = ("qwen2", "qwen3", "internlm2")
 
 def for_servers(source: ModelSource) -> ModelSource:
     """`source` itself if they need no change."""
-    return _with_plain_select_layer(source)
+    source = _with_plain_select_layer(source)
+    # An adapter's processor files also serve for its first base, where nothing is folded.
+    return _with_imagenets_normalisation(source) if source.config.original_language and not source.adapter else source
 
 
 def _vllm_misreads_select_layer(config: Any) -> bool:
@@ -43,6 +49,29 @@ def _with_plain_select_layer(source: ModelSource) -> ModelSource:
             DROPPED_BLOCKS: config.get(DROPPED_BLOCKS, 0) + unused,
         }
     return without_lost_modules(redescribed(source, patched_files(source.location.files, {"config.json": keys})))
+
+
+def _with_imagenets_normalisation(source: ModelSource) -> ModelSource:
+    """All readers of OpenGVLab's format assume it. The patch embedding is linear, so it can make up the difference."""
+    trained = as_exported(source)
+    with reading_files(trained.location.files):
+        settings = OriginalFiles(trained.location.files).settings
+    if (settings.mean, settings.std) == _IMAGENET or settings.tiling.pad_to_square:  # its colour is the mean
+        return source
+    rules = [rule for rule in trained.mapping.rules if rule.key.startswith("tower.patch_embedding.")]
+    (kernel_name, kernel), (bias_name, bias) = (
+        rule.split(read_whole(trained.weights.fill, rule.key, rule.shape)).popitem() for rule in rules
+    )
+    mean, std, usual_mean, usual_std = torch.tensor([settings.mean, settings.std, *_IMAGENET])[..., None, None]
+    tensors: Tensors = {  # the kernel is [outputs, colours, height, width]
+        kernel_name: kernel * (usual_std / std),
+        bias_name: bias + (kernel * ((usual_mean - mean) / std)).sum(dim=(1, 2, 3)),
+    }
+    patches: Patches = {
+        IMAGE_FILE: {"image_mean": _IMAGENET[0], "image_std": _IMAGENET[1]},
+        "config.json": {FOLDED: {"image_mean": settings.mean, "image_std": settings.std}},
+    }
+    return assembled(patched_files(trained.location.files, patches), tensors, trained)
 
 
 def serving(files: Path, videos: Videos) -> Serving:

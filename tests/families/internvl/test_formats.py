@@ -16,7 +16,9 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.config import native_keys, original_keys
 from megatron_patch.families.internvl.styles import chat_template
+from megatron_patch.models.family import family_of
 from megatron_patch.models.start import open_start
+from tests.data.families import patch
 from tests.families.internvl.building import original_tensors
 from tests.support import (
     assert_same_tensors,
@@ -26,6 +28,14 @@ from tests.support import (
     train,
     write_annotations,
 )
+
+IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+
+
+def like_a_released_one(native):
+    """OpenGVLab's format holds its template and its normalisation as they are."""
+    (native / "chat_template.jinja").write_text(chat_template("internvl2_5"))
+    patch(native, {"preprocessor_config.json": IMAGENET})
 
 
 def files_of(folder):
@@ -91,7 +101,7 @@ def test_native_to_original_and_back(noisy_models, tmp_path):
     edit_json(native / "config.json", text_config=config["text_config"] | {"rope_parameters": scaling})
     with pytest.raises(UserError, match="chat template of its own"):
         api.convert(str(native), tmp_path / "original", format="original")
-    (native / "chat_template.jinja").write_text(chat_template("internvl2_5"))
+    like_a_released_one(native)
     api.convert(str(native), tmp_path / "original", format="original")
     expected = original_tensors(read_tensors(native))
     expected["language_model.lm_head.weight"] = expected["language_model.model.embed_tokens.weight"]
@@ -135,7 +145,7 @@ def test_what_transformers_saves_is_read_under_any_of_its_names(noisy_models, tm
     for name, as_released in (("released", True), ("in memory", False)):
         folder = shutil.copytree(native, tmp_path / name)
         model.save_pretrained(folder, save_original_format=as_released)
-        (folder / "chat_template.jinja").write_text(chat_template("internvl2_5"))
+        like_a_released_one(folder)
         api.convert(str(folder), tmp_path / f"{name} out", format="original")
         assert_same_tensors(read_tensors(tmp_path / f"{name} out"), original_tensors(read_tensors(native)))
 
@@ -176,7 +186,8 @@ def test_a_run_exports_its_own_format_with_its_code_copied_and_never_run(noisy_m
     exported, source = read_tensors(run / "hf"), read_tensors(model)
     assert exported.keys() == source.keys() and (run / "hf/modeling_internvl_chat.py").exists()
     changed = {name for name, value in source.items() if not torch.equal(exported[name], value)}
-    assert changed == {name for name, value in source.items() if name.startswith("language_model") and value.ndim == 2}
+    adapted = {name for name, value in source.items() if name.startswith("language_model") and value.ndim == 2}
+    assert changed == adapted | {name for name in source if "patch_embedding" in name}  # for the normalisation
     api.convert(str(run), tmp_path / "native", format="transformers")
     processor = AutoProcessor.from_pretrained(tmp_path / "native")
     assert (processor.image_processor.max_patches, list(processor.image_processor.image_std)) == (2, [0.5] * 3)
@@ -184,6 +195,17 @@ def test_a_run_exports_its_own_format_with_its_code_copied_and_never_run(noisy_m
     api.convert(str(run / "adapter"), tmp_path / "merged")
     assert_same_tensors(read_tensors(tmp_path / "merged"), exported)
     assert not (tmp_path / "ran").exists()
+
+    # Servers normalise this format as ImageNet's, whatever its files say.
+    api.convert(str(run / "hf"), served := tmp_path / "served", format="transformers")
+    picture = {"text": processor.image_token, "images": Image.effect_noise((56, 56), 80).convert("RGB")}
+    own, usual = (processor(**picture, **keys, return_tensors="pt") for keys in ({}, IMAGENET))
+    trained = logits(tmp_path / "native", **own)
+    torch.testing.assert_close(logits(served, **usual), trained, atol=2e-5, rtol=0)
+    assert (logits(served, **own) - trained).abs().max() > 0.01
+    for folder in (run / "hf", served):  # a next stage with the same recipe
+        inputs = family_of(folder).inputs(folder, parse_config(["data.normalize=siglip"]).data)
+        assert list(inputs.settings.std) == IMAGENET["image_std"]
 
 
 def logits_from_every_block(folder, adapter=None, **inputs):
@@ -217,7 +239,7 @@ def test_both_exports_of_a_native_run_need_no_select_layer(noisy_models, chat_sh
 def test_a_select_layer_from_the_front_is_exported_as_vllm_counts(noisy_models, chat_shards, tmp_path, select_layer):
     native = shutil.copytree(noisy_models("internvl"), tmp_path / "native")
     edit_json(native / "config.json", vision_feature_layer=select_layer)
-    (native / "chat_template.jinja").write_text(chat_template("internvl2_5"))
+    like_a_released_one(native)
     api.convert(str(native), original := tmp_path / "original", format="original")
     assert json.loads((original / "config.json").read_bytes())["select_layer"] == select_layer - 4
     api.convert(str(original), cut := tmp_path / "cut", format="transformers")
