@@ -55,8 +55,8 @@ class ChunkWriter(dcp.FileSystemWriter):
             files.setdefault(path, []).append(item)
             if tensor := item.tensor_data:
                 filled += tensor.chunk.sizes.numel() * tensor.properties.dtype.itemsize
-        try:
-            with serialization.patch("save.compute_crc32", False):  # torch never reads its own, and ours cover it
+        try:  # torch never reads the checksums that it would work out, and ours cover the same bytes
+            with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
                 written = in_threads(lambda path: self._write_file(path, files[path], planner), files)
         except RuntimeError as error:
             # torch.save reports a failed write as a position mismatch, and the chain does not reach the other ranks.

@@ -12,14 +12,14 @@ import json
 import os
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -29,7 +29,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import publish
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.runtime.process import silence_expected_warnings
-from toolkits.benchmarks.measure import Timing, describe_machine
+from toolkits.benchmarks.measure import Timing, cpu_seconds, describe_machine
 
 QWEN2_VL_2B = {
     "model_type": "qwen2_vl",
@@ -51,6 +51,12 @@ IMPORTS = {
 }
 
 
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+
+
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a Hugging Face folder to convert instead")
@@ -64,31 +70,27 @@ def main(argv: list[str]) -> None:
         exec(statement)
     transformers.logging.disable_progress_bar()
     print(describe_machine())
-    seconds: dict[str, list[float]] = defaultdict(list)
-    peaks: dict[str, int] = defaultdict(int)
     with TemporaryDirectory(dir=options.scratch) as scratch:
         source = options.model or Path(scratch, "source")
         if not options.model:
             _in_own_process(functools.partial(_write_random, source, QWEN2_VL_2B | (SMALL if options.small else {})))
-        for _ in range(options.runs):
-            for name, (taken, peak) in _one_round(source, Path(scratch), options.cold).items():
-                seconds[name].append(taken)
-                peaks[name] = max(peaks[name], peak)
+        rounds = [_one_round(source, Path(scratch), options.cold) for _ in range(options.runs)]
         size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
-    timings = {name: Timing(tuple(values)) for name, values in seconds.items()}
+    timings = {name: Timing(tuple(each[name].seconds for each in rounds)) for name in rounds[0]}
     print(f"{size / 1e9:.1f} GB of weights came back bit-exact.")
-    print(f"  {'':28} median s  spread  time / peer's  / flushed peer's  peak GB above the imports")
+    print(f"  {'':28} median s  spread  time / peer's  / flushed peer's  CPU s  peak GB above the imports")
     for name, timing in timings.items():
         plain, flushed = (timing.median / timings[peer].median for peer in (PEER, FLUSHED_PEER))
         figures = f"{timing.median:8.1f}  {timing.spread:6.0%}  {plain:12.2f}x  {flushed:15.2f}x"
-        print(f"  {name:28} {figures}  {peaks[name] / 1e9:5.2f}")
+        cpu = statistics.median(each[name].cpu_seconds for each in rounds)
+        print(f"  {name:28} {figures}  {cpu:5.1f}  {max(each[name].peak_bytes for each in rounds) / 1e9:5.2f}")
     print("Starting Python and importing:", ", ".join(f"{name} {_start_up(name):.1f} s" for name in IMPORTS))
 
 
-def _one_round(source: Path, scratch: Path, cold: bool) -> dict[str, tuple[float, int]]:
+def _one_round(source: Path, scratch: Path, cold: bool) -> dict[str, Cost]:
     from megatron_patch.api import convert
 
-    def measured(job: Callable[[str, Path], object], given: Path, made: Path) -> tuple[float, int]:
+    def measured(job: Callable[[str, Path], object], given: Path, made: Path) -> Cost:
         _set_page_cache(given, cold)
         return _in_own_process(functools.partial(job, str(given), made))
 
@@ -97,10 +99,10 @@ def _one_round(source: Path, scratch: Path, cold: bool) -> dict[str, tuple[float
     _in_own_process(functools.partial(_check_equal, source, back))
     shutil.rmtree(megatron)
     shutil.rmtree(back)
-    results[PEER] = taken, peak = measured(_load_and_save, source, peer)
+    results[PEER] = cost = measured(_load_and_save, source, peer)
     start = time.perf_counter()
     publish(peer, back)
-    results[FLUSHED_PEER] = taken + time.perf_counter() - start, peak
+    results[FLUSHED_PEER] = cost._replace(seconds=cost.seconds + time.perf_counter() - start)
     shutil.rmtree(back)
     return results
 
@@ -115,11 +117,12 @@ def _set_page_cache(folder: Path, cold: bool) -> None:
                 pass
 
 
-def _in_own_process(job: Callable[[], object]) -> tuple[float, int]:
-    def measured() -> tuple[float, int]:
-        before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+def _in_own_process(job: Callable[[], object]) -> Cost:
+    def measured() -> Cost:
+        before, start, cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter(), cpu_seconds()
         job()
-        return time.perf_counter() - start, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        peak = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        return Cost(time.perf_counter() - start, cpu_seconds() - cpu, peak)
 
     return run_ranks(Launch("cpu", 1, False), measured)
 
