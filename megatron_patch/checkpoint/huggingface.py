@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import pickle
 import re
 import zipfile
@@ -47,6 +48,7 @@ class StoredTensor:
     file: Path
     shape: Shape
     dtype: str
+    start: int | None = None  #: in its file, in bytes, if its values can be mapped from there
 
 
 class SafetensorsFolder:
@@ -65,10 +67,16 @@ class SafetensorsFolder:
 
     def read(self, name: str, region: Region = (slice(None),)) -> torch.Tensor:
         """A region of the tensor seen as rows. The file is mapped afresh, so that its pages do not pile up."""
+        stored = self.tensors[name]
         if name in self._unpickled:
             rows = self._unpickled[name][region[0]]
+        elif stored.start is not None:  # safetensors would parse the whole header for each read
+            dtype = getattr(torch, stored.dtype)
+            end = stored.start + math.prod(stored.shape) * dtype.itemsize
+            content = torch.from_file(str(stored.file), shared=False, size=end, dtype=torch.uint8)
+            rows = content[stored.start :].view(dtype).view(stored.shape)[region[0]]
         else:
-            with safe_open(self.tensors[name].file, "pt") as opened:
+            with safe_open(stored.file, "pt") as opened:
                 rows = opened.get_slice(name)[region[0]]
         return rows.reshape(as_rows(rows.shape))[(slice(None), *region[1:])]
 
@@ -85,10 +93,12 @@ class SafetensorsFolder:
         try:
             with safe_open(file, "pt") as opened:
                 self.metadata |= opened.metadata() or {}
+                header, values = _read_header(file)
                 for name in opened.keys():  # noqa: SIM118
-                    view = opened.get_slice(name)
-                    dtype = FLOAT_TYPES.get(view.get_dtype(), view.get_dtype())
-                    self.tensors[name] = StoredTensor(file, tuple(view.get_shape()), dtype)
+                    entry = header[name]
+                    dtype, start = FLOAT_TYPES.get(entry["dtype"], entry["dtype"]), values + entry["data_offsets"][0]
+                    is_plain = entry["dtype"] in FLOAT_TYPES and start % getattr(torch, dtype).itemsize == 0
+                    self.tensors[name] = StoredTensor(file, tuple(entry["shape"]), dtype, start if is_plain else None)
         except (SafetensorError, OSError) as error:
             raise UserError(f"Cannot read {file}: {error}. Download or copy it again.") from None
 
@@ -110,6 +120,12 @@ class SafetensorsFolder:
                 )
             self._unpickled[name] = value.detach()
             self.tensors[name] = StoredTensor(file, tuple(value.shape), str(value.dtype).removeprefix("torch."))
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Of a file that safetensors has accepted, and where its values begin."""
+    with path.open("rb") as file:
+        return json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
 
 
 def _listed_files(folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ import torch
 from megatron_patch.checkpoint.mapping import Shape
 
 #: A piece stays in the processor's cache, and the allocator reuses its memory. Fresh pages cost more than a copy.
-PIECE_VALUES = 1 << 21
+PIECE_VALUES = 1 << 22
 _MOST_THREADS = 8
 
 

@@ -6,11 +6,11 @@ import zlib
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 
 from megatron_patch.checkpoint import distributed, streaming
 from megatron_patch.checkpoint.distributed import TensorReader, block_at, write_lazily
-from megatron_patch.checkpoint.huggingface import write_tensor_file
+from megatron_patch.checkpoint.huggingface import SafetensorsFolder, write_tensor_file
 from megatron_patch.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -61,6 +61,15 @@ def test_a_tensor_file_has_the_bytes_that_safetensors_writes(tmp_path):
     write_tensor_file(tensors, tmp_path / "ours")
     save_file({name: value.contiguous() for name, value in tensors.items()}, tmp_path / "theirs", {"format": "pt"})
     assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
+@pytest.mark.parametrize("shift", [0, 1], ids=["aligned", "as early releases of safetensors wrote it"])
+def test_rows_are_read_wherever_the_values_begin(tmp_path, shift):
+    content = save({"a": torch.ones(3).double(), "w": MATRIX})
+    size = int.from_bytes(content[:8], "little")
+    header = (size + shift).to_bytes(8, "little") + content[8 : 8 + size] + b" " * shift
+    (tmp_path / "model.safetensors").write_bytes(header + content[8 + size :])
+    assert torch.equal(SafetensorsFolder(tmp_path).read("w", (slice(2, 5), slice(1, 3))), MATRIX[2:5, 1:3])
 
 
 def test_a_failure_in_a_thread_is_raised_and_leaves_nothing_behind():
