@@ -114,8 +114,8 @@ class Saver:
         final, staging, own = checkpoint_path(self._run_dir, step), self._staging(step), dict(manifest.files)
         try:
             for name, blocks in folders.items():
-                write_blocks(blocks, staging / name, self._group)
-                own |= checksums(staging, (staging / name).glob(f"__{self._group.rank()}_*.distcp"))
+                summed = write_blocks(blocks, staging / name, self._group)
+                own |= {str(file.relative_to(staging)): crc for file, crc in summed.items()}
             files = {name: value for some in from_all_ranks(self._group, own) for name, value in some.items()}
             on_first_rank(self._group, lambda: self._commit(staging, final, replace(manifest, files=files)))
             self._written.append(final)

@@ -19,6 +19,7 @@ from megatron_patch.checkpoint.descriptions import merge_patches, without_videos
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.config.schema import Interval
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, check_skipped
+from megatron_patch.data.waiting import giving_up_when
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.runtime.process import StopRequest
@@ -253,7 +254,13 @@ def run_loop(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, sta
     while True:
         # After the step's save, so that a long or failing evaluation loses nothing. A resumed run makes up for it.
         if trainer.state.step not in evaluated and _is_evaluation_due(trainer, by_the_clock):
-            _evaluate(trainer, reporter)
+            try:
+                with giving_up_when(lambda: stop.signal_number):
+                    _evaluate(trainer, reporter)
+            except ValidationDataError:  # the step is saved
+                if signalled := int(highest([stop.signal_number], trainer.groups)[0]):
+                    return signalled
+                raise
         if trainer.finished:
             trainer.save()  # it is saved already, unless a callback ended the run after an evaluation
             return 0

@@ -319,6 +319,17 @@ def test_a_stop_signal_ends_the_waiting(s3, tmp_path, monkeypatch):
     assert list(saved_checkpoints(tmp_path / "run")) == [len(read_metrics(tmp_path / "run"))]
 
 
+def test_a_stop_signal_ends_the_waiting_for_validation_samples(s3, tmp_path):
+    others = set(psutil.Process().children())
+
+    def begin():
+        s3.fault = lambda method, key, span: (stop_the_ranks(others) or 503) if "val-" in key else None
+
+    status = train_into(s3, tmp_path / "run", "train.steps=1000 run.eval_every=4", 1, begin, "small")
+    assert status == 128 + signal.SIGTERM
+    assert list(saved_checkpoints(tmp_path / "run")) == [len(read_metrics(tmp_path / "run"))]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_run_loses_nothing_to_a_minute_of_outage(root, tmp_path, monkeypatch):
