@@ -9,14 +9,13 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import copy_descriptions
 from megatron_patch.checkpoint.distributed import read_whole
+from megatron_patch.checkpoint.hub import fetch, is_hub_id
 from megatron_patch.checkpoint.huggingface import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
     OWN_BASE,
-    fetch,
     finite_as,
     is_adapter,
-    is_hub_id,
     write_safetensors,
     write_tensor_file,
 )
