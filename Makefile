@@ -3,6 +3,11 @@ PYTHON ?= $(shell for p in python3.12 python3.13 python3; do \
 BIN := .venv/bin
 # Many servers still pin transformers 4. The tests load exports with it too, from a folder of its own.
 TRANSFORMERS4 := .venv/transformers4
+# Megatron uses Transformer Engine wherever it can import it, so only the tests that want it get this folder.
+TRANSFORMER_ENGINE := .venv/transformer_engine
+APART := $(TRANSFORMERS4)/installed $(TRANSFORMER_ENGINE)/installed
+PYTEST := MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) \
+	MEGATRON_PATCH_TRANSFORMER_ENGINE=$(abspath $(TRANSFORMER_ENGINE)) $(BIN)/pytest
 
 .PHONY: install example demo test test-slow test-gpu gpu lint
 
@@ -14,11 +19,11 @@ example: .venv/installed
 demo: .venv/installed
 	$(BIN)/megatron-patch demo
 
-test: .venv/installed $(TRANSFORMERS4)/installed
-	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: .venv/installed $(APART)
+	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-slow: .venv/installed $(TRANSFORMERS4)/installed
-	MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) $(BIN)/pytest -m slow $(ARGS)
+test-slow: .venv/installed $(APART)
+	$(PYTEST) -m slow $(ARGS)
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -45,7 +50,7 @@ $(BIN)/python:
 	@$(BIN)/python -m compileall -qq -j0 -x 'site-packages/.*/tests/' .venv/lib megatron_patch 2>/dev/null || true
 	touch $@
 
-$(TRANSFORMERS4)/installed: tests/transformers4.txt | $(BIN)/python
-	rm -rf $(TRANSFORMERS4)
-	$(BIN)/pip install --quiet --no-deps --no-compile --target $(TRANSFORMERS4) --requirement $<
+$(APART): .venv/%/installed: tests/%.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
 	touch $@

@@ -47,6 +47,7 @@ LONGEST = (
     "*/test_readme.py",
     "*/test_demo.py",
     "*/test_parity.py",
+    "tests/te/*",
     "*/test_gradients.py",
     "*/test_model.py",
     "tests/training/*",
