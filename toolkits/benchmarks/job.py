@@ -30,7 +30,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--swift", type=Path, required=True, metavar="FOLDER", help=f"made with: {SWIFT_SETUP}")
     parser.add_argument("--photographs", type=Path, metavar="FOLDER", help="JPEG files; by default one is drawn")
     parser.add_argument("--size", choices=job_workload.SIZES, help="by default 3b on a GPU, scaled on a CPU")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rows", type=int, help="in a step: by default 64 on a GPU, 8 on a CPU")
     parser.add_argument("--train-tower", action="store_true", help="by default it is frozen, and all else trains")
     parser.add_argument("--runs", type=int, default=1, help="of each side, in turn")
@@ -101,7 +101,8 @@ def _distance(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -
 def _report(outcomes: dict[str, list[Outcome]]) -> None:
     timings = {name: Timing(tuple(sum(run.seconds) for run in runs)) for name, runs in outcomes.items()}
     print_comparison("The whole command", timings, peer=PEER, work=outcomes[OURS][0].work["tokens"], unit="tokens/s")
-    print(f"\n  {'Median seconds':20}  {'start-up':>13}  {'steps':>13}  {'save and exit':>13}")
+    print(f"\n  {'Median seconds':20}  {'start-up':>13}  {'steps':>13}  {'save and exit':>13}  {'CPU, in all':>13}")
     for name, runs in outcomes.items():
         parts = [statistics.median(part) for part in zip(*(run.seconds for run in runs), strict=True)]
-        print(f"  {name:20}", *(f"{part:7.1f} ({part / sum(parts):3.0%})" for part in parts), sep="  ")
+        shares = (f"{part:7.1f} ({part / sum(parts):3.0%})" for part in parts)
+        print(f"  {name:20}", *shares, f"{statistics.median(run.cpu_seconds for run in runs):13.1f}", sep="  ")

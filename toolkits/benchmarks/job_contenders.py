@@ -13,6 +13,7 @@ from pathlib import Path
 from megatron_patch.checkpoint.runs import METRICS, read_metrics
 from megatron_patch.errors import UserError
 from toolkits.benchmarks.job_workload import MAX_PIXELS
+from toolkits.benchmarks.measure import cpu_seconds
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 SWIFT_SETUP = "python -m venv FOLDER && FOLDER/bin/pip install ms-swift qwen-vl-utils torchvision"
@@ -34,6 +35,18 @@ class Outcome:
     work: dict[str, int]  #: both sides must have the same
     losses: list[float]  #: of each step
     seconds: tuple[float, float, float]  #: before the first step, in the steps, and after the last
+    cpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Ran:
+    started: float  #: by the clock that dates files
+    exited: float
+    cpu_seconds: float
+    printed: str
+
+    def split(self, first_step_began: float, last_step_ended: float) -> tuple[float, float, float]:
+        return first_step_began - self.started, last_step_ended - first_step_began, self.exited - last_step_ended
 
 
 def run_ours(job: Job, folder: Path, settings: Sequence[str]) -> Outcome:
@@ -55,10 +68,10 @@ def run_ours(job: Job, folder: Path, settings: Sequence[str]) -> Outcome:
         "run.tensorboard": "false",
     }
     command = [sys.executable, "-m", "megatron_patch", "train", *(f"{key}={value}" for key, value in keys.items())]
-    started, exited, printed = _run([*command, *settings], _environment(job.device))
+    ran = _run([*command, *settings], _environment(job.device))
     lines, ended = read_metrics(folder), (folder / METRICS).stat().st_mtime
     in_steps = sum(line["step_seconds"] for line in lines)
-    trained = re.findall(r"^\S.*? +[\d,]+ +([\d,]+)  \S+$", printed, re.MULTILINE)  # a column of its table of parts
+    trained = re.findall(r"^\S.*? +[\d,]+ +([\d,]+)  \S+$", ran.printed, re.MULTILINE)  # in its table of parts
     work = _work(
         len(lines),
         sum(line["tokens"] for line in lines),
@@ -66,7 +79,7 @@ def run_ours(job: Job, folder: Path, settings: Sequence[str]) -> Outcome:
         sum(int(count.replace(",", "")) for count in trained),
     )
     losses = [line["loss"] for line in lines]
-    return Outcome(folder / "hf", work, losses, (ended - in_steps - started, in_steps, exited - ended))
+    return Outcome(folder / "hf", work, losses, ran.split(ended - in_steps, ended), ran.cpu_seconds)
 
 
 class Swift:
@@ -80,7 +93,7 @@ class Swift:
             "print(t.utils.is_flash_attn_2_available(), f'ms-swift {swift.__version__} with',"
             "f'transformers {t.__version__} and torch {torch.__version__}')"
         )
-        printed = _run([self.programs / "python", "-c", probe], self._environment(device))[-1]
+        printed = _run([self.programs / "python", "-c", probe], self._environment(device)).printed
         flash, self.versions = re.findall(r"^(True|False) (ms-swift .*)$", printed, re.MULTILINE)[0]
         #: It refuses to pack or to join rows without FlashAttention, and so on any CPU.
         self.joins_rows = flash == "True"
@@ -137,13 +150,14 @@ class Swift:
         options = (word for key, value in (same_job | for_speed).items() for word in (f"--{key}", value))
         caches = {"HF_HOME": str(folder / "cache"), "MODELSCOPE_CACHE": str(folder / "cache")}
         environment = self._environment(job.device) | caches | {"MAX_PIXELS": str(MAX_PIXELS)}
-        started, exited, _ = _run([self.programs / "swift", "sft", *options, *self.more], environment)
+        ran = _run([self.programs / "swift", "sft", *options, *self.more], environment)
         record = json.loads((folder / "record.json").read_text())
         return Outcome(
             folder / f"checkpoint-{record['steps']}",
             _work(record["steps"], record["tokens"], record["labelled"], record["trained"]),
             record["losses"],
-            (record["began"] - started, record["ended"] - record["began"], exited - record["ended"]),
+            ran.split(record["began"], record["ended"]),
+            ran.cpu_seconds,
         )
 
     @staticmethod
@@ -161,10 +175,9 @@ def _environment(device: str) -> dict[str, str]:
     return os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": first_gpu if device == "cuda" else ""}
 
 
-def _run(command: Sequence[object], environment: Mapping[str, str]) -> tuple[float, float, str]:
-    """When it started and exited, by the clock that dates files, and what it printed."""
-    words, started = list(map(str, command)), time.time()
+def _run(command: Sequence[object], environment: Mapping[str, str]) -> Ran:
+    words, started, used = list(map(str, command)), time.time(), cpu_seconds()
     result = subprocess.run(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if result.returncode:
         raise UserError(f"This command failed: {' '.join(words)}\nIt ended with:\n{result.stdout[-3000:]}")
-    return started, time.time(), result.stdout
+    return Ran(started, time.time(), cpu_seconds() - used, result.stdout)
