@@ -19,7 +19,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 from megatron_patch.registry import TASKS, resolved
 from megatron_patch.runtime.gpus import order_kernel_launches, require_compiler
-from megatron_patch.runtime.process import launcher_ranks, select_device, silence_expected_warnings
+from megatron_patch.runtime.process import collector_paused, launcher_ranks, select_device, silence_expected_warnings
 from megatron_patch.training.callbacks import Callback, relayed
 from megatron_patch.training.request import Request, read_request
 from megatron_patch.training.starts import export_status, read_ending
@@ -105,13 +105,14 @@ def train_command(
 
 
 def _train(request: Request, nproc: int | None, callbacks: Sequence[Callback], export: bool) -> int:
-    from megatron_patch.runtime.launch import run_ranks
+    with collector_paused():  # the imports would spend a seventh of their time looking for garbage
+        from megatron_patch.runtime.launch import run_ranks
 
-    launch = _plan_launch(request.config, nproc)
-    _check_training(request.config, launch.ranks)
-    from megatron_patch.training.run import run_training
+        launch = _plan_launch(request.config, nproc)
+        _check_training(request.config, launch.ranks)
+        from megatron_patch.training.run import run_training
 
-    resolved(TASKS[request.config.train.task or "chat"].task)  # imported once, rather than in each forked rank
+        resolved(TASKS[request.config.train.task or "chat"].task)  # imported once, rather than in each forked rank
     with relayed(callbacks) as relay:
         return run_ranks(launch, functools.partial(run_training, request, launch.device, relay, export))
 

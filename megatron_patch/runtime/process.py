@@ -1,6 +1,7 @@
 """This process's device, stop signals, warnings and allocator. Importing it does not import torch."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -99,6 +100,17 @@ def silence_expected_warnings() -> None:
     for name in _ONLY_ERRORS:
         # A filter, since importing torch resets its loggers' levels.
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's malloc.h

@@ -1,12 +1,10 @@
 """One rank's state in a run, and the loop that trains, evaluates and saves it."""
 
-import contextlib
 import gc
 import logging
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -22,7 +20,7 @@ from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, check_skipped
 from megatron_patch.data.waiting import giving_up_when
 from megatron_patch.errors import UserError
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
-from megatron_patch.runtime.process import StopRequest
+from megatron_patch.runtime.process import StopRequest, collector_paused
 from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training import measuring
 from megatron_patch.training.divergence import DivergenceWatch, first_not_finite
@@ -98,7 +96,8 @@ class Trainer:
 
     def step(self) -> dict[str, Any]:
         """Trains on the next global batch, and returns its line of metrics."""
-        with _without_garbage_collection(), explaining_memory(self.config, f"in step {self.state.step + 1}"):
+        # A rank that collects garbage within a step holds up the others. Between steps, they all do so together.
+        with collector_paused(), explaining_memory(self.config, f"in step {self.state.step + 1}"):
             metrics = self._step()
         if len(self._recent_seconds) == 1:
             gc.freeze()  # what is there after the first step stays, so collections need not walk it again
@@ -286,16 +285,6 @@ def run_loop(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, sta
             saved_at = time.monotonic()
         if stopping:
             return int(signal) or OUT_OF_TIME
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A rank that collects within a step holds up all the others. Between steps, they all do so together."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _is_evaluation_due(trainer: Trainer, by_the_clock: bool) -> bool:

@@ -157,6 +157,9 @@ def apply_tuning(stage: Any, source: ModelSource, tuning: Tuning, groups: Groups
     for parameter, blocks in placed.items():
         parameter.requires_grad_(blocks[0].key in trained)
     for module in stage.modules():
+        if getattr(module, "apply_bias", False) and module.bias.requires_grad and not module.weight.requires_grad:
+            # Transformer Engine takes a fused bias's gradient from the weight's kernel, which would never run.
+            module.gemm_bias_unfused_add = True
         blocks = placed.get(module._parameters.get("weight"), [])
         if blocks and ROWS + blocks[0].key in tuning.added:
             rows = NewRows(ROWS + blocks[0].key, source.new_tokens, module.weight, groups)
