@@ -25,13 +25,14 @@ test: .venv/installed $(APART)
 test-slow: .venv/installed $(APART)
 	$(PYTEST) -m slow $(ARGS)
 
-test-gpu: .venv/installed
-	$(BIN)/pytest -m gpu $(ARGS)
+# In an image with its own PyTorch and Transformer Engine, give GPU_PYTHON=python, which makes no .venv.
+GPU_PYTHON ?= $(BIN)/python
 
-# One 80 GB GPU holds the 3B model and its optimizer with either a small micro-batch or recomputation.
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/installed)
+	$(GPU_PYTHON) -m pytest -m gpu -n 4 $(ARGS)
+
 gpu: test-gpu
-	$(BIN)/python -m toolkits.benchmarks step --micro-batch 4 $(BENCHMARK)
-	$(BIN)/python -m toolkits.benchmarks step --micro-batch 32 $(BENCHMARK) train.recompute=full
+	$(GPU_PYTHON) -m toolkits.benchmarks step --only 'packed, lab' --peer-micro-batches 8 13 16 --profile $(BENCHMARK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
