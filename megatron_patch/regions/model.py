@@ -35,6 +35,8 @@ class Prompts:
 class SharedFront(Front):
     """Whole on every tensor-parallel rank. The ranks share out the images, and then the regions."""
 
+    recomputed = 0  #: with any number, the next micro-batch recomputes its mixer
+
     def __init__(self, config: CaptionerConfig, groups: Groups, cached_images: int) -> None:
         super().__init__(config, groups.device)
         self.groups, self.cached_images = groups, cached_images
@@ -93,7 +95,7 @@ class SharedFront(Front):
     def _own_prefixes(self, features: Tensor, prompts: Prompts, mine: range) -> Tensor:
         columns = (prompts.image_of, prompts.boxes, prompts.tasks)
         own = [to_device(column[mine.start : mine.stop], self.groups.device) for column in columns]
-        if self.groups.layout.recompute_tower != "full":
+        if not self.recomputed:
             return self.prefixes(features, *own)
         chunks = zip(*(column.split(RECOMPUTED_REGIONS) for column in own), strict=True)
         return torch.cat([checkpoint(self.prefixes, features, *chunk, use_reentrant=False) for chunk in chunks])

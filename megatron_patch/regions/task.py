@@ -18,7 +18,7 @@ from megatron_patch.models.common.sequence import rank_share
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.regions.config import CaptionerArchitecture, CaptionerConfig, caption_room, read_tokenizer
-from megatron_patch.regions.encoder import RegionBatch, RegionEncoder, RegionSample
+from megatron_patch.regions.encoder import RegionBatch, RegionEncoder, RegionSample, ShownRegion, View
 from megatron_patch.regions.keys import TASKS, UNCUT_CAPTION_TOKENS, RegionsConfig, given_options
 from megatron_patch.regions.model import RECOMPUTED_REGIONS, Prompts, RegionCaptioner
 from megatron_patch.runtime.groups import Groups
@@ -66,6 +66,7 @@ class RegionTask(Task):
         )
         texts = [region.ids for _, _, region in regions for _ in range(self.model.heads)]
         run = _token_run(texts, self.model.design.prefix_length)
+        own = math.ceil(len(regions) / self.config.parallel.tensor)
         return MicroBatch(
             Description(run, prompts),
             images,
@@ -73,8 +74,17 @@ class RegionTask(Task):
             tokens=sum(run.lengths) if texts else 0,
             labelled=sum(map(len, texts)),
             flops=self._flops(samples),
-            kept_values=self._kept_values(len(regions)),
+            kept_values=min(own, RECOMPUTED_REGIONS) * self.architecture.kept_values(),
+            recomputable_values=max(own - RECOMPUTED_REGIONS, 0) * self.architecture.kept_values(),
         )
+
+    def dearest_micro_batch(self) -> MicroBatch:
+        """Images with all their regions, and captions as long as the export will write."""
+        side, images = self.model.image_size, self.config.train.micro_batch_size or 1
+        region = ShownRegion("", (0, 0, side, side), "", (0,) * self._most_caption_tokens(), False, False)
+        view = View(side, (side, side), (side, side))
+        sample = RegionSample("", view, TASKS[0], (region,) * self.keys.per_image, {})
+        return self.micro_batch(RegionBatch(torch.zeros(images, 3, side, side, dtype=torch.uint8), [sample] * images))
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         stage = RegionCaptioner(self.architecture, groups, chunk, self.keys.cached_images)
@@ -87,17 +97,14 @@ class RegionTask(Task):
         return model(rank_share(description.run, groups), micro_batch.pixels.get("images"), description.prompts)
 
     def export_patches(self) -> Patches:
-        most = self.keys.max_tokens or min(caption_room(self.model, self.config), UNCUT_CAPTION_TOKENS)
-        return {"config.json": {"max_caption_tokens": most}}
+        return {"config.json": {"max_caption_tokens": self._most_caption_tokens()}}
+
+    def _most_caption_tokens(self) -> int:
+        return self.keys.max_tokens or min(caption_room(self.model, self.config), UNCUT_CAPTION_TOKENS)
 
     def _encoder(self, training: bool) -> RegionEncoder:
         regions = replace(self.keys, max_tokens=caption_room(self.model, self.config))
         return RegionEncoder(self.tokenizer, self.model.image_size, regions, training=training)
-
-    def _kept_values(self, regions: int) -> int:
-        own = math.ceil(regions / self.config.parallel.tensor)
-        at_once = min(own, RECOMPUTED_REGIONS) if self.config.train.tower_recomputation == "full" else own
-        return at_once * self.architecture.kept_values()
 
     def _flops(self, samples: list[RegionSample]) -> float:
         lengths = [len(region.ids) for sample in samples for region in sample.regions]

@@ -1,8 +1,10 @@
 """The search task, as the training loop sees it: the chat task, with a locator on its last stage."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from megatron_patch.search.keys import LocatorConfig
 from megatron_patch.search.locator.module import Locator
 from megatron_patch.search.locator.shape import read_shape
 from megatron_patch.search.loss import BOX_ACCURACY, measure, predict, term_counts, term_sums, zero_through
+from megatron_patch.search.queries import PackedMask, Target
 from megatron_patch.tasks.base import Losses, MicroBatch
 from megatron_patch.tasks.chat.task import ChatTask, Description
 
@@ -26,6 +29,7 @@ class SearchDescription(Description):
 class SearchTask(ChatTask):
     terms = tuple(term_counts(()))
     best_by = BOX_ACCURACY
+    keeps_pixels = True
 
     def __init__(self, source: ModelSource, config: Config) -> None:
         super().__init__(source, config)
@@ -36,10 +40,24 @@ class SearchTask(ChatTask):
         return SearchTaskEncoder(self.inputs, self.config.data.seq_length, self.shape, self.keys, training)
 
     def micro_batch(self, batch: Any | None) -> MicroBatch:
-        chat = super().micro_batch(batch)
-        questions = batch.questions if batch else []
-        description = SearchDescription(**vars(chat.description), questions=questions)
-        return replace(chat, description=description, counts=term_counts([each.target for each in questions]))
+        return self._with_questions(super().micro_batch(batch), batch.questions if batch else [])
+
+    def dearest_micro_batch(self) -> MicroBatch:
+        """Each sample also asks for a box and the largest mask, on a grid of all its visual tokens."""
+        chat, side = super().dearest_micro_batch(), self.keys.mask_side
+        run = chat.description.run
+        target = Target(torch.full((1, 4), 0.5), PackedMask.of(np.ones((side, side), dtype=bool)))
+        view = torch.arange(min(run.lengths[0], int((run.feature_rows >= 0).sum())))[None]
+        if owl := self.shape.encoder_config:
+            view = torch.zeros(3, owl.image_size, owl.image_size, dtype=torch.uint8)
+        return self._with_questions(chat, [Question(0, 0, view, target)] * len(run.lengths) if view.numel() else [])
+
+    def _with_questions(self, chat: MicroBatch, questions: list[Question]) -> MicroBatch:
+        targets = [question.target for question in questions]
+        masks = [math.prod(target.mask.size) if target.mask else 0 for target in targets]
+        kept = sum(map(self.shape.kept_values, (question.view.numel() for question in questions), masks))
+        description = SearchDescription(**vars(chat.description) | {"questions": questions})
+        return replace(chat, description=description, counts=term_counts(targets), head_values=kept)
 
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         stage: Any = super().build_model(groups, chunk)

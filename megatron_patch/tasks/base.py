@@ -24,6 +24,8 @@ class MicroBatch:
     flops: float
     counts: dict[str, int] = field(default_factory=dict)  #: the denominator of each of the task's `terms`
     kept_values: int = 0  #: for estimates: a first-stage rank's activations outside the tower and the decoder
+    recomputable_values: int = 0  #: further ones there, which go if any of the tower is recomputed
+    head_values: int = 0  #: for estimates: a last-stage rank's activations beyond the language model's head
     largest_frame: int = 0  #: for estimates: its patches
     digests: tuple[int, ...] = ()  #: of the frames whose features may serve again within the step
 

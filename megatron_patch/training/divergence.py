@@ -57,6 +57,9 @@ class DivergenceWatch:
         norm = self._optimizer.discard_gradient()
         if labels and not (math.isfinite(loss) and math.isfinite(norm)):
             raise DivergedError(f"After step {step}, the loss or gradient is not finite on samples where it was before")
+        # A norm whose input overflows gives zeros. The model then guesses, and has no gradient to recover by.
+        if labels and not norm and math.isclose(loss / labels, self._ceiling / EXPLODED, rel_tol=1e-4):
+            raise DivergedError(f"After step {step}, the activations have exploded")
         exploded = loss > self._ceiling * labels
         if exploded and is_fatal:
             guess = self._ceiling / EXPLODED

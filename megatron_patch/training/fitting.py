@@ -26,7 +26,10 @@ def try_dearest_step(engine: Engine, optimizer: Optimizer) -> list[str]:
     with explaining_memory(config, f"on the dearest micro-batch that the keys allow, of {dearest.tokens:,} tokens"):
         engine.forward_backward([dearest] * count)
     optimizer.discard_gradient()
-    peak = torch.cuda.max_memory_allocated() if layout.device == "cuda" else 0
+    peak = 0
+    if layout.device == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()  # the metrics give that of real steps
     own = engine.memory.recomputed(dearest, count)
     estimate = engine.memory.state + engine.memory.activations(dearest, own, count)
     ranks = from_all_ranks(groups.everyone, (own.decoder, own.tower, estimate / GIB, peak / GIB))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from megatron_patch.checkpoint.mapping import Rule
-from megatron_patch.models.common.architecture import StackShape
+from megatron_patch.models.common.architecture import DecoderShape, StackShape
 from megatron_patch.models.common.head import GPU_CHUNK_LOGITS, KEPT_BYTES
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import Tuning
@@ -82,11 +82,13 @@ class RankMemory:
         kept = in_decoder * tokens * sum(stage.kept(recomputed.decoder) for stage in self._stages)
         # What comes before and after the tower's layers keeps less than one of them.
         kept += in_tower * patches * (self._tower.kept(recomputed.tower) + self._tower.largest)
-        kept += in_tower * micro_batch.kept_values if self.rank == 0 else 0
+        if self.rank == 0:
+            kept += in_tower * (micro_batch.kept_values + (0 if recomputed.tower else micro_batch.recomputable_values))
         # The layer that is at work: its activations if they are computed again, and their gradients.
         working = 2 * max(tokens * self._stages[0].largest, patches * self._tower.largest)
         head = 0.0
         if self.rank == layout.pipeline - 1:
+            kept += micro_batch.head_values
             labels = micro_batch.labelled / layout.context
             logits = labels * self._shape.vocab / layout.tensor
             head = min(4 * logits, KEPT_BYTES) + 8 * min(logits, GPU_CHUNK_LOGITS) + 16 * labels * self._shape.hidden
@@ -96,7 +98,8 @@ class RankMemory:
         """What the keys ask for. Where they say `auto`, the least work that fits beside `taken`, or else all."""
         tokens, patches = self._own_rows(micro_batch)
         in_decoder = _choices(self.layout.recompute, max(len(stage.layers) for stage in self._stages))
-        in_tower = _choices(self.layout.recompute_tower, len(self._tower.layers))
+        has_more = self.rank == 0 and micro_batch.recomputable_values > 0
+        in_tower = _choices(self.layout.recompute_tower, len(self._tower.layers) or int(has_more))
 
         def fits(decoder: int, tower: int) -> bool:
             return self.activations(micro_batch, Recomputed(decoder, tower), count) <= self.room - taken
@@ -140,12 +143,12 @@ class _Stack:
         self._input = shape.hidden / (shards if layout.sequence else 1)
 
         def half(sublayer_values: float) -> float:
-            """With its norm's input and output."""
-            return (1 + max(1, adapter_copies)) * self._input + sublayer_values / shards
+            """With its norm's input and output, and its own output where a factor is learnt for that."""
+            return (1 + shape.layer_scale + max(1, adapter_copies)) * self._input + sublayer_values / shards
 
         halves = [[half(each.saved_values(shape, adapter_copies)) for each in k.sublayers] for k in shape.layer_kinds]
         self.largest = max(map(sum, halves), default=0)
-        is_selective = layout.recompute == "selective" and hasattr(shape, "vocab")
+        is_selective = layout.recompute == "selective" and isinstance(shape, DecoderShape)
         self._saved = [halves[layer][0] + (self._input if is_selective else halves[layer][1]) for layer in layers]
 
     def kept(self, recomputed: int) -> float:

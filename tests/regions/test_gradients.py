@@ -3,9 +3,12 @@ import functools
 import pytest
 import torch
 
+from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.training.memory import Recomputed
 from tests.regions import building
 from tests.regions.reference import Reference
 from tests.support import gradients
+from tests.training.test_memory import build, kept_bytes
 
 TP2, PP2 = "parallel.tensor=2 parallel.sequence=true", "parallel.pipeline=2"
 EVERYTHING = "model.unfreeze=[tower,sam,language_model]"
@@ -84,3 +87,16 @@ def test_a_data_parallel_rank_without_any_region(layout, ranks):
 def test_the_variants_gradients_under_tensor_parallelism(variant):
     trained, names = compare(building.captioner("gpt2", variant), TP2, 2)
     assert trained == {name for name in names if name.startswith((*TRAINED, "neck."))}
+
+
+def test_auto_recomputes_the_mixer_only_when_memory_demands_it():
+    def measure():
+        engine = build(building.captioner("gpt2"), "regions.per_image=16 regions.max_tokens=3")
+        dearest, kept = engine.task.dearest_micro_batch(), []
+        needed = engine.memory.state + engine.memory.activations(dearest, Recomputed(0, 0), 1)
+        for engine.memory.total in (None, needed):
+            kept.append(kept_bytes(engine, dearest, modules=[engine.stages[0].tower]))
+        return kept
+
+    plain, tight = run_ranks(Launch("cpu", 1, False), measure)
+    assert tight < plain / 4

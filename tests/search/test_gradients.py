@@ -9,11 +9,13 @@ from safetensors.torch import load_file
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.models.start import open_start
+from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.search.locator.module import Locator
 from megatron_patch.search.locator.shape import read_shape
 from megatron_patch.tasks.base import make_task
 from tests.search.searching import WEIGHTS, encode, mean_terms
 from tests.support import gradients
+from tests.training.test_memory import build, kept_bytes
 
 WHOLE_MODEL, ADAPTED = "lora.rank=0", "model.new_tokens=['[LOC]']"  # the token's rows train, as in a first run
 LAYOUTS = {
@@ -130,3 +132,14 @@ def test_by_default_the_heads_the_new_token_and_an_adapter_on_queries_and_values
     factors = {name for name in trained if "lora_" in name}
     assert len(factors) == 4 * 2 * 2 and all("q_proj" in name or "v_proj" in name for name in factors)
     assert [step("qwen", ADAPTED)[1][name].shape for name in trained - factors] == [(1, 64)] * 2
+
+
+@pytest.mark.parametrize("kind", ["qwen", "owl"])
+def test_the_trial_runs_the_locator_and_the_estimate_covers_it(locators, kind):
+    def measure():
+        engine = build(locators(kind), "lora.rank=0 data.seq_length=256 locator.mask_side=4")
+        dearest = engine.task.dearest_micro_batch()
+        return kept_bytes(engine, dearest, modules=[engine.stages[0].locator]), 4 * dearest.head_values
+
+    counted, estimated = run_ranks(Launch("cpu", 1, False), measure)
+    assert counted <= estimated <= 2 * counted

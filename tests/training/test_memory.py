@@ -14,6 +14,7 @@ from megatron_patch.models.start import open_start
 from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.tasks.base import make_task
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.memory import RankMemory, Recomputed
@@ -25,13 +26,13 @@ def build(model, settings):
     config = parse_config([f"model.path={model}", *settings.split()])
     everyone, source = long_timeout_group(), open_start(config, verifying=True)
     layout = plan_layout(config, source.architecture, "cpu", everyone.size())
-    engine = Engine(ChatTask(source, config), init_groups(layout, everyone))
+    engine = Engine(make_task(source, config), init_groups(layout, everyone))
     Optimizer(engine, config.optimizer).load_weights(source.weights)
     return engine
 
 
-def kept_bytes(engine, micro_batch, backward=True):
-    """Of the storages that the tower's and the decoder's layers save in the forward pass."""
+def kept_bytes(engine, micro_batch, backward=True, modules=None):
+    """Of the storages that the modules save in the forward pass: by default the tower's and the decoder's layers."""
     stage, storages, handles = engine.stages[0], {}, []
     weights = {parameter.untyped_storage().data_ptr() for parameter in stage.parameters()}
 
@@ -41,7 +42,7 @@ def kept_bytes(engine, micro_batch, backward=True):
         return tensor
 
     hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
-    for layer in [*stage.tower.blocks.layers, *stage.decoder.layers]:
+    for layer in modules or [*stage.tower.blocks.layers, *stage.decoder.layers]:
         handles.append(layer.register_forward_pre_hook(lambda *_: hooks.__enter__()))
         handles.append(layer.register_forward_hook(lambda *_: hooks.__exit__()))
     if backward:
@@ -54,7 +55,8 @@ def kept_bytes(engine, micro_batch, backward=True):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"), [("qwen2_5_vl", ""), ("qwen3_vl", "lora.rank=2 lora.targets=[all-linear]")]
+    ("family", "settings"),
+    [("qwen2_5_vl", ""), ("qwen3_vl", "lora.rank=2 lora.targets=[all-linear]"), ("internvl", "")],
 )
 def test_each_step_of_recomputation_keeps_less_and_gives_the_same_gradients(noisy_models, family, settings):
     model = noisy_models(family)
@@ -80,8 +82,11 @@ def test_each_step_of_recomputation_keeps_less_and_gives_the_same_gradients(nois
     plain, plain_estimate, expected = results["none", "none"]
     for step, (counted, estimate, gradient) in results.items():
         assert abs(gradient - expected).max() <= 1e-6 * abs(expected).max(), step
-        # On a CPU, an RMSNorm keeps one more tensor than the estimate has.
+        # On a CPU, an RMSNorm keeps one more tensor than the estimate has. InternViT has none.
         assert counted < estimate and plain_estimate - estimate == pytest.approx(plain - counted, rel=0.25), step
+    if family == "internvl":
+        (more, more_estimated), (less, less_estimated) = (results["full", tower][:2] for tower in ("none", "full"))
+        assert more_estimated - less_estimated == pytest.approx(more - less, rel=0.1)  # a class token is 6% here
 
 
 def test_four_context_ranks_each_keep_about_a_quarter_of_16384_tokens(noisy_models):

@@ -149,6 +149,8 @@ NORMS: dict[str, Any] = {"layer_norm": "LayerNorm", "rms_norm": "RMSNorm"}
 
 
 class InternViTShape(ViTShape):
+    layer_scale = True
+
     @property
     def projector(self) -> "InternViTShape":
         """Its norm is the same for both kinds of tower."""

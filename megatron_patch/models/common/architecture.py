@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from megatron_patch.models.common.layers import LayerKind
 
@@ -32,6 +32,8 @@ class StackShape:
     qk_norm: Literal["head", "channels"] | None = None  #: over each head, or over all; the latter cannot be sharded
     rope_theta: float = 0.0
     pattern: tuple[LayerKind, ...] = (LayerKind(),)  #: the kinds of the layers from the first on; a short one repeats
+
+    layer_scale: ClassVar[bool] = False  #: whether each half of a layer has a learnt factor for each channel
 
     @property
     def attention_output_bias(self) -> bool:

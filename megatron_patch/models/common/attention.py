@@ -60,15 +60,18 @@ def flash(query: Tensor, key: Tensor, value: Tensor, queries: Segments, keys: Se
 def choose_flash(device: torch.device) -> str:
     """Puts the newest FlashAttention that is installed behind `flash`, if it agrees with torch's. Returns its name."""
     name, module = _NEWER_FLASH.get(torch.cuda.get_device_capability(device)[0], ("", ""))
-    if name and importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module):
+    if name and importlib.util.find_spec(module.partition(".")[0]):
         expected = _flash_samples(device)
         try:
+            if not importlib.util.find_spec(module):  # this imports the package above it
+                return "FlashAttention-2"
             attention.activate_flash_attention_impl(name)
             torch.testing.assert_close(_flash_samples(device), expected, atol=0.1, rtol=0.05)
             return f"FlashAttention-{name[-1]}"
         except Exception as error:  # of a package that was built for another torch, it may be any
             logger.warning("%s is installed but is not used, since it fails a test: %s", module, error)
-            attention.restore_flash_attention_impl()
+            if attention.current_flash_attention_impl():
+                attention.restore_flash_attention_impl()
     return "FlashAttention-2"
 
 

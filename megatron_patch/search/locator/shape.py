@@ -63,6 +63,15 @@ class LocatorShape:
         """The width of one cell of the feature grid."""
         return self.encoder_config.hidden_size if self.encoder_config else self.hidden
 
+    def kept_values(self, cells: int, mask_pixels: int) -> int:
+        """About what one question keeps for the backward pass. `cells` are those of a grid from the model's tower."""
+        encoding = 0
+        if owl := self.encoder_config:
+            cells = (owl.image_size // owl.patch_size) ** 2
+            encoding = owl.num_hidden_layers * (8 * owl.hidden_size + 3 * owl.intermediate_size)
+        heat = 50 * self.heat_width if mask_pixels else 0
+        return cells * (encoding + 9 * self.channels + 9 * self.query_size + heat) + 8 * mask_pixels
+
     def write(self, files: Path) -> None:
         write_json(files / FILE, {"format": FORMAT, "token": TOKEN, **asdict(self)})
 

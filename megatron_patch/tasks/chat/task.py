@@ -35,13 +35,17 @@ def _frame_grids(visuals: list[Visual]) -> list[tuple[int, int]]:
 
 
 class ChatTask(Task):
+    #: That the tower gets the loader's pixels, so equal frames have equal features. A subclass must say so itself.
+    keeps_pixels = True
+
     def __init__(self, source: ModelSource, config: Config) -> None:
         self.source, self.config = source, config
         self.inputs: ChatInputs = source.location.family.inputs(source.location.files, config.data)
         self._check_inputs_fit_model()
         tuning = plan_tuning(source, config)
         in_tower = [key for key in map(tuning.host, tuning.rates) if key.startswith("tower.")]
-        self._reuses_features = all(key.startswith("tower.projector.") for key in in_tower)
+        is_frozen = all(key.startswith("tower.projector.") for key in in_tower)
+        self._reuses_features = is_frozen and vars(type(self)).get("keeps_pixels", False)
         self.estimate = flop_estimate(source, config)
 
     def encoder(self, training: bool) -> ChatTaskEncoder:

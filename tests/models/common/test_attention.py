@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron_patch.models.common import attention
 from megatron_patch.models.common.attention import Segments, attend, attend_batched
 
 
@@ -41,3 +42,12 @@ def test_fused_attention_and_its_gradients(causal, dtype, tolerance):
         output.float().square().sum().backward()
     pairs = [outputs, *((a.grad, b.grad) for a, b in zip(ours, exact, strict=True))]
     assert max(((a.float().cpu() - b).norm() / b.norm()).item() for a, b in pairs) < tolerance
+
+
+@pytest.mark.parametrize(("major", "package"), [(9, "flash_attn_interface"), (10, "flash_attn")])
+def test_a_newer_flash_attention_that_is_broken_is_passed_over(tmp_path, monkeypatch, caplog, major, package):
+    (tmp_path / f"{package}.py").write_text("raise ImportError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    monkeypatch.setattr(attention, "_flash_samples", lambda _: [])
+    assert attention.choose_flash.__wrapped__(None) == "FlashAttention-2" and "undefined symbol" in caplog.text

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.frames import Frames
 from megatron_patch.models.common.tower import PatchEmbedding
+from megatron_patch.models.start import open_start
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.rows import probe_samples
 from tests.support import gradients
@@ -47,3 +49,9 @@ def test_repeated_frames_change_no_gradient(noisy_models, monkeypatch, family, l
 def test_the_same_pixels_in_another_shape_are_another_frame():
     first, second, third = Frames(torch.zeros(24, 3, dtype=torch.uint8), [(2, 4), (4, 2), (2, 4)]).compute_digests()
     assert first == third != second
+
+
+def test_a_subclass_may_change_pixels_so_it_gets_no_digests(noisy_models):
+    config = parse_config([f"model.path={noisy_models('qwen2_5_vl')}", "model.freeze=[tower]"])
+    tasks = [kind(open_start(config), config) for kind in (ChatTask, type("Noisy", (ChatTask,), {}))]
+    assert [bool(task.micro_batch(twice(task)[0]).digests) for task in tasks] == [True, False]
