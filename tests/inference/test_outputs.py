@@ -145,7 +145,7 @@ def test_a_signal_while_writing_leaves_nothing(command, monkeypatch, words, numb
         assert list(Path().glob(".out.partial-*"))
         signal.raise_signal(number)
 
-    monkeypatch.setattr(conversion, "read_whole", interrupt)
+    monkeypatch.setattr(conversion, "read_block", interrupt)
     monkeypatch.setattr(os, "fsync", interrupt)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
     before, handler = contents(), signal.getsignal(signal.SIGTERM)
@@ -175,7 +175,7 @@ def test_a_second_sigterm_does_not_stop_the_cleaning(command, monkeypatch):
         remove(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(conversion, "read_whole", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(conversion, "read_block", lambda *_: signal.raise_signal(signal.SIGTERM))
         patch.setattr(files.shutil, "rmtree", signalled)
         assert command("convert", "model", "out") == 128 + signal.SIGTERM
     assert contents() == before

@@ -28,7 +28,7 @@ UPDATE_TOLERANCE = 0.05
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--swift", type=Path, required=True, metavar="FOLDER", help=f"made with: {SWIFT_SETUP}")
-    parser.add_argument("--photographs", type=Path, metavar="FOLDER", help="JPEG files; by default one is drawn")
+    parser.add_argument("--photographs", type=Path, required=True, metavar="FOLDER", help="with a JPEG file")
     parser.add_argument("--size", choices=job_workload.SIZES, help="by default 3b on a GPU, scaled on a CPU")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rows", type=int, help="in a step: by default 64 on a GPU, 8 on a CPU")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_patch.demo.tiny import write_tiny_model
 from toolkits.benchmarks import step_workload
-from toolkits.benchmarks.media import photographs
+from toolkits.benchmarks.media import most_detailed, tiled
 
 _SMALL = step_workload.SIZES["small"]
 #: A quarter of the 3B model's width and depth, and a sixteenth of its vocabulary, so each part keeps its share of the
@@ -30,16 +30,16 @@ def write_model(folder: Path, size: str, precision: str) -> Path:
     return write_tiny_model(folder, "qwen2_5_vl", torch_dtype=dtype, **SIZES[size])
 
 
-def write_rows(folder: Path, count: int, pictures: Path | None) -> Path:
+def write_rows(folder: Path, count: int, pictures: Path) -> Path:
     """The step benchmark's lengths of text. Each picture is another crop, so that nobody gains by a cache."""
     folder.mkdir()
-    rng, scenes = random.Random(0), photographs(pictures, (720, 720), most=4)
+    rng, scene = random.Random(0), tiled(most_detailed(pictures), (1280, 1280))
     with (folder / "rows.jsonl").open("w") as file:
         for number, (has_image, _, *lengths) in zip(range(count), itertools.cycle(step_workload.MIXED_ROWS)):
             question, answer = ("".join(rng.choices(string.ascii_lowercase, k=length)) for length in lengths)
             images = [str(folder / f"{number}.jpg")] if has_image else []
             for path in images:
-                (width, height), scene = rng.choice(PHOTOGRAPH_SIZES), rng.choice(scenes)
+                width, height = rng.choice(PHOTOGRAPH_SIZES)
                 left, top = rng.randrange(scene.width - width), rng.randrange(scene.height - height)
                 scene.crop((left, top, left + width, top + height)).save(path, quality=90)
             turns = {"system": "Be brief.", "user": "<image>" * len(images) + question, "assistant": answer}
