@@ -59,6 +59,10 @@ class Task(Protocol):
         """A made-up one that takes as much memory as the keys allow, if they bound that."""
         return None
 
+    def smaller(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Some of its samples, with labels, to try the weights on before a save."""
+        return micro_batch
+
     def build_model(self, groups: Groups, chunk: int) -> torch.nn.Module:
         """One stage, with its values still to be loaded. `chunk` counts this rank's virtual stages."""
 

@@ -52,8 +52,9 @@ class DivergenceWatch:
             raise DivergedError(f"After step {step}, {key} is not finite")
         if self._probe is None:
             return False
-        own_labels = sum(each.labelled for each in self._probe) if groups.reads_data else 0
-        loss, labels = add_sums([self._engine.forward_backward(self._probe).item(), own_labels], groups)
+        probe = [self._engine.task.smaller(each) for each in self._probe]
+        own_labels = sum(each.labelled for each in probe) if groups.reads_data else 0
+        loss, labels = add_sums([self._engine.forward_backward(probe).item(), own_labels], groups)
         norm = self._optimizer.discard_gradient()
         if labels and not (math.isfinite(loss) and math.isfinite(norm)):
             raise DivergedError(f"After step {step}, the loss or gradient is not finite on samples where it was before")

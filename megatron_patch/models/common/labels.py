@@ -20,3 +20,8 @@ class TokenRun:
     positions: Tensor  #: [axes, tokens], each sample's own
     feature_rows: Tensor  #: [tokens], the row of the tower's output that replaces the token, or -1
     weights: Tensor | None = None  #: float32 [tokens], of each target; None if all are 1
+
+    def first_sample(self) -> "TokenRun":
+        own = slice(self.lengths[0])
+        per_token = self.tokens[own], self.targets[own], self.positions[:, own], self.feature_rows[own]
+        return TokenRun([own.stop], *per_token, None if self.weights is None else self.weights[own])

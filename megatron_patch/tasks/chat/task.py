@@ -1,5 +1,7 @@
 """The chat task, as the training loop sees it."""
 
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -87,6 +89,19 @@ class ChatTask(Task):
         run = TokenRun([length] * rows, zeros, zeros, (places % length).expand(3, -1), feature_rows)
         description = replace(self.micro_batch(None).description, run=run, grids={"images": [(height, width)] * frames})
         return self._described(description, {"images": patches})
+
+    def smaller(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Its first sample, unless that lacks labels or would leave the tower out. A subclass may hold more."""
+        if type(self) is not ChatTask:
+            return micro_batch
+        run, grids = micro_batch.description.run.first_sample(), micro_batch.description.grids
+        features, images = int((run.feature_rows >= 0).sum()), grids.get("images", [])
+        if "videos" in grids or (images and not features) or (run.targets < 0).all():
+            return micro_batch
+        ends = itertools.accumulate((self.source.architecture.tower.frame_tokens(*grid) for grid in images), initial=0)
+        own = images[: list(ends).index(features)]
+        pixels = {name: patches[: sum(map(math.prod, own))] for name, patches in micro_batch.pixels.items()}
+        return self._described(Description(run, dict.fromkeys(grids, own)), pixels)
 
     def _described(self, description: Description, pixels: dict[str, torch.Tensor]) -> MicroBatch:
         run, frames = description.run, [grid for grids in description.grids.values() for grid in grids]

@@ -55,3 +55,15 @@ def test_a_subclass_may_change_pixels_so_it_gets_no_digests(noisy_models):
     config = parse_config([f"model.path={noisy_models('qwen2_5_vl')}", "model.freeze=[tower]"])
     tasks = [kind(open_start(config), config) for kind in (ChatTask, type("Noisy", (ChatTask,), {}))]
     assert [bool(task.micro_batch(twice(task)[0]).digests) for task in tasks] == [True, False]
+
+
+def test_a_smaller_micro_batch_is_its_first_sample_alone(noisy_models):
+    config = parse_config([f"model.path={noisy_models('qwen2_5_vl')}"])
+    task = ChatTask(open_start(config), config)
+    encoder = task.encoder(training=False)
+    samples = probe_samples(encoder, 8)
+    pictured = [sample for sample in samples if set(task.micro_batch(encoder.collate([sample])).pixels) == {"images"}]
+    whole, first = (task.micro_batch(encoder.collate(some)) for some in (pictured, pictured[:1]))
+    smaller = task.smaller(whole)
+    assert (smaller.description.grids, smaller.flops) == (first.description.grids, first.flops) and whole.samples > 1
+    assert smaller.pixels["images"].equal(first.pixels["images"])
