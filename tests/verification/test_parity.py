@@ -9,7 +9,6 @@ import torch
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common import head, linear, stack
-from megatron_patch.models.common.norm import Norm
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
@@ -191,11 +190,9 @@ def test_a_fault_that_only_bf16_has_fails_and_is_not_put_down_to_noise(noisy_mod
 
 def test_verify_fails_and_names_the_tensors_when_a_gradient_is_wrong(noisy_models, monkeypatch):
     def forgetful_norm(config, hidden_size, eps, **_):  # right forward, but never summed over the sequence's ranks
-        norm = Norm(config, hidden_size, eps)
-        norm.weight.sequence_parallel = False
-        return norm
+        return torch.nn.RMSNorm(hidden_size, eps=eps)
 
-    monkeypatch.setattr(stack, "Norm", forgetful_norm)
+    monkeypatch.setattr(stack, "build_norm", forgetful_norm)
     verdict = verify(noisy_models("qwen2_5_vl"), TP2_SP, 2)
     assert verdict.errors.loss < 1e-5 and not verdict.passed
     assert "FAIL" in str(verdict) and "norm" in max(verdict.errors.gradients, key=verdict.errors.gradients.get)

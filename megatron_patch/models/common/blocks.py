@@ -17,10 +17,8 @@ from torch import Tensor
 
 from megatron_patch.models.common.attention import Segments, attend
 from megatron_patch.models.common.context import ContextSplit
-from megatron_patch.models.common.kernels import uses_triton
 from megatron_patch.models.common.linear import SwiGLU
 from megatron_patch.models.common.rotary import Rotary
-from megatron_patch.models.common.windows import LARGEST_WINDOW, WIDEST_HEAD, WindowAttention
 
 
 @dataclass(kw_only=True)
@@ -50,12 +48,10 @@ class Layer(TransformerLayer):
         return self.feed_forward(hidden, plan), None
 
     def attend(self, hidden: Tensor, plan: Any) -> Tensor:
-        normed, residual = self.input_layernorm(hidden, with_residual=True)
-        return residual + _summed(*self.self_attention(normed, plan))
+        return hidden + _summed(*self.self_attention(self.input_layernorm(hidden), plan))
 
     def feed_forward(self, hidden: Tensor, plan: Any) -> Tensor:
-        normed, residual = self.pre_mlp_layernorm(hidden, with_residual=True)
-        return residual + _summed(*self.mlp(normed))
+        return hidden + _summed(*self.mlp(self.pre_mlp_layernorm(hidden)))
 
     def _has_backward_pass(self, hidden: Tensor) -> bool:
         return torch.is_grad_enabled() and (self.learns or hidden.requires_grad)
@@ -75,10 +71,6 @@ def _summed(output: Tensor, bias: Tensor | None) -> Tensor:
 class SegmentAttention(SelfAttention):
     def forward(self, hidden: Tensor, plan: Plan) -> tuple[Tensor, Tensor | None]:
         segments = plan.by_layer.get(self.layer_number - 1, plan.segments)
-        if uses_triton(hidden) and self._suits_window_kernel(segments, plan):
-            fused, _ = self.linear_qkv(hidden)
-            heads = fused.view(len(fused), -1, 3, self.config.kv_channels)
-            return self.linear_proj(WindowAttention.apply(heads, segments, plan.rotary).view(len(fused), 1, -1))
         query, key, value = (heads.squeeze(1) for heads in self.get_query_key_value_tensors(hidden))
         if plan.rotary is not None:
             query, key = plan.rotary(query, key)
@@ -88,13 +80,6 @@ class SegmentAttention(SelfAttention):
         else:
             output = plan.context.attend(query, key, value)
         return self.linear_proj(output.reshape(len(output), 1, -1))
-
-    def _suits_window_kernel(self, segments: Segments, plan: Plan) -> bool:
-        config = self.config
-        if plan.causal or plan.rotary is None or config.qk_layernorm or segments.longest > LARGEST_WINDOW:
-            return False
-        turns_whole_heads = 2 * plan.rotary.cos.shape[1] == config.kv_channels <= WIDEST_HEAD
-        return turns_whole_heads and config.num_query_groups == config.num_attention_heads
 
 
 class FeedForward(MLP):

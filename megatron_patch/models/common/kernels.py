@@ -4,7 +4,6 @@ None of it goes through `torch.compile`, whose calls cost the host more than the
 stops compiling a function after eight shapes.
 """
 
-import functools
 import math
 
 import torch
@@ -82,16 +81,6 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, total.dtype, out=total)
     else:
         total.addmm_(left.float(), right.float())
-
-
-def add_rows(total: Tensor, rows: Tensor) -> None:
-    """Adds every row to the fp32 vector `total`. As a product, that is one kernel."""
-    add_product(total[None], _ones(triton.next_power_of_2(len(rows)), rows.dtype, rows.device)[:, : len(rows)], rows)
-
-
-@functools.cache
-def _ones(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.ones(1, count, dtype=dtype, device=device)
 
 
 @triton.jit

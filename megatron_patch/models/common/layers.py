@@ -65,7 +65,7 @@ class Attention(Sublayer):
 
     def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
         fused, output = shape.heads + 2 * shape.kv_heads, shape.heads * max(1, adapter_copies)
-        before_norms = shape.heads + shape.kv_heads if shape.qk_norm else 0
+        before_norms = fused + shape.heads if shape.qk_norm else 0
         return (fused + before_norms + output) * shape.head_dim
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:

@@ -1,4 +1,4 @@
-"""Megatron's configuration and layer specs for a stack of transformer layers."""
+"""Megatron's configuration, norms and layer specs for a stack of transformer layers."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,6 @@ from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.blocks import FeedForward, Layer, SegmentAttention
 from megatron_patch.models.common.kernels import tanh_gelu
 from megatron_patch.models.common.linear import ColumnLinear, RowLinear
-from megatron_patch.models.common.norm import ChannelNorm, Norm
 from megatron_patch.runtime.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -72,7 +71,7 @@ class Backend:
     """The one place that chooses between Megatron's torch classes and Transformer Engine's."""
 
     def __init__(self, layout: Layout) -> None:
-        self.column_linear, self.row_linear, self.norm = ColumnLinear, RowLinear, Norm
+        self.column_linear, self.row_linear, self.norm = ColumnLinear, RowLinear, build_norm
         self.uses_engine = layout.transformer_engine and transformer_engine.HAVE_TE
         if self.uses_engine:
             # Not those with a fused norm: tensor names would change, and LoRA would see the input before the norm.
@@ -123,3 +122,24 @@ def stack_spec(
 def _adding_bias(linear: Any, **overrides: Any) -> Callable[..., Any]:
     """Megatron would leave a bias for the caller to add, and give attention one just when the MLP has one."""
     return lambda *sizes, **options: linear(*sizes, **options | {"skip_bias_add": False} | overrides)
+
+
+def build_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
+    """One that works under sequence parallelism, which Megatron's torch norms refuse."""
+    kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+    norm = kind(hidden_size, eps=eps, dtype=config.params_dtype)
+    for parameter in norm.parameters():
+        # Each rank sees a part of the sequence, so Megatron must sum this gradient over them.
+        parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return norm
+
+
+class ChannelNorm(torch.nn.RMSNorm):
+    """A norm of queries or keys over all their heads together, so these must be on one rank."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+        assert config.tensor_model_parallel_size == 1, "a norm over all heads cannot be sharded"
+        super().__init__(config.num_attention_heads * hidden_size, eps=eps, dtype=config.params_dtype)
+
+    def forward(self, heads: torch.Tensor) -> torch.Tensor:
+        return super().forward(heads.flatten(-2)).view(heads.shape)

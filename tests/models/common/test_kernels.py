@@ -1,15 +1,12 @@
 """Both forms of each kernel against autograd on the formula. Without a GPU, Triton's interpreter runs Triton's."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from megatron_patch.models.common import kernels, norm, windows
-from megatron_patch.models.common.attention import Segments, attend_batched
+from megatron_patch.models.common import kernels
 from megatron_patch.models.common.linear import _add_lookups
 from megatron_patch.models.common.rotary import Rotary
 
@@ -22,7 +19,7 @@ def form(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "interpreted":
         monkeypatch.setattr(kernels, "uses_triton", lambda _: True)
-        for module in (kernels, norm, windows, kernels.tl):
+        for module in (kernels, kernels.tl):
             for name, kernel in list(vars(module).items()):
                 if isinstance(kernel, JITFunction):
                     monkeypatch.setattr(module, name, InterpretedFunction(kernel.fn))
@@ -65,44 +62,6 @@ def test_rotation_of_strided_heads(form, heads, channels, half):
     expected.backward(upstream.double())
     assert_close(turned, expected)
     assert_close(ours.grad, exact.grad)
-
-
-@pytest.mark.parametrize("with_residual", [False, True])
-@pytest.mark.parametrize(
-    ("kind", "rows", "width"), [("RMSNorm", 11, 1280), ("LayerNorm", 9, 1152), ("RMSNorm", 70, 24)]
-)
-def test_norms(form, monkeypatch, kind, rows, width, with_residual):
-    monkeypatch.setattr(norm, "_MOST_PROGRAMS", 2)
-    config = SimpleNamespace(normalization=kind, params_dtype=form["dtype"], sequence_parallel=False)
-    ours, exact = norm.Norm(config, width, 1e-2).to(form["device"]), getattr(torch.nn, kind)(width, 1e-2)
-    for parameter in ours.parameters():
-        parameter.data.normal_()
-        parameter.main_grad = torch.ones_like(parameter, dtype=torch.float32)
-    exact.to(form["device"], torch.float64).load_state_dict(ours.state_dict())
-    hidden, upstream = (torch.randn(rows, 1, width, **form).add_(1).requires_grad_() for _ in range(2))
-    output = torch.add(*ours(hidden, with_residual=True)) if with_residual else ours(hidden)
-    output.backward(upstream)
-    twin = hidden.detach().double().requires_grad_()
-    (expected := exact(twin) + with_residual * twin).backward(upstream.double())
-    assert_close(output, expected)
-    assert_close(hidden.grad, twin.grad)
-    for own, theirs in zip(ours.parameters(), exact.parameters(), strict=True):
-        assert_close(own.main_grad + own.grad, theirs.grad + 1)
-
-
-@pytest.mark.parametrize("form", FORMS[1:], indirect=True)
-@pytest.mark.parametrize("channels", [80, 16])
-def test_window_attention(form, channels):
-    segments = Segments([64, 1, 36], torch.device(form["device"]))
-    fused, upstream = torch.randn(101, 2, 3, channels, **form).requires_grad_(), torch.randn(101, 2, channels, **form)
-    angles = torch.randn(101, channels // 2, device=form["device"])
-    (output := windows.WindowAttention.apply(fused, segments, Rotary(angles))).backward(upstream)
-    exact = fused.detach().double().requires_grad_()
-    turned = torch.complex(*exact[:, :, :2].chunk(2, dim=3)) * (1j * angles.double()[:, None, None]).exp()
-    query, key = torch.cat([turned.real, turned.imag], dim=3).unbind(2)
-    (expected := attend_batched(query, key, exact[:, :, 2], segments, causal=False)).backward(upstream.double())
-    assert_close(output, expected)
-    assert_close(fused.grad, exact.grad)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
