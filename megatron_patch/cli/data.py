@@ -35,12 +35,13 @@ def shard(
     """Turn annotation files and their media into an Energon dataset."""
     from megatron_patch.data.shards.format import REJECTED_NAME
     from megatron_patch.data.shards.write import write_dataset
+    from megatron_patch.data.sources.reading import Reading
 
     report = write_dataset(
         inputs,
         out,
         val_fraction=val_fraction,
-        media_roots=media_root or (),
+        reading=Reading(media_root or ()),
         max_rejected=max_rejected,
         workers=workers,
         split=split,

@@ -9,6 +9,9 @@ from pydantic import Field
 from megatron_patch.config.keys import Fraction, Limit, Positive, Section, Whole, key
 from megatron_patch.errors import UserError
 
+#: They say how annotation files are read, and mean nothing for shards.
+READING_KEYS = ("question", "answer", "image", "system", "media_root", "bit_depth")
+
 
 @dataclass
 class DataConfig(Section):
@@ -68,6 +71,13 @@ class DataConfig(Section):
         affects="rows",
         traits=("published",),
     )
+
+    question: str | None = key(None, "Builds each row's question from its columns, as `shard --question` does.")
+    answer: str | None = key(None, "Builds each row's answer, as `shard --answer` does.")
+    image: list[str] = key([], "The columns that hold each row's images or videos.")
+    system: str | None = key(None, "The system prompt of every conversation in the annotation files.")
+    media_root: list[str] = key([], "Folders that the annotation files' media paths start from.", affects="place")
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = key(None, "Of 16-bit images that do not state theirs.")
 
     def refuse(self, keys: Iterable[str], reason: str) -> None:
         """Stops at the first of these keys that is set."""

@@ -15,6 +15,7 @@ from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.shards.tars import MediaFile, TarSample
 from megatron_patch.data.skips import Skip, as_skip, describe
+from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
 
@@ -106,7 +107,7 @@ class AnnotationSamples:
             raise UserError(f"data.resampling is for a meta file or its shards, which {name} is not. Remove the key.")
         self._name, self._sources, self._resampling = name, sources, resampling
         self._part_names = [source.listed_as or name for source in sources]
-        self._make = SampleMaker(sources, media_roots, needs_answers=needs_answers)
+        self._make = SampleMaker(sources, Reading(media_roots), needs_answers=needs_answers)
         self.parts = {part: Quota() for part in self._part_names}
 
     def choose(self, limit: int | None) -> Iterator[ShardJob]:

@@ -59,6 +59,7 @@ class Turn:
     role: Role
     parts: tuple[Part, ...]
     reasoning: str | None = None  #: what an assistant thinks before it answers, without <think> tags
+    context: bool = False  #: an assistant's turn that is shown but not trained
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,11 @@ class Record:
     settings: Settings = Settings()
     payload: Payload | None = None
 
+    @property
+    def format_version(self) -> int:
+        """Of the shards that can hold it. A release that would read it as something else must refuse them."""
+        return 3 if any(turn.context for turn in self.turns) else 2
+
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self, dict_factory=_without_unset)
         payload = stored.pop("payload", {})
@@ -172,7 +178,7 @@ class Record:
             source=stored["source"],
             row=stored["row"],
             kind=stored["kind"],
-            turns=tuple(Turn(t["role"], tuple(map(_part, t["parts"])), t.get("reasoning")) for t in stored["turns"]),
+            turns=tuple(map(_turn, stored["turns"])),
             images=tuple(ImageEntry(**image) for image in stored["images"]),
             videos=tuple(VideoEntry(**_with_tuples(video)) for video in stored["videos"]),
             answers=tuple(stored["answers"]),
@@ -188,7 +194,13 @@ _PART_BY_FIELD = {"modality": Slot, "text": Reference, "xyxy": Box, "xy": Point}
 
 
 def _without_unset(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if name in _ALWAYS_STORED or value not in (None, (), {})}
+    unset = {name for name, value in fields if value in (None, (), {}) or (name, value) == ("context", False)}
+    return {name: value for name, value in fields if name in _ALWAYS_STORED or name not in unset}
+
+
+def _turn(stored: dict[str, Any]) -> Turn:
+    parts = tuple(map(_part, stored["parts"]))
+    return Turn(stored["role"], parts, stored.get("reasoning"), stored.get("context", False))
 
 
 def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:

@@ -14,8 +14,9 @@ from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker, written_paths
+from megatron_patch.data.shards.media import digest_of, digest_of_frames
 from megatron_patch.data.shards.report import is_failed_run
-from megatron_patch.data.shards.samples import SampleMaker, ShardJob, digest_of, digest_of_frames
+from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.shards.tars import MediaFile
 from megatron_patch.data.shards.write import is_annotation_file, write_dataset
 from megatron_patch.data.sources.inputs import open_sources
@@ -114,8 +115,8 @@ def _change(config: DataConfig, shards: Path, before: Stamp, is_gone: bool) -> s
         was_in = Path(before["file"]).parent
         changed = _changed_in_list(shards, was_in, was_in if is_gone else _absolute(source).parent)
     elif not is_gone:
-        sources = open_sources([source], ())
-        changed = _changed_in_rows(shards, sources, SampleMaker(sources, ()))
+        sources = open_sources([source])
+        changed = _changed_in_rows(shards, sources, SampleMaker(sources))
     return f"{changed} changed since {source} was sharded" if changed else None
 
 
@@ -150,7 +151,7 @@ def _absolute(file: Path) -> Path:
 
 
 def _identity(source: Path, config: DataConfig) -> list[str | float]:
-    listed = (file for each in open_sources([source], ()) for file in (each.path, *each.companions))
+    listed = (file for each in open_sources([source]) for file in (each.path, *each.companions))
     return [*map(_digest, dict.fromkeys([source, *listed])), config.val_fraction]
 
 

@@ -19,6 +19,7 @@ from megatron_patch.data.media.video import is_video
 from megatron_patch.data.shards.write import is_annotation_file
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from megatron_patch.data.sources.inputs import open_sources
+from megatron_patch.data.sources.reading import Reading
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, real_path
 
@@ -52,7 +53,7 @@ class Inputs:
             yield from _model_paths(model, set())
         if self.data is not None and is_annotation_file(self.data):
             yield Path(self.data)
-            for source in open_sources([Path(self.data)], self.media_roots):
+            for source in open_sources([Path(self.data)], Reading(self.media_roots)):
                 yield from (source.path, *source.companions)
         elif self.data is not None:
             yield from _dataset_paths(self.data, None, set())

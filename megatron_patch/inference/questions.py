@@ -12,6 +12,7 @@ from megatron_patch.data.record import TEXT_KINDS, Part, Record, Slot, Turn
 from megatron_patch.data.shards.write import is_annotation_file
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.inputs import open_sources
+from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Row, Source
 from megatron_patch.errors import UserError
 
@@ -21,7 +22,7 @@ def rows_of(data: str, split: str | None, media_roots: Sequence[Path], config: D
     if is_annotation_file(data):
         if split:
             raise UserError(f"{data} is an annotation file, which is answered whole. Leave out --split.")
-        sources = open_sources([Path(data)], media_roots)
+        sources = open_sources([Path(data)], Reading(media_roots))
         return AnnotationSamples(Path(data).name, sources, media_roots, needs_answers=False)
     if media_roots:
         raise UserError(f"--media-root is for an annotation file, and {data} is none. Leave it out.")

@@ -18,6 +18,7 @@ from megatron_patch.data.record import Box, Part, Record, Reference, Slot
 from megatron_patch.data.shards.write import is_annotation_file
 from megatron_patch.data.skips import Skip, as_skip
 from megatron_patch.data.sources.inputs import open_sources
+from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.workers import available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_text, writing
@@ -61,7 +62,7 @@ def open_samples(config: DataConfig, split: str, media_roots: Sequence[Path]) ->
     if split != "train":
         raise UserError(f"{data} is an annotation file, which is inspected whole. Leave out --split.")
     return AnnotationSamples(
-        Path(data).name, open_sources([Path(data)], media_roots), media_roots, resampling=config.resampling
+        Path(data).name, open_sources([Path(data)], Reading(media_roots)), media_roots, resampling=config.resampling
     )
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.data.sources.fields import as_id, as_list, as_text, show
+from megatron_patch.data.sources.joins import Outline, Table, first_has, keyed
 from megatron_patch.data.sources.json_files import rows_under
 from megatron_patch.data.sources.row import Row, RowError, Source
-from megatron_patch.data.sources.tables import Outline, Table, first_has, keyed
 from megatron_patch.errors import UserError
 from megatron_patch.region_data import visual_genome
 from megatron_patch.region_data.common import (

@@ -25,7 +25,6 @@ WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)  #: normalised
 
 _TASKS: dict[str, RegionTask] = {name: name for name in get_args(RegionTask)}
 _PHRASINGS: dict[str, Phrasing] = {name: name for name in get_args(Phrasing)}
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _FLAGS = {"0": False, "false": False, "1": True, "true": True}
 _SIDES = ("x", "y", "width", "height")
 
@@ -52,7 +51,6 @@ def read_regions(row: Fields, media: RowMedia) -> list[Draft]:
             phrasing=_choice(row, _PHRASINGS, "phrasing") or "descriptions",
             absent=_texts(row.take("absent"), "an entry of `absent`"),
         ),
-        split=_choice(row, _SPLITS, "split"),
         normalised=take_normalised(row),
         stated_size=next(iter(stated), None),
     )
@@ -80,7 +78,6 @@ def whole_image_regions(row: Fields, captions: Sequence[Draft]) -> Draft:
         (),
         captions[0].images,
         payload=Regions(tuple(Region(str(number), WHOLE_IMAGE, (text,)) for number, text in enumerate(texts, 1))),
-        split=_choice(row, _SPLITS, "split"),
         normalised=True,
     )
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from megatron_patch.data.sources.fields import show
+from megatron_patch.data.sources.joins import Table
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, RowError, Source, row_too_large, unpickle
-from megatron_patch.data.sources.tables import Table
 from megatron_patch.errors import UserError
 from megatron_patch.region_data.coco_style import Categories
 from megatron_patch.region_data.common import Entry, companion, image_fields, region_fields, size_of

@@ -14,9 +14,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megatron_patch.data.sources.joins import Table
 from megatron_patch.data.sources.json_files import line_rows, require_utf8
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
-from megatron_patch.data.sources.tables import Table
 from megatron_patch.errors import UserError
 from megatron_patch.region_data.common import region_fields, size_of
 

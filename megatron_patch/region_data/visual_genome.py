@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from megatron_patch.data.sources.fields import as_id
+from megatron_patch.data.sources.joins import Table, first_has, keyed
 from megatron_patch.data.sources.json_files import layout, outline, rows_under, streamed_rows
 from megatron_patch.data.sources.row import Row, RowError, Source
-from megatron_patch.data.sources.tables import Table, first_has, keyed
 from megatron_patch.errors import UserError
 from megatron_patch.region_data.common import companion, image_fields
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from PIL import Image
 
 from megatron_patch.data.shards.format import read_marker
-from megatron_patch.data.shards.samples import CHECKS_REMEMBERED
+from megatron_patch.data.shards.media import CHECKS_REMEMBERED
 
 IMAGES = 2 * CHECKS_REMEMBERED  # used in rotation, so that every row's image is decoded again
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from megatron_patch.errors import UserError
 
-FORMAT_VERSION = 2  #: what is written; format 1 is a subset of it
+FORMAT_VERSION = 3  #: the newest; each earlier one is a subset, and shards get the lowest that their records need
 MARKER_NAME = "megatron_patch.json"
 META = ".nv-meta"  #: Energon's folder
 _META_FILES = ("index.sqlite", "index.uuid", "split.yaml", "dataset.yaml", ".info.json")
@@ -64,10 +64,14 @@ def listed_parts(marker: Mapping[str, Any], split: str, samples: int) -> list[Sp
 
 
 def write_marker(
-    root: Path, samples: Mapping[str, int], parts: Mapping[str, Sequence[SplitPart]], checksums: Mapping[str, int]
+    root: Path,
+    version: int,
+    samples: Mapping[str, int],
+    parts: Mapping[str, Sequence[SplitPart]],
+    checksums: Mapping[str, int],
 ) -> None:
     marker: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+        "format_version": version,
         "samples": {split: count for split, count in samples.items() if count or split != "test"},
         "checksums": checksums,
     }

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from megatron_patch.data.shards.samples import digest_of
+from megatron_patch.data.shards.media import digest_of
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
 

@@ -19,7 +19,9 @@ from megatron_patch.data.shards.samples import Outcome, SampleMaker, ShardJob
 from megatron_patch.data.shards.split import Holdout
 from megatron_patch.data.shards.tars import EnergonIndex, SplitWriter, TarSample
 from megatron_patch.data.sources.inputs import open_sources
+from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
 from megatron_patch.data.sources.row import Source
+from megatron_patch.data.sources.splits import split_called
 from megatron_patch.data.workers import WorkerDied, Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder
@@ -40,7 +42,7 @@ def write_dataset(
     out: Path,
     *,
     val_fraction: float = 0.0,
-    media_roots: Sequence[Path] = (),
+    reading: Reading = AS_THEY_ARE,
     max_rejected: float = 0.05,
     workers: int | None = None,
     progress: bool = True,
@@ -59,7 +61,7 @@ def write_dataset(
     `split_by_row` holds out rows whatever their media, as early releases did.
     """
     workers = available_cores() if workers is None else workers
-    _check_options(val_fraction, media_roots, max_rejected, workers)
+    _check_options(val_fraction, max_rejected, workers)
     tasks = {task: kind for kind, payload in PAYLOADS.items() for task in payload.tasks}
     chosen = (("--split", split, SPLITS), ("--as", as_kind, PAYLOADS), ("--task", payload_task, tasks))
     for option, value, choices in chosen:
@@ -73,8 +75,8 @@ def write_dataset(
             require_free(out)
         if out.is_mount():
             raise UserError(f"{out} is a mount point, which cannot be replaced at once. Name a folder inside it.")
-        sources = open_sources(inputs, media_roots, as_kind)
-        maker = SampleMaker(sources, media_roots, as_kind=as_kind, payload_task=payload_task)
+        sources = open_sources(inputs, reading, as_kind)
+        maker = SampleMaker(sources, reading, as_kind=as_kind, payload_task=payload_task)
         if retry:
             if any(map((out / REJECTED_NAME).samefile, (*inputs, *(source.path for source in sources)))):
                 raise UserError(f"{out / REJECTED_NAME} is an input, and would be replaced. Choose another --out.")
@@ -120,6 +122,7 @@ class _Run:
         self._index = EnergonIndex(root)
         self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in SPLITS}
         self._parts: dict[str, dict[tuple[int, str | None], SplitPart]] = defaultdict(dict)
+        self._format_version = 0
         self.report = ShardReport()
 
     def read_rows(
@@ -139,6 +142,7 @@ class _Run:
                     self.report.count_rejected(self._sources[job.source].path, job, outcome, log)
                 else:
                     yield job, outcome
+                    self._format_version = max(self._format_version, outcome.format_version)
                     if listing:
                         listing.writelines(json.dumps([*file, digest.hex()]) + "\n" for file, digest in outcome.files)
                     self.report.count_written(outcome)
@@ -193,7 +197,9 @@ class _Run:
                 self._add(row._replace(split="val") if row.split == "train" and next(held_out) else row)
 
     def _placed(self, job: ShardJob, outcome: Outcome) -> _Placed:
-        return _Placed(self._forced_split or outcome.split or "train", job.source, job.row.part, outcome.samples)
+        return _Placed(
+            self._forced_split or split_called(outcome.split) or "train", job.source, job.row.part, outcome.samples
+        )
 
     def _add(self, row: _Placed) -> None:
         """A part's rows must follow one another within their split."""
@@ -212,7 +218,7 @@ class _Run:
         self.report.parts = {split: list(self._parts[split].values()) for split in named}
         self._index.finish({split: writer.shards for split, writer in self._writers.items()})
         sums = {shard: crc for writer in self._writers.values() for shard, crc in writer.checksums.items()}
-        write_marker(self._root, samples, self.report.parts, sums)
+        write_marker(self._root, self._format_version, samples, self.report.parts, sums)
 
     def close(self) -> None:
         with ExitStack() as stack:  # on a full disk, closing one may fail too
@@ -242,16 +248,13 @@ def _next_batch(jobs: Iterator[ShardJob], rows: int) -> tuple[list[ShardJob], in
     return batch, size
 
 
-def _check_options(val_fraction: float, media_roots: Sequence[Path], max_rejected: float, workers: int) -> None:
+def _check_options(val_fraction: float, max_rejected: float, workers: int) -> None:
     if not 0 <= val_fraction < 1:
         raise UserError(f"The validation fraction must be at least 0 and below 1, not {val_fraction}.")
     if not 0 <= max_rejected <= 1:
         raise UserError(f"--max-rejected is a share from 0 to 1, such as 0.05, not {max_rejected}.")
     if workers < 0:
         raise UserError(f"--workers must be 0 or more, not {workers}.")
-    for root in media_roots:
-        if not root.is_dir():
-            raise UserError(f"The media root {root} is not a folder. Give the folder that the rows' paths start from.")
 
 
 def _keep_only_rejections(root: Path) -> None:

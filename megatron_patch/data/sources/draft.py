@@ -55,7 +55,6 @@ class Draft:
     answers: tuple[str, ...] = ()
     answer_weights: tuple[float, ...] = ()
     payload: Payload | None = None
-    split: str | None = None
     normalised: bool = False  #: whether boxes and points run from 0 to 1
     stated_size: tuple[int, int] | None = None  #: the width and height that the row gives for its only image
 

@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patch.data.record import Settings
-from megatron_patch.data.sources import json_files, tables
+from megatron_patch.data.sources import joins, json_files, tables
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.fields import PROMPTS, Fields, as_list, as_number, is_empty, show
 from megatron_patch.data.sources.json_files import open_text, require_utf8
+from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.registry import PAYLOADS
 
-_OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".arrow", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
+_OTHER_FORMATS = {".xlsx", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
 _TABLE_NAMES = ("data", "rows", "annotations", "samples", "examples", "items", "train")
 _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
 _META_KEYS = ("annotation", "root", "repeat_time", "data_augment", "max_dynamic_patch", "length")
@@ -29,9 +30,9 @@ _MAX_REPEATS = 1_000_000
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_kind: str | None = None) -> list[Source]:
+def open_sources(inputs: Sequence[Path], reading: Reading = AS_THEY_ARE, as_kind: str | None = None) -> list[Source]:
     """The inputs in order, with files that belong together joined, and a meta file replaced by those that it lists."""
-    sources = partial(_sources, inputs, media_roots, as_kind)
+    sources = partial(_sources, inputs, reading, as_kind)
 
     def reread(place: int) -> Iterator[Row]:
         return sources()[place].rows
@@ -39,24 +40,24 @@ def open_sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_kind: s
     return [replace(source, reread=partial(reread, place)) for place, source in enumerate(sources())]
 
 
-def _sources(inputs: Sequence[Path], media_roots: Sequence[Path], as_kind: str | None) -> list[Source]:
+def _sources(inputs: Sequence[Path], reading: Reading, as_kind: str | None) -> list[Source]:
     _require_distinct_files(inputs)
     joined = _joined_sources(inputs)
     taken = {file.resolve() for source in joined.values() for file in (source.path, *source.companions)}
-    opened = {path: _open(path) for path in inputs if path.resolve() not in taken}
+    opened = {path: _open(path, reading) for path in inputs if path.resolve() not in taken}
     outlines = {path: found for path, found in opened.items() if isinstance(found, dict)}
-    halves = {path: found for path, found in outlines.items() if tables.is_questions(found) or tables.is_answers(found)}
-    joined |= tables.vqa_sources(halves)
+    halves = {path: found for path, found in outlines.items() if joins.is_questions(found) or joins.is_answers(found)}
+    joined |= joins.vqa_sources(halves)
 
     def open_listed(path: Path) -> Source:
-        return _joined_sources([path]).get(path) or _source(path, _open(path), as_kind)
+        return _joined_sources([path]).get(path) or _source(path, _open(path, reading), as_kind)
 
     sources = []
     for path in inputs:
         if path in joined:
             sources.append(joined[path])
         elif path in outlines and is_meta(outlines[path]):
-            sources += listed_sources(path, outlines[path], media_roots, open_listed)
+            sources += listed_sources(path, outlines[path], reading.media_roots, open_listed)
         elif path in opened and path not in halves:
             sources.append(_source(path, opened[path], as_kind))
     return sources
@@ -88,15 +89,13 @@ def _require_distinct_files(inputs: Sequence[Path]) -> None:
         seen.add(path.resolve())
 
 
-def _open(path: Path) -> Iterator[Row] | dict[str, Any]:
+def _open(path: Path, reading: Reading) -> Iterator[Row] | dict[str, Any]:
     """A file's rows, or the outline of the one object that holds them."""
     suffix = _suffix(path)
     if suffix in _OTHER_FORMATS:
-        raise UserError(f"{path}: {suffix} files cannot be sharded. Convert it to JSON, JSON Lines or Parquet.")
-    if suffix == ".parquet":
-        from megatron_patch.data.sources.parquet import parquet_rows
-
-        return parquet_rows(path)
+        raise UserError(f"{path}: {suffix} files cannot be sharded. Save it as CSV, JSON Lines or Parquet.")
+    if suffix in tables.SUFFIXES:
+        return tables.table_rows(path, reading.columns.names)
     if suffix in (".txt", ".md"):
         return _text_rows(path)
     layout = json_files.layout(path)
@@ -117,11 +116,11 @@ def _holds_rows(value: Any) -> bool:
 def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None) -> Source:
     if not isinstance(found, dict):
         return Source(path, found, subfolders=("images",) if as_kind else ())  # as in SBU
-    if tables.is_coco(found):
+    if joins.is_coco(found):
         for kind, payload in PAYLOADS.items():
             if source := payload.coco_source(path, found, converting=kind == as_kind):
                 return source
-        return tables.caption_source(path, found)
+        return joins.caption_source(path, found)
     keys = [key for key, value in found.items() if _holds_rows(value)]
     if len(keys) > 1:
         raise UserError(f"{path} holds rows under {' and '.join(keys)}. Write the ones to train on as one list.")

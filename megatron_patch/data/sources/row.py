@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from megatron_patch.data.record import Settings
+
+if TYPE_CHECKING:
+    from megatron_patch.data.sources.splits import Stated
 
 MAX_ROW_SIZE = 64 * 2**20  #: characters of JSON or text, or bytes of Parquet, embedded media included
 MAX_ROW_VALUES = 2_000_000  #: commas and opening brackets; a parsed value takes many times the room of its text
@@ -65,6 +68,15 @@ class Source:
     repeats: int = 1
     reread: Callable[[], Iterable[Row]] = tuple  #: its rows from the start, leaving `rows` where it is
     left_out: Counter[str] = field(default_factory=Counter)  #: what gives no row and is no fault; filled by reading
+    split: "Stated | None" = None
+    folder: Path | None = None  #: the dataset's, if it was found in one
+    is_downloaded: bool = False  #: its rows may then name no file outside `folder` and the user's media roots
+
+    @property
+    def name(self) -> str:
+        """As records give it."""
+        name = str(self.path.relative_to(self.folder)) if self.folder else self.path.name
+        return name.encode(errors="replace").decode()
 
 
 class _NoClasses(pickle.Unpickler):

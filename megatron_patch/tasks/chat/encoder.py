@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from megatron.energon import SkipSample, stateless
 
-from megatron_patch.config.data import DataConfig
+from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.parse import parse_data_keys
 from megatron_patch.config.schema import Config, ModelConfig, all_keys
 from megatron_patch.data.datasets.opening import require_dataset
@@ -184,6 +184,7 @@ _SAMPLER_KEYS = {
     "balance": "Remove it, since each rank reads its own share",
     "streams": "Remove it, since each worker is a stream",
     "resampling": "Give each dataset a weight in a metadataset",
+    **dict.fromkeys(READING_KEYS, "Give it to `megatron-patch shard` as an option"),
 }
 
 

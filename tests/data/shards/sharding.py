@@ -11,6 +11,8 @@ from PIL import Image
 
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.data.sources.columns import Columns
+from megatron_patch.data.sources.reading import Reading
 
 GOOD_ROW = {"question": "Why?", "answer": "Because."}
 
@@ -59,10 +61,11 @@ def read_rejections(root):
     return [json.loads(line) for line in (root / "rejected.jsonl").read_bytes().splitlines()]
 
 
-def shard_files(folder, *inputs, **options):
+def shard_files(folder, *inputs, media_roots=(), columns=None, bit_depth=None, **options):
     """Shards in this process into a new folder, and returns that folder and the report."""
     out = Path(tempfile.mkdtemp(dir=folder))
-    return out, write_dataset(inputs, out, **{"workers": 0, "progress": False, **options})
+    reading = Reading(media_roots, columns or Columns(), bit_depth)
+    return out, write_dataset(inputs, out, reading=reading, **{"workers": 0, "progress": False, **options})
 
 
 def records_of(folder, *rows, **options):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from megatron_patch.data.shards.samples import digest_of
+from megatron_patch.data.shards.media import digest_of
 from megatron_patch.data.shards.split import Holdout
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError

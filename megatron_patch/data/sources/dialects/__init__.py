@@ -1,9 +1,11 @@
 """Recognises each row's dialect from its fields, and reads it."""
 
+from collections import Counter
 from collections.abc import Set
 from functools import cache
 from typing import Any
 
+from megatron_patch.data.sources.columns import Columns
 from megatron_patch.data.sources.dialects import documents
 from megatron_patch.data.sources.dialects.conversation import (
     ANSWERS,
@@ -80,7 +82,9 @@ def take_id(row: Fields) -> str | None:
     return as_id(row.take_first("id", "uid", "uuid", "sample_id")) or as_id(row.left.get(fallback))
 
 
-def read_row(row: Fields, as_kind: str | None = None) -> list[Draft]:
+def read_row(
+    row: Fields, as_kind: str | None = None, columns: Columns | None = None, changes: Counter[str] | None = None
+) -> list[Draft]:
     """The row's samples: one, unless it has several captions."""
     row.refuse_unsupported()
     # Tables give every row every column, so filled fields decide. Empty ones only choose who reports the fault.
