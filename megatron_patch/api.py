@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_patch.checkpoint.runs import exported_step, read_metrics
+from megatron_patch.config.data import READING_KEYS
+from megatron_patch.config.parse import parse_config
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 
 
 def open_loader(
-    data: str | Path,
+    data: str | Path | Sequence[str | Path],
     model: str | Path,
     split: str = "train",
     batch_size: int = 1,
@@ -46,16 +48,18 @@ def open_loader(
     """Batches of `data` as `model` takes them. It needs no process group and never packs.
 
     Without `seq_length`, a sample may be as long as the model's context. `keys` are those of
-    `ChatTaskEncoder.from_pretrained`.
+    `ChatTaskEncoder.from_pretrained`, and those that mix datasets and read annotations.
     """
-    from megatron_patch.data.shards.write import as_dataset
+    from megatron_patch.data.listing import temporary_data
     from megatron_patch.tasks.chat import encoder
 
     keys |= {"max_pixels": max_pixels, "seq_length": seq_length, "decode": decode}
+    of_data = {name: keys.pop(name) for name in ("weights", "val_path", *READING_KEYS) if name in keys}
+    listing = parse_config([f"data.{name}={_as_argument(value)}" for name, value in {"path": data, **of_data}.items()])
     inputs, config = encoder.open_inputs(model, keys)
     config = replace(config, shuffle=shuffle, packing=False, workers=workers)
     with ExitStack() as cleanup:
-        path = cleanup.enter_context(as_dataset(str(data)))
+        path = cleanup.enter_context(temporary_data(listing.data))
         loader = encoder.open_loader(path, inputs, config, split=split, batch_size=batch_size, repeat=repeat)
         weakref.finalize(loader, cleanup.pop_all().close)
     return loader
@@ -217,15 +221,11 @@ def _plan_launch(config: Config, nproc: int | None) -> "Launch":
 
 
 def _check_training(config: Config, ranks: int) -> None:
-    from megatron_patch.data.shards.write import is_annotation_file
+    from megatron_patch.data.listing import check_keys
 
-    if config.data.path is None:
+    if not config.data.paths:
         raise UserError("Set data.path to an annotation file or a folder of shards.")
-    if config.data.val_fraction and Path(config.data.path).exists() and not is_annotation_file(config.data.path):
-        raise UserError(
-            f"data.val_fraction splits an annotation file, but {config.data.path} is a dataset with splits of its own. "
-            "Remove the key, or shard again with --val-fraction."
-        )
+    check_keys(config.data)
     if config.run.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("run.wandb_project needs the wandb package. Install it with `pip install wandb`.")
     config.data_parallel_size(ranks)

@@ -12,8 +12,8 @@ from huggingface_hub import constants
 
 from megatron_patch.checkpoint import hub as our_client
 
-API = re.compile(r"/api/models/(?P<name>[^/]+/[^/]+)(/(?P<kind>revision|tree)/(?P<revision>.+))?")
-FILE = re.compile(r"/(?P<name>[^/]+/[^/]+)/(?P<kind>resolve)/(?P<revision>[^/]+)/(?P<file>.+)")
+API = re.compile(r"/api/(models|datasets)/(?P<name>[^/]+/[^/]+)(/(?P<kind>revision|tree)/(?P<revision>.+))?")
+FILE = re.compile(r"(/datasets)?/(?P<name>[^/]+/[^/]+)/(?P<kind>resolve)/(?P<revision>[^/]+)/(?P<file>.+)")
 
 
 class Hub(ThreadingHTTPServer):
@@ -24,9 +24,11 @@ class Hub(ThreadingHTTPServer):
         self.revisions, self.commits, self.requests = {}, {}, []
         self.gated = self.overloaded = False
 
-    def push(self, name, folder, branch="main"):
+    def push(self, name, folder, branch="main", pattern="*"):
         commit = hashlib.sha1(f"{name} {folder}".encode()).hexdigest()
-        self.commits[commit] = {file.name: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+        self.commits[commit] = {
+            str(file.relative_to(folder)): file.read_bytes() for file in folder.glob(pattern) if file.is_file()
+        }
         self.revisions.setdefault(name, {}).update({branch: commit, commit: commit})
         return commit
 
@@ -82,6 +84,7 @@ def as_new_process(monkeypatch, cache):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(our_client, "_commits", {})
     monkeypatch.setattr(our_client, "_snapshots", {})
+    monkeypatch.setattr(our_client, "_datasets", {})
 
 
 @contextmanager

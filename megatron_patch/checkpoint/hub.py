@@ -3,13 +3,15 @@
 import re
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import filter_repo_objects
 
@@ -21,6 +23,8 @@ _SMALL_FILES = (
     *("*.json", "*.txt", "*.jinja", "*.model", "*.py"),
     *("*LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*"),
 )
+_DATASET_ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert/\w+|pr/\d+)|[^/]+))?(?:/(.*))?")
+_DOWNLOADS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -34,18 +38,23 @@ class _Snapshot:
     @property
     def folder(self) -> Path:
         """In this process's cache."""
-        name = repo_folder_name(repo_id=self.repository, repo_type="model")
-        return Path(constants.HF_HUB_CACHE).expanduser().resolve() / name / "snapshots" / self.commit
+        return _cache_folder(self.repository, "model", self.commit)
 
     @property
     def is_here(self) -> bool:
         return self.folder.is_dir() and all((self.folder / name).exists() for name in self.files)
 
 
+def _cache_folder(repository: str, kind: str, commit: str) -> Path:
+    name = repo_folder_name(repo_id=repository, repo_type=kind)
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / name / "snapshots" / commit
+
+
 type Gather = Callable[[Any], list[Any]]  #: from this rank's value to every rank's
 
 _commits: dict[tuple[str, str | None], str] = {}  #: by repository and revision
 _snapshots: dict[tuple[str, str, bool], _Snapshot] = {}  #: by repository, commit, and whether it has the weights
+_datasets: dict[tuple[str, str | None], "DatasetRepository"] = {}  #: by name and revision
 _ranks: ContextVar[tuple[int, Gather] | None] = ContextVar("ranks", default=None)
 _pins: ContextVar[tuple[Mapping[str, str], dict[str, str]] | None] = ContextVar("pins", default=None)
 
@@ -171,23 +180,74 @@ def _cached_commit(repository: str, revision: str | None, patterns: dict[str, An
     return None
 
 
-def _explain(error: BaseException, repository: str, revision: str | None) -> UserError:
+def _explain(error: BaseException, repository: str, revision: str | None, kind: str = "model") -> UserError:
     answer = error  # the client wraps the hub's answer in a complaint about its cache
     while not isinstance(answer, errors.HfHubHTTPError) and answer.__cause__:
         answer = answer.__cause__
     status = getattr(getattr(answer, "response", None), "status_code", None)
+    page = f"{constants.ENDPOINT}/{'datasets/' * (kind == 'dataset')}{repository}"
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if isinstance(answer, errors.GatedRepoError):
-        return UserError(
-            f"The model {repository} is gated. Ask for access at {constants.ENDPOINT}/{repository}, and {log_in}."
-        )
+        return UserError(f"The {kind} {repository} is gated. Ask for access at {page}, and {log_in}.")
     if isinstance(answer, errors.RepositoryNotFoundError):
-        reason = f"it has no such model. Check the name; if the model is private, {log_in}."
+        reason = f"it has no such {kind}. Check the name; if the {kind} is private, {log_in}."
     elif isinstance(answer, errors.RevisionNotFoundError):
-        reason = "the model has no such branch, tag or commit."
+        reason = f"the {kind} has no such branch, tag or commit."
     elif status == 429:
         reason = f"it has had too many requests (429). Try again in five minutes; for a higher limit, {log_in}."
     else:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
     what = f"its revision {revision}" if revision else "it"
-    return UserError(f"The model {repository} is not a folder, and the Hugging Face Hub did not give {what}: {reason}")
+    subject = (
+        f"The model {repository} is not a folder" if kind == "model" else f"The dataset {repository} was asked for"
+    )
+    return UserError(f"{subject}, and the Hugging Face Hub did not give {what}: {reason}")
+
+
+@dataclass(frozen=True)
+class DatasetRepository:
+    name: str
+    commit: str
+    files: tuple[str, ...]  #: all but the hidden ones
+
+    @property
+    def folder(self) -> Path:
+        return _cache_folder(self.name, "dataset", self.commit)
+
+    def fetch(self, file: str) -> Path:
+        if not (self.folder / file).exists():
+            try:
+                hf_hub_download(self.name, file, repo_type="dataset", revision=self.commit)
+            except Exception as error:
+                raise _explain(error, self.name, None, "dataset") from None
+        return self.folder / file
+
+    def fetch_all(self, files: Iterable[str]) -> None:
+        """Not with `snapshot_download`, which would match each file against each name."""
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(self.fetch, files))
+
+
+def open_dataset_repository(address: str) -> tuple[DatasetRepository, str]:
+    """And the path or pattern within it that the address ends with."""
+    name, revision, within = _dataset_parts(address)
+    if (name, revision) not in _datasets:
+        try:
+            commit = str(HfApi().dataset_info(name, revision=revision).sha)
+            files = HfApi().list_repo_files(name, repo_type="dataset", revision=commit)
+        except Exception as error:
+            raise _explain(error, name, revision, "dataset") from None
+        shown = sorted(file for file in files if not re.search(r"^/|(^|/)\.|\\", file))
+        _datasets[name, revision] = DatasetRepository(name, commit, tuple(shown))
+    return _datasets[name, revision], within
+
+
+def dataset_at(address: str, commit: str) -> str:
+    name, _, within = _dataset_parts(address)
+    return f"hf://datasets/{name}@{commit}/{within}"
+
+
+def _dataset_parts(address: str) -> tuple[str, str | None, str]:
+    if not (match := _DATASET_ADDRESS.fullmatch(address)):
+        raise UserError(f"{address} is no dataset's address. Write hf://datasets/OWNER/NAME[@REVISION][/PATH].")
+    return match[1], match[2] and unquote(match[2]), (match[3] or "").rstrip("/")

@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from megatron_patch.cli.options import Device, DeviceOption, Dtype, DtypeOption
+from megatron_patch.cli.options import (
+    Answer,
+    Device,
+    DeviceOption,
+    Dtype,
+    DtypeOption,
+    MediaRoots,
+    Question,
+    warn_of_repeats,
+    with_options,
+)
+from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
 from megatron_patch.inference.decoding import Decoding
 
@@ -55,12 +66,16 @@ def generate(
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The question. With --data, it follows each row's own.")
     ] = None,
-    image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="May be repeated.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="With --data, a column. Repeatable.")] = None,
     video: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Or a folder of frames.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="An annotation file or a dataset.")] = None,
-    split: Annotated[str | None, typer.Option(metavar="NAME", help="Of a dataset. By default val, else test.")] = None,
-    media_root: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Where the media are.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Anything that data.path takes.")] = None,
+    split: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default val, else test, or all rows of a file.")
+    ] = None,
+    media_root: MediaRoots = None,
+    question: Question = None,
+    answer: Answer = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Answer only the first rows.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="With --data by default answers.jsonl, or the next free name.")
@@ -85,17 +100,21 @@ def generate(
     decoding = Decoding(max_new_tokens, temperature, top_p, top_k, repetition_penalty, seed)
     if data is None and prompt is None:
         raise UserError("Give a question with --prompt, or an annotation file with --data.")
-    if data is None and (split or limit):
-        raise UserError("--split and --limit choose rows of --data. Give that too, or leave them out.")
-    if data is not None and (image or video):
-        raise UserError("The rows of --data name their own media. Leave out --image and --video.")
+    if data is None and (split or limit or question or answer):
+        raise UserError("--split, --limit, --question and --answer are for --data. Give that too, or leave them out.")
+    if data is not None and (video or any(path.is_file() for path in image or ())):
+        raise UserError("The rows of --data name their own media. Leave out --image and --video, or name a column.")
 
     from megatron_patch.inference.guarding import Inputs
     from megatron_patch.inference.outputs import free_file, json_lines, printable
     from megatron_patch.inference.placement import placement
 
-    roots = media_root or []
-    inputs = Inputs(files=[*(image or []), *(video or [])], models=[model, base], data=data, media_roots=roots)
+    warn_of_repeats(settings := settings or [])
+    of_data = [setting for setting in settings if "=" in setting]  # the model judges the others
+    rows = parse_config([*of_data, f"data.path={data or ''}"]).data
+    system, rows.system = rows.system if system is None else system, None
+    rows = with_options(rows, question=question, answer=answer, image=data and image, media_root=media_root)
+    inputs = Inputs(files=[] if data else [*(image or []), *(video or [])], models=[model, base], data=rows)
     out = free_file(out, overwrite, "answers.jsonl", inputs) if data is not None or out else None
     where = placement(device, dtype)
 
@@ -104,14 +123,14 @@ def generate(
     from megatron_patch.inference.questions import Wording, one_row, rows_of
 
     if data is not None and out is not None:
-        chat = open_chat_model(model, *where, base=base, settings=settings or [])
+        chat = open_chat_model(model, *where, base=base, settings=settings)
         job = Job(chat, decoding, Wording(prompt, system), batch_size)
-        report = answer_dataset(job, rows_of(data, split, roots, chat.data), out, limit, overwrite)
+        report = answer_dataset(job, rows_of(rows, split), out, limit, overwrite)
         typer.echo(printable(f"{report}\n\nWrote {out}."))
         return
 
-    row = one_row(prompt or "", image or [], video or [], roots)
-    chat = open_chat_model(model, *where, base=base, settings=settings or [])
+    row = one_row(prompt or "", image or [], video or [], list(map(Path, rows.media_root)))
+    chat = open_chat_model(model, *where, base=base, settings=settings)
     (line,) = (each.line for each in answers(Job(chat, decoding, Wording(system=system)), [row]))
     if "error" in line:
         raise UserError(f"Cannot ask this: {line['detail'].rstrip('.')}.")

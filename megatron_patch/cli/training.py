@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from megatron_patch.cli.options import Nproc
+from megatron_patch.cli.options import Nproc, warn_of_repeats
 from megatron_patch.errors import UserError
 from megatron_patch.files import writing
 from megatron_patch.registry import TASKS, resolved
@@ -95,6 +95,7 @@ def verify(
     from megatron_patch import api
     from megatron_patch.config.parse import parse_config
 
+    warn_of_repeats(settings or [])
     named = [f"model.path={base}", f"lora.path={model}"] if base else [f"model.path={model}"]
     verdict = api.verify(parse_config([*(settings or []), *named]), nproc, layers, tolerance)
     if os.environ.get("RANK", "0") == "0":

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from megatron_patch.config.keys import Fraction, Limit, Positive, Section, Whole, key
+from megatron_patch.config.keys import Amount, Fraction, Limit, Positive, Section, Whole, key
 from megatron_patch.errors import UserError
 
 #: They say how annotation files are read, and mean nothing for shards.
@@ -17,9 +17,19 @@ READING_KEYS = ("question", "answer", "image", "system", "media_root", "bit_dept
 class DataConfig(Section):
     section = "data"
 
-    path: str | None = key(
+    path: str | list[str] | None = key(
         None,
-        "Shards, another dataset, a blend, or an annotation file, which is sharded once into run.dir.",
+        "Shards, another dataset, a blend, or annotations, which are sharded once into run.dir: a file, a folder, a "
+        "pattern or hf://datasets/OWNER/NAME. [A,B] mixes several, and A#500 takes the first 500 rows of each split.",
+        affects="place",
+        traits=("path",),
+    )
+    weights: list[Amount] = key(
+        [], "Each data.path's share of the samples. By default an epoch takes each sample once.", affects="order"
+    )
+    val_path: str | list[str] | None = key(
+        None,
+        "As data.path, to validate on in place of its validation rows: the val split, or else test, or else all.",
         affects="place",
         traits=("path",),
     )
@@ -34,7 +44,7 @@ class DataConfig(Section):
         affects="rows",
         traits=("published",),
     )
-    val_fraction: Fraction = key(0.0, "The share held out when data.path is an annotation file.")
+    val_fraction: Fraction = key(0.0, "The share held out of each annotation file or folder in data.path.")
     workers: Whole = key(2, "Loader processes per data-parallel rank. It never changes the batches.", affects="machine")
     max_pixels: Limit | None = key(
         None, "Per image. By default the checkpoint's, shrunk to fit a row.", affects="rows", traits=("published",)
@@ -72,12 +82,26 @@ class DataConfig(Section):
         traits=("published",),
     )
 
-    question: str | None = key(None, "Builds each row's question from its columns, as `shard --question` does.")
-    answer: str | None = key(None, "Builds each row's answer, as `shard --answer` does.")
-    image: list[str] = key([], "The columns that hold each row's images or videos.")
-    system: str | None = key(None, "The system prompt of every conversation in the annotation files.")
-    media_root: list[str] = key([], "Folders that the annotation files' media paths start from.", affects="place")
-    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = key(None, "Of 16-bit images that do not state theirs.")
+    question: str | None = key(
+        None, "Builds each row's question from its columns, as `shard --question` does.", affects="order"
+    )
+    answer: str | None = key(None, "Builds each row's answer, as `shard --answer` does.", affects="order")
+    image: list[str] = key([], "The columns that hold each row's images or videos.", affects="order")
+    system: str | None = key(None, "The system prompt of every conversation in the annotation files.", affects="order")
+    media_root: list[str] = key(
+        [], "Folders that the annotation files' media paths start from.", affects="place", traits=("path",)
+    )
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = key(
+        None, "Of 16-bit images that do not state theirs.", affects="order"
+    )
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
+
+    @property
+    def val_paths(self) -> list[str]:
+        return [self.val_path] if isinstance(self.val_path, str) else self.val_path or []
 
     def refuse(self, keys: Iterable[str], reason: str) -> None:
         """Stops at the first of these keys that is set."""

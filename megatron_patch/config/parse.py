@@ -1,6 +1,7 @@
 """A YAML recipe and `key=value` arguments to a validated Config."""
 
 import csv
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,10 +19,24 @@ from megatron_patch.registry import INSTALL_IT
 NULLS = ("null", "none", "~", "")
 # Each measures the run's length, so one that is given later replaces the other.
 RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_MIXED = ("data.path", "data.val_path")
 
 
 def parse_config(arguments: Sequence[str]) -> Config:
     return build_config(read_keys(arguments))
+
+
+def repeated_keys(arguments: Sequence[str]) -> list[str]:
+    """A warning for each key that a later argument gives another value."""
+    values: dict[str, list[str]] = defaultdict(list)
+    for key, _, text in (argument.partition("=") for argument in arguments if "=" in argument):
+        values[key.strip().lower()].append(text)
+    return [
+        f"warning: {key} is given {len(texts)} times. Only the last value, {texts[-1]}, counts, and not "
+        f"{' or '.join(texts[:-1])}." + f" To mix them, write {key}=[{','.join(texts)}]." * (key in _MIXED)
+        for key, texts in values.items()
+        if len(set(texts)) > 1
+    ]
 
 
 def read_keys(arguments: Sequence[str]) -> dict[str, Any]:
@@ -149,6 +164,10 @@ def _items(text: str) -> list[str]:
     return [item.strip().strip("'") for item in items if item.strip()]
 
 
+def _from_home(path: str) -> str:
+    return f"{Path.home()}{path[1:]}" if path.startswith("~/") else path
+
+
 def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
     name, entry = _table_entry(key)
     declared = all_keys()[name]
@@ -159,7 +178,8 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
     if isinstance(written, str):
         if type(None) in options and written.strip().lower() in NULLS:
             return None
-        if takes_list:
+        is_bracketed = written.strip().startswith("[") and written.strip().endswith("]")
+        if takes_list and (str not in options or is_bracketed):  # where one value will do, it may hold a comma
             value = _items(written.strip())
             if any(item.find("]") < item.find("[") or item.count("[") != item.count("]") for item in value):
                 raise UserError(f"{where}{key}={written} has a stray bracket. Write a list as [a,b] or [[A],[B]].")
@@ -167,6 +187,6 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
         raise UserError(f"{where}{key} takes one value, not a list.")
     if key.endswith("freeze") or any(get_origin(option) is Literal for option in options):
         value = [str(item).lower() for item in value] if isinstance(value, list) else value.lower()
-    elif "path" in declared.traits and isinstance(value, str) and value.startswith("~/"):
-        value = str(Path(value).expanduser())
+    elif "path" in declared.traits:
+        value = list(map(_from_home, value)) if isinstance(value, list) else _from_home(value)
     return checked(hint, value, f"{where}{key}={written}")

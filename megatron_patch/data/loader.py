@@ -43,6 +43,7 @@ class Step[BatchT]:
     cost: float = 0.0  #: estimated for this rank's rows; 0 if the loader was given no estimate
     counts: dict[str, int] = field(default_factory=dict)  #: the sum of the pieces' own `counts`
     rows: int = 0
+    datasets: dict[str, Counter[str]] = field(default_factory=dict)  #: in a mixture, each one's samples and tokens
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,15 @@ class StepLoader[BatchT]:
             cost=sum(row.cost for row in started.rows),
             counts=dict(count_in_pieces(started.rows)),
             rows=len(started.rows),
+            datasets=self._by_dataset(started.rows, {at for each in built for at, skip in each.outcomes if skip}),
         )
+
+    def _by_dataset(self, rows: list[PlannedRow], undecoded: set[int]) -> dict[str, Counter[str]]:
+        totals: dict[str, Counter[str]] = {}
+        for drawn, piece in (each for row in rows for each in row.pieces):
+            if drawn.position not in undecoded and (name := self._jobs.dataset.part_of(drawn.index)):
+                totals.setdefault(name, Counter()).update(samples=1, tokens=piece.length)
+        return totals
 
     def state_dict(self) -> dict[int, bytes]:
         """JSON for this rank's share of the samplers, by their numbers, as of the last step handed out."""

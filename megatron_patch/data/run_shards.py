@@ -1,55 +1,70 @@
-"""The shards that a run makes for itself when `data.path` is an annotation file, and whether they are up to date."""
+"""The shards that a run makes for itself of the annotations that it is given, and whether they are up to date."""
 
 import hashlib
 import heapq
 import itertools
 import json
+import logging
 import os
 import shutil
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.config.data import DataConfig
+from megatron_patch.checkpoint.hub import dataset_at, open_dataset_repository
+from megatron_patch.config.data import READING_KEYS
+from megatron_patch.config.keys import as_typed
+from megatron_patch.data.datasets.mixture import Member
+from megatron_patch.data.listing import Listed, holds_annotations, require_training_rows
 from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker, written_paths
 from megatron_patch.data.shards.media import digest_of, digest_of_frames
 from megatron_patch.data.shards.report import is_failed_run
 from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.shards.tars import MediaFile
-from megatron_patch.data.shards.write import is_annotation_file, write_dataset
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.media_files import frames_in
+from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import RowError, Source
 from megatron_patch.errors import UserError
 from megatron_patch.files import staging_path
 
+logger = logging.getLogger(__name__)
+
 #: What the shards were made from, as JSON. `path` is as it was typed, and `identity` is the digests of the annotations
 #: followed by the validation fraction. Early releases stored no more. `file` is the absolute path, and `content`
-#: identifies the shards themselves.
+#: identifies the shards themselves. `reading` has the keys and the endings of the path that chose or shaped the rows;
+#: shards without it ignored the splits that files and rows name. `commit` is that of a hub dataset.
 Stamp = dict[str, Any]
 
 _OTHER_DATA = "This run cannot resume on other data: {}. Change it back, or use a new run.dir."
 
 
 def run_dataset(
-    config: DataConfig,
+    listed: Listed,
     shards: Path,
     before: Stamp | None,
     note: Callable[[Stamp | None], None],
     resuming: bool,
     origin: Stamp | None = None,
-) -> str:
-    """`data.path`, or the folder `shards` with its rows. `before` is what `note` was last given in this run.
+) -> Member:
+    """The dataset as it lies, or the folder `shards` with its rows. `before` is what `note` was last given for it.
 
     `origin` is that of a run which this one branches from. The same rows then stay held out.
     """
-    if current := current_shards(config, shards, before, resuming):
+    if current := current_shards(listed, shards, before, resuming):
         return current
-    assert config.path is not None
-    source, place = Path(config.path), shards.resolve()
-    stamp: Stamp = {"path": config.path, "file": str(_absolute(source)), "identity": _identity(source, config)}
+    address, place = _pinned(listed, before), shards.resolve()
+    is_unstated = bool(resuming and before and "reading" not in before)
+    if not is_unstated:
+        require_training_rows(listed, address)
+    stamp: Stamp = {"path": listed.address.place, "identity": _identity(listed, address)}
+    stamp |= {"commit": open_dataset_repository(address.place)[0].commit} if address.on_hub else {}
+    stamp |= {"file": str(_absolute(Path(address.place)))} | ({} if is_unstated else {"reading": _reading(listed)})
     is_first = not resuming and _is_vacant(place)
     fresh = place if is_first else staging_path(place)
     is_early = bool(resuming and before and "content" not in before)
@@ -58,17 +73,20 @@ def run_dataset(
         stamp["by_row"] = True  # as the release that began the run split them
     try:
         report = write_dataset(
-            [source],
+            [address],
             fresh,
-            val_fraction=config.val_fraction,
+            val_fraction=listed.val_fraction,
+            reading=Reading.of(listed.config),
             split_by_row="by_row" in stamp,
+            stated_splits=not is_unstated,
             lists_media=True,
             keeps_rejections=is_first,
         )
         stamp["content"] = _content(fresh)
         same_samples = (None, stamp["content"], _content(fresh, format_version=1))  # which earlier releases wrote
         if resuming and before and before.get("content") not in same_samples:
-            raise UserError(_OTHER_DATA.format(f"{shards} is gone, and the media of {source} are not as they were"))
+            cause = f"{shards} is gone, and the media or the rows of {address.place} are not as they were"
+            raise UserError(_OTHER_DATA.format(cause))
         if not is_first:
             shutil.rmtree(place, ignore_errors=True)  # `current_shards` found nothing in it that the run did not write
         note(before if is_early else stamp)
@@ -76,44 +94,66 @@ def run_dataset(
     finally:
         if not is_first:
             shutil.rmtree(fresh, ignore_errors=True)
-    print(report.summary(), flush=True)
-    return str(shards)
+    logger.info("%s: %s", listed.written, report.summary())
+    return listed.member(str(shards))
 
 
-def current_shards(config: DataConfig, shards: Path, before: Stamp | None, resuming: bool) -> str | None:
-    """The dataset to train on, or None if `run_dataset` has to shard first. It refuses alike, and writes nothing."""
-    assert config.path is not None
-    source = Path(config.path)
-    is_gone = bool(before and _names_the_same(config.path, before) and not source.exists() and not _is_vacant(shards))
-    if not is_gone and not is_annotation_file(config.path):
-        return config.path
-    if before is None and resuming:
-        raise UserError(_OTHER_DATA.format(f"it began on a dataset, and data.path is now the annotation file {source}"))
+def current_shards(listed: Listed, shards: Path, before: Stamp | None, resuming: bool) -> Member | None:
+    """None if `run_dataset` has to shard first. It refuses alike, and writes nothing."""
+    address = listed.address
+    is_annotated = holds_annotations(address)
+    # The hub is not asked again: a run keeps the commit that it began with.
+    is_absent = address.on_hub or not (is_annotated or os.path.lexists(address.place))
+    is_gone = bool(before and is_absent and _names_the_same(address.place, before) and not _is_vacant(shards))
+    if not is_gone and not is_annotated:
+        return listed.member()
+    if before is None and resuming and not listed.validates:
+        raise UserError(_OTHER_DATA.format(f"it did not begin on the annotations {listed.written}"))
     if before:
-        change = _change(config, shards, before, is_gone)
-        if change and (resuming or is_gone):
+        change = _change(listed, shards, before, is_gone, resuming)
+        if change and (resuming or (is_gone and not address.on_hub)):
             raise UserError(_OTHER_DATA.format(change))
         if not change and not _is_vacant(shards):
-            return str(shards)
-    _require_replaceable(shards, before, source)
+            return listed.member(str(shards))
+    _require_replaceable(shards, before, Path(address.place))
     return None
 
 
-def _change(config: DataConfig, shards: Path, before: Stamp, is_gone: bool) -> str | None:
+def _pinned(listed: Listed, before: Stamp | None) -> Address:
+    address = listed.to_read()
+    if before and "commit" in before and before["path"] == address.place:
+        return replace(address, place=dataset_at(address.place, before["commit"]))
+    return address
+
+
+def _reading(listed: Listed) -> dict[str, Any]:
+    address = listed.address
+    keys = {f"data.{name}": getattr(listed.config, name) for name in READING_KEYS}
+    endings = {"#N": address.rows, "#config": address.config, "#split": address.split, "#as": address.used_as}
+    return {name: value for name, value in (keys | endings).items() if value}
+
+
+def _change(listed: Listed, shards: Path, before: Stamp, is_gone: bool, resuming: bool) -> str | None:
     """Why the shards are not those of the data as it is now."""
-    source = Path(str(config.path))
-    if config.val_fraction != before["identity"][-1]:
+    source = Path(listed.address.place)
+    if listed.val_fraction != before["identity"][-1]:
         return f"data.val_fraction changed since {source} was sharded, from {before['identity'][-1]}"
-    if not is_gone and _identity(source, config) != before["identity"]:
-        return f"{source} changed since it was sharded, or a file that goes with it did"
+    if not resuming and "reading" not in before:
+        return f"{source} was sharded without regard to its splits"
+    was, now = before.get("reading", {}), _reading(listed)
+    for name in sorted((was.keys() | now.keys()) - ({"data.media_root"} if resuming else set())):  # media may move
+        if was.get(name) != now.get(name):
+            return f"{name} changed since {listed.address.place} was sharded, from {as_typed(was.get(name))}"
+    if not is_gone and _identity(listed, _pinned(listed, before)) != before["identity"]:
+        return f"{listed.address.place} changed since it was sharded, or a file that goes with it did"
     if _is_vacant(shards):
         return None
     if "content" in before and _content(shards) != before["content"]:
         return f"{shards} is not what this run wrote there"
     changed = None
     if "file" in before and (shards / MEDIA_LIST).exists():
-        was_in = Path(before["file"]).parent
-        changed = _changed_in_list(shards, was_in, was_in if is_gone else _absolute(source).parent)
+        was_in, is_in = (each if source.is_dir() else each.parent for each in (Path(before["file"]), _absolute(source)))
+        changed = _changed_in_list(shards, was_in, was_in if is_gone else is_in)
     elif not is_gone:
         sources = open_sources([source])
         changed = _changed_in_rows(shards, sources, SampleMaker(sources))
@@ -150,9 +190,20 @@ def _absolute(file: Path) -> Path:
     return file.parent.resolve() / file.name
 
 
-def _identity(source: Path, config: DataConfig) -> list[str | float]:
-    listed = (file for each in open_sources([source]) for file in (each.path, *each.companions))
-    return [*map(_digest, dict.fromkeys([source, *listed])), config.val_fraction]
+def _identity(listed: Listed, address: Address) -> list[str | float]:
+    sources = listed.sources(address)
+    files = dict.fromkeys(file for each in sources for file in (each.path, *each.companions))
+    if address.is_file:
+        return [*map(_digest, dict.fromkeys([Path(address.place), *files])), listed.val_fraction]
+    digest = hashlib.sha256(
+        ascii([(source.name if source.path.is_file() else "", source.usual_split) for source in sources]).encode()
+    )
+    for source in sources:
+        for row in source.rows if source.path.is_dir() else ():  # a folder of media
+            digest.update(ascii(row.content).encode())
+    for file in filter(Path.is_file, files):
+        digest.update(_digest(file).encode())
+    return [digest.hexdigest(), listed.val_fraction]
 
 
 def _content(shards: Path, **instead: int) -> str:

@@ -24,6 +24,7 @@ _REMEDIES = {
     "damaged": "Copy or shard the dataset again",
     "wrong_kind": "Give data for this task: `shard --as regions` writes regions, and plain `shard` conversations",
     "no_video": "Train a model that takes video, or leave those samples out",
+    "held_out": "Put those samples in tars of their own, such as val-0.tar, or add #as=train to train on them",
     "no_regions": "Give those images larger regions, or narrow the jitter",
 }
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig, LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
-from megatron_patch.config.data import DataConfig
+from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.keys import declared
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.media.pixels import Member, from_pillow
@@ -183,6 +183,7 @@ _SHARED_KEYS = (
     "decode",
     "swap_red_blue",
     "max_tiles",
+    *READING_KEYS,
 )
 
 

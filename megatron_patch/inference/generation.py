@@ -100,7 +100,8 @@ def _generate(job: Job, prompts: list[EncodedSample]) -> list[Answer]:
 
 def _prepare(job: Job, samples: Sequence[Sample]) -> AskedRow:
     sample = samples[0]
-    line = {"id": sample.id, "source": sample.source, "row": sample.row}
+    line: dict[str, Any] = {"id": sample.id, "source": sample.source, "row": sample.row}
+    line |= {"columns": columns} if (columns := sample.columns()) else {}
     try:
         if isinstance(sample.record, Skip):
             raise sample.record

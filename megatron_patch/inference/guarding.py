@@ -4,22 +4,21 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.energon import read_description, resolve
 from megatron_patch.data.datasets.metadataset import is_metadataset
 from megatron_patch.data.datasets.raw import find_tars
 from megatron_patch.data.energon.internals import EPath
+from megatron_patch.data.listing import holds_annotations, listed_in
 from megatron_patch.data.media.image import is_image
 from megatron_patch.data.media.video import is_video
-from megatron_patch.data.shards.write import is_annotation_file
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from megatron_patch.data.sources.inputs import open_sources
-from megatron_patch.data.sources.reading import Reading
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, real_path
 
@@ -31,8 +30,7 @@ _REMEDY = "Choose another file with --out."
 class Inputs:
     files: Sequence[Path] = ()
     models: Sequence[str | None] = ()  #: folders or hub ids
-    data: str | None = None  #: anything that data.path takes
-    media_roots: Sequence[Path] = ()
+    data: DataConfig = field(default_factory=DataConfig)
 
     def refuse_to_replace(self, out: Path) -> None:
         """Under any of its names. All that lies in a model's or a dataset's folder counts, but an earlier result."""
@@ -51,12 +49,12 @@ class Inputs:
         yield from self.files
         for model in filter(None, self.models):
             yield from _model_paths(model, set())
-        if self.data is not None and is_annotation_file(self.data):
-            yield Path(self.data)
-            for source in open_sources([Path(self.data)], Reading(self.media_roots)):
-                yield from (source.path, *source.companions)
-        elif self.data is not None:
-            yield from _dataset_paths(self.data, None, set())
+        for listed in listed_in(self.data):
+            if holds_annotations(listed.address):
+                yield Path(listed.address.place)
+                yield from (file for source in listed.sources() for file in (source.path, *source.companions))
+            else:
+                yield from _dataset_paths(listed.address.place, None, set())
 
 
 def _model_paths(model: str, seen: set[Path]) -> Iterator[Path]:

@@ -10,14 +10,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
-from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples
+from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples, mixed
+from megatron_patch.data.datasets.mixture import Mixture
 from megatron_patch.data.datasets.opening import require_dataset
+from megatron_patch.data.listing import Listed, check_keys, holds_annotations, listed_in
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.record import Box, Part, Record, Reference, Slot
-from megatron_patch.data.shards.write import is_annotation_file
 from megatron_patch.data.skips import Skip, as_skip
-from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.workers import available_cores
 from megatron_patch.errors import UserError
@@ -30,40 +30,44 @@ from megatron_patch.registry import resolved
 from megatron_patch.runtime.process import select_device
 
 
-def run_inspection(
-    config: Config, page: Path, *, split: str, limit: int | None, cards: int, media_roots: Sequence[Path]
-) -> Summary:
+def run_inspection(config: Config, page: Path, *, split: str | None, limit: int | None, cards: int) -> Summary:
     """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
     select_device("cpu")  # parts, adapters and new tokens import Megatron
     location = locate_start(config)
     viewer_class: type[Viewer] | None = resolved(location.choose_task(config).viewer)
     if viewer_class is None:
         raise UserError(f"The task {config.train.task or location.task} has no viewer. Give register_task one.")
-    viewer = viewer_class.open(location, config, training=split == "train")
-    survey = Survey(open_samples(config.data, split, media_roots), viewer)
+    viewer = viewer_class.open(location, config, training=split in (None, "train"))
+    survey = Survey(open_samples(config.data, split), viewer)
     survey.run(limit, cards, min(config.data.workers, 2 * available_cores()))
 
     summary = summarise(survey, config.data)
     model = config.lora.path or config.model.path or f"{config.model.vision} with {config.model.language}"
-    html = render_page(survey, summary, data=str(config.data.path), model=model, cards=cards)
+    html = render_page(survey, summary, data=", ".join(config.data.paths), model=model, cards=cards)
     with writing(page):
         page.parent.mkdir(parents=True, exist_ok=True)
         write_text(page, html)
     return summary
 
 
-def open_samples(config: DataConfig, split: str, media_roots: Sequence[Path]) -> Samples:
-    data = str(config.path)
-    if not is_annotation_file(data):
-        if media_roots:
-            raise UserError(f"--media-root is for an annotation file, and {data} is none. Leave it out.")
-        dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling, to_inspect=True)
-        return DatasetSamples(dataset)
-    if split != "train":
-        raise UserError(f"{data} is an annotation file, which is inspected whole. Leave out --split.")
-    return AnnotationSamples(
-        Path(data).name, open_sources([Path(data)], Reading(media_roots)), media_roots, resampling=config.resampling
-    )
+def open_samples(config: DataConfig, split: str | None) -> Samples:
+    """Without a `split`: all rows of a file, or else those that train."""
+
+    def of_one(listed: Listed) -> Samples:
+        if not holds_annotations(listed.address):
+            data = Mixture((listed.member(),))
+            flags = {"resampling": config.resampling, "to_inspect": True}
+            return DatasetSamples(require_dataset(data, split or "train", config.swap_red_blue, **flags))
+        sources = listed.sources()
+        has_training = not listed.address.is_file and any(each.usual_split == "train" for each in sources)
+        own_split = None if listed.validates else split or ("train" if has_training else None)
+        return AnnotationSamples(
+            listed.name, sources, Reading.of(config), split=own_split, resampling=config.resampling
+        )
+
+    check_keys(replace(config, val_fraction=0.0))
+    validates = split == "val" and bool(config.val_paths)
+    return mixed({each: of_one(each) for each in listed_in(config) if each.validates == validates})
 
 
 _BARS = 32

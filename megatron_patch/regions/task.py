@@ -11,6 +11,7 @@ import torch
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
+from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
@@ -40,11 +41,11 @@ class RegionTask(Task):
         check_run(source, self.model, config)
         self.tokenizer = read_tokenizer(source.location.files, self.model.text_config)
 
-    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[RegionBatch]:
+    def loader(self, data: Data, dp_rank: int, dp_size: int) -> StepLoader[RegionBatch]:
         encoder = self._encoder(training=True)
         return training_loader(data, encoder, self._by_image(), lambda each: self._flops([each]), dp_rank, dp_size)
 
-    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[RegionBatch]]:
+    def validation(self, data: Data, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[RegionBatch]]:
         return validation_loaders(data, self._encoder(training=False), self._by_image(), dp_rank, dp_size)
 
     def _by_image(self) -> Config:

@@ -8,6 +8,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
+from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.models.source import ModelSource
 from megatron_patch.registry import resolved
@@ -47,9 +48,9 @@ class Task(Protocol):
     terms: tuple[str, ...] = ()  #: the names in `Losses.terms` and `MicroBatch.counts`
     best_by: str | None = None  #: the measure whose highest value marks the best checkpoint; else the lowest loss
 
-    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[Any]: ...
+    def loader(self, data: Data, dp_rank: int, dp_size: int) -> StepLoader[Any]: ...
 
-    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[Any]]:
+    def validation(self, data: Data, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[Any]]:
         """This rank's batches of each validation set. They can be iterated again."""
 
     def micro_batch(self, batch: Any | None) -> MicroBatch:

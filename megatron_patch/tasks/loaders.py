@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_patch.config.schema import Config
+from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.loader import BatchLoader, StepLoader, Tokens
 from megatron_patch.data.rows import RowEncoder, RowJobs
@@ -12,7 +13,7 @@ from megatron_patch.data.waiting import fit_waiting_into
 
 
 def training_loader[BatchT](
-    data: str, encoder: RowEncoder[BatchT], config: Config, cost: Callable[[Any], float], rank: int, ranks: int
+    data: Data, encoder: RowEncoder[BatchT], config: Config, cost: Callable[[Any], float], rank: int, ranks: int
 ) -> StepLoader[BatchT]:
     fit_waiting_into(60 * config.runtime.timeout_minutes)
     return StepLoader(
@@ -29,7 +30,7 @@ def training_loader[BatchT](
 
 
 def validation_loaders[BatchT](
-    data: str, encoder: RowEncoder[BatchT], config: Config, rank: int, ranks: int
+    data: Data, encoder: RowEncoder[BatchT], config: Config, rank: int, ranks: int
 ) -> dict[str, BatchLoader[BatchT]]:
     """Per dataset, this rank's share of the validation samples, which may be none. Each can be iterated again.
 

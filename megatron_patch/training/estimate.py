@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from megatron_patch.config.schema import Config
-from megatron_patch.data.shards.write import as_dataset
+from megatron_patch.data.datasets.mixture import Member
+from megatron_patch.data.listing import Listed, TemporaryShards, mixture_of
+from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
@@ -15,11 +17,12 @@ from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.training.fitting import describe_recomputation, most_micro_batches
 from megatron_patch.training.memory import GIB, RankMemory, Recomputed
 from megatron_patch.training.request import Request
-from megatron_patch.training.resuming import newest_whole_checkpoint, open_origin
+from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.start import Start
 
 SAMPLED_ROWS = 64
+FIRST_ROWS = 1000  #: of each split of annotations that are not sharded yet
 USUAL_GPU_GIB = 78.5  #: what an H100 of 80 GB has free
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
 
@@ -33,11 +36,15 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
     layout = plan_layout(config, source.architecture, device, ranks)
     tuning = plan_tuning(source, config)
     task = make_task(source, config)
-    path = folder.shards(config.data, resuming=bool(checkpoint)) or str(config.data.path)
-    with as_dataset(path, config.data.val_fraction) as data:
+    # A saved position means nothing in a part of the rows.
+    with TemporaryShards(None if checkpoint else FIRST_ROWS, to_train=not checkpoint) as shards:
+        data = mixture_of(config.data, lambda listed: _already_there(listed, folder, origin) or shards.member(listed))
+        data = replace(data, stated_splits=folder.stated_splits(bool(checkpoint)))
+        expects_validation = config.run.eval_every or config.run.eval_first or config.run.export == "best"
+        validates = bool(task.validation(data, 0, 1) or (shards.cut and expects_validation))
         task.loader(data, 0, layout.data).close()  # for its checks of the sizes
         with closing(task.loader(data, 0, 1)) as loader:
-            start = Start.judge(origin, task, device, validates=bool(task.validation(data, 0, 1)))
+            start = Start.judge(origin, task, device, validates)
             start, size = replace(start, state=start.position(loader)), loader.samples_per_pass
             if start.is_complete(size):
                 return f"{folder.path} is complete at step {start.state.step}, so nothing would be trained."
@@ -48,8 +55,10 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
     count = math.ceil(max(len(step.batches) for step in steps) / layout.data)
     verb = {"new": "start", "resume": "resume", "branch": "branch off"}[origin.kind]
     lines = [
+        *request.warnings,
         f"Would {verb} at step {start.state.step}: {layout}; {layout.ranks} rank(s)",
         *start.describe(size, steps[0].samples, steps[0].rows),
+        *(f"Only the first {FIRST_ROWS:,} rows of {name} were read, so its size is an estimate" for name in shards.cut),
         f"The next {len(steps)} step(s) have {tokens / len(steps):,.0f} tokens each, and skip {skipped} samples",
         "",
         describe_tuning(source, tuning),
@@ -63,6 +72,15 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
     if dearest := task.dearest_micro_batch():
         lines += _dearest_lines(config, memories, dearest)
     return "\n".join(lines)
+
+
+def _already_there(listed: Listed, folder: RunFolder, origin: Origin) -> Member | None:
+    """A branch would write the same shards as its origin has, if those are up to date."""
+    member = folder.current(listed, resuming=origin.kind == "resume")
+    if member is None and origin.kind == "branch":
+        with suppress(UserError):
+            return RunFolder(origin.source.location.folder.parent.parent).current(listed, resuming=False)
+    return member
 
 
 def _rank_line(memory: RankMemory, micro_batch: MicroBatch, count: int) -> str:

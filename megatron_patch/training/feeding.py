@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import Step
 from megatron_patch.models.common.attention import to_device
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
@@ -26,7 +27,7 @@ class Feed:
     While a step runs, a thread of each reading rank takes the next from the loader, pins it and copies it to the GPU.
     """
 
-    def __init__(self, task: Task, groups: Groups, data: str) -> None:
+    def __init__(self, task: Task, groups: Groups, data: Data) -> None:
         self._task, self._groups = task, groups
         place = (groups.megatron.dp.rank(), groups.layout.data)
         self._loader = loader = task.loader(data, *place) if groups.reads_data else None

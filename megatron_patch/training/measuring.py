@@ -52,6 +52,7 @@ class StepTotals:
     flops: float
     skipped: dict[str, int]
     counts: dict[str, int]  #: of what the task clipped or left out within its samples
+    datasets: dict[str, dict[str, int]]  #: in a mixture, each one's samples and tokens
 
     @property
     def loss(self) -> float | None:
@@ -63,17 +64,29 @@ def add_up(loss: torch.Tensor, step: Step[MicroBatch], groups: Groups) -> StepTo
     own = {name: sum(getattr(each, name) for each in step.batches) for name in ("labelled", "tokens", "flops")}
     own |= {"samples": step.samples, "rows": step.rows, "shrunk": step.shrunk}
     own["videos"] = sum("videos" in each.pixels for each in step.batches)
-    own["named"] = len(step.skipped) + len(step.counts)  # these take a second exchange, which most steps can do without
+    named = Counter({("skipped", name): count for name, count in step.skipped.items()})
+    named.update({("counts", name): count for name, count in step.counts.items()})
+    named.update({(kind, name): count for name, its in step.datasets.items() for kind, count in its.items()})
+    own["named"] = len(named)  # these take a second exchange, which most steps can do without
     sums = torch.cat([loss[None], loss.new_tensor(list(own.values()))])
     dist.all_reduce(sums)
     total = dict(zip(("loss", *own), sums.tolist(), strict=True))
     whole = {name: int(total[name]) for name in ("labelled", "tokens", "samples", "rows", "shrunk")}
-    skipped, counts = (add_counts(named, groups) if total["named"] else {} for named in (step.skipped, step.counts))
-    has_video = total["videos"] > 0
-    return StepTotals(total["loss"], **whole, has_video=has_video, flops=total["flops"], skipped=skipped, counts=counts)
+    kinds: dict[str, dict[str, int]] = defaultdict(dict)
+    for (kind, name), count in sorted(add_counts(named, groups).items()) if total["named"] else ():
+        kinds[kind][name] = count
+    return StepTotals(
+        total["loss"],
+        **whole,
+        has_video=total["videos"] > 0,
+        flops=total["flops"],
+        skipped=kinds["skipped"],
+        counts=kinds["counts"],
+        datasets={name: {kind: kinds[kind][name] for kind in ("samples", "tokens")} for name in kinds["samples"]},
+    )
 
 
-def add_counts(own: Mapping[str, int], groups: Groups) -> dict[str, int]:
+def add_counts[Name](own: Mapping[Name, int], groups: Groups) -> dict[Name, int]:
     return dict(sum(from_all_ranks(groups.everyone, Counter(own)), Counter()))
 
 

@@ -1,5 +1,7 @@
 """From the words after `train` to a run's keys. What a run has stored are the defaults of its next start."""
 
+import glob
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +9,9 @@ from typing import Any
 
 from megatron_patch.checkpoint.manifest import DamagedCheckpointError, is_megatron_checkpoint, saved_checkpoints
 from megatron_patch.checkpoint.runs import RECIPE, model_of_run, read_stamp
-from megatron_patch.config.parse import build_config, overridden, read_keys, read_recipe
+from megatron_patch.config.parse import build_config, overridden, read_keys, read_recipe, repeated_keys
 from megatron_patch.config.schema import Config, RunConfig
+from megatron_patch.data.sources.address import Address
 from megatron_patch.errors import UserError
 from megatron_patch.training.state import read_state
 
@@ -27,6 +30,7 @@ _FOLLOWERS = {
 class Request:
     config: Config
     given: frozenset[str]  #: the keys that came from a recipe or an argument
+    warnings: tuple[str, ...] = ()
 
 
 def read_request(arguments: Sequence[str], ranks: int | None = None) -> Request:
@@ -46,7 +50,7 @@ def read_request(arguments: Sequence[str], ranks: int | None = None) -> Request:
         stored = _with_data_found(read_state(checkpoint).keys, checkpoint.parent.parent)
     else:
         stored = {}
-    return Request(_inheriting(stored, given, ranks), frozenset(given))
+    return Request(_inheriting(stored, given, ranks), frozenset(given), tuple(repeated_keys(arguments)))
 
 
 def branch_point(path: str) -> Path:
@@ -84,11 +88,18 @@ def _stored_keys(run_dir: Path) -> dict[str, Any]:
 
 
 def _with_data_found(keys: dict[str, Any], run_dir: Path) -> dict[str, Any]:
-    """A relative `data.path` starts where it was typed, unless the data have moved away from there."""
-    typed_in, path = (read_stamp(run_dir) or {}).get("working_directory"), keys.get("data.path")
-    if path and typed_in and Path(typed_in) != Path.cwd() and Path(typed_in, path).exists():
-        return keys | {"data.path": str(Path(typed_in, path))}
-    return keys
+    """A relative path of data starts where it was typed, unless the data have moved away from there."""
+    typed_in = (read_stamp(run_dir) or {}).get("working_directory")
+    if not typed_in or Path(typed_in) == Path.cwd():
+        return keys
+
+    def found(path: str) -> str:
+        there = os.path.join(typed_in, path)  # noqa: PTH118
+        place = Address.of(there).place
+        return there if os.path.exists(place) or glob.glob(place, recursive=True) else path  # noqa: PTH110, PTH207
+
+    paths = {key: keys[key] for key in ("data.path", "data.val_path", "data.media_root") if keys.get(key)}
+    return keys | {key: found(own) if isinstance(own, str) else list(map(found, own)) for key, own in paths.items()}
 
 
 def _inheriting(stored: Mapping[str, Any], given: Mapping[str, Any], ranks: int | None) -> Config:

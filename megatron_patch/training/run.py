@@ -14,6 +14,7 @@ from megatron_patch.checkpoint.descriptions import without_videos
 from megatron_patch.checkpoint.hub import fetch, fetching_together, pinned
 from megatron_patch.checkpoint.manifest import is_megatron_checkpoint
 from megatron_patch.checkpoint.runs import exported_step, model_of_run
+from megatron_patch.data.datasets.overlap import warn_of_overlap
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.export_files import describe_changes
@@ -56,6 +57,8 @@ def _run(
     started_at, everyone, run_dir = time.monotonic(), long_timeout_group(), Path(request.config.run.dir)
     stop = StopRequest(signal.SIGUSR1)  # until there is work to save, the other signals end it at once
     folder = stack.enter_context(RunFolder(run_dir).held()) if everyone.rank() == 0 else None
+    for warning in request.warnings if folder else ():
+        logger.warning(warning)
     checkpoint, damaged = newest_whole_checkpoint(run_dir, everyone)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
         origin = open_origin(request, checkpoint)
@@ -109,6 +112,8 @@ def _open(
     is_resumed = origin.kind == "resume"
     parent_run = source.location.folder.parent.parent if origin.kind == "branch" else None
     data = on_first_rank(everyone, lambda: folder.dataset(config.data, is_resumed, parent_run) if folder else "")
+    if origin.kind != "resume":
+        on_first_rank(everyone, lambda: warn_of_overlap(data, config.data.swap_red_blue))
     groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
     feed = Feed(task, groups, data)
     start = Start.judge(origin, task, device, feed.validates)

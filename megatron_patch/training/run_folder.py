@@ -8,7 +8,7 @@ import shutil
 import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import checksums, saved_checkpoints
 from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step, read_stamp
 from megatron_patch.config.data import DataConfig
+from megatron_patch.data.datasets.mixture import Member, Mixture
+from megatron_patch.data.listing import Listed, mixture_of
 from megatron_patch.data.run_shards import current_shards, run_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
@@ -35,9 +37,13 @@ OUTPUTS = (RECIPE, METRICS, "checkpoints", "hf", "adapter", "tensorboard")
 #: What a run that was killed may have left half done.
 _UNFINISHED = (
     "checkpoints/.step_*.partial-*",
-    ".shards.partial-*",
+    ".shards*.partial-*",
     *(f"{dots}{name}.partial-export*" for name in ("hf", "adapter") for dots in (".", "..")),
 )
+
+
+def _stamp_key(listed: Listed) -> str:
+    return listed.folder.replace("shards", "sharded")
 
 
 class RunFolder:
@@ -74,16 +80,26 @@ class RunFolder:
             self._stamp = self._read_stamp()
             yield self
 
-    def shards(self, config: DataConfig, resuming: bool) -> str | None:
-        """`dataset` without writing anything: None if it has to be sharded."""
-        return current_shards(config, self.path / "shards", self._stamp.get("sharded"), resuming)
+    def current(self, listed: Listed, resuming: bool) -> Member | None:
+        """One member of `dataset`, without writing anything: None if it has to be sharded."""
+        return current_shards(listed, self.path / listed.folder, self._stamp.get(_stamp_key(listed)), resuming)
 
-    def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> str:
-        """`data.path`, or the shards of it if it is an annotation file. `origin` is the run that this branches from."""
-        before, inherited = self._stamp.get("sharded"), ((origin and read_stamp(origin)) or {}).get("sharded")
-        return run_dataset(
-            config, self.path / "shards", before, lambda made: self.note(sharded=made), resuming, inherited
-        )
+    def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> Mixture:
+        """It shards any annotations. `origin` is the run that this branches from."""
+        inherited = (origin and read_stamp(origin)) or {}
+
+        def member(listed: Listed) -> Member:
+            key = _stamp_key(listed)
+            note = lambda made: self.note(**{key: made})  # noqa: E731
+            return run_dataset(
+                listed, self.path / listed.folder, self._stamp.get(key), note, resuming, inherited.get(key)
+            )
+
+        return replace(mixture_of(config, member), stated_splits=self.stated_splits(resuming))
+
+    def stated_splits(self, resuming: bool) -> bool:
+        """A resumed run keeps the rows that it began with."""
+        return not resuming or self._stamp.get("stated_splits", False)
 
     def begin(self, start: Start, damaged: Mapping[Path, str]) -> None:
         """Records a start that has been accepted, and clears up after the last one."""
@@ -104,6 +120,7 @@ class RunFolder:
         if step < self._stamp.get("finished_step", 0) or "exported_step" not in self._stamp:
             self._stamp.pop("finished_step", None)
         self._stamp.setdefault("exports", {})  # from now on, only `finished_step` says that the run has ended
+        self._stamp["stated_splits"] = self.stated_splits(start.origin.kind == "resume")
         entry = {
             "step": step,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),

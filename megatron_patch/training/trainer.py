@@ -152,6 +152,7 @@ class Trainer:
             "skipped_reasons": totals.skipped,
             "shrunk": totals.shrunk,
             **totals.counts,
+            **({"datasets": totals.datasets} if totals.datasets else {}),
             **(measuring.add_ratios([self.engine.ratios], groups) if self.task.terms else {}),
             "imbalance": cost * groups.layout.data / totals.flops if totals.flops else 1.0,
             "step_seconds": seconds,

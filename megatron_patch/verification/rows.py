@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
 from megatron_patch.data.media.errors import MediaError
@@ -79,7 +80,7 @@ PROBE_LENGTH = 512
 MOST_BATCHES = 3
 
 
-def first_rows(task: ChatTask, shards: str | None) -> list[StoredRow]:
+def first_rows(task: ChatTask, shards: Data | None) -> list[StoredRow]:
     if shards is None:
         return probe_rows(len(MEDIA), _takes_video(task))
     dataset, rows = require_dataset(shards, "train", task.config.data.swap_red_blue), []
@@ -90,7 +91,7 @@ def first_rows(task: ChatTask, shards: str | None) -> list[StoredRow]:
     return rows
 
 
-def global_batches(task: ChatTask, shards: str | None) -> Iterator[list[FlatBatch]]:
+def global_batches(task: ChatTask, shards: Data | None) -> Iterator[list[FlatBatch]]:
     """The micro-batches of each of the first few, as far as they bring other rows."""
     if shards is None:
         yield from (_made_up(task, seed) for seed in range(MOST_BATCHES))

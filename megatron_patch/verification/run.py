@@ -10,7 +10,8 @@ import transformers
 
 from megatron_patch.checkpoint.hub import fetching_together
 from megatron_patch.config.schema import Config
-from megatron_patch.data.shards.write import as_dataset
+from megatron_patch.data.datasets.mixture import Data
+from megatron_patch.data.listing import temporary_data
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout
@@ -116,9 +117,9 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
         raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
     first, *others = [config.train.precision] if config.train.precision else PRECISIONS[device]
     layout = replace(plan_layout(config, source.architecture, device, everyone.size()), precision=first)
-    task, path = ChatTask(source, config), config.data.path
+    task, data = ChatTask(source, config), config.data
     with ExitStack() as cleanup:
-        shards = on_first_rank(everyone, lambda: path and cleanup.enter_context(as_dataset(path)))
+        shards = on_first_rank(everyone, lambda: cleanup.enter_context(temporary_data(data)) if data.path else None)
         inputs = on_first_rank(everyone, lambda: compare_inputs(task, first_rows(task, shards)))
         groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
         verdict = _judge(task, groups, shards, inputs, TOLERANCES[first] if tolerance is None else tolerance)
@@ -128,7 +129,7 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     return verdict
 
 
-def _judge(task: ChatTask, groups: Groups, shards: str | None, inputs: InputReport, tolerance: float) -> Verdict:
+def _judge(task: ChatTask, groups: Groups, shards: Data | None, inputs: InputReport, tolerance: float) -> Verdict:
     upcoming, comparisons = global_batches(task, shards), []
     while batches := on_first_rank(groups.everyone, lambda: next(upcoming, None)):
         if groups.device.type == "cuda":

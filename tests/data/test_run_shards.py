@@ -6,8 +6,9 @@ import pytest
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.opening import open_dataset
+from megatron_patch.data.listing import listed_in
+from megatron_patch.data.record import Record
 from megatron_patch.data.run_shards import current_shards, run_dataset
-from megatron_patch.data.shards import format as shard_format
 from megatron_patch.data.shards.format import MEDIA_LIST
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
@@ -34,8 +35,10 @@ class Run:
         self.stamp, self.notes = json.loads(json.dumps(stamp)), self.notes + 1
 
     def start(self, resuming, path=None, **keys):
-        config = DataConfig(path=str(path or self.path), **keys)
-        return run_dataset(config, self.shards, self.stamp, self.note, resuming)
+        return run_dataset(self.listed(path, **keys), self.shards, self.stamp, self.note, resuming).path
+
+    def listed(self, path=None, **keys):
+        return listed_in(DataConfig(path=str(path or self.path), **keys))[0]
 
     def resumes_untouched(self, path=None, **keys):
         before = self.state()
@@ -44,7 +47,7 @@ class Run:
     def refuses(self, match, resuming, path=None, **keys):
         before = self.state()
         with pytest.raises(UserError, match=match):
-            current_shards(DataConfig(path=str(path or self.path), **keys), self.shards, self.stamp, resuming)
+            current_shards(self.listed(path, **keys), self.shards, self.stamp, resuming)
         with pytest.raises(UserError, match=match):
             self.start(resuming, path, **keys)
         assert self.state() == before
@@ -99,7 +102,7 @@ def test_the_annotations_may_be_named_otherwise_or_be_moved_or_gone(run, tmp_pat
 
 
 def test_a_run_without_a_checkpoint_replaces_its_own_shards_and_nothing_else(run):
-    assert current_shards(DataConfig(path=str(run.path)), run.shards, None, False) is None
+    assert current_shards(run.listed(), run.shards, None, False) is None
     write_dataset([run.path], run.shards, workers=0)
     run.refuses("nothing shows that this run wrote it", False)
     shutil.rmtree(run.shards)
@@ -149,9 +152,35 @@ def test_an_early_run_keeps_its_split_when_its_shards_are_made_again(run):
 
 def test_lost_shards_of_format_1_are_made_again_for_a_resume(run, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(shard_format, "FORMAT_VERSION", 1)
+        earlier.setattr(Record, "format_version", 1)
         run.start(False)
     fingerprint = open_dataset(run.shards, "train").fingerprint()
     shutil.rmtree(run.shards)
     assert open_dataset(run.start(True), "train").fingerprint() == fingerprint
     assert run.resumes_untouched()
+
+
+def rows_in(shards, split):
+    dataset = open_dataset(shards, split) or ()
+    return [dataset.record(index)[1].row for index in range(len(dataset))]
+
+
+def test_a_run_that_began_without_regard_to_splits_keeps_its_rows_only_if_it_has_a_checkpoint(run):
+    path = write_rows(run.data / "eval.jsonl", [{"text": "a"}, {"text": "b", "split": "test"}])
+    run.start(False, f"{path}#as=train")
+    del run.stamp["reading"]
+    assert run.resumes_untouched(path)
+    shutil.rmtree(run.shards)
+    assert rows_in(run.start(True, path), "train") == [1, 2]
+    assert run.resumes_untouched(path)
+    renamed = path.rename(run.data / "other.jsonl")
+    assert rows_in(run.start(False, renamed), "train") == [1]
+
+
+def test_a_resume_refuses_another_reading_or_a_changed_folder(run):
+    run.start(False, f"{run.data}#3", media_root=[str(run.data)])
+    assert run.resumes_untouched(f"{run.data}#3", media_root=["moved"])
+    run.refuses("#N changed .* from 3", True, run.data)
+    run.refuses("data.system changed", True, f"{run.data}#3", system="Be brief.")
+    write_rows(run.data / "more.jsonl", [{"text": "a"}])
+    run.refuses("changed since it was sharded", True, f"{run.data}#3")

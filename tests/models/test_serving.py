@@ -20,7 +20,7 @@ from transformers.video_utils import load_video
 
 from megatron_patch import api, open_loader
 from megatron_patch.config.parse import parse_config
-from megatron_patch.data.shards.write import as_dataset
+from megatron_patch.data.listing import temporary_data
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.locate import locate
@@ -167,7 +167,7 @@ def trained_logits(config):
     engine.stages[-1].output_layer.register_forward_hook(
         lambda head, given, _: logits.append((given[0] @ given[1][: head.real_rows].T).detach().numpy())
     )
-    with as_dataset(config.data.path) as shards, closing(task.loader(shards, 0, 1)) as loader:
+    with temporary_data(config.data) as shards, closing(task.loader(shards, 0, 1)) as loader:
         engine.forward_backward(share(prepare(task, loader.next_step().batches, groups.device), groups))
     return logits
 

@@ -47,6 +47,15 @@ class Dataset(ABC):
         """What `record` has just fetched from an object store, or the `whole` sample, for whoever reads `members`."""
         return None
 
+    @property
+    def span(self) -> int:
+        """How many indices it has. A pass may hold more or fewer samples."""
+        return len(self)
+
+    def part_of(self, index: int) -> str | None:
+        """The name under which a sample is counted, if the dataset has parts."""
+        return None
+
     def index_at(self, position: int, seed: int | None) -> int:
         """The sample at a position of the endless order. With a seed, each pass has a shuffle of its own."""
         pass_number, index = divmod(position, len(self))
@@ -107,6 +116,29 @@ class Subset(Dataset):
         return _digest(self._dataset.fingerprint(), self._indices, *repeats)
 
 
+class Head(Dataset):
+    """The start of a dataset's unshuffled order, which goes round if it is longer than a pass."""
+
+    def __init__(self, dataset: Dataset, length: int) -> None:
+        self.name, self.media_checked, self.is_remote = dataset.name, dataset.media_checked, dataset.is_remote
+        self._dataset, self._length = dataset, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def record(self, index: int) -> tuple[str, Record]:
+        return self._dataset.record(self._dataset.index_at(index, None))
+
+    def members(self, index: int) -> Mapping[str, bytes]:
+        return self._dataset.members(self._dataset.index_at(index, None))
+
+    def fetched(self, index: int, whole: bool) -> Fetched | None:
+        return self._dataset.fetched(self._dataset.index_at(index, None), whole)
+
+    def fingerprint(self) -> str:
+        return _digest(self._dataset.fingerprint(), self._length)
+
+
 class Blend(Dataset):
     """An index counts through the parts one after another, whatever the length of a pass."""
 
@@ -114,14 +146,21 @@ class Blend(Dataset):
         self.name = name
         self.media_checked = all(part.media_checked for part in parts.values())
         self.is_remote = any(part.is_remote for part in parts.values())
-        self._by_name = dict(parts)
+        self._by_name, self._names = dict(parts), list(parts)
         self._parts = list(parts.values())
-        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
+        self._starts = [0, *itertools.accumulate(part.span for part in self._parts)]
         self._amounts_before = [0, *itertools.accumulate(amounts)]
 
     @abstractmethod
     def _draw(self, position: int, seed: int | None) -> tuple[int, int]:
         """The number of the part, and the position in that part's own order."""
+
+    @property
+    def span(self) -> int:
+        return self._starts[-1]
+
+    def part_of(self, index: int) -> str | None:
+        return self._names[bisect.bisect_right(self._starts, index) - 1]
 
     def index_at(self, position: int, seed: int | None) -> int:
         part, inner = self._draw(position, seed)
@@ -162,7 +201,7 @@ class WeightedBlend(Blend):
     """`amounts` are weights. A pass is as long as the parts together, and each part loops at its own pace."""
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return sum(map(len, self._parts))
 
     def _draw(self, position: int, seed: int | None) -> tuple[int, int]:
         if seed is not None:

@@ -4,12 +4,15 @@ import itertools
 import logging
 import math
 from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from pathlib import Path
+from functools import partial
 
-from megatron_patch.data.datasets.base import Dataset, RepeatedBlend, Subset, WeightedBlend
+from megatron_patch.data.datasets.base import Dataset, Head, RepeatedBlend, Subset, WeightedBlend
 from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset, resolve
+from megatron_patch.data.datasets.foreign import JSON_SUFFIXES, Files, ReadSample, decode_file, suffix_of
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
+from megatron_patch.data.datasets.mixture import Data, Member, Mixture
 from megatron_patch.data.datasets.raw import find_tars
 from megatron_patch.data.datasets.tar_files import Stored, spaced_indices
 from megatron_patch.data.datasets.tars import (
@@ -22,6 +25,10 @@ from megatron_patch.data.datasets.tars import (
 )
 from megatron_patch.data.shards.format import SPLITS, SplitPart
 from megatron_patch.data.skips import Skip
+from megatron_patch.data.sources.draft import Draft
+from megatron_patch.data.sources.fields import Fields
+from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.splits import split_called
 from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -30,7 +37,7 @@ _SAMPLES_TRIED = 32
 
 
 def require_dataset(
-    data: str | Path,
+    data: Data,
     split: str,
     swap_red_blue: bool | None = None,
     *,
@@ -39,15 +46,22 @@ def require_dataset(
 ) -> Dataset:
     dataset = open_dataset(data, split, swap_red_blue, resampling=resampling, to_inspect=to_inspect)
     if dataset is None:
-        remedy = "Shard it with --val-fraction."
-        if split != "val":
-            remedy = f"Shard annotations that hold some; `shard --split {split}` overrides a dataset's official splits."
-        raise UserError(f"The {split} split of {data} is empty: it has no samples. {remedy}")
+        raise _empty(data, split)
     return dataset
 
 
+def _empty(data: object, split: str) -> UserError:
+    remedy = {
+        "train": "Its rows are all held out. To train on them anyway, use `shard --split train`, or add #as=train to "
+        "the path of annotations, or #split=NAME#as=train to that of shards.",
+        "val": "Shard it with --val-fraction.",
+        "test": "Shard annotations that hold some; `shard --split test` overrides a dataset's official splits.",
+    }
+    return UserError(f"The {split} split of {data} is empty: it has no samples. {remedy[split]}")
+
+
 def open_dataset(
-    data: str | Path,
+    data: Data,
     split: str,
     swap_red_blue: bool | None = None,
     *,
@@ -60,36 +74,103 @@ def open_dataset(
     """
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
-    path = resolve(data)
-    entries = read_metadataset(path, split) if is_metadataset(path) else [Entry(path, split)]
-    parts: dict[str, Dataset] = {}
-    has_pai = False
-    resampling = resampling and split == "train"
-    for entry in entries:
-        try:
-            stored = _find(entry)
-            if resampling and (entry.measure or not stored.parts):
-                raise UserError(
-                    f"data.resampling is for a meta file or its shards, which {data} is not. "
-                    "Remove the key; a metadataset takes a `weight` for each dataset."
-                )
-            dataset = _open(stored, entry, swap_red_blue, resampling, to_inspect)
-        except UserError as error:
-            raise UserError(f"{entry.where}: {error}" if entry.where else str(error)) from None
-        if dataset is None:
-            return None
-        has_pai |= stored.is_pai
-        parts[_free_name(dataset.name, parts)] = dataset
-    if swap_red_blue and split == "train" and not has_pai:
+    mixture = data if isinstance(data, Mixture) else Mixture((Member(str(data), str(data)),))
+    opener = _Opener(swap_red_blue, resampling and split == "train", to_inspect, mixture.stated_splits)
+    members = mixture.validation if split == "val" and mixture.validation else mixture.members
+    found = {member: dataset for member in members if (dataset := opener.member(member, split)) is not None}
+    if not found:
+        return None
+    if split == "train" and (idle := [member for member in members if member not in found]):
+        if idle[0].weight:
+            raise _empty(idle[0].name, split)
+        logger.warning("%s has no training rows, only held-out ones.", ", ".join(member.name for member in idle))
+    if swap_red_blue and split == "train" and not opener.has_pai:
         raise nothing_to_swap(data)
-    if not entries or entries[0].measure is None:
-        return next(iter(parts.values()), None)
-    if entries[0].measure == "weight":
-        return WeightedBlend(path.name, parts, [entry.amount for entry in entries])
-    return RepeatedBlend(path.name, parts, list(map(_samples_per_pass, entries, parts.values())))
+    if members is mixture.members and len(members) == 1:
+        return found[members[0]]
+    if split == "train" and members[0].weight:
+        weights = [Fraction(str(member.weight)) for member in found]
+        return WeightedBlend(str(data), {member.name: dataset for member, dataset in found.items()}, weights)
+    parts: dict[str, Dataset] = {}
+    for member, dataset in found.items():
+        own = {"": dataset} if split == "train" else dataset.parts()
+        parts |= {f"{member.name}/{name}" if len(own) > 1 else member.name: part for name, part in own.items()}
+    return RepeatedBlend(str(data), parts, list(map(len, parts.values())))
 
 
-def held_out_split(data: str | Path, swap_red_blue: bool | None = None) -> str | None:
+@dataclass
+class _Opener:
+    swap_red_blue: bool | None
+    resampling: bool
+    to_inspect: bool
+    stated_splits: bool
+    has_pai: bool = False
+
+    def member(self, member: Member, split: str) -> Dataset | None:
+        """What it gives to a split of the mixture."""
+        trains = split == "train" and self.stated_splits and not (member.used_as or self.to_inspect)
+        found = (self._split(member.path, own, trains) for own in member.splits_for(split))
+        dataset = next((each for each in found if each is not None), None)
+        if dataset and split == "train" and member.estimated_scale > 1:
+            return Head(dataset, round(len(dataset) * member.estimated_scale))
+        return Head(dataset, member.rows) if dataset and member.rows and member.rows < len(dataset) else dataset
+
+    def _split(self, data: str, split: str, trains: bool) -> Dataset | None:
+        """What `trains` may hold no sample that is marked as held out."""
+        path = resolve(data)
+        entries = read_metadataset(path, split) if is_metadataset(path) else [Entry(path, split)]
+        parts: dict[str, Dataset] = {}
+        for entry in entries:
+            try:
+                stored = self._find(entry, trains and entry.split == "train")
+                if self.resampling and (entry.measure or not stored.parts):
+                    raise UserError(
+                        f"data.resampling is for a meta file or its shards, which {data} is not. "
+                        "Remove the key; a metadataset takes a `weight` for each dataset."
+                    )
+                dataset = _open(stored, entry, self.swap_red_blue, self.resampling, self.to_inspect)
+            except UserError as error:
+                raise UserError(f"{entry.where}: {error}" if entry.where else str(error)) from None
+            if dataset is None:
+                return None
+            self.has_pai |= stored.is_pai
+            parts[_free_name(dataset.name, parts)] = dataset
+        if not entries or entries[0].measure is None:
+            return next(iter(parts.values()), None)
+        if entries[0].measure == "weight":
+            return WeightedBlend(path.name, parts, [entry.amount for entry in entries])
+        return RepeatedBlend(path.name, parts, list(map(_samples_per_pass, entries, parts.values())))
+
+    def _find(self, entry: Entry, trains: bool) -> Stored:
+        if entry.path.is_dir() and is_energon_dataset(entry.path):
+            stored = energon_split(entry.path, entry.split, entry.dataset_config, entry.split_config)
+        else:
+            tars = find_tars(entry.path)
+            if entry.dataset_config or entry.split_config:
+                raise UserError(
+                    f"`dataset_config` and `split_config` need Energon's metadata, which {entry.path} lacks."
+                )
+            if trains and "train" not in tars.named_splits().values():
+                raise UserError(
+                    f"The tars of {entry.path} are all held out by their names. To train on them anyway, add #as=train "
+                    "to data.path, or rename them."
+                )
+            stored = tars.stored(entry.split, self.stated_splits)
+        return replace(stored, read=partial(_unless_held_out, stored.read)) if trains and stored.read else stored
+
+
+def _unless_held_out(read: ReadSample, key: str, files: Files) -> Sequence[Draft]:
+    """Tars that are read in place cannot be divided by their rows."""
+    for name, content in files.items():
+        if suffix_of(name) in JSON_SUFFIXES and b'"split"' in content.lower():
+            row = decode_file(name, content)
+            split = split_called(Fields(row, "its JSON").take("split")) if isinstance(row, dict) else None
+            if split in ("val", "test"):
+                raise RowError("held out", f"its `split` marks it for {split}")
+    return read(key, files)
+
+
+def held_out_split(data: Data, swap_red_blue: bool | None = None) -> str | None:
     """val if it has samples, or else test."""
     return next((name for name in ("val", "test") if open_dataset(data, name, swap_red_blue) is not None), None)
 
@@ -97,15 +178,6 @@ def held_out_split(data: str | Path, swap_red_blue: bool | None = None) -> str |
 def _free_name(name: str, taken: Container[str]) -> str:
     numbered = (f"{name} ({number})" for number in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
-
-
-def _find(entry: Entry) -> Stored:
-    if entry.path.is_dir() and is_energon_dataset(entry.path):
-        return energon_split(entry.path, entry.split, entry.dataset_config, entry.split_config)
-    tars = find_tars(entry.path)
-    if entry.dataset_config or entry.split_config:
-        raise UserError(f"`dataset_config` and `split_config` need Energon's metadata, which {entry.path} lacks.")
-    return tars.stored(entry.split)
 
 
 def _open(
@@ -157,7 +229,7 @@ def _require_readable(dataset: Dataset, stored: Stored) -> None:
         try:
             dataset.record(index)
         except Skip as skip:
-            if skip.reason != "excluded":
+            if skip.reason not in ("excluded", "held_out"):
                 failures.append(skip.detail)
         else:
             return

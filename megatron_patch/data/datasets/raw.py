@@ -26,8 +26,8 @@ from megatron_patch.data.datasets.foreign import suffix_of
 from megatron_patch.data.datasets.sample_types import read_by_suffix
 from megatron_patch.data.datasets.tar_files import Shard, Stored
 from megatron_patch.data.energon.internals import EPath, skip_meta_re, split_name_re
-from megatron_patch.data.shards.format import META, SPLITS
-from megatron_patch.data.shards.write import COMPRESSED_TARS
+from megatron_patch.data.shards.format import COMPRESSED_TARS, META, SPLITS
+from megatron_patch.data.sources.splits import split_called
 from megatron_patch.data.workers import Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_bytes
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 _WORKERS_PER_RANK = 4
 _PATTERN = re.compile(r"[{*?]")
-_SPLIT_WORDS = {"val": "val", "valid": "val", "validation": "val", "test": "test", "train": "train"}
+_EARLY_WORDS = ("val", "valid", "validation", "test", "train")
 INDEX_FOLDER = ".megatron-patch-index"
 _PROGRESS_LINES = 20
 _MAX_SUFFIXES = 50
@@ -48,16 +48,21 @@ class RawTars:
     root: EPath
     tars: dict[str, EPath]  #: by their path from the root
 
-    def splits(self) -> dict[str, str]:
-        """Each tar's split, by the last word such as `val` in its path. If that leaves none to train, all do."""
+    def named_splits(self, stated: bool = True) -> dict[str, str]:
+        """Each tar's split, by the last word such as `val` in its path. Runs of early releases knew fewer words."""
         splits = {}
         for name in self.tars:
-            words = [_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS]
-            splits[name] = words[-1] if words else "train"
+            words = [word for word in re.findall("[a-z]+", name.lower()) if stated or word in _EARLY_WORDS]
+            splits[name] = next(filter(None, map(split_called, reversed(words))), "train")
+        return splits
+
+    def splits(self, stated: bool = True) -> dict[str, str]:
+        """If none is named for training, all are in the train split, from which a blend can take them to validate."""
+        splits = self.named_splits(stated)
         return splits if "train" in splits.values() else dict.fromkeys(splits, "train")
 
-    def stored(self, split: str) -> Stored:
-        names = [name for name, its_split in self.splits().items() if its_split == split]
+    def stored(self, split: str, stated: bool = True) -> Stored:
+        names = [name for name, its_split in self.splits(stated).items() if its_split == split]
         if split == "train" and (others := sorted(self.tars.keys() - set(names))):
             logger.warning("%d of the tars in %s, such as %s, are held out by name.", len(others), self.root, others[0])
         indexes, _ = index_tars([self.tars[name] for name in names], min(available_cores(), _WORKERS_PER_RANK))

@@ -21,6 +21,7 @@ _META_FILES = ("index.sqlite", "index.uuid", "split.yaml", "dataset.yaml", ".inf
 REJECTED_NAME = "rejected.jsonl"
 MEDIA_LIST = "media_files.jsonl"  #: in a run's own shards: the files that their media came from
 RECORD_MEMBER = "json"  #: a sample is KEY.json, and KEY.<member> for each member that the record names
+COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 SPLITS = ("train", "val", "test")
 CHECKSUM_SUFFIX = ".crc"  #: beside the tar, which stays as any WebDataset reader expects it
 CHECKSUMS = struct.Struct("<II")

@@ -15,8 +15,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from megatron_patch.data.shards.format import REJECTED_NAME, SplitPart
 from megatron_patch.data.shards.samples import Outcome, ShardJob
 from megatron_patch.data.sources.finishing import Remarks
+from megatron_patch.data.sources.splits import UNSTATED, Stated
 
 _REJECTION_KEYS = ("file", "row", "line", "id", "cause", "reason")
+_MOST_REASONS = 30
+_FILES_SHOWN = 3
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 10.0
 
@@ -36,6 +39,17 @@ class ShardReport:
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  #: the first rejection of each cause
     remarks: Remarks = field(default_factory=Remarks)  #: on written rows
+    placed: Counter[Stated] = field(default_factory=Counter)  #: rows, by their split and the reason for it
+    files: dict[Stated, dict[str, None]] = field(default_factory=dict)  #: the first few that those came from
+    overlaps: list[str] = field(default_factory=list)
+    share_read: float = 1.0  #: of the training files' bytes
+
+    def count_placed(self, split: Stated, file: str) -> None:
+        if split not in self.placed and len(self.placed) >= _MOST_REASONS:
+            split = Stated(split.split, "for other reasons")
+        self.placed[split] += 1
+        if len(files := self.files.setdefault(split, {})) <= _FILES_SHOWN:
+            files[file] = None
 
     def count_written(self, outcome: Outcome) -> None:
         self.written += 1
@@ -54,12 +68,20 @@ class ShardReport:
         values = (str(path), job.number, line, outcome.id, cause, str(outcome.error))
         log.write(json.dumps(dict(zip(_REJECTION_KEYS, values, strict=True)), ensure_ascii=False) + "\n")
 
+    @property
+    def names_splits(self) -> bool:
+        return any(split.why != UNSTATED for split in self.placed)
+
     def row_counts(self) -> str:
         return f"Rows: {self.read} read, {self.written} written, {self.rejected} rejected."
 
     def summary(self) -> str:
         test = f", {self.test} test" if self.test else ""
         lines = [self.row_counts(), f"Samples: {self.train} train, {self.val} val{test}."]
+        for stated, count in self.placed.items() if self.names_splits else ():
+            names = [*self.files[stated]][:_FILES_SHOWN] + ["others"] * (len(self.files[stated]) > _FILES_SHOWN)
+            lines.append(f"  To {stated.split}: {count} row(s) of {', '.join(names)}, {stated.why}.")
+        lines += self.overlaps
         for split, parts in self.parts.items():
             sizes = (f"{p.name} {p.samples} x {p.repeats}" if p.repeats > 1 else f"{p.name} {p.samples}" for p in parts)
             lines.append(f"Datasets in {split}: {', '.join(sizes)}.")

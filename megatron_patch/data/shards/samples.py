@@ -17,14 +17,14 @@ from megatron_patch.data.shards.media import MediaChecker, SampleMedia, digest_o
 from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
 from megatron_patch.data.sources.dialects import read_row, take_id
 from megatron_patch.data.sources.draft import Draft, Location
-from megatron_patch.data.sources.fields import Fields, as_id
+from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.finishing import typed_control_tokens
 from megatron_patch.data.sources.inputs import follow_row_rules
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_files import MediaFinder
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
 from megatron_patch.data.sources.row import Row, RowError, Source
-from megatron_patch.data.sources.splits import split_called
+from megatron_patch.data.sources.splits import UNCLEAR, UNSTATED, Stated, settle, split_of_row
 
 
 class ShardJob(NamedTuple):
@@ -43,7 +43,7 @@ class Outcome:
     error: RowError | None = None
     changes: Mapping[str, int] = field(default_factory=dict)  #: counts of what was clipped, turned or left out
     payloads: Mapping[str, int] = field(default_factory=dict)  #: by kind of record, how many things it holds
-    split: str | None = None  #: as the row names it, if it does
+    split: Stated = Stated("train", UNSTATED)
     format_version: int = 0
     content: bytes = b""  #: a digest that equal rows share
     digests: Sequence[bytes] = ()  #: of its media
@@ -59,8 +59,10 @@ class SampleMaker:
         as_kind: str | None = None,
         payload_task: str | None = None,
         needs_answers: bool = True,
+        needs_split: bool = False,
     ) -> None:
         self._as_kind, self._payload_task, self._needs_answers = as_kind, payload_task, needs_answers
+        self._needs_split = needs_split
         self._sources = [
             (source, MediaFinder(source, reading.media_roots, len(sources) > 1, partial(self._named, source)))
             for source in sources
@@ -73,7 +75,13 @@ class SampleMaker:
         changes: Counter[str] = Counter()
         try:
             row = self._fields(job.row)
-            row_id, split = take_id(row), as_id(row.left.get("split"))
+            row_id, split = take_id(row), _split(source, row)
+            if split.split == UNCLEAR and self._needs_split:
+                raise RowError(
+                    "unclear split",
+                    f"the file is both for training and held out, {split.why}. Say which with `shard --split train`, "
+                    "or with #as=train after its path; or val, or test.",
+                )
             origin = (row_id or str(job.number), source.name, job.number)
             drafts = self._drafts(job.row, row, changes)
             samples, version = [], 0
@@ -93,7 +101,7 @@ class SampleMaker:
         return Outcome(
             row_id,
             samples,
-            unused_fields=sorted(row.unused - {"split"} if split_called(split) else row.unused),
+            unused_fields=sorted(row.unused - {"split"}),
             typed_tokens=sorted({token for draft in drafts for token in typed_control_tokens(draft)}),
             is_document=drafts[0].kind == "document",
             changes=+changes,
@@ -104,6 +112,12 @@ class SampleMaker:
             digests=media.digests,  # a row's samples have the same media
             files=media.files,
         )
+
+    def split_of(self, source: Source, read: Row) -> str:
+        try:
+            return _split(source, self._fields(read)).split
+        except RowError:
+            return source.usual_split
 
     def timed(self, jobs: Sequence[ShardJob]) -> tuple[list[Outcome], float]:
         """A worker's job: several rows, and the seconds that they took."""
@@ -154,6 +168,12 @@ class SampleMaker:
 def content_digest(record: Record, media: Iterable[bytes]) -> bytes:
     """Of what a sample says and shows, whatever its id and its place. `media` are digests."""
     return digest_of(b"".join([ascii((record.turns, record.answers, record.payload)).encode(), *media]))
+
+
+def _split(source: Source, row: Fields) -> Stated:
+    if source.used_as:
+        return Stated(source.used_as, "as asked")
+    return settle(split_of_row(row.left, source.path), source.split)
 
 
 def _key(job: ShardJob, index: int) -> str:

@@ -9,6 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from megatron_patch.data.shards.format import SPLITS
 from megatron_patch.data.shards.media import digest_of
 from megatron_patch.data.sources.row import Source
 from megatron_patch.errors import UserError
@@ -71,6 +72,30 @@ class Holdout:
             low, high = sorted((first(one), first(other)))
             earlier[high] = low
         return np.fromiter(map(first, range(len(earlier))), np.int32)
+
+
+class Overlap:
+    """Counts the held-out rows that also occur in training. It keeps 8 bytes for each row and each medium."""
+
+    def __init__(self) -> None:
+        self._rows = {split: array("q") for split in SPLITS}
+        self._media = {split: array("q") for split in SPLITS}
+
+    def add(self, split: str, content: bytes, media: Sequence[bytes]) -> None:
+        self._rows[split].frombytes(content[:8])
+        # A held-out row is judged by its first medium, so that rows are counted.
+        self._media[split].frombytes(b"".join(digest[:8] for digest in (media if split == "train" else media[:1])))
+
+    def lines(self) -> list[str]:
+        lines = []
+        for split in ("val", "test"):
+            same, shown = (np.isin(each[split], each["train"]).sum() for each in (self._rows, self._media))
+            if same or shown:
+                lines.append(
+                    f"Overlap: {same} of {len(self._rows[split])} {split} rows also occur in training, "
+                    f"and {shown} show an image or video that does."
+                )
+        return lines
 
 
 def _fill(sizes: np.ndarray, drawn: np.ndarray, quota: float) -> list[int]:

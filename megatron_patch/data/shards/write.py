@@ -2,43 +2,41 @@
 
 import itertools
 import json
-import logging
 import pickle
 import shutil
 import sqlite3
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile, mkdtemp
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 from megatron_patch.data.shards.format import MEDIA_LIST, REJECTED_NAME, SPLITS, SplitPart, write_marker
 from megatron_patch.data.shards.report import ShardReport, is_failed_run, show_progress
 from megatron_patch.data.shards.samples import Outcome, SampleMaker, ShardJob
-from megatron_patch.data.shards.split import Holdout
+from megatron_patch.data.shards.split import Holdout, Overlap
 from megatron_patch.data.shards.tars import EnergonIndex, SplitWriter, TarSample
+from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
 from megatron_patch.data.sources.row import Source
-from megatron_patch.data.sources.splits import split_called
+from megatron_patch.data.sources.splits import Stated
 from megatron_patch.data.workers import WorkerDied, Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder
 from megatron_patch.registry import PAYLOADS
 
-logger = logging.getLogger(__name__)
-
 _BATCH_SECONDS = 0.2  # a text row takes microseconds and a video seconds, so a worker's batches are sized by time
 _BATCH_ROWS = 512
 _BATCH_BYTES = 2 * 2**20
 _PENDING_BYTES = 128 * 2**20
-COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
-DATASET_SUFFIXES = (".yaml", ".yml", ".tar", *COMPRESSED_TARS)
+_DRAWN = Stated("val", "by the validation fraction")
 
 
 def write_dataset(
-    inputs: Sequence[Path],
+    inputs: Sequence[str | Path | Address],
     out: Path,
     *,
     val_fraction: float = 0.0,
@@ -50,6 +48,7 @@ def write_dataset(
     as_kind: str | None = None,
     payload_task: str | None = None,
     split_by_row: bool = False,
+    stated_splits: bool = True,
     lists_media: bool = False,
     keeps_rejections: bool = True,
 ) -> ShardReport:
@@ -58,7 +57,8 @@ def write_dataset(
     `split` and `payload_task` replace what the inputs say. `as_kind` converts rows to that kind of record.
     If more than the share `max_rejected` of the rows is rejected, this fails, and `out` holds only their list,
     or nothing without `keeps_rejections`. `lists_media` notes the files that the media came from.
-    `split_by_row` holds out rows whatever their media, as early releases did.
+    `split_by_row` holds out rows whatever their media, and without `stated_splits` only a task's own rows choose their
+    split; runs of early releases began that way.
     """
     workers = available_cores() if workers is None else workers
     _check_options(val_fraction, max_rejected, workers)
@@ -76,13 +76,15 @@ def write_dataset(
         if out.is_mount():
             raise UserError(f"{out} is a mount point, which cannot be replaced at once. Name a folder inside it.")
         sources = open_sources(inputs, reading, as_kind)
-        maker = SampleMaker(sources, reading, as_kind=as_kind, payload_task=payload_task)
+        if split or not stated_splits:
+            sources = [replace(source, split=None, used_as=split) for source in sources]
+        maker = SampleMaker(sources, reading, as_kind=as_kind, payload_task=payload_task, needs_split=True)
         if retry:
-            if any(map((out / REJECTED_NAME).samefile, (*inputs, *(source.path for source in sources)))):
+            if any(map((out / REJECTED_NAME).samefile, (source.path for source in sources))):
                 raise UserError(f"{out / REJECTED_NAME} is an input, and would be replaced. Choose another --out.")
             (out / REJECTED_NAME).unlink()
         with staged_folder(out) as staging:
-            run = _Run(sources, staging, split)
+            run = _Run(sources, staging, stated_splits)
             with closing(run), closing(run.read_rows(maker, workers, progress, lists_media)) as rows:
                 if val_fraction:
                     run.write_holding_out(rows, val_fraction, split_by_row)
@@ -110,19 +112,21 @@ def write_dataset(
 
 
 class _Placed(NamedTuple):
-    split: str
+    split: Stated
     source: int
     part: str | None
     samples: Sequence[TarSample]
+    content: bytes
+    digests: Sequence[bytes]
 
 
 class _Run:
-    def __init__(self, sources: Sequence[Source], root: Path, split: str | None) -> None:
-        self._sources, self._root, self._forced_split = sources, root, split
+    def __init__(self, sources: Sequence[Source], root: Path, stated_splits: bool) -> None:
+        self._sources, self._root, self._stated_splits = sources, root, stated_splits
         self._index = EnergonIndex(root)
         self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in SPLITS}
         self._parts: dict[str, dict[tuple[int, str | None], SplitPart]] = defaultdict(dict)
-        self._format_version = 0
+        self._names, self._overlap, self._format_version = [source.name for source in sources], Overlap(), 0
         self.report = ShardReport()
 
     def read_rows(
@@ -188,26 +192,27 @@ class _Run:
         with TemporaryFile(dir=self._root) as waiting:
             for job, outcome in rows:
                 pickle.dump(row := self._placed(job, outcome), waiting)
-                if row.split == "train":
+                if row.split.split == "train":
                     holdout.add(job.source, job.number, () if by_row else outcome.digests)
             held_out = iter(holdout.choose())
             waiting.seek(0)
             for _ in range(self.report.written):
                 row = pickle.load(waiting)
-                self._add(row._replace(split="val") if row.split == "train" and next(held_out) else row)
+                self._add(row._replace(split=_DRAWN) if row.split.split == "train" and next(held_out) else row)
 
     def _placed(self, job: ShardJob, outcome: Outcome) -> _Placed:
-        return _Placed(
-            self._forced_split or split_called(outcome.split) or "train", job.source, job.row.part, outcome.samples
-        )
+        split = outcome.split if self._stated_splits or outcome.payloads else Stated("train", "as the run began")
+        return _Placed(split, job.source, job.row.part, outcome.samples, outcome.content, outcome.digests)
 
     def _add(self, row: _Placed) -> None:
         """A part's rows must follow one another within their split."""
-        source = self._sources[row.source]
-        first = SplitPart(row.part or source.path.name, repeats=source.repeats if row.split == "train" else 1)
-        self._parts[row.split].setdefault((row.source, row.part), first).samples += len(row.samples)
+        source, split = self._sources[row.source], row.split.split
+        self.report.count_placed(row.split, self._names[row.source])
+        self._overlap.add(split, row.content, row.digests)
+        first = SplitPart(row.part or self._names[row.source], repeats=source.repeats if split == "train" else 1)
+        self._parts[split].setdefault((row.source, row.part), first).samples += len(row.samples)
         for sample in row.samples:
-            self._writers[row.split].add(sample)
+            self._writers[split].add(sample)
 
     def finish(self) -> None:
         for writer in self._writers.values():
@@ -216,6 +221,8 @@ class _Run:
         self.report.train, self.report.val, self.report.test = (samples[split] for split in SPLITS)
         named = (split for split, parts in self._parts.items() if any(name is not None for _, name in parts))
         self.report.parts = {split: list(self._parts[split].values()) for split in named}
+        if any(split.split != "train" and split != _DRAWN for split in self.report.placed):
+            self.report.overlaps = self._overlap.lines()
         self._index.finish({split: writer.shards for split, writer in self._writers.items()})
         sums = {shard: crc for writer in self._writers.values() for shard, crc in writer.checksums.items()}
         write_marker(self._root, self._format_version, samples, self.report.parts, sums)
@@ -227,15 +234,21 @@ class _Run:
                 stack.callback(writer.close)
 
     def _jobs(self) -> Iterator[ShardJob]:
+        read_bytes = all_bytes = 0.0
         for index, source in enumerate(self._sources):
-            number = 0
+            number, row = 0, None
             for number, row in enumerate(source.rows, 1):
                 self.report.read += 1
                 yield ShardJob(index, number, row)
             self.report.changes.update(source.left_out)
-            if number == 0:
+            if source.usual_split == "train":
+                all_bytes += (size := source.path.stat().st_size)
+                read_bytes += size * row.progress if row else 0
+            # A folder's file may be empty, or lie beyond the rows that are taken.
+            if number == 0 and not (source.folder and (self.report.read or source is not self._sources[-1])):
                 why = "".join(f" ({what}: {count})" for what, count in source.left_out.items())
                 raise UserError(f"{source.path} is empty: it holds no rows{why}. Give a file with at least one.")
+        self.report.share_read = read_bytes / all_bytes if read_bytes else 1.0
 
 
 def _next_batch(jobs: Iterator[ShardJob], rows: int) -> tuple[list[ShardJob], int]:
@@ -276,27 +289,3 @@ def _too_many_rejected(report: ShardReport, lister: str, max_rejected: float) ->
         f"{lister} lists the rejected rows. {remedy}, and run again.\n"
         f"The commonest cause is {cause} ({count}). {report.examples[cause]}"
     )
-
-
-def is_annotation_file(data: str) -> bool:
-    return Path(data).is_file() and not data.lower().endswith(DATASET_SUFFIXES)
-
-
-@contextmanager
-def as_dataset(data: str, val_fraction: float = 0.0, split: str | None = None) -> Iterator[str]:
-    """`data` itself or, for an annotation file, shards of it that last as long as the block.
-
-    With a `split`, all its rows go there, whatever splits it names itself.
-    """
-    if not is_annotation_file(data):
-        yield data
-        return
-    shards = Path(mkdtemp(prefix="megatron-patch-"), Path(data).stem)
-    try:
-        report = write_dataset([Path(data)], shards, val_fraction=val_fraction, split=split)
-        if report.rejected or report.changes.total() or report.remarks.lines("rows"):
-            logger.warning("%s: %s", data, report.summary())
-        yield str(shards)
-    finally:
-        if not is_failed_run(shards):  # the error names its list of rejected rows
-            shutil.rmtree(shards.parent, ignore_errors=True)

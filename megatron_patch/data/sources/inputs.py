@@ -4,8 +4,8 @@ One kind is InternVL's meta file, which lists annotation files with a media root
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,26 +13,33 @@ from typing import Any
 
 from megatron_patch.data.record import Settings
 from megatron_patch.data.sources import joins, json_files, tables
+from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.fields import PROMPTS, Fields, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.folders import Folder, media_sources, open_folder, suffix_of
 from megatron_patch.data.sources.json_files import open_text, require_utf8
+from megatron_patch.data.sources.media_files import is_within
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
+from megatron_patch.data.sources.splits import Stated, split_called, split_of_file
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.registry import PAYLOADS
 
 _OTHER_FORMATS = {".xlsx", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
 _TABLE_NAMES = ("data", "rows", "annotations", "samples", "examples", "items", "train")
+_SPLIT_KEYS = ("split", "dataset_split", "dataset_type", "data_subtype")  #: as in DocVQA, TextVQA and VQAv2
 _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
 _META_KEYS = ("annotation", "root", "repeat_time", "data_augment", "max_dynamic_patch", "length")
 _MAX_REPEATS = 1_000_000
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def open_sources(inputs: Sequence[Path], reading: Reading = AS_THEY_ARE, as_kind: str | None = None) -> list[Source]:
+def open_sources(
+    inputs: Sequence[str | Path | Address], reading: Reading = AS_THEY_ARE, as_kind: str | None = None
+) -> list[Source]:
     """The inputs in order, with files that belong together joined, and a meta file replaced by those that it lists."""
-    sources = partial(_sources, inputs, reading, as_kind)
+    sources = partial(_sources, list(map(Address.of, inputs)), reading, as_kind)
 
     def reread(place: int) -> Iterator[Row]:
         return sources()[place].rows
@@ -40,26 +47,81 @@ def open_sources(inputs: Sequence[Path], reading: Reading = AS_THEY_ARE, as_kind
     return [replace(source, reread=partial(reread, place)) for place, source in enumerate(sources())]
 
 
-def _sources(inputs: Sequence[Path], reading: Reading, as_kind: str | None) -> list[Source]:
-    _require_distinct_files(inputs)
-    joined = _joined_sources(inputs)
+def _sources(addresses: Sequence[Address], reading: Reading, as_kind: str | None) -> list[Source]:
+    if not addresses:
+        raise UserError("Give at least one annotation file.")
+    files = [Path(address.place) for address in addresses if address.is_file]
+    _require_distinct_files(files)
+    of_files, brought = _file_sources(files, reading, as_kind), list(files)
+    sources: list[Source] = []
+    for address in addresses:
+        if address.is_file and address.config:
+            raise UserError(f"{address.place} is a file, which has no configs. Leave out #config.")
+        if address.is_file:
+            path = Path(address.place)
+            own = [replace(each, split=each.split or split_of_file(path)) for each in of_files[path]]
+        else:
+            folder = open_folder(address)
+            brought += [folder.root / name for name in folder.files if name not in folder.media]
+            own = _folder_sources(folder, address.on_hub, reading, as_kind)
+        sources += _taken(address, own) if own else ()
+    _require_distinct_files(brought)
+    return sources
+
+
+def _folder_sources(folder: Folder, is_downloaded: bool, reading: Reading, as_kind: str | None) -> list[Source]:
+    if folder.media.issuperset(folder.files):
+        sources = media_sources(folder)
+    else:
+        splits = {folder.root / name: split for name, split in folder.files.items()}
+        found = _file_sources(list(splits), reading, as_kind, folder.root if is_downloaded else None)
+        sources = [replace(each, split=each.split or splits[path]) for path, some in found.items() for each in some]
+        sources = [source for source in sources if source.listed_as] or sources  # a meta file says which ones count
+    if folder.left_out:
+        sources[0].left_out[f"files not read, such as {folder.root / folder.left_out[0]}"] += len(folder.left_out)
+    return [replace(source, folder=folder.root, is_downloaded=is_downloaded) for source in sources]
+
+
+def _taken(address: Address, sources: list[Source]) -> list[Source]:
+    numbers: dict[object, Iterator[int]] = defaultdict(lambda: iter(range(address.rows or 0)))
+
+    def first_rows(source: Source) -> Iterator[Row]:
+        left = numbers[address.used_as or source.usual_split, source.listed_as]
+        return (row for row, _ in zip(source.rows, left, strict=False))
+
+    return [
+        replace(source, rows=first_rows(source) if address.rows else source.rows, used_as=address.used_as)
+        for source in address.select(sources, lambda source: source.split)
+    ]
+
+
+def _file_sources(
+    files: Sequence[Path], reading: Reading, as_kind: str | None, download: Path | None = None
+) -> dict[Path, list[Source]]:
+    """A file that is joined to another has none. A meta file in a `download` may list only files in it."""
+    joined, names = _joined_sources(files), reading.columns.names
     taken = {file.resolve() for source in joined.values() for file in (source.path, *source.companions)}
-    opened = {path: _open(path, reading) for path in inputs if path.resolve() not in taken}
+    opened = {path: _open(path, reading) for path in files if path.resolve() not in taken}
     outlines = {path: found for path, found in opened.items() if isinstance(found, dict)}
     halves = {path: found for path, found in outlines.items() if joins.is_questions(found) or joins.is_answers(found)}
     joined |= joins.vqa_sources(halves)
 
     def open_listed(path: Path) -> Source:
-        return _joined_sources([path]).get(path) or _source(path, _open(path, reading), as_kind)
+        if download and not is_within(path, [download]):
+            raise RowError("bad meta file", f"{path} lies outside the download, so it is not read.")
+        source, *others = [*_joined_sources([path]).values()] or _in_file(path, _open(path, reading), as_kind, names)
+        if others:
+            raise RowError("bad meta file", f"{path} holds several splits. Give each a file of its own.")
+        return replace(source, split=source.split or split_of_file(path))
 
-    sources = []
-    for path in inputs:
+    sources: dict[Path, list[Source]] = {path: [] for path in files}
+    for path in files:
         if path in joined:
-            sources.append(joined[path])
+            sources[path] = [joined[path]]
         elif path in outlines and is_meta(outlines[path]):
-            sources += listed_sources(path, outlines[path], reading.media_roots, open_listed)
+            sources[path] = listed_sources(path, outlines[path], reading.media_roots, open_listed)
         elif path in opened and path not in halves:
-            sources.append(_source(path, opened[path], as_kind))
+            sources[path] = _in_file(path, opened[path], as_kind, names)
     return sources
 
 
@@ -68,30 +130,22 @@ def _joined_sources(inputs: Sequence[Path]) -> dict[Path, Source]:
     return {source.path: source for payload in PAYLOADS.values() for source in payload.joined_sources(inputs)}
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def _require_distinct_files(inputs: Sequence[Path]) -> None:
-    if not inputs:
-        raise UserError("Give at least one annotation file.")
     seen = set()
     for path in inputs:
-        if path.is_dir():
-            raise UserError(f"{path} is a folder. Give the annotation files in it, such as {path}/*.json.")
         if not path.exists():
             beside = [file.name for file in path.parent.glob(f"*{path.suffix}")]
             raise UserError(f"The annotation file {path} does not exist.{did_you_mean(path.name, beside)}")
         if not path.is_file():
             raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        if path.resolve() in seen:
+        if (real := path.parent.resolve() / path.name) in seen:  # equal files of a download are links to one
             raise UserError(f"{path} is given twice. Give it once; a metadataset can repeat a dataset.")
-        seen.add(path.resolve())
+        seen.add(real)
 
 
 def _open(path: Path, reading: Reading) -> Iterator[Row] | dict[str, Any]:
     """A file's rows, or the outline of the one object that holds them."""
-    suffix = _suffix(path)
+    suffix = suffix_of(path)
     if suffix in _OTHER_FORMATS:
         raise UserError(f"{path}: {suffix} files cannot be sharded. Save it as CSV, JSON Lines or Parquet.")
     if suffix in tables.SUFFIXES:
@@ -109,29 +163,38 @@ def _open(path: Path, reading: Reading) -> Iterator[Row] | dict[str, Any]:
     return found
 
 
-def _holds_rows(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and is_row(value[0])
+def _holds_rows(value: Any, columns: Set[str] = frozenset()) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and (is_row(first) or not columns.isdisjoint(map(str.lower, first)))
 
 
-def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None) -> Source:
+def _in_file(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None, columns: Set[str]) -> list[Source]:
+    """One, unless the file holds a list for each split."""
     if not isinstance(found, dict):
-        return Source(path, found, subfolders=("images",) if as_kind else ())  # as in SBU
+        return [Source(path, found, subfolders=("images",) if as_kind else ())]  # as in SBU
     if joins.is_coco(found):
         for kind, payload in PAYLOADS.items():
             if source := payload.coco_source(path, found, converting=kind == as_kind):
-                return source
-        return joins.caption_source(path, found)
-    keys = [key for key, value in found.items() if _holds_rows(value)]
-    if len(keys) > 1:
+                return [source]
+        return [joins.caption_source(path, found)]
+    keys = [key for key, value in found.items() if _holds_rows(value, columns)]
+    if len(keys) > 1 and len(set(map(split_called, keys)) - {None}) < len(keys):
         raise UserError(f"{path} holds rows under {' and '.join(keys)}. Write the ones to train on as one list.")
     if not keys:
         raise UserError(
             f"{path} holds no rows in a known dialect: it is one object with the keys {list(found)[:10]}. "
-            "Give a list of rows, such as objects with `messages` and `images`."
+            "Give a list of rows, such as objects with `messages` and `images`, or name their columns with --question."
         )
     if shared := sorted(key for key in _SHARED_FIELDS & found.keys() if found[key]):
         raise UserError(f"{path} gives `{shared[0]}` once for all its rows. Put it in each row.")
-    return Source(path, json_files.rows_under(path, keys[0]))
+    return [Source(path, json_files.rows_under(path, key), split=_split_within(found, key)) for key in keys]
+
+
+def _split_within(found: dict[str, Any], table: str) -> Stated | None:
+    """A file's train says less than a held-out name or folder, since tools write it by default."""
+    names = {table: table} | {key: found[key] for key in _SPLIT_KEYS if isinstance(found.get(key), str)}
+    stated = (Stated(split, f"by the key `{key}`") for key, name in names.items() if (split := split_called(name)))
+    return next((each for each in stated if each.split in ("val", "test")), None)
 
 
 def _text_rows(path: Path) -> Iterator[Row]:

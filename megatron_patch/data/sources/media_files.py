@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from megatron_patch.data.sources.draft import BASE64_IMAGE, IMAGE_SUFFIXES, Location
 from megatron_patch.data.sources.row import RowError, Source
+from megatron_patch.errors import UserError
 
 _URL = re.compile(r"[\w+.-]{2,20}(:[\w+.-]+)?://")
 
@@ -25,11 +26,14 @@ class MediaFinder:
         self, source: Source, roots: Sequence[Path], among_others: bool, named: Callable[[], Iterable[Location]]
     ) -> None:
         """`named` lists all the media of the source."""
+        if missing := next((root for root in roots if not root.is_dir()), None):
+            raise UserError(f"The media root {missing} is not a folder. Give the one that the rows' paths start from.")
         own = Path(os.path.abspath(source.path)).parent  # noqa: PTH100 (a link's folder, not its target's)
         given = [root.resolve() for root in roots]
         groups = [given, [own]]
         if among_others:  # a root may be meant for another input, so it does not simply win
             groups = [[own], given] if own.resolve() in given else [[*given, own]]
+        groups += [[source.folder]] if source.folder else []
         if source.media_root:
             groups.insert(0, [source.media_root])
         usual = ([folder / name for folder in (*given, own, own.parent)] for name in source.subfolders)
@@ -39,13 +43,14 @@ class MediaFinder:
         self._groups = groups
         self._own = own
         self._named = named
-        self._working_folder = [] if roots else [Path.cwd()]
+        self._working_folder = [] if roots or source.is_downloaded else [Path.cwd()]
+        self._bounds = [source.folder, *given] if source.folder and source.is_downloaded else []
 
     def find(self, location: Location, changes: Counter[str]) -> Path | bytes:
         """`changes` counts the files that come from the working folder."""
         if isinstance(location, bytes):
             return location
-        if _is_embedded(location):
+        if is_embedded(location):
             return _embedded(location)
         if _URL.match(location) and not location.startswith("file://"):
             raise RowError("remote media", f"{location[:300]} is not downloaded. Save it, and give its path.")
@@ -54,6 +59,12 @@ class MediaFinder:
         if (found := self._in_working_folder(location)) and self._starts_from_working_folder:
             changes[f"media taken from the current folder, {self._working_folder[0]}"] += 1
             return found[0]
+        if self._bounds:
+            raise RowError(
+                "missing media",
+                f"{location[:300]} is not in the download, and a hub dataset may name no other file. "
+                "If you have its media, give their folder with --media-root.",
+            )
         if location.startswith(("/", "file://")):
             raise RowError("missing media", f"{location[:300]} does not exist. Correct the path.")
         raise RowError(
@@ -64,7 +75,7 @@ class MediaFinder:
     def _starts_from_working_folder(self) -> bool:
         """It does for all of a file's paths or for none, or a missing image would be replaced by a namesake."""
         for location in self._named():
-            if isinstance(location, bytes) or _is_embedded(location):
+            if isinstance(location, bytes) or is_embedded(location):
                 continue
             found = self._search(location, self._folders)
             if found and not any(map(found[0].samefile, self._in_working_folder(location))):
@@ -79,8 +90,11 @@ class MediaFinder:
         without_prefix = [shorter] if shorter != location else []
         for name in itertools.chain(_spellings(location), without_prefix):
             for folders in groups(name):
+                paths = [folder / name for folder in folders]
+                if self._bounds:
+                    paths = [Path(os.path.normpath(path)) for path in paths if is_within(path, self._bounds)]
                 # Unlike Path.exists, this does not raise for a name that is too long or in a closed folder.
-                if found := [folder / name for folder in folders if os.path.exists(folder / name)]:  # noqa: PTH110
+                if found := list(filter(os.path.exists, paths)):
                     return found
         return []
 
@@ -89,6 +103,11 @@ class MediaFinder:
         # In demo/rows.json, "demo/images/1.png" starts from the folder above.
         top = name.removeprefix("./").partition("/")[0]
         yield from ([folder.parent] for folder in (self._own, *self._own.parents) if folder.name == top)
+
+
+def is_within(path: Path, folders: Iterable[Path]) -> bool:
+    """By name, since every file of a download is a link that leads out of it."""
+    return any(map(Path(os.path.abspath(path)).is_relative_to, folders))  # noqa: PTH100
 
 
 def frames_in(folder: Path) -> list[Path]:
@@ -124,7 +143,7 @@ def _only(found: list[Path], location: str) -> Path:
     return first
 
 
-def _is_embedded(location: str) -> bool:
+def is_embedded(location: str) -> bool:
     return location.startswith("data:") or (location.startswith(BASE64_IMAGE) and "." not in location)
 
 

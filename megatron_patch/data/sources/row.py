@@ -69,14 +69,22 @@ class Source:
     reread: Callable[[], Iterable[Row]] = tuple  #: its rows from the start, leaving `rows` where it is
     left_out: Counter[str] = field(default_factory=Counter)  #: what gives no row and is no fault; filled by reading
     split: "Stated | None" = None
+    used_as: str | None = None  #: the split that the user has chosen for all its rows
     folder: Path | None = None  #: the dataset's, if it was found in one
     is_downloaded: bool = False  #: its rows may then name no file outside `folder` and the user's media roots
 
     @property
+    def usual_split(self) -> str:
+        """That of its rows which name none."""
+        return self.used_as or (self.split.split if self.split else "train")
+
+    @property
     def name(self) -> str:
         """As records give it."""
-        name = str(self.path.relative_to(self.folder)) if self.folder else self.path.name
-        return name.encode(errors="replace").decode()
+        name = (
+            self.path.relative_to(self.folder) if self.folder and self.folder in self.path.parents else self.path.name
+        )
+        return str(name).encode(errors="replace").decode()
 
 
 class _NoClasses(pickle.Unpickler):

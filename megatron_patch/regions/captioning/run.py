@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torchvision.transforms.v2.functional import to_pil_image
 
+from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.opening import held_out_split, require_dataset
+from megatron_patch.data.listing import holds_annotations, temporary_data
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.shards.write import as_dataset, is_annotation_file
 from megatron_patch.data.skips import Skip, SkipLog, Skipped, as_skip, describe
+from megatron_patch.data.sources.address import Address
 from megatron_patch.errors import UserError
 from megatron_patch.files import staged_folder, write_json
 from megatron_patch.inference.metrics import score
@@ -72,8 +74,8 @@ def caption_dataset(
     load: Load, data: str, split: str | None, limit: int | None, options: Options, output: Output
 ) -> list[str]:
     """Without a `split`: all rows of an annotation file, or else a dataset's val split, or else its test split."""
-    whole_file = split is None and is_annotation_file(data)
-    with as_dataset(data, split="test" if whole_file else None) as shards:
+    whole_file = split is None and Address.of(data).is_file and holds_annotations(Address.of(data))
+    with temporary_data(parse_config([f"data.path={data}{'#as=test' * whole_file}"]).data) as shards:
         split = split or held_out_split(shards)
         if split is None:
             raise UserError(f"{data} has no val or test split. To caption its training samples, add --split train.")

@@ -13,6 +13,7 @@ from megatron.energon import SkipSample, stateless
 from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.parse import parse_data_keys
 from megatron_patch.config.schema import Config, ModelConfig, all_keys
+from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
 from megatron_patch.data.media.pixels import Member
@@ -176,6 +177,8 @@ def _joined(samples: list[EncodedSample]) -> EncodedSample:
 #: The keys that our sampler reads, and what does their job under Energon's loaders.
 _SAMPLER_KEYS = {
     "path": "Give the path to get_train_dataset or get_val_dataset",
+    "val_path": "Give the path to get_val_dataset",
+    "weights": "Give each dataset a weight in a metadataset",
     "shuffle": "Give get_train_dataset shuffle_buffer_size and max_samples_per_sequence",
     "packing": "Give get_train_dataset a packing_buffer_size, or none",
     "packing_buffer": "Give get_train_dataset a packing_buffer_size, which counts samples",
@@ -206,7 +209,7 @@ class PaddedLoader(BatchLoader[Any]):
 
 
 def open_loader(
-    data: str | Path, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
+    data: Data, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
 ) -> PaddedLoader:
     """Never packs."""
     dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")

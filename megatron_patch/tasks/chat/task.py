@@ -9,6 +9,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
+from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.errors import UserError
@@ -53,10 +54,10 @@ class ChatTask(Task):
     def encoder(self, training: bool) -> ChatTaskEncoder:
         return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
 
-    def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[FlatBatch]:
+    def loader(self, data: Data, dp_rank: int, dp_size: int) -> StepLoader[FlatBatch]:
         return training_loader(data, self.encoder(training=True), self.config, self._cost, dp_rank, dp_size)
 
-    def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[FlatBatch]]:
+    def validation(self, data: Data, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[FlatBatch]]:
         return validation_loaders(data, self.encoder(training=False), self.config, dp_rank, dp_size)
 
     def micro_batch(self, batch: FlatBatch | None) -> MicroBatch:

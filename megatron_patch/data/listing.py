@@ -1,0 +1,201 @@
+"""From the `data.*` keys to the datasets that they list, and shards of annotations that last for one command."""
+
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from tempfile import mkdtemp
+
+from megatron_patch.config.data import READING_KEYS, DataConfig
+from megatron_patch.data.datasets.mixture import Member, Mixture
+from megatron_patch.data.shards.format import COMPRESSED_TARS, SPLITS
+from megatron_patch.data.shards.report import ShardReport, is_failed_run
+from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.data.sources.address import HELD_OUT, Address
+from megatron_patch.data.sources.folders import could_give_rows, files_of, list_files
+from megatron_patch.data.sources.inputs import open_sources
+from megatron_patch.data.sources.reading import Reading
+from megatron_patch.data.sources.row import Source
+from megatron_patch.data.sources.splits import split_called
+from megatron_patch.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_TARS = (".tar", *COMPRESSED_TARS)
+_HELD_OUT_FIRST = ("val", "test", "train")
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """One entry of `data.path` or `data.val_path`."""
+
+    written: str
+    name: str
+    folder: str  #: of its shards within a run, if it needs any
+    config: DataConfig
+    weight: float | None = None
+    validates: bool = False  #: whether `data.val_path` lists it
+
+    @property
+    def address(self) -> Address:
+        return Address.of(self.written)
+
+    @property
+    def val_fraction(self) -> float:
+        return 0.0 if self.validates or self.address.used_as not in (None, "train") else self.config.val_fraction
+
+    def to_read(self) -> Address:
+        """A folder brings no file that `data.val_path` names, whatever that is called."""
+        address = self.address
+        if self.validates:
+            return replace(address, split=address.split or HELD_OUT)
+        files: set[Path] = set()
+        for other in () if address.is_file else listed_in(self.config):
+            if other.validates and other.address.on_hub == address.on_hub:
+                with suppress(UserError):  # it is no annotation, or says itself what is wrong with it
+                    files.update(files_of(other.to_read()))
+        return replace(address, without=frozenset(file.parent.resolve() / file.name for file in files))
+
+    def sources(self, address: Address | None = None) -> list[Source]:
+        return open_sources([address or self.to_read()], Reading.of(self.config))
+
+    def member(self, shards: str | None = None) -> Member:
+        """With the `shards` of its annotations, which have followed its address already, or else as it lies."""
+        address, member = self.address, Member(self.name, shards or self.address.place, self.weight)
+        if not shards:
+            own = split_called(address.split) if address.split else address.used_as and "train"
+            if address.config or (address.split and own not in SPLITS):
+                raise UserError(f"{address.place} has no configs, and only the splits {', '.join(SPLITS)}.")
+            member = replace(member, rows=address.rows, splits=(own,) if own else (), used_as=address.used_as)
+        if self.validates:
+            return replace(
+                member, splits=member.splits if address.split and not shards else _HELD_OUT_FIRST, used_as="val"
+            )
+        return member
+
+
+def listed_in(config: DataConfig) -> list[Listed]:
+    """Those of `data.path`, but for any of weight 0, and then those of `data.val_path`."""
+    paths, weights = config.paths, config.weights
+    if weights and (len(weights) != len(paths) or not any(weights)):
+        raise UserError(
+            f"data.weights has {len(weights)} entries for {len(paths)} in data.path. Give one each, not all 0."
+        )
+    listed = []
+    for validates, written, stem in ((False, paths, "shards"), (True, config.val_paths, "shards-val")):
+        for number, (path, name) in enumerate(zip(written, _names(written), strict=True), 1):
+            weight = weights[number - 1] if weights and not validates else None
+            if weight != 0:
+                listed.append(
+                    Listed(path, name, stem if number == 1 else f"{stem}-{number}", config, weight, validates)
+                )
+    return listed
+
+
+def _names(paths: Sequence[str]) -> list[str]:
+    """The last part of each path, or as many parts as tell it from the others."""
+    if twice := [path for path, count in Counter(paths).items() if count > 1]:
+        raise UserError(f"{twice[0]} is listed twice. List it once; data.weights sets its share.")
+    parts = [PurePath(Address.of(path).place).parts or (".",) for path in paths]
+    names = []
+    for path, own in zip(paths, parts, strict=True):
+        endings = (own[-count:] for count in range(1, len(own) + 1))
+        unique = (end for end in endings if sum(other[-len(end) :] == end for other in parts) == 1)
+        names.append(str(PurePath(*found)) if (found := next(unique, None)) else path)
+    return names
+
+
+def holds_annotations(address: Address) -> bool:
+    """Rather than shards, tars or a blend, which are read where they lie."""
+    place = address.place
+    if address.on_hub:
+        return True
+    if "://" in place or place.lower().endswith((".yaml", ".yml", *_TARS)):
+        return False
+    if address.is_file:
+        return os.path.isfile(place)  # noqa: PTH113 (a name may be too long)
+    names = list_files(place)[1]
+    return any(map(could_give_rows, names)) and not any(name.endswith(_TARS) for name in names)
+
+
+def check_keys(config: DataConfig) -> None:
+    """Refuses those that would have no effect. What is gone may be annotations that a run has sharded."""
+    if config.val_fraction and config.val_paths:
+        raise UserError("data.val_path replaces the validation rows that data.val_fraction holds out. Remove one.")
+    places = [each.address for each in listed_in(config)]
+    given = [name for name in ("val_fraction", *READING_KEYS) if getattr(config, name)]
+    if given and all(os.path.exists(each.place) and not holds_annotations(each) for each in places):  # noqa: PTH110
+        option = f"--{given[0].replace('_', '-')}"
+        raise UserError(
+            f"data.{given[0]} is for annotations, but {places[0].place} is a dataset with splits of its own. "
+            f"Remove the key, or shard again with {option}."
+        )
+
+
+def mixture_of(config: DataConfig, member: Callable[[Listed], Member]) -> Mixture:
+    listed = listed_in(config)
+    members = tuple(member(each) for each in listed if not each.validates)
+    return Mixture(members, tuple(member(each) for each in listed if each.validates))
+
+
+def require_training_rows(listed: Listed, address: Address) -> None:
+    """Before hours go into shards that the run would then refuse."""
+    if listed.validates or len(listed.config.paths) > 1:
+        return
+    sources = listed.sources(address)
+    if all(source.usual_split in ("val", "test") for source in sources):
+        why = sources[0].split.why if sources[0].split and not address.used_as else "as asked"
+        raise UserError(
+            f"{listed.written} has no rows to train on: they are all held out, {why}. "
+            f"To train on them anyway, write data.path={listed.written}#as=train."
+        )
+
+
+class TemporaryShards(ExitStack):
+    """They last as long as the block."""
+
+    def __init__(self, first_rows: int | None = None, to_train: bool = False) -> None:
+        """With `first_rows`, only so many of each split are read, and the number of the others is estimated."""
+        super().__init__()
+        self._first_rows, self._to_train = first_rows, to_train
+        self.cut: list[str] = []  #: the names of those that were not read to their end
+
+    def member(self, listed: Listed) -> Member:
+        if not holds_annotations(listed.address):
+            return listed.member()
+        address = listed.to_read()
+        if self._to_train:
+            require_training_rows(listed, address)
+        if self._first_rows and self._first_rows < (address.rows or self._first_rows + 1):
+            shards, report = self._write(listed, replace(address, rows=self._first_rows))
+            if report.read < self._first_rows:
+                return listed.member(shards)
+            if report.train or listed.validates:
+                scale = min(1 / report.share_read, (address.rows or float("inf")) / self._first_rows)
+                self.cut.append(listed.name)
+                return replace(listed.member(shards), estimated_scale=scale)
+        return listed.member(self._write(listed, address)[0])
+
+    def _write(self, listed: Listed, address: Address) -> tuple[str, ShardReport]:
+        shards = Path(mkdtemp(prefix="megatron-patch-"), PurePath(address.place).stem.strip(".") or "shards")
+        self.callback(_remove, shards)
+        report = write_dataset([address], shards, val_fraction=listed.val_fraction, reading=Reading.of(listed.config))
+        if report.rejected or report.changes.total() or report.remarks.lines("rows") or report.names_splits:
+            logger.warning("%s: %s", listed.written, report.summary())
+        return str(shards), report
+
+
+def _remove(shards: Path) -> None:
+    if not is_failed_run(shards):  # the error names its list of rejected rows
+        shutil.rmtree(shards.parent, ignore_errors=True)
+
+
+@contextmanager
+def temporary_data(config: DataConfig) -> Iterator[Mixture]:
+    check_keys(config)
+    with TemporaryShards() as shards:
+        yield mixture_of(config, shards.member)

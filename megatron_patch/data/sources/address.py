@@ -1,0 +1,69 @@
+"""One dataset as a user names it: a file, a folder, a pattern or a hub dataset, and what is to be taken of it."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatron_patch.data.sources.splits import Stated, split_called
+from megatron_patch.errors import UserError
+
+HUB = "hf://"
+HELD_OUT = "held-out"  #: as the split to take: val, or else test, or else all
+
+_OPTION = re.compile(r"(.+)#(?:(\d{1,18})|(\w+)=([^#/]*))", re.DOTALL)
+_FIELDS = {"config": "config", "split": "split", "as": "used_as"}
+
+
+@dataclass(frozen=True)
+class Address:
+    place: str
+    rows: int | None = None  #: how many to take, from the start of each split
+    config: str | None = None
+    split: str | None = None  #: the only one to take
+    used_as: str | None = None  #: the split that all its rows go to
+    without: frozenset[Path] = frozenset()  #: files that a folder or pattern does not bring, in their real folders
+
+    @classmethod
+    def of(cls, written: "str | Path | Address") -> "Address":
+        """As in `rows.jsonl#500` or `hf://datasets/OWNER/NAME#config=charts#split=test#as=val`."""
+        if isinstance(written, Address):
+            return written
+        if os.path.lexists(written) or not (option := _OPTION.fullmatch(str(written))):
+            return cls(str(written))
+        rest, count, name, value = option.groups()
+        if count and int(count):
+            return replace(cls.of(rest), rows=int(count))
+        if (field := _FIELDS.get(str(name).lower())) and (
+            value := split_called(value) if field == "used_as" else value
+        ):
+            return replace(cls.of(rest), **{field: value})  # type: ignore[arg-type]
+        raise UserError(
+            f"{written} ends wrongly. Give #N for N rows, #config=NAME, #split=NAME, or #as=train, val or test."
+        )
+
+    @property
+    def on_hub(self) -> bool:
+        return self.place.startswith(HUB)
+
+    @property
+    def is_file(self) -> bool:
+        """Rather than a folder, a pattern or a hub dataset. It need not exist."""
+        is_pattern = re.search(r"[*?\[{]", self.place) and not os.path.lexists(self.place)
+        return not (self.on_hub or is_pattern or os.path.isdir(self.place))  # noqa: PTH112 (a name may be too long)
+
+    def select[T](self, files: list[T], split_of: Callable[[T], Stated | None]) -> list[T]:
+        """Those of the split that is asked for, by its own name or else by its kind."""
+        if self.split is None:
+            return files
+        stated = [split_of(file) or Stated("train", "") for file in files]
+        for wanted in ("val", "test") if self.split == HELD_OUT else (self.split, split_called(self.split)):
+            if found := [
+                file for file, own in zip(files, stated, strict=True) if wanted in (own.name or "", own.split)
+            ]:
+                return found
+        if self.split == HELD_OUT:
+            return files
+        names = ", ".join(dict.fromkeys(own.name or own.split for own in stated))
+        raise UserError(f"{self.place} has no file in the split {self.split}, only in {names}. Choose one of those.")
