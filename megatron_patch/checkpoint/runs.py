@@ -22,7 +22,8 @@ def read_stamp(run_dir: Path) -> dict[str, Any] | None:
     except UserError:
         return None
     known = {"id", "sharded", "exported_step", "finished_step", "exports", "starts", "working_directory"}
-    return stamp if isinstance(stamp.get("id"), str) and len(stamp["id"]) == 32 and stamp.keys() <= known else None
+    keys = {key.partition("-")[0] for key in stamp}  # each dataset of a mixture has a `sharded-N`
+    return stamp if isinstance(stamp.get("id"), str) and len(stamp["id"]) == 32 and keys <= known else None
 
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:

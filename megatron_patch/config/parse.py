@@ -33,7 +33,9 @@ def repeated_keys(arguments: Sequence[str]) -> list[str]:
         values[key.strip().lower()].append(text)
     return [
         f"warning: {key} is given {len(texts)} times. Only the last value, {texts[-1]}, counts, and not "
-        f"{' or '.join(texts[:-1])}." + f" To mix them, write {key}=[{','.join(texts)}]." * (key in _MIXED)
+        f"{' or '.join(texts[:-1])}."
+        + f" To mix them, write {key}=[{','.join(texts)}]."
+        * (key in _MIXED and "[" not in "".join(texts))
         for key, texts in values.items()
         if len(set(texts)) > 1
     ]

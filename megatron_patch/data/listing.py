@@ -63,6 +63,10 @@ class Listed:
     def sources(self, address: Address | None = None) -> list[Source]:
         return open_sources([address or self.to_read()], Reading.of(self.config))
 
+    def describe(self, report: ShardReport) -> str:
+        used = next(split for split in _HELD_OUT_FIRST if getattr(report, split))
+        return f"{self.written}: {report.summary()}" + f"\nIts {used} samples are for validation." * self.validates
+
     def member(self, shards: str | None = None) -> Member:
         """With the `shards` of its annotations, which have followed its address already, or else as it lies."""
         address, member = self.address, Member(self.name, shards or self.address.place, self.weight)
@@ -185,7 +189,7 @@ class TemporaryShards(ExitStack):
         self.callback(_remove, shards)
         report = write_dataset([address], shards, val_fraction=listed.val_fraction, reading=Reading.of(listed.config))
         if report.rejected or report.changes.total() or report.remarks.lines("rows") or report.names_splits:
-            logger.warning("%s: %s", listed.written, report.summary())
+            logger.warning(listed.describe(report))
         return str(shards), report
 
 

@@ -94,7 +94,7 @@ def run_dataset(
     finally:
         if not is_first:
             shutil.rmtree(fresh, ignore_errors=True)
-    logger.info("%s: %s", listed.written, report.summary())
+    logger.info(listed.describe(report))
     return listed.member(str(shards))
 
 

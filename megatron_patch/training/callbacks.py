@@ -117,8 +117,9 @@ def check_wandb_login() -> None:
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
     numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
     for name, dataset in metrics.get("datasets", {}).items():
-        if dataset["eval_loss"] is not None:
-            numbers[f"eval_loss/{name}"] = dataset["eval_loss"]
+        numbers |= {
+            f"{kind}/{name}": dataset[kind] for kind in ("eval_loss", "tokens") if dataset.get(kind) is not None
+        }
     return numbers
 
 

@@ -27,7 +27,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
 from megatron_patch.training.saving import remove
 from megatron_patch.training.start import Start
-from megatron_patch.training.starts import Ending
+from megatron_patch.training.starts import Ending, latest_start
 from megatron_patch.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class RunFolder:
 
     def stated_splits(self, resuming: bool) -> bool:
         """A resumed run keeps the rows that it began with."""
-        return not resuming or self._stamp.get("stated_splits", False)
+        return not resuming or latest_start(self.path).get("stated_splits", False)
 
     def begin(self, start: Start, damaged: Mapping[Path, str]) -> None:
         """Records a start that has been accepted, and clears up after the last one."""
@@ -120,13 +120,13 @@ class RunFolder:
         if step < self._stamp.get("finished_step", 0) or "exported_step" not in self._stamp:
             self._stamp.pop("finished_step", None)
         self._stamp.setdefault("exports", {})  # from now on, only `finished_step` says that the run has ended
-        self._stamp["stated_splits"] = self.stated_splits(start.origin.kind == "resume")
         entry = {
             "step": step,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "version": __version__,
             "changes": {change.key: [change.old, change.new] for change in start.changes},
             "commits": start.state.commits,
+            "stated_splits": self.stated_splits(start.origin.kind == "resume"),
         }
         self.note(starts=[*self._stamp.get("starts", []), entry], working_directory=str(Path.cwd()))
         write_text(self.path / RECIPE, yaml.safe_dump(start.config.nested(), sort_keys=False, allow_unicode=True))

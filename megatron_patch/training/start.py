@@ -212,8 +212,8 @@ def check_validation_keys(config: Config, keys: Collection[str]) -> None:
     asked = {"run.eval_every": run.eval_every, "run.eval_first": run.eval_first, "run.export": run.export == "best"}
     if key := next((key for key in asked if asked[key] and key in keys), None):
         raise UserError(
-            f"{key}={as_typed(config.flat()[key])} has no effect, because {as_typed(config.data.path)} has no validation rows. "
-            "Hold some out with data.val_fraction or `shard --val-fraction`, give data.val_path, "
+            f"{key}={as_typed(config.flat()[key])} has no effect, because {as_typed(config.data.path)} has no "
+            "validation rows. Hold some out with data.val_fraction or `shard --val-fraction`, give data.val_path, "
             "or remove the key."
         )
 

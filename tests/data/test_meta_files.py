@@ -7,6 +7,7 @@ import pytest
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.opening import open_dataset
+from megatron_patch.data.listing import listed_in
 from megatron_patch.data.loader import StepLoader
 from megatron_patch.data.record import Settings
 from megatron_patch.data.run_shards import run_dataset
@@ -115,7 +116,9 @@ def test_a_run_shards_once_and_notices_a_changed_meta_file_or_dataset(tmp_path):
     config, notes = DataConfig(path=str(meta_file(tmp_path, a=(2, {})))), [None]
 
     def dataset(resuming):
-        return open_dataset(run_dataset(config, tmp_path / "shards", notes[-1], notes.append, resuming), "train")
+        return open_dataset(
+            run_dataset(*listed_in(config), tmp_path / "shards", notes[-1], notes.append, resuming).path, "train"
+        )
 
     assert len(dataset(resuming=False)) == len(dataset(resuming=True)) == 2
     assert len(notes) == 2

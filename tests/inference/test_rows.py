@@ -1,5 +1,6 @@
 """Rows, references and scores. The answers are dictated here; test_answers.py has real ones."""
 
+import base64
 import json
 import os
 import re
@@ -141,6 +142,24 @@ def test_a_bad_row_keeps_its_line(dictate, tmp_path):
     assert "Answered 2 of 5 rows.\n missing_media (1): rows.jsonl row 1 (id x): gone.png" in printed
     assert dictate(rows[:1], [])[0].startswith("error: Answered 0 of 1 rows.\n missing_media")
     assert "(id \\x1b[2J)" in dictate([rows[0] | {"id": "\x1b[2J"}], [])[0]
+
+
+def test_a_folder_is_answered_on_its_held_out_rows_which_keep_their_columns(dictate, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    embedded = "data:image/png;base64," + base64.b64encode((tmp_path / "b.png").read_bytes()).decode()
+    write_rows(folder / "train.jsonl", [{"image": "../a.png", "sku": 1}])
+    write_rows(folder / "test.jsonl", [{"image": "../a.png", "sku": 2.5}, {"image": embedded, "answer_to": None}])
+    _, lines, prompts = dictate(folder, ["x", "y"], "--prompt", "What?")
+    assert [line["columns"] for line in lines] == [
+        {"image": "../a.png", "sku": 2.5},
+        {"image": None, "answer_to": None},
+    ]
+    assert all("<image>What?" in prompt for prompt in prompts) and len(prompts) == 2
+
+    (tmp_path / "answers.jsonl").rename(folder / "earlier.jsonl")  # which is no data
+    arguments = ("--split", "train", "--question", "Is it no. {sku}?", "data.answer={sku}")
+    printed, (line,), _ = dictate(folder, ["1"], *arguments)
+    assert line["question"] == "<image>Is it no. 1?" and "Exact match 100.00" in printed
 
 
 def test_a_datasets_split_and_a_meta_files_parts(dictate, tmp_path):

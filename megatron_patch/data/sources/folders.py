@@ -62,6 +62,14 @@ def _walk(top: Path) -> Iterator[str]:
         yield from (f"{parent}/{name}" for name in names if not name.startswith((".", "~$")))
 
 
+def _is_generated(file: Path) -> bool:
+    """By `generate`. Its lines would pass for questions with answers."""
+    if file.suffix != ".jsonl" or not file.is_file():
+        return False
+    with open_text(file) as (text, _):
+        return '"prompt_tokens"' in (start := text.read(2**16)) and '"answer_tokens"' in start
+
+
 def could_give_rows(name: str) -> bool:
     file = name.rpartition("/")[2].lower()
     is_data = file not in _NOT_DATA and file.removesuffix(".md").removesuffix(".txt") not in _NOT_DATA
@@ -100,7 +108,7 @@ def _chosen(address: Address, root: Path, names: Sequence[str], fetch: Fetch, wi
     if described.keys() & usable:  # a card may list only the images of an image folder
         above = {str(folder) for name in described.keys() & media for folder in PurePath(name).parents}
         usable = [n for n in usable if n in described or (is_metadata(n) and str(PurePath(n).parent) in above)]
-    chosen = _with_rows(usable, media)
+    chosen = _with_rows([name for name in usable if name in media or not _is_generated(root / name)], media)
     if not chosen:
         raise UserError(
             f"{address.place} holds no JSON, JSON Lines, CSV, TSV, Parquet, Arrow, text, image or video file to read. "

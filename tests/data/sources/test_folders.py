@@ -85,7 +85,11 @@ CARDED |= {"maps/train.jsonl": ["m"], "maps/test.jsonl": ["t"], "load.py": "rais
     [
         ({"train.json": ["a"], "VAL.json": ["b"]}, ["d/train.json", "d/VAL.json"], "a | b | "),
         ({"validation-00000-of-00001.parquet": ["b"]}, ["d/validation-00000-of-00001.parquet"], " | b | "),
-        ({"latest.jsonl": ["a"], "qa_dev2.jsonl": ["b"], "x.eval.jsonl": ["c"], "trainval.json": ["d"]}, [], "a d | b | c"),
+        (
+            {"latest.jsonl": ["a"], "qa_dev2.jsonl": ["b"], "x.eval.jsonl": ["c"], "trainval.json": ["d"]},
+            [],
+            "a d | b | c",
+        ),
         ({"r.jsonl": ["a", {"text": "b", "Split": " Valid"}, {"text": "c", "split": "testA"}]}, [], "a | b | c"),
         ({"r.jsonl": [{"text": "a", "split": "restval"}]}, [], "a |  | "),
         ({"test.jsonl": [{"text": "b", "split": "val"}, {"text": "c", "split": "train"}]}, [], " | b | c"),
@@ -93,23 +97,43 @@ CARDED |= {"maps/train.jsonl": ["m"], "maps/test.jsonl": ["t"], "load.py": "rais
         ({"val/0.json": ["b"]}, ["d/val/0.json"], " | b | "),
         ({"val/0.json": ["b"]}, ["d/val"], " | b | "),
         ({"dev/0.json": ["a"], "test_runs/0.json": ["b"]}, ["d/dev/0.json", "d/test_runs"], "a b |  | "),
-        ({"qa_train/x/0.json": ["a"], "qa_dev/x/0.json": ["b"]}, ["d/qa_train/x/0.json", "d/qa_dev/x/0.json"], "a | b | "),
+        (
+            {"qa_train/x/0.json": ["a"], "qa_dev/x/0.json": ["b"]},
+            ["d/qa_train/x/0.json", "d/qa_dev/x/0.json"],
+            "a | b | ",
+        ),
         ({"train/0.jsonl": ["a"], "test/0.jsonl": ["c"], "test/1.json": ["x"]}, ["d/**/*.jsonl"], "a |  | c"),
         ({"r.json": '{"train": [{"text": "a"}], "test": [{"text": "c"}]}'}, ["d/r.json"], "a |  | c"),
         ({"r.json": '{"dataset_split": "val", "data": [{"text": "b"}]}'}, ["d/r.json"], " | b | "),
-        ({"m.json": '{"x": {"annotation": "x.jsonl"}, "y": {"annotation": "y_val.jsonl"}}', "x.jsonl": ["a"], "y_val.jsonl": ["b"]}, [], "a | b | "),
+        (
+            {
+                "m.json": '{"x": {"annotation": "x.jsonl"}, "y": {"annotation": "y_val.jsonl"}}',
+                "x.jsonl": ["a"],
+                "y_val.jsonl": ["b"],
+            },
+            [],
+            "a | b | ",
+        ),
         ({"train.jsonl": ["a", "b"], "train2.jsonl": ["x"], "val.jsonl": ["c", "d", "x"]}, ["d#2"], "a b | c d | "),
         ({"train.jsonl": ["a"], "val.jsonl": ["b"]}, ["d#split=validation"], " | b | "),
         ({"train.jsonl": ["a"], "val.jsonl": ["b"]}, ["d#split=val#as=train"], "b |  | "),
         ({"r#1.jsonl": ["a", "b"]}, ["d/r#1.jsonl#1"], "a |  | "),
-        ({"a.txt": "a", "README.md": "x", ".hidden/x.json": ["x"], "run/run.json": "{}", "run/x.json": ["x"]}, [], "a |  | "),
+        (
+            {"a.txt": "a", "README.md": "x", ".hidden/x.json": ["x"], "run/run.json": "{}", "run/x.json": ["x"]},
+            [],
+            "a |  | ",
+        ),
         (saved(["b"], "validation"), [], " | b | "),
-        ({"dataset_dict.json": "{}", **under("train", saved(["a"], "test")), **under("test", saved(["c"], "train"))}, [], "a |  | c"),
+        (
+            {"dataset_dict.json": "{}", **under("train", saved(["a"], "test")), **under("test", saved(["c"], "train"))},
+            [],
+            "a |  | c",
+        ),
         (CARDED, ["d#config=charts"], "a c | b | "),
         (CARDED, ["d#config=charts#split=extra"], "c |  | "),
         (CARDED, ["d#config=maps"], "m |  | t"),
     ],
-)  # fmt: skip
+)
 def test_each_row_goes_to_the_split_that_is_stated(sharded, files, inputs, expected):
     assert sharded(files, *inputs) == expected
 
