@@ -4,12 +4,15 @@ A draft is a record whose media are not yet found or decoded, and whose coordina
 """
 
 import re
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
 from megatron_patch.data.record import Payload, Turn
 from megatron_patch.data.sources.fields import Fields, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.row import RowError
 
 Location = str | bytes  #: a path or URI as the row gives it, or embedded bytes
@@ -25,7 +28,15 @@ _IMAGE_PATH_FIELDS = (
     *("img", "img_path", "jpg", "png", "image_url"),
 )
 _VIDEO_PATH_FIELDS = ("video_path", "video_paths", "video_file", "video_url")
-_FILE_FIELDS = ("file_name", "filename", "filepath", "file_path")
+_FILE_FIELDS = ("file_name", "file_names", "filename", "filepath", "file_path")
+MEDIA_FIELDS = (
+    *_IMAGE_FIELDS,
+    *_VIDEO_FIELDS,
+    *_IMAGE_PATH_FIELDS,
+    *_VIDEO_PATH_FIELDS,
+    *_FILE_FIELDS,
+    "decoded_image",
+)
 _NUMBERED_FIELD = re.compile(r"(image|video)_?\d+")
 _MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?_?(id|name|file_?name|file|path|ur[il]|list|data|b64)?s?")
 _SEGMENT_FIELDS = (
@@ -69,19 +80,47 @@ SLOWEST_RATE = 0.0001  #: frames a second; time positions grow with its inverse
 
 
 def take_media(row: Fields) -> RowMedia:
-    numbered = filter(_NUMBERED_FIELD.fullmatch, row.left)
-    row.refuse(numbered, "media in an unknown field", "List the row's media in `images` or `videos`.")
-    images = _filled(row.take(*_IMAGE_FIELDS)) or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
+    if any(map(_NUMBERED_FIELD.fullmatch, row.left)):
+        numbered = sorted(filter(_NUMBERED_FIELD.fullmatch, row.names), key=lambda name: (len(name), name))
+        options = image_options([name for name in (*_IMAGE_FIELDS, *_VIDEO_FIELDS) if row.has(name)] + numbered)
+        row.refuse(numbered, "media in an unknown field", f"List the media in `images` or `videos`, or add {options}.")
+    images = _filled(row.take(*_IMAGE_FIELDS))
+    if len(images) < 2 and all(isinstance(image, str) for image in images):  # MathVista's `image` is only a name
+        images = _filled(row.take("decoded_image")) or images
+    images = images or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
     videos = _filled(row.take(*_VIDEO_FIELDS)) or _filled(row.take_first(*_VIDEO_PATH_FIELDS))
     if not images and not videos:
         if isinstance(row.left.get("frames"), list):
             videos = [row.take("frames")]
-        for name in _FILE_FIELDS:  # as in the metadata of Hugging Face's image and video folders
-            if not images and _has_suffix(row.left.get(name), IMAGE_SUFFIXES):
-                images = [row.take(name)]
-            elif not videos and _has_suffix(row.left.get(name), VIDEO_SUFFIXES):
-                videos = [row.take(name)]
+        # As in the metadata of Hugging Face's image and video folders. Of several, some may be masks or targets.
+        prefixed = [name for name in row.left if name.endswith(("_file_name", "_file_names"))]
+        for name in (*_FILE_FIELDS, *prefixed) if len(prefixed) == 1 and not row.has(*_FILE_FIELDS) else _FILE_FIELDS:
+            first = next(iter(_filled(row.column(name))), None) if row.has(name) else None
+            if not images and _has_suffix(first, IMAGE_SUFFIXES):
+                images = _filled(row.take(name))
+            elif not videos and _has_suffix(first, VIDEO_SUFFIXES):
+                videos = _filled(row.take(name))
     return RowMedia(tuple(image_ref(image, row) for image in images), _video_refs(videos, row))
+
+
+def take_named_media(row: Fields, columns: Sequence[str]) -> RowMedia:
+    """A video is known by its suffix, or else by its column's name."""
+    images, videos = list[Any](), list[Any]()
+    for name in (column.strip().lower() for column in columns):
+        for entry in _filled(unpack(row.column(name), name)):
+            path = entry.get("path") if isinstance(entry, dict) else entry
+            is_video = (
+                _has_suffix(path, VIDEO_SUFFIXES) or isinstance(entry, list) or name in (*_VIDEO_FIELDS, "frames")
+            )
+            (videos if is_video or ("video" in name and not _has_suffix(path, IMAGE_SUFFIXES)) else images).append(
+                entry
+            )
+        row.left.pop(name, None)
+    return RowMedia(tuple(image_ref(image, row) for image in images), _video_refs(videos, row))
+
+
+def image_options(columns: Sequence[str]) -> str:
+    return " ".join(f"--image {shlex.quote(name)}" for name in columns[:20])
 
 
 def image_ref(value: Any, parent: Fields) -> ImageRef:
@@ -91,13 +130,16 @@ def image_ref(value: Any, parent: Fields) -> ImageRef:
 def video_ref(value: Any, parent: Fields) -> VideoRef:
     if isinstance(value, list):
         return VideoRef(tuple(_location(frame, parent) for frame in value))
+    if isinstance(value, dict):  # XTuner gives the rate in the entry
+        entry = parent.inner(value, "a media entry")
+        (rated,) = with_rates((VideoRef(""),), entry)
+        return replace(rated, location=_location(entry.left, parent))
     return VideoRef(_location(value, parent))
 
 
 def with_rates(videos: tuple[VideoRef, ...], holder: Fields) -> tuple[VideoRef, ...]:
     """Applies the frame rate that a row or a content part gives: one for all its videos, or one for each."""
-    refuse_segments(holder)
-    rates = as_list(holder.take_first("sample_fps", "fps", "video_fps", "frame_rate"))
+    rates = as_list(holder.take_first("processed_fps", "sample_fps", "fps", "video_fps", "frame_rate"))
     if not rates:
         return videos
     numbers = [as_number(rate, "the frame rate") for rate in rates]
@@ -105,7 +147,7 @@ def with_rates(videos: tuple[VideoRef, ...], holder: Fields) -> tuple[VideoRef, 
         raise RowError(
             "bad number", f"the frame rate is {show(rates)}. Give one of {SLOWEST_RATE} or more, or one for each video."
         )
-    return tuple(replace(video, fps=numbers[index % len(numbers)]) for index, video in enumerate(videos))
+    return tuple(replace(video, fps=video.fps or numbers[index % len(numbers)]) for index, video in enumerate(videos))
 
 
 def refuse_segments(holder: Fields) -> None:
@@ -114,11 +156,13 @@ def refuse_segments(holder: Fields) -> None:
 
 def looks_like_media(value: Any) -> bool:
     first = next(iter(as_list(value)), None)
+    if isinstance(first, str) and first.startswith(("['", '["')):  # a list of files in a table's cell
+        first = first.rstrip("]'\"")
     if isinstance(first, dict):
         if first.get("type") in ("image", "video"):
             return True
         first = first.get("bytes") or first.get("path") or first.get("image") or first.get("video")
-    if isinstance(first, str) and first.startswith(("data:image/", "data:video/", *BASE64_IMAGE)):
+    if isinstance(first, str) and first.startswith(("data:image/", "data:video/", "{'bytes': b", *BASE64_IMAGE)):
         return True
     suffixes = (*IMAGE_SUFFIXES, ".mp4", ".avi", ".mov", ".mkv", ".webm", ".gif")
     return isinstance(first, bytes) or _has_suffix(first, suffixes)
@@ -132,7 +176,8 @@ def require_no_stray_media(row: Fields) -> None:
             raise RowError(
                 "media in an unknown field",
                 f"`{name}` holds {show(value)}, but the row has no `image` or `video`. "
-                f"Give the file there, or remove `{name}` to train on the text alone.",
+                f"If it holds the media, add {image_options([name])} (for `train`, the key data.image). "
+                f"Or remove `{name}` to train on the text alone.",
             )
 
 
@@ -171,6 +216,8 @@ def _location(value: Any, parent: Fields) -> Location:
         fields = parent.inner(value, "a media entry")
         refuse_segments(fields)
         location = fields.take_first("bytes", "path", "url")
+        if not location and fields.has("data") and fields.take("type") in ("base64", None):  # Anthropic's form
+            location = f"data:{fields.take('media_type') or 'image/png'};base64,{fields.take('data')}"
         for described in ("path", "image_wh"):
             fields.take(described)
         fields.finish("media.")

@@ -1,11 +1,14 @@
 """Reading a row's fields, so that none is passed over unnoticed."""
 
+import json
 import math
 import reprlib
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from megatron_patch.data.sources.literals import STRINGS, unpack
 from megatron_patch.data.sources.row import RowError
 
 _REPR = reprlib.Repr(maxstring=60, maxlevel=2)
@@ -25,6 +28,14 @@ _UNSUPPORTED = {
 }
 _UNSUPPORTED_BY_NAME = {name: reason for reason, names in _UNSUPPORTED.items() for name in names.split()}
 _NORMALISED = {"real": False, "norm1": True}
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+# Fields that take a list or an object, which a table may hold as text.
+_PACKED_FIELDS = {
+    *("messages", "conversations", "conversation", "history", "texts", "text_list", "image_info", "captions"),
+    *("questions", "qa", "qa_pairs", "answers", "answer_weights", "weights", "weight", "answer_scores", "scores"),
+    *("image", "images", "image_paths", "video", "videos", "video_paths", "frames", "file_names", "decoded_image"),
+    *("clip", "fps", "sample_fps", "objects", "regions", "boxes", "phrases", "absent", "choices", "options"),
+}
 
 
 def show(value: Any) -> str:
@@ -54,6 +65,19 @@ def as_text(value: Any, what: str) -> str:
     raise RowError("not text", f"{what} is {show(value)}. Write it as a string.")
 
 
+def as_json(value: Any) -> str:
+    """As `json.dumps` writes it, except that numbers keep their spelling."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_json(str(key))}: {as_json(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, bytes):
+        raise RowError("not text", "a turn's text would hold bytes. Give an image in `images`, or with --image.")
+    if isinstance(value, float | Decimal):
+        return str(value) if math.isfinite(value) else "null"
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def as_id(value: Any) -> str | None:
     if isinstance(value, float) and value.is_integer():  # pandas turns a column with a gap into floats
         value = int(value)
@@ -71,6 +95,12 @@ def as_number(value: Any, what: str) -> float:
     return number
 
 
+def _unpacked(name: str, value: Any) -> Any:
+    if name in ("caption", "label"):  # more often a text, which may be JSON
+        return unpack(value, name, STRINGS)
+    return unpack(value, name) if name in _PACKED_FIELDS or name.endswith("_file_names") else value
+
+
 class Fields:
     """An object whose fields are taken out as they are understood. Names are matched in any case."""
 
@@ -81,12 +111,26 @@ class Fields:
         self.needs_answer = True  #: False for a row that a model is to answer
         self.names: set[str] = set()  #: those of empty fields too
         self.left: dict[str, Any] = {}
+        self.given: dict[str, Any] = {}  #: every field, also when it is empty or has been taken
         for key, item in value.items():
             name = key.strip().lower()
             self.names.add(name)
+            if isinstance(item, str):
+                with suppress(RowError):  # raised when the field is taken
+                    item = _unpacked(name, item)
+            self.given[name] = self.left.get(name, item)
             if not is_empty(item) and self.left.setdefault(name, item) is not item and self.left[name] != item:
                 raise RowError("ambiguous row", f"`{name}` is given twice with different values. Keep one.")
-        self._blank = {key.strip().lower() for key, item in value.items() if item == ""}
+
+    def describe(self) -> str:
+        names = [name[:60] for name in self.given]
+        return f"the row's columns are {', '.join(names[:100]) or 'none'}{', ...' * (len(names) > 100)}"
+
+    def column(self, name: str) -> Any:
+        """The value of a column that the user names."""
+        if name not in self.given:
+            raise RowError("missing column", f"there is no `{name}`: {self.describe()}. Name one of those.")
+        return _unpacked(name, self.given[name])
 
     def inner(self, value: Any, what: str) -> "Fields":
         return Fields(value, what, self.unused)
@@ -97,12 +141,12 @@ class Fields:
     def take(self, *synonyms: str) -> Any:
         """The value that goes by any of these names, or None."""
         found = {name: self.left.pop(name) for name in synonyms if name in self.left}
-        values = list(found.values())
+        values = [_unpacked(name, value) for name, value in found.items()]
         if any(as_list(value) != as_list(values[0]) for value in values[1:]):
             raise RowError("ambiguous row", f"`{'` and `'.join(found)}` differ. Keep one.")
         if values:
             return values[0]
-        return "" if self._blank.intersection(synonyms) else None
+        return "" if any(self.given.get(name) == "" for name in synonyms) else None
 
     def take_first(self, *names: str) -> Any:
         """The value of the first of these fields that has one. The others stay."""
@@ -125,11 +169,13 @@ class Fields:
     def require_usual_loss(self, trained: bool) -> None:
         """Loss flags and weights are accepted where they ask for what training does anyway."""
         for name in LOSS_FIELDS:
-            if name in self.left and self.left.pop(name) != trained:
+            if name in self.left and (flag := _FLAGS.get(str(self.left.pop(name)).strip().lower())) != trained:
+                remedy = "Remove the field to train the row that way."
+                if flag is False:
+                    remedy = "Remove the row, or list the turns that must not train in `prompt`, before a `completion`."
                 raise RowError(
                     "loss flags or weights",
-                    f"`{name}` cannot be honoured, since all assistant turns and only those are trained, "
-                    "with equal weight. Remove the field to train the row that way.",
+                    f"`{name}` cannot be honoured, since all answers and only those train, with equal weight. {remedy}",
                 )
 
     def finish(self, prefix: str = "") -> None:

@@ -14,7 +14,8 @@ IMAGE, VIDEO = Slot("image"), Slot("video")
 #: A Slot stands for the next of the row's listed media; a reference brings its own.
 Piece = Part | ImageRef | VideoRef
 
-_MARKERS = {"<image>": IMAGE, "<video>": VIDEO}
+# These equal IMAGE and VIDEO. Their identity tells a marker, which may turn out to be text, from a content part.
+_MARKERS = {"<image>": Slot("image"), "<video>": Slot("video")}
 # XTuner's markers are also InternVL's control tokens, so they count only in a turn that has media parts.
 _PART_MARKERS = {**_MARKERS, "<IMG_CONTEXT>": IMAGE, "<VIDEO_CONTEXT>": VIDEO}
 _MARKER = re.compile(f"({'|'.join(_PART_MARKERS)})")
@@ -33,6 +34,7 @@ class RawTurn:
     role: Role
     pieces: Sequence[Piece]
     reasoning: str | None = None
+    context: bool = False
 
 
 def _slot(piece: Piece) -> Slot | None:
@@ -45,7 +47,7 @@ def _mismatch(slot: Slot, markers: int, media: int, names: str = "") -> RowError
     return RowError(
         "markers and media differ",
         f"the text has {markers} <{slot.modality}> marker(s) for {media} {slot.modality}(s){names}. "
-        "Give one marker for each, or none.",
+        'Give one marker for each, or none. To keep one as text, write a text part with `"literal": true`.',
     )
 
 
@@ -74,6 +76,9 @@ def place_media(kind: str, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
     """Pairs the slots with the row's media. Media without any slot go before the first user turn."""
     if not media.images:
         turns = [replace(turn, pieces=_with_inline_images(turn)) if turn.role == "user" else turn for turn in turns]
+    if kind == "chat":
+        turns = _with_answer_markers_as_text(turns, _MARKERS["<image>"], media.images)
+        turns = _with_answer_markers_as_text(turns, _MARKERS["<video>"], media.videos)
     pieces = [piece for turn in turns for piece in turn.pieces]
     if len(media.videos) == 1 and not media.images and pieces.count(IMAGE) == 1 and VIDEO not in pieces:
         turns = [replace(turn, pieces=[VIDEO if each == IMAGE else each for each in turn.pieces]) for turn in turns]
@@ -84,10 +89,25 @@ def place_media(kind: str, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
     first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
     unplaced = [IMAGE] * unplaced_images + [VIDEO] * unplaced_videos
     placed = [
-        Turn(turn.role, _joined([*unplaced, *turn.pieces] if index == first else turn.pieces), turn.reasoning)
+        Turn(turn.role, _joined([*unplaced * (index == first), *turn.pieces]), turn.reasoning, turn.context)
         for index, turn in enumerate(turns)
     ]
     return Draft(kind, tuple(placed), images, videos)
+
+
+def _with_answer_markers_as_text(turns: Sequence[RawTurn], marker: Slot, listed: Sequence[Piece]) -> Sequence[RawTurn]:
+    """An answer's markers place media only if the questions mark theirs, and leave some over."""
+    asked = [piece for turn in turns if turn.role != "assistant" for piece in turn.pieces if _slot(piece)]
+    if asked and asked.count(marker) < len(listed) and not set(listed) <= set(asked):
+        return turns
+
+    def with_text(turn: RawTurn) -> RawTurn:
+        if listed and not asked and not any(isinstance(piece, str) and piece.strip() for piece in turn.pieces):
+            return turn  # the picture is the whole answer
+        text = LiteralText(f"<{marker.modality}>")
+        return replace(turn, pieces=[text if piece is marker else piece for piece in turn.pieces])
+
+    return [with_text(turn) if turn.role == "assistant" else turn for turn in turns]
 
 
 def is_markup(piece: Piece) -> TypeGuard[str]:

@@ -51,6 +51,19 @@ SAME_CHAT = {
     "columns": {"image": "a.png", "conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}},
     "json in a cell": {"image": "a.png", "conversations": '[{"human": "Q", "gpt": "A"}]'},
     "trl": {"image": "a.png", "prompt": chat()["messages"][:1], "completion": chat()["messages"][1:]},
+    "python literal": {"image": "a.png", "conversations": repr(LLAVA)},
+    "strings": {"image": "a.png", "messages": ["Q", "A"]},
+    "turns as json": {"image": "a.png", "messages": list(map(json.dumps, LLAVA))},
+    "question columns": {"image": "a.png", "questions": {"question": ["Q"], "answer": ["A"]}},
+    "question entries": {"image": "a.png", "questions": [{"question": "Q", "answer": "A"}]},
+    "question lists": {"image": "a.png", "questions": ["Q"], "answers": ["A"]},
+    "source": chat(
+        [{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ENCODED}}, text("Q")]
+    ),
+    "source by url": chat([{"type": "image", "source": {"type": "url", "url": "a.png"}}, text("Q")]),
+    "file names": chat(file_names=["a.png"]),
+    "prefixed file name": chat(page_file_name="a.png"),
+    "decoded image": chat(image="images/1.jpg", decoded_image=ENCODED),
     "usual weights": {"image": "a.png", "conversations": [{**turn, "weight": i} for i, turn in enumerate(LLAVA)]},
     "empty extras": chat(images=["a.png"], videos=None, audios=[], tools="[]", system="", rejected_response=None),
 }
@@ -83,6 +96,18 @@ def test_every_dialect_gives_the_same_chat(folder, row):
         ),
         (chat("<image><image 1>", image="a.png"), "user: [10]<image 1> | assistant: A"),
         (chat("", image="a.png"), "user: [10] | assistant: A"),
+        (chat("Q", "![](<image>)", image="a.png"), "user: [10]Q | assistant: ![](<image>)"),
+        (chat("Q", "The <video> tag"), "user: Q | assistant: The <video> tag"),
+        (chat("Q<image>", "x<image><video>", image="a.png"), "user: Q[10] | assistant: x<image><video>"),
+        (chat([image("a.png")], "x<image>", image="a.png"), "user: [10] | assistant: x<image>"),
+        (chat("Q", "x<image>", video=["a.png"]), "user: [video 10]Q | assistant: x<image>"),
+        (chat("<image>Q", "x<image>", images=["a.png", "b.png"]), "user: [10]Q | assistant: x[20]"),
+        (chat("Q", [text("x"), {"type": "image"}], image="a.png"), "user: Q | assistant: x[10]"),
+        (chat("Q", "<image>", image="a.png"), "user: Q | assistant: [10]"),
+        (chat("Q", [{**text("A"), "annotations": ["x"]}]), "user: Q | assistant: A"),
+        ({"query": "Q", "response": "['x', 'y']"}, "user: Q | assistant: ['x', 'y']"),
+        ({"messages": ["Q", "A", "R", "B"], "answer": "B"}, "user: Q | assistant: A | user: R | assistant: B"),
+        ({"prompt": '{"role": "x"} means?', "completion": "A"}, 'user: {"role": "x"} means? | assistant: A'),
         (chat("Q", 0), "user: Q | assistant: 0"),
         (
             {"messages": [*chat()["messages"], {"role": "user", "content": "More"}]},
@@ -108,6 +133,12 @@ def test_an_empty_media_field_means_text_only(folder, empty):
     ("fields", "answers", "weights"),
     [
         ({"answer": 0}, ("0",), ()),
+        ({"label": ["1"]}, ("1",), ()),
+        ({"label": "[2014, 2016]"}, ("[2014, 2016]",), ()),
+        ({"answer": '["x", "y"]'}, ('["x", "y"]',), ()),
+        ({"answers": "[sic] x"}, ("[sic] x",), ()),
+        ({"answers": [{"answer": "x", "answer_confidence": "yes", "raw_answer": "X", "answer_id": 1}]}, ("x",), ()),
+        ({"answers": {"text": ["x", "y"], "answer_start": [3, 9]}}, ("x", "y"), ()),
         ({"answer": ["x", 2]}, ("x", "2"), ()),
         ({"answers": ["x", "y"], "answer_weights": [3, 1]}, ("x", "y"), (3, 1)),
         ({"answers": {"text": 0.25, "sign": 0.75}}, ("text", "sign"), (0.25, 0.75)),
@@ -124,6 +155,7 @@ def test_vqa_answers(folder, fields, answers, weights):
     ("row", "expected"),
     [
         ({"text": " Plain.\n"}, [" Plain.\n"]),
+        ({"id": 1, "response": "Plain."}, ["Plain."]),
         ({"messages": [{"role": "assistant", "content": "x<image>"}], "images": ["a.png"]}, ["x[10]"]),
         ({"file_name": "a.png", "text": "A cat."}, ["[10]A cat."]),
         ({"image": "a.png", "caption": ["One.", "Two."]}, ["[10]One.", "[10]Two."]),
@@ -197,7 +229,26 @@ def with_turn(**turn):
         ({"question_id": 1, "image": "a.png", "text": "Who?"}, "ambiguous row", "`question_id`"),
         ({"texts": ["x", "y"], "images": ["a.png"]}, "ambiguous row", "`texts` and `images`"),
         ({"question": "Where?", "answer": [1, 2, 30, 40]}, "ambiguous row", "box"),
-        ({"question": "Where?", "answer": {"x": 1, "y": 2}}, "missing text", "answer"),
+        (chat("Q", [{**text("EXIT"), "bbox": [1, 2, 3, 4]}]), "ambiguous row", "`bbox`"),
+        (chat("Q", [{"type": "tool_use", "name": "f"}]), "unknown content part", "tool_use"),
+        (chat("The <video> tag?"), "markers and media differ", "literal"),
+        (chat(label="False"), "preference data", "`label`"),
+        (with_turn(weight="0"), "loss flags or weights", "Remove the row"),
+        (chat(input_file_name="a.png", mask_file_name="b.png"), "media in an unknown field", "--image input_file_name"),
+        (chat(scans="['a.png']"), "media in an unknown field", "--image scans"),
+        ({"prompt": chat()["messages"], "completion": ""}, "no answer", "assistant"),
+        ({"messages": ["S", "Q", "A"]}, "ambiguous row", "3 strings"),
+        ({"ask": "Q", "response": "A"}, "unknown dialect", "ask, response"),
+        ({"question": "Q", "label": 1}, "unknown dialect", "question, label"),
+        ({"question": "Q", "a0": "x", "a1": "y", "answer": "1"}, "question in several fields", "`a0`"),
+        ({"question": "Q", "answers": "['x' 'y']"}, "unreadable cell", "`answers`"),
+        ({"question": "Q", "answers": "[1 2 3]"}, "unreadable cell", "`answers`"),
+        ({"image": "a.png", "caption": "['x'\n 'y']"}, "unreadable cell", "`caption`"),
+        ({"messages": repr(LLAVA)[:-9]}, "unreadable cell", "`messages`"),
+        ({"messages": "[{'from': print('x')}]"}, "unreadable cell", "`messages`"),
+        ({"messages": "['x'," + "[" * 99 + "]" * 100}, "row nested too deeply", "64"),
+        ({"messages": "['x'," + "-" * 99_999 + "1]"}, "unreadable cell", "`messages`"),
+        ({"messages": "[" + "'x'," * 200_000 + "]"}, "row too large", "`messages`"),
         ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "question in several fields", "`choices`"),
         ({"question": "Q", "answer": True}, "not text", "True"),
         ({"question": "Q", "answer": None}, "no answer", "answer"),
@@ -215,6 +266,62 @@ def test_what_cannot_be_honoured_is_rejected_by_name(folder, row, cause, named):
     rejection = rejection_of(folder, row)
     assert rejection["cause"] == cause
     assert named in rejection["reason"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"text": "EXIT", "colour": "röd"},
+        [{"bbox_2d": [2, 2, 30, 20.5], "text": "EXIT"}, {"bbox_2d": None, "text": "<image>"}],
+        {"type": "invoice", "paid": True},
+        {"answer": "B", "why": 'a "b"'},
+        [[1, 2], [3, 4]],
+    ],
+)
+def test_a_structured_answer_trains_whole(folder, value):
+    chats = [chat("Q", value), {"query": "Q", "response": value}, {"conversation": [{"user": "Q", "assistant": value}]}]
+    records = records_of(folder, *chats, {"question": "Q", "answer": value}, {"question": "Q", "answers": value})
+    answers = [record.answers or record.turns[1].parts for record in records]
+    assert answers == [(json.dumps(value, ensure_ascii=False),)] * 5
+
+
+def test_answers_in_a_prompt_are_context_and_those_in_a_history_train(folder):
+    question, answer = chat()["messages"]
+    rows = [
+        {"prompt": [question, answer, question], "completion": [answer]},
+        {"history": [["Q", "A"]], "query": "Q", "response": "A"},
+    ]
+    contexts = [[turn.context for turn in record.turns] for record in records_of(folder, *rows)]
+    assert contexts == [[False, True, False, False], [False] * 4]
+
+
+def test_a_rate_in_a_media_entry_counts(folder):
+    (folder / "v").mkdir()
+    (folder / "v/1.png").write_bytes(picture())
+    entry = {"url": "v/", "origin_fps": 30, "processed_fps": 4}
+    rows = [chat([{"type": "video", "video": entry}]), chat(videos=[entry], fps=30)]
+    assert [record.videos[0].fps for record in records_of(folder, *rows)] == [4, 4]
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_cells_of_text_give_the_same_samples(folder, write):
+    question, answer = chat('It\'s \\ "so"\n')["messages"]
+    rows = [
+        {"messages": [question, answer], "images": ["a.png", "b.png"], "videos": [], "weight": 1.0, "loss": True},
+        {"prompt": [question, answer, question], "completion": [answer]},
+        {"query": "Q", "response": "A", "history": [("H", "R")], "file_names": ["b.png"]},
+        {"question": "Q", "answers": ["x", "y"], "weights": [1, 0.5], "image": {"bytes": None, "path": "a.png"}},
+        {"query": "Q", "label": ["1"]},
+        {"image": "a.png", "captions": ["x", "y"]},
+        {"image": "a.png", "caption": ["x", "y"]},
+        {"texts": ["x", None], "images": [None, "a.png"]},
+        chat(video=["a.png", "a.png"], fps=2, clip=[0, 0.5]),
+        chat("Q", "<bbox>", image="c.png", objects={"bbox": [[1, 2, 3, 4]]}),
+    ]
+    cells = [{name: value if isinstance(value, str) else write(value) for name, value in row.items()} for row in rows]
+    records = records_of(folder, *rows)
+    assert len(records) == len(rows) + 2
+    assert records_of(folder, *cells) == records
 
 
 def test_each_caption_is_a_sample_and_documents_are_counted(folder):

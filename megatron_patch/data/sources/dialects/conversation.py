@@ -11,24 +11,27 @@ from dataclasses import replace
 from typing import Any
 
 from megatron_patch.data.record import Role
-from megatron_patch.data.sources.dialects.content import ContentReader, place_objects
+from megatron_patch.data.sources.dialects.advice import refuse_prompt_extras
+from megatron_patch.data.sources.dialects.content import ContentReader, is_structured, place_objects
 from megatron_patch.data.sources.draft import Draft, RowMedia, looks_like_media
 from megatron_patch.data.sources.fields import (
     PROMPTS,
     REASONING,
     RESPONSES,
     Fields,
+    as_json,
     as_list,
     as_number,
     as_text,
     is_empty,
     show,
 )
-from megatron_patch.data.sources.json_files import parse_row
+from megatron_patch.data.sources.literals import TURNS, unpack
 from megatron_patch.data.sources.placement import RawTurn, place_media
 from megatron_patch.data.sources.row import RowError
 
 TURN_LISTS = ("messages", "conversations", "conversation")
+QUESTION_LISTS = ("questions", "qa", "qa_pairs")
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -45,13 +48,17 @@ _ROLES: dict[str, Role] = {
 _TOOL_ROLES = ("tool", "tool_call", "tool_response", "function", "function_call", "observation", "ipython")
 _TURN_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "video_url", "video_path")
 _TAGGED = re.compile(r"\s*<think>(.*)</think>\s*", re.DOTALL)
-_ONE_OPTION = re.compile(r"(option|choice)_?[a-h\d]")
 ANSWERS = ("answers", "answer", "multiple_choice_answer")
+WEIGHTS = ("answer_weights", "weights", "answer_scores", "scores")
+# An entry with no other fields is one answer with its bookkeeping, as in VQAv2, OK-VQA and SQuAD.
+_ANSWER_FIELD = re.compile(
+    "(raw_)?answer|text|weight|score|answer_(id|confidence|start|end|type)|(worker|annotator)_id"
+)
 
 
 def read_conversation(row: Fields, media: RowMedia) -> list[Draft]:
     row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
-    entries = _entries(row.take(*TURN_LISTS) if row.has(*TURN_LISTS) else row.take("texts"))
+    entries = _take_entries(row)
     turns = read_turns(entries, row, ContentReader(row, media))
     # Fields such as `question` only repeat a whole conversation. But if it lacks that turn, they would be lost.
     roles = [turn.role for turn in turns if turn.role != "system"]
@@ -70,29 +77,44 @@ def _no_question() -> RowError:
     )
 
 
-def _entries(listed: Any) -> list[Any]:
-    if isinstance(listed, str) and listed.lstrip().startswith("["):  # JSON inside a table's cell
-        listed = parse_row(listed)
-    # Hugging Face datasets store a sequence of objects as an object of equally long lists.
+def _take_entries(row: Fields) -> list[Any]:
+    is_questions = not row.has(*TURN_LISTS, "texts") and row.has(*QUESTION_LISTS)
+    listed = row.take(*QUESTION_LISTS) if is_questions else row.take(*TURN_LISTS) or row.take("texts")
+    if is_questions and isinstance(listed, list) and isinstance(listed[0], str):
+        listed = {"question": listed, "answer": row.take("answers", "answer")}
+    listed = _as_entries(listed)
+    if not isinstance(listed, list) or not listed:
+        raise RowError("no turns", f"the conversation is {show(listed)}. Give a list of turns, each with its answer.")
+    listed = [unpack(entry, "messages", TURNS) for entry in listed]
+    if not all(isinstance(entry, str) for entry in listed):
+        return listed
+    if len(listed) % 2 and row.needs_answer:
+        raise RowError(
+            "ambiguous row", f"the turns are {len(listed)} strings, which do not pair up. Give each a `role`."
+        )
+    return [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(listed)]
+
+
+def _as_entries(listed: Any) -> Any:
+    """Hugging Face datasets store a sequence of objects as an object of equally long lists."""
     columns = list(listed.values()) if isinstance(listed, dict) else []
     if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
-        listed = [dict(zip(listed, values, strict=True)) for values in zip(*columns, strict=True)]
-    if not isinstance(listed, list) or not listed:
-        raise RowError("no turns", f"the conversation is {show(listed)}. Give a list of turns.")
+        return [dict(zip(listed, values, strict=True)) for values in zip(*columns, strict=True)]
     return listed
 
 
-def read_turns(entries: list[Any], row: Fields, content: ContentReader) -> list[RawTurn]:
+def read_turns(entries: list[Any], row: Fields, content: ContentReader, context: bool = False) -> list[RawTurn]:
     turns = []
     for number, entry in enumerate(entries, 1):
         fields = row.inner(entry, f"turn {number}")
         fields.refuse_unsupported()
         for role, value in _role_and_content(fields, number):
-            turns.append(RawTurn(role, content.read(value, f"the content of turn {number}")))
+            pieces = content.read(value, f"the content of turn {number}", is_answer=role == "assistant")
+            turns.append(RawTurn(role, pieces, context=context and role == "assistant"))
         turns[-1] = _with_reasoning(turns[-1], fields)
         stray = (name for name, value in fields.left.items() if name in _TURN_MEDIA or looks_like_media(value))
         fields.refuse(stray, "media in an unknown field", "Give it as a content part, or in the row.")
-        fields.require_usual_loss(trained=turns[-1].role == "assistant")
+        fields.require_usual_loss(trained=turns[-1].role == "assistant" and not context)
         fields.finish("turn.")
     return turns
 
@@ -114,6 +136,7 @@ def _with_reasoning(turn: RawTurn, holder: Fields) -> RawTurn:
 def _role_and_content(turn: Fields, number: int) -> Iterator[tuple[Role, Any]]:
     name = turn.take("role", "from", "speaker")
     if name is None and turn.has("assistant", "gpt", *RESPONSES):  # a whole exchange
+        turn.refuse(("choices", "options"), "question in several fields", "Write it into the question's text.")
         if system := turn.take("system"):
             yield "system", system
         if not is_empty(question := turn.take("user", "human", "input", *PROMPTS)):
@@ -139,14 +162,16 @@ def has_content(turn: RawTurn) -> bool:
 
 def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
     """What all conversations share: the row's system prompt, and the need for a question and an answer."""
-    if isinstance(row.left.get("label"), bool):
+    if str(row.left.get("label")).strip().lower() in ("true", "false"):
         row.refuse(["label"], "preference data", "Keep the rows that are labelled true, without the field.")
     system = take_system(row, media)
     if system and turns[0].role == "system" and turns[0] != system[0]:
         raise RowError("ambiguous row", "`system` and the system turn differ. Keep one.")
     if turns[0].role != "system":
         turns = system + turns
-    if row.needs_answer and not any(turn.role == "assistant" and has_content(turn) for turn in turns):
+    if row.needs_answer and not any(
+        turn.role == "assistant" and not turn.context and has_content(turn) for turn in turns
+    ):
         raise RowError("no answer", "no assistant turn has any content, so there is nothing to train on. Add one.")
     if len(turns) == 1 and turns[0].role == "assistant":  # how ms-swift and XTuner write pre-training text
         if turns[0].reasoning:
@@ -157,23 +182,11 @@ def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
     return place_objects("chat", [*turns[:-1], _with_reasoning(turns[-1], row)], media, row)
 
 
-def refuse_prompt_extras(row: Fields) -> None:
-    """The answer depends on these, and each dataset has its own way to show them."""
-    extras = ("choices", "options", "candidates", "multiple_choices", "context", "passage", "hint")
-    lettered = ["a"] if row.has("a") and row.has("b") else filter(_ONE_OPTION.fullmatch, row.left)
-    row.refuse(
-        (*extras, *lettered), "question in several fields", "Write it into the question's text, or remove the field."
-    )
-
-
 def read_instruction(row: Fields, media: RowMedia) -> list[Draft]:
     refuse_prompt_extras(row)
     content = ContentReader(row, media)
     turns = []
-    history = row.take("history")
-    if isinstance(history, str) and history in ("", "[]"):
-        history = None
-    for pair in as_list(history):
+    for pair in as_list(row.take("history")):
         if isinstance(pair, dict):
             turns += read_turns([pair], row, content)
         elif isinstance(pair, list) and len(pair) == 2:
@@ -181,18 +194,26 @@ def read_instruction(row: Fields, media: RowMedia) -> list[Draft]:
         else:
             raise RowError("bad history", f"`history` holds {show(pair)}. Give a list of [query, response] pairs.")
     prompt, extra = row.take(*PROMPTS), row.take("input")
+    if _is_turns(listed := unpack(prompt, "prompt", TURNS)):
+        prompt = listed
     if not is_empty(extra):  # joined as LLaMA-Factory joins them
         prompt = extra if is_empty(prompt) else f"{as_text(prompt, 'the prompt')}\n{as_text(extra, '`input`')}"
     turns += _turns("user", prompt, row, content)
     if row.needs_answer or row.has(*RESPONSES):
-        turns += _turns("assistant", row.take_first(*RESPONSES), row, content)
+        response = row.take_first(*RESPONSES)
+        response = unpack(response, "completion", TURNS) if _is_turns(prompt) else response
+        turns += _turns("assistant", response, row, content)
     return [chat_draft(row, turns, media)]
 
 
+def _is_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+
+
 def _turns(role: Role, value: Any, row: Fields, content: ContentReader) -> list[RawTurn]:
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
-        return read_turns(value, row, content)
-    return [RawTurn(role, content.read(value, "the prompt" if role == "user" else "the response"))]
+    if _is_turns(value):
+        return read_turns(value, row, content, context=role == "user")  # TRL trains only the completion
+    return [RawTurn(role, content.read(value, "the prompt" if role == "user" else "the response", role != "user"))]
 
 
 def read_vqa(row: Fields, media: RowMedia) -> list[Draft]:
@@ -210,7 +231,7 @@ def read_vqa(row: Fields, media: RowMedia) -> list[Draft]:
 
 def _answers(row: Fields) -> tuple[tuple[str, ...], tuple[float, ...]]:
     plural = row.has("answers")
-    given = row.take_first(*ANSWERS)
+    given = row.take_first(*ANSWERS) if row.names & set(ANSWERS) else row.take("label")
     if is_empty(given) and not row.needs_answer:
         return (), ()
     if not plural and len(as_list(given)) in (2, 4) and all(isinstance(n, int | float) for n in given):
@@ -219,12 +240,15 @@ def _answers(row: Fields) -> tuple[tuple[str, ...], tuple[float, ...]]:
             f"`answer` is {show(given)}, which may be a point, a box or several answers. "
             "Write a point or a box as a string, or name the field `answers`.",
         )
-    weights = as_list(row.take("answer_weights", "weights", "answer_scores", "scores"))
+    weights = as_list(row.take(*WEIGHTS))
     if isinstance(row.left.get("weight"), list) and not weights:
         weights = row.take("weight")
     if plural and isinstance(given, dict) and all(isinstance(n, int | float) for n in given.values()):
         given = [{"answer": answer, "weight": weight} for answer, weight in given.items()]
-    entries = [_entry(entry, row) for entry in as_list(given)]
+    listed = as_list(_as_entries(given) if plural else given)
+    if not all(_is_one_answer(entry, plural) for entry in listed) and is_structured(given, row):
+        listed = [as_json(given)]
+    entries = [_entry(entry, row) for entry in listed]
     if own_weights := [weight for _, weight in entries if not is_empty(weight)]:
         if weights:
             raise RowError("ambiguous row", "the answers are weighted twice. Keep one set of weights.")
@@ -239,6 +263,14 @@ def _answers(row: Fields) -> tuple[tuple[str, ...], tuple[float, ...]]:
             f"there are {len(answers)} answer(s) and {len(numbers)} weight(s). Give one for each, not all zero.",
         )
     return answers, numbers
+
+
+def _is_one_answer(entry: Any, is_vote: bool) -> bool:
+    if not isinstance(entry, dict):
+        return not isinstance(entry, list)
+    names = {name.strip().lower() for name, value in entry.items() if not is_empty(value)}
+    names -= {"id", "confidence"} if is_vote else set()
+    return all(map(_ANSWER_FIELD.fullmatch, names)) and (not names or not names.isdisjoint(("answer", "text")))
 
 
 def _entry(entry: Any, row: Fields) -> tuple[Any, Any]:

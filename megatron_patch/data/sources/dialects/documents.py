@@ -14,7 +14,7 @@ _CHAT_FIELDS = (*PROMPTS, *RESPONSES, "answers", "question_id", "system", "syste
 
 
 def read_text(row: Fields, media: RowMedia) -> list[Draft]:
-    text = row.take(*TEXTS)
+    text = row.take(*TEXTS) if row.names & set(TEXTS) else row.take("response")
     if isinstance(text, list) and not all(isinstance(part, dict) for part in text):
         raise RowError(
             "ambiguous row",

@@ -1,0 +1,182 @@
+"""Rewrites a row by the columns that the user names, so that it can be read as a question and its answer."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from megatron_patch.data.record import Slot, Turn
+from megatron_patch.data.sources.columns import Columns, Field, Template, parse_template
+from megatron_patch.data.sources.dialects.content import PLACEHOLDER, Filled
+from megatron_patch.data.sources.dialects.conversation import ANSWERS, WEIGHTS
+from megatron_patch.data.sources.dialects.documents import CAPTIONS, TEXTS
+from megatron_patch.data.sources.draft import MEDIA_FIELDS, Draft, RowMedia, require_no_stray_media
+from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_id, as_json, is_empty, show
+from megatron_patch.data.sources.literals import unpack
+from megatron_patch.data.sources.placement import IMAGE, VIDEO, LiteralText, Piece, split_markers
+from megatron_patch.data.sources.row import RowError
+
+_MARKER = re.compile("<image>|<video>")
+_STEP = re.compile(r"\[(.+?)\]|\.([^.[]+)")
+_JSON_SCALAR = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|(?i:true|false)")
+
+
+def fill_turns(row: Fields, columns: Columns, media: RowMedia, changes: Counter[str]) -> None:
+    """Leaves in the row only what makes its two turns."""
+    named, filler = columns.in_templates, _Filler(row, media, bool(_MARKER.search(columns.question or "")))
+    row.left = {name: value for name, value in row.left.items() if name not in named}
+    if not (media.images or media.videos or columns.images):
+        require_no_stray_media(row)
+    kept, filled = ["system", "system_prompt", "width", "height"], dict[str, Any]()
+    if columns.question:
+        filled["query"] = filler.question(parse_template(columns.question), changes)
+    elif row.has(*PROMPTS, "input"):
+        kept += [*PROMPTS, "input", "history"]
+    elif row.needs_answer:
+        raise RowError("no question", f"{row.describe()}. Say which is the question, with --question or data.question.")
+    else:
+        filled["query"] = Filled()
+    if columns.answer:
+        kept += WEIGHTS if "answers" in named else ()
+        try:
+            filled |= filler.answer(parse_template(columns.answer))
+        except RowError as error:
+            if row.needs_answer or error.cause not in ("no answer", "missing column", "bad index"):
+                raise
+    elif row.has(*ANSWERS, *RESPONSES):
+        kept += [*ANSWERS, *RESPONSES, *WEIGHTS, *REASONING]
+    elif row.names.isdisjoint((*ANSWERS, *RESPONSES)) and row.has(*CAPTIONS, *TEXTS):
+        text = row.take(*CAPTIONS) if row.has(*CAPTIONS) else row.take(*TEXTS)
+        filled["answers" if isinstance(text, list) and row.names & set(CAPTIONS) else "response"] = text
+    elif row.names.isdisjoint((*ANSWERS, *RESPONSES)) and isinstance(row.left.get("label"), str | list):
+        kept.append("label")
+    elif row.needs_answer:
+        raise RowError("no answer", f"{row.describe()}. Fill in its answer, or name it with --answer or data.answer.")
+    filled |= {name: row.left.pop(name) for name in kept if name in row.left}
+    if row.has("objects") and PLACEHOLDER.search(str(filled)):
+        filled["objects"] = row.left.pop("objects")
+    row.unused.update(row.left)
+    row.left, row.names = filled, set(filled)
+
+
+def with_system(draft: Draft, system: str, changes: Counter[str]) -> Draft:
+    if draft.kind not in ("chat", "vqa"):
+        changes["samples that are no conversation, and so get no system prompt"] += 1
+        return draft
+    own = draft.turns[0].parts if draft.turns[0].role == "system" else None
+    changes["system prompts replaced"] += own not in (None, (system,))
+    slots = [part for part in own or () if isinstance(part, Slot)]
+    return replace(draft, turns=(Turn("system", (system, *slots)), *draft.turns[own is not None :]))
+
+
+class _Filler:
+    """Fills one row's templates, the question first."""
+
+    def __init__(self, row: Fields, media: RowMedia, is_marked: bool) -> None:
+        self._row, self._media, self._is_marked = row, media, is_marked
+        self._options = len(LETTERS)  # or as many as the question shows
+
+    def question(self, template: Template, changes: Counter[str]) -> Filled:
+        pieces, media = self._pieces(template, is_answer=False), [IMAGE] * len(self._media.images)
+        media += [VIDEO] * len(self._media.videos)
+        if not media and all(is_empty(self._look_up(field)) for field in template.fields):
+            raise RowError("no question", f"{self._row.describe()}, and it has no image or text to ask about. Add one.")
+        places = [place for place, piece in enumerate(pieces) if not isinstance(piece, str)]
+        if (
+            self._is_marked and len(places) == 1 and (media or self._row.names & set(MEDIA_FIELDS))
+        ):  # rows differ in how many media they have
+            pieces[places[0] : places[0] + 1] = media
+            changes["rows without media, whose question lost its marker"] += not media
+        return Filled(pieces)
+
+    def answer(self, template: Template) -> dict[str, Any]:
+        fields = template.fields
+        values = [self._look_up(field) for field in fields]
+        if (
+            fields
+            and all(map(is_empty, values))
+            and not ([] in values and (template.is_json or fields[0].format == "json"))
+        ):
+            raise RowError("no answer", f"`{fields[0].path}` is empty. Fill it in, or remove the row.")
+        if fields and len(template.parts) == 1:
+            is_plural = fields[0].columns[-1] == "answers" and not fields[0].format and not isinstance(values[0], str)
+            if is_plural or fields[0].format == "any":
+                return {"answers": unpack(values[0], fields[0].path)}
+        return {"response": Filled(self._pieces(template, is_answer=True))}
+
+    def _pieces(self, template: Template, is_answer: bool) -> list[Piece]:
+        pieces: list[Piece] = []
+        for part in template.parts:
+            text = part if isinstance(part, str) else self._text(part, template.is_json, is_answer)
+            if isinstance(part, Field) and self._is_marked:
+                pieces += [run if odd % 2 else LiteralText(run) for odd, run in enumerate(PLACEHOLDER.split(text))]
+            else:
+                pieces += split_markers([text], self._media)
+        return pieces
+
+    def _text(self, field: Field, in_json: bool, is_answer: bool) -> str:
+        value, is_bare = self._look_up(field), in_json and not field.is_quoted
+        if field.format == "options":
+            value = self._lettered(unpack(value, field.path), field)
+        elif field.format == "letter":
+            value = LETTERS[_position(value, self._options, field)]
+        elif is_bare and isinstance(value, str) and (not value or _JSON_SCALAR.fullmatch(value)):
+            return value.lower() or "null"  # a CSV file's cells are all strings
+        elif is_bare or field.format == "json":
+            value = unpack(value, field.path)
+            value = value if is_bare else as_json(value)
+        elif isinstance(value, list) and all(isinstance(each, str) for each in value):
+            if is_answer and len(set(value)) > 1:
+                remedy = f"Write {{{field.path}:any}} if each is a right answer, or {{{field.path}:json}} for the list."
+                raise RowError("ambiguous row", f"`{field.path}` is {show(value)}. {remedy}")
+            value = "\n".join(value[:1] if is_answer else value)
+        if not in_json:
+            return _spelt(value)
+        return as_json(value) if is_bare else as_json(_spelt(value))[1:-1]
+
+    def _lettered(self, options: Any, field: Field) -> str:
+        if isinstance(options, list) and len(options) <= len(LETTERS):
+            options = dict(zip(LETTERS, options, strict=False))
+        if not is_empty(options) and (not isinstance(options, dict) or any(len(key) > 1 for key in options)):
+            raise RowError("bad options", f"`{field.path}` is {show(options)}. Give a list of up to 26 options.")
+        shown = [f"{letter}. {_spelt(option)}" for letter, option in (options or {}).items() if not is_empty(option)]
+        self._options = len(options or ())
+        return "\n".join(shown)
+
+    def _look_up(self, field: Field) -> Any:
+        column = next((name for name in field.columns if name in self._row.given), field.columns[0])
+        value = self._row.column(column)
+        for index, key in _STEP.findall(field.path[len(column) :]):
+            value, key = unpack(value, column), key or index.strip()
+            if index and key in self._row.given and not key.isdigit():
+                key = as_id(self._row.column(key)) or ""
+            if is_empty(value):
+                return None
+            keys = (
+                {name.lower(): name for name in value} | {name: name for name in value}
+                if isinstance(value, dict)
+                else {}
+            )
+            if isinstance(value, list):
+                value = value[_position(key, len(value), field)]
+            elif name := keys.get(key, keys.get(key.lower())):
+                value = value[name]
+            else:
+                raise RowError("bad index", f"for {{{field.path}}}, {show(value)} has no {show(key)}. Correct one.")
+        return value
+
+
+def _position(value: Any, count: int, field: Field) -> int:
+    """From an index or a letter."""
+    found = re.fullmatch(r"([0-9]{1,9})(?:\.0)?|\(?([A-Z])\)?", (as_id(value) or "").strip().upper())
+    position = count if not found else int(found[1]) if found[1] else LETTERS.index(found[2])
+    if position >= count:
+        raise RowError("bad index", f"for `{field.path}`, {show(value)} is none of {count} places. Count from 0 or A.")
+    return position
+
+
+def _spelt(value: Any) -> str:
+    if is_empty(value):
+        return ""
+    return as_json(value) if isinstance(value, list | dict | bytes) else str(value)
