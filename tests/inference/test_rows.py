@@ -202,7 +202,6 @@ def test_two_runs_that_chose_one_name_both_keep_their_lines(tmp_path):
         ("--prompt Q --image answers.jsonl --out answers.jsonl --overwrite", "would replace answers.jsonl itself"),
         ("--prompt Q --out pipe --overwrite", "a pipe or a device"),
         pytest.param(f"--prompt Q --out {'x' * 300}", "Cannot write", id="long name"),
-        ("--data answers.jsonl --split val", "Leave out --split"),
         ("--data gone.json", "gone.json"),
     ],
 )

@@ -46,7 +46,7 @@ def test_real_instances_equal_pycocotools(fixtures, tmp_path):
     coco = COCO(path)
     for entry in coco.dataset["images"][1:]:  # stand-ins for the photographs that the fixture lacks
         (tmp_path / entry["file_name"]).write_bytes(picture(entry["width"], entry["height"], "JPEG"))
-    out, report = shard_files(tmp_path, path, media_roots=[tmp_path])
+    out, report = shard_files(tmp_path, path, media_roots=[tmp_path], split="train")
     assert (report.train, report.payloads["regions"]) == (4, len(coco.anns))
     assert "annotations.keypoints (4)" in report.summary()
     for record in read_records(out):
@@ -135,7 +135,7 @@ def test_coco_captions_are_documents_unless_regions_are_asked_for(tmp_path):
     add_images(tmp_path, "val2017/1.jpg")
     captions = [{"id": number, "image_id": 1, "caption": f"C{number}"} for number in (4, 5)]
     path = write_json(tmp_path / "captions_val2017.json", {"images": [image(1, "1.jpg")], "annotations": captions})
-    assert [record.kind for record in read_records(shard_files(tmp_path, path)[0])] == ["document"] * 2
+    assert [record.kind for record in read_records(shard_files(tmp_path, path)[0], "val")] == ["document"] * 2
     (record,) = read_records(shard_files(tmp_path, path, as_kind="regions")[0], "val")
     assert [(r.id, r.box, r.phrases) for r in record.payload.regions] == [
         (f"{n}", (0, 0, 30, 20), (f"C{n}",)) for n in (4, 5)

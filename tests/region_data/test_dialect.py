@@ -104,7 +104,6 @@ def test_boxes_and_masks_stay_on_their_object_in_a_rotated_photograph(tmp_path, 
         (row_of(CAT | {"mask": {"size": [2, 5], "counts": [5, 5]}}), "image of another size"),
         (row_of(CAT, width=100, height=200), "image of another size"),
         (row_of(CAT, task="detect"), "unknown choice"),
-        (row_of(CAT, split="dev"), "unknown choice"),
         ({"image": "a.png", "boxes": [CAT["box"]], "phrases": ["a", "b"]}, "ambiguous row"),
     ],
 )

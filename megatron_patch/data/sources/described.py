@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 import yaml
-from huggingface_hub import metadata_load
 from wcmatch import glob
 
 from megatron_patch.data.sources.address import Address
@@ -56,6 +55,8 @@ def carded_files(address: Address, names: Sequence[str], fetch: Fetch, every_con
 
 def _configs(card: Path) -> dict[str, list[tuple[str, str | None]]]:
     """Each one's patterns, with the names of their splits."""
+    from huggingface_hub import metadata_load
+
     configs = {}
     try:
         for config in (metadata_load(card) or {}).get("configs") or ():

@@ -8,7 +8,6 @@ from pathlib import Path, PurePath
 
 from wcmatch import glob
 
-from megatron_patch.checkpoint.hub import open_dataset_repository
 from megatron_patch.data.sources import tables
 from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.described import Fetch, carded_files, saved_files
@@ -81,6 +80,8 @@ def open_folder(address: Address) -> Folder:
     if not address.on_hub:
         root, names = list_files(address.place)
         return _chosen(address, root, names, root.joinpath, "")
+    from megatron_patch.checkpoint.hub import open_dataset_repository  # it imports torch
+
     repository, within = open_dataset_repository(address.place)
     folder = _chosen(address, repository.folder, repository.files, repository.fetch, within)
     is_image_folder = all(name in folder.media or is_metadata(name) for name in folder.files)

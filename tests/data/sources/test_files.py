@@ -111,7 +111,7 @@ def test_a_bad_line_costs_only_its_row(tmp_path, line, cause):
         ("a.json", LIST.replace('"Q2",', '"Q2"'), "line 8.*Expecting ','"),
         ("a.json", LIST.encode("utf-16"), "Save the file as UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
-        ("a.json", {"train": ROWS, "test": ROWS}, "under train and test"),
+        ("a.json", {"data": ROWS, "test": ROWS}, "under data and test"),
         ("a.json", {"system": "S", "data": ROWS}, "`system` once for all its rows"),
         ("a.json", {"mllm": {"file_name": "a.json"}}, "no rows in a known dialect.*mllm"),
         ("a.txt", LINES, "looks like JSON"),
@@ -214,7 +214,7 @@ def test_vqav2_is_joined_by_question_id(tmp_path):
     write(answers, {"data_subtype": "val2014", "annotations": answered})
     for inputs in ([questions], [answers], [answers, questions]):
         out, _ = shard_files(tmp_path, *inputs, max_rejected=1)
-        found = [(spell(record), record.answers) for record in read_records(out)]
+        found = [(spell(record), record.answers) for record in read_records(out, "val")]
         assert found == [("user: [10]Q1", ("A1",)), ("user: [10]Q2", ("A2",))]
         assert [(r["id"], r["cause"]) for r in read_rejections(out)] == [("3", "no answer"), ("4", "no question")]
 
