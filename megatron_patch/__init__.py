@@ -11,6 +11,7 @@ from megatron_patch.registry import (
     register_command,
     register_dialect,
     register_family,
+    register_metric,
     register_payload,
     register_task,
 )
@@ -54,6 +55,7 @@ __all__ = [
     "register_command",
     "register_dialect",
     "register_family",
+    "register_metric",
     "register_payload",
     "register_task",
     "train",

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from megatron_patch.families.internvl.keys import InternVLKeys, TileKeys
-from megatron_patch.registry import register_callback, register_dialect, register_family, register_task
+from megatron_patch.registry import register_callback, register_dialect, register_family, register_metric, register_task
 
 register_task(
     "chat",
@@ -28,6 +28,21 @@ import_module("megatron_patch.search.plugin")
 # The last is asked first.
 for name in ("text", "parallel_lists", "matched_sentences", "captions", "instruction", "vqa", "conversation"):
     register_dialect(name, f"megatron_patch.data.sources.dialects:{name.upper()}")
+
+for name, function, title in (
+    ("exact_match", "matching:exact_match", "Exact match"),
+    ("normalized_match", "matching:normalized_match", "Normalized match"),
+    ("vqa_accuracy", "matching:challenge_accuracy", "VQA accuracy"),
+    ("anls", "matching:anls", "ANLS"),
+    ("relaxed_accuracy", "matching:relaxed_accuracy", "Relaxed accuracy"),
+    ("choice", "choices:choice_accuracy", "Choice accuracy"),
+    ("box_iou", "scoring:box_iou", "Box IoU"),
+    ("box_accuracy", "scoring:box_accuracy", "Boxes above IoU 0.5"),
+    ("cider_d", "metrics:CIDER_D", "CIDEr-D"),
+    *((f"bleu_{order}", f"metrics:BLEU_{order}", f"BLEU-{order}") for order in (1, 2, 3, 4)),
+    ("rouge_l", "metrics:ROUGE_L", "ROUGE-L"),
+):
+    register_metric(name, f"megatron_patch.inference.{function}", title=title)
 
 register_callback("tensorboard", "megatron_patch.training.callbacks:TensorBoard")
 register_callback("wandb", "megatron_patch.training.callbacks:WeightsAndBiases")

@@ -6,6 +6,7 @@ Wherever an object is asked for, the text "module:name" may stand for it. It is 
 import importlib
 import importlib.util
 import pkgutil
+import re
 import sys
 import traceback
 import zlib
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from megatron_patch.data.record import Payload
     from megatron_patch.data.sources.draft import Draft, RowMedia
     from megatron_patch.data.sources.fields import Fields
+    from megatron_patch.inference.metrics import Corpus
+    from megatron_patch.inference.scoring import Answered
     from megatron_patch.models.attachment import Attachment
     from megatron_patch.models.family import Family
     from megatron_patch.tasks.base import Task
@@ -31,6 +34,11 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "megatron_patch.plugins"
 INSTALL_IT = "If a plugin provides it, install that, or add --plugin FILE_OR_MODULE."
+_LINE_FIELDS = (
+    *("model", "dataset", "id", "source", "row", "columns", "error", "detail", "loss", "labels", "correct"),
+    *("question", "reasoning", "answer", "finished", "prompt_tokens", "answer_tokens", "shapes", "references"),
+    *("captioned", "eval_loss", "eval_token_accuracy", "rows", "datasets", "differences"),
+)
 
 
 class Registry[T](Mapping[str, T]):
@@ -99,11 +107,18 @@ class Dialect:
     image_fields: tuple[str, ...] = ()  #: a row with one of these is about a whole image, and goes by its `image_id`
 
 
+@dataclass(frozen=True)
+class MetricEntry:
+    function: "Callable[[Answered], float | None] | Corpus | str"
+    title: str
+
+
 FAMILIES: Registry[FamilyEntry] = Registry("family")
 TASKS: Registry[TaskEntry] = Registry("task")
 DIALECTS: Registry[Dialect] = Registry("dialect")
 PAYLOADS: Registry["type[Payload]"] = Registry("kind of record")
 CALLBACKS: Registry["type[Callback]"] = Registry("callback")
+METRICS: Registry[MetricEntry] = Registry("metric")
 COMMANDS: Registry[Callable[..., None]] = Registry("command")
 
 #: What `load_plugins` has loaded, so that other processes can load the same.
@@ -157,6 +172,21 @@ def register_payload(kind: str, payload: "type[Payload] | str") -> None:
 def register_callback(name: str, callback: "type[Callback] | str") -> None:
     """Every run makes one, without arguments."""
     CALLBACKS.add(name, callback)
+
+
+def register_metric(
+    name: str, function: "Callable[[Answered], float | None] | Corpus | str", *, title: str | None = None
+) -> None:
+    """Makes `--metric NAME` available, and NAME the field that holds the score in an answer's line.
+
+    `function` gets an object with the `answer`, its `references` and the `question`. It returns a score, where higher
+    is better and 1 is printed as 100, or None for a row that it does not apply to.
+    """
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise UserError(f"A metric's name must be of lower-case letters, digits and underscores, and {name} is not.")
+    if name in _LINE_FIELDS:
+        raise UserError(f"A metric cannot be named {name}, since results have such a field already. Rename it.")
+    METRICS.add(name, MetricEntry(function, title or name))
 
 
 def register_command(name: str, command: Callable[..., None]) -> None:

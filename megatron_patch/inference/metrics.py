@@ -3,7 +3,9 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 ORDERS = (1, 2, 3, 4)
@@ -37,19 +39,32 @@ def tokenize(text: str) -> list[str]:
     return _TOKEN.findall(text.lower().translate(_PLAIN))
 
 
+@dataclass(frozen=True)
+class Corpus:
+    """A score of many answers together. Each answer has a few counts, and the score is a function of their sums."""
+
+    count: Callable[[Sequence[Words], Sequence[Sequence[Words]]], list[list[float]]]
+    of_sums: Callable[[Sequence[float]], float]
+
+    def counts(self, candidates: Sequence[str], references: Sequence[Sequence[str]]) -> list[list[float]]:
+        if not candidates or len(candidates) != len(references) or not all(references):
+            raise ValueError("scoring needs candidates, each with at least one reference")
+        return self.count(list(map(tokenize, candidates)), [list(map(tokenize, texts)) for texts in references])
+
+    def score(self, candidates: Sequence[str], references: Sequence[Sequence[str]]) -> float:
+        return self.of_sums([sum(column) for column in zip(*self.counts(candidates, references), strict=True)])
+
+
 def score(candidates: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
     """Times 100, as they are published. Each candidate needs at least one reference."""
-    if not candidates or len(candidates) != len(references) or not all(references):
-        raise ValueError("scoring needs candidates, each with at least one reference")
-    words = [tokenize(text) for text in candidates]
-    wanted = [[tokenize(text) for text in texts] for texts in references]
-    scores = {"CIDEr-D": cider_d(words, wanted)}
-    scores |= {f"BLEU-{order}": value for order, value in zip(ORDERS, bleu(words, wanted), strict=True)}
-    scores["ROUGE-L"] = fmean(map(rouge_l, words, wanted))
-    return {name: 100 * value for name, value in scores.items()}
+    return {title: 100 * corpus.score(candidates, references) for title, corpus in CAPTION_SCORES.items()}
 
 
-def cider_d(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> float:
+def ratio(sums: Sequence[float]) -> float:
+    return sums[0] / sums[1]
+
+
+def _cider_d(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> list[list[float]]:
     """N-grams are weighted by their rarity among these very references, so a single candidate scores 0."""
     frequency: Grams = Counter()
     for own in references:
@@ -65,33 +80,52 @@ def cider_d(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) 
         penalty = math.exp(-((len(candidate) - len(reference)) ** 2) / (2 * CIDER_SIGMA**2))
         return shared and penalty * shared / (math.hypot(*given.values()) * math.hypot(*wanted.values()))
 
-    return 10 * fmean(
-        fmean(similarity(candidate, reference, order) for reference in own for order in ORDERS)
+    return [
+        [10 * fmean(similarity(candidate, reference, order) for reference in own for order in ORDERS), 1]
         for candidate, own in zip(candidates, references, strict=True)
-    )
+    ]
 
 
-def bleu(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> list[float]:
-    """Over the whole corpus, for each order. A candidate's length is judged by the reference closest to it."""
-    matched: Counter[int] = Counter()
-    offered: Counter[int] = Counter()
-    wanted_length = 0
+def _bleu_counts(candidates: Sequence[Words], references: Sequence[Sequence[Words]], highest: int) -> list[list[float]]:
+    """The length of the reference that is closest in length, then each order's matched and offered n-grams."""
+    rows = []
     for candidate, own in zip(candidates, references, strict=True):
-        wanted_length += min((abs(len(words) - len(candidate)), len(words)) for words in own)[1]
-        for order in ORDERS:
+        row: list[float] = [min((abs(len(words) - len(candidate)), len(words)) for words in own)[1]]
+        for order in ORDERS[:highest]:
             most: Grams = Counter()
             for words in own:
                 most |= _grams(words, order)
             given = _grams(candidate, order)
-            matched[order] += (given & most).total()
-            offered[order] += given.total()
-    brevity = math.exp(min(1 - wanted_length / offered[1], 0)) if offered[1] else 0.0
+            row += [(given & most).total(), given.total()]
+        rows.append(row)
+    return rows
+
+
+def _bleu(sums: Sequence[float]) -> float:
+    wanted_length, matched, offered = sums[0], sums[1::2], sums[2::2]
+    brevity = math.exp(min(1 - wanted_length / offered[0], 0)) if offered[0] else 0.0
     # The benchmark's own smoothing.
-    precisions = [(matched[order] + 1e-15) / (offered[order] + 1e-9) for order in ORDERS]
-    return [brevity * math.prod(precisions[:order]) ** (1 / order) for order in ORDERS]
+    precisions = [(found + 1e-15) / (whole + 1e-9) for found, whole in zip(matched, offered, strict=True)]
+    return brevity * math.prod(precisions) ** (1 / len(precisions))
 
 
-def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
+def _rouge_counts(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> list[list[float]]:
+    return [[value, 1] for value in map(_rouge_l, candidates, references)]
+
+
+CIDER_D, ROUGE_L = Corpus(_cider_d, ratio), Corpus(_rouge_counts, ratio)
+BLEU_1, BLEU_2, BLEU_3, BLEU_4 = (Corpus(partial(_bleu_counts, highest=order), _bleu) for order in ORDERS)
+CAPTION_SCORES = {
+    "CIDEr-D": CIDER_D,
+    "BLEU-1": BLEU_1,
+    "BLEU-2": BLEU_2,
+    "BLEU-3": BLEU_3,
+    "BLEU-4": BLEU_4,
+    "ROUGE-L": ROUGE_L,
+}
+
+
+def _rouge_l(candidate: Words, references: Sequence[Words]) -> float:
     """The best precision and the best recall may come from different references."""
     shared = [(length, len(words)) for words in references if (length := _common_subsequence(candidate, words))]
     if not shared:

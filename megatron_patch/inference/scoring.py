@@ -1,32 +1,66 @@
-"""An answer against its references."""
+"""An answer against its references. Importing this is quick, so that a wrong --metric is refused at once."""
 
+import math
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
-from megatron_patch.data.media.visual import Visual
-from megatron_patch.data.record import Box, Point
-from megatron_patch.inference import metrics
-from megatron_patch.inference.metrics import iou
-from megatron_patch.inference.questions import Question, Reference
-from megatron_patch.inference.vqa import LEAST_REFERENCES, normalise, vqa_accuracy
-from megatron_patch.models.grounding import Grounding
+from megatron_patch.data.record import Box, Point, Slot
+from megatron_patch.errors import UserError, did_you_mean
+from megatron_patch.inference.metrics import Corpus, iou
+from megatron_patch.registry import INSTALL_IT, METRICS, resolved
 
-TITLES = {
-    "exact_match": "Exact match",
-    "normalized_match": "Normalized match",
-    "vqa_accuracy": "VQA accuracy",
-    "box_iou": "Box IoU",
-    "box_accuracy": "Boxes above IoU 0.5",
-}
+if TYPE_CHECKING:
+    from megatron_patch.data.media.visual import Visual
+    from megatron_patch.inference.questions import Question, Reference
+    from megatron_patch.models.grounding import Grounding
+
+#: Given wherever they apply, chosen or not.
+USUAL = ("exact_match", "normalized_match", "vqa_accuracy", "box_iou", "box_accuracy")
+USUAL_FOR_CAPTIONS = ("cider_d", "bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l")
 
 
-def judge(answer: str, question: Question, images: Sequence[Visual], grounding: Grounding) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Answered:
+    """What a metric is given."""
+
+    answer: str  #: without its reasoning
+    references: Sequence[str]  #: at least one
+    question: str = ""  #: the text of the last question
+    votes: Sequence[str] = ()  #: each reference once for every person who gave it
+    overlaps: Sequence[float] = ()  #: the IoU of each pair of boxes; 0 for a missing box and for a surplus one
+
+
+def choose_metrics(names: Iterable[str]) -> tuple[str, ...]:
+    """The registered names, each once. Case, hyphens and underscores do not matter, and commas separate names."""
+    known = {_bare(spelling): name for name, entry in METRICS.items() for spelling in (entry.title, name)}
+    chosen = []
+    for written in (
+        part.strip() for name in ([names] if isinstance(names, str) else names) for part in name.split(",")
+    ):
+        if (name := written if written in METRICS else known.get(_bare(written))) is None:
+            raise UserError(
+                f"There is no metric {written!r}.{did_you_mean(written, METRICS)} "
+                f"Choose from {', '.join(METRICS)}. {INSTALL_IT}"
+            )
+        chosen.append(name)
+    return tuple(dict.fromkeys(chosen))
+
+
+def corpus_of(name: str) -> Corpus | None:
+    """None for a metric that scores each answer by itself."""
+    function = resolved(METRICS[name].function)
+    return function if isinstance(function, Corpus) else None
+
+
+def judge(
+    answer: str, question: "Question", images: Sequence["Visual"], grounding: "Grounding", metrics: Sequence[str] = ()
+) -> dict[str, Any]:
     """The fields that follow an answer in its line: its shapes, its references, and each score that applies."""
     given = [part for part in (question.references or [()])[0] if isinstance(part, Box | Point)]
     fields: dict[str, Any] = {}
@@ -41,51 +75,83 @@ def judge(answer: str, question: Question, images: Sequence[Visual], grounding: 
     if not question.references:
         return fields
     texts = [_as_text(reference, images, grounding) for reference in question.references]
-    fields["references"] = texts
-    fields["exact_match"] = float(answer.strip() in texts)
-    fields["normalized_match"] = float(_normalised(answer) in map(_normalised, texts))
-    if len(question.votes) >= LEAST_REFERENCES:
-        fields["vqa_accuracy"] = vqa_accuracy(answer, question.votes)
+    overlaps: list[float] = []
     if images and (boxes := [part for part in given if isinstance(part, Box)] or _typed(texts[0], images, grounding)):
-        written = {number: _typed(answer, images[number:], grounding) for number in {box.image for box in boxes}}
-        overlaps = np.array([[iou(box.xyxy, other.xyxy) for other in written[box.image]] for box in boxes])
-        matched = overlaps[linear_sum_assignment(overlaps, maximize=True)]
-        count = max(overlaps.shape)  # a missing box and a surplus one both count 0
-        fields |= {"box_iou": matched.sum() / count, "box_accuracy": (matched > 0.5).sum() / count}
-    return fields
+        overlaps = _overlaps(boxes, answer, images, grounding)
+    parts = grounding.write(question.record.turns[-1].parts, images)
+    asked = "".join(f"<{part.modality}>" if isinstance(part, Slot) else part for part in parts)
+    row = Answered(answer, tuple(texts), asked, question.votes, overlaps)
+    scores = {name: _score(name, row) for name in dict.fromkeys((*USUAL, *metrics))}
+    return fields | {"references": texts} | {name: value for name, value in scores.items() if value is not None}
+
+
+def box_iou(row: Answered) -> float | None:
+    return fmean(row.overlaps) if row.overlaps else None
+
+
+def box_accuracy(row: Answered) -> float | None:
+    return fmean(overlap > 0.5 for overlap in row.overlaps) if row.overlaps else None
 
 
 @dataclass
 class Scores:
     """Of one dataset."""
 
+    metrics: Sequence[str] = ()  #: a caption score among these also covers rows that are not captions
     values: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    captions: dict[bytes, tuple[str, list[str]]] = field(default_factory=dict)  #: a first answer, and all references
+    captions: dict[bytes | int, tuple[str, list[str]]] = field(default_factory=dict)  #: an answer, and all references
 
     def add(self, line: dict[str, Any], captioned: bytes | None) -> None:
         """Rows that are `captioned` alike pool their references, since COCO gives each caption a row of its own."""
-        for name in TITLES.keys() & line.keys():
+        for name in METRICS.keys() & line.keys():
             self.values[name].append(line[name])
-        if captioned and "references" in line:
-            self.captions.setdefault(captioned, (line["answer"], []))[1].extend(line["references"])
+        if "references" in line and (captioned or any(map(corpus_of, self.metrics))):
+            pooled = self.captions.setdefault(captioned or len(self.captions), (line["answer"], []))
+            pooled[1].extend(line["references"])
 
     def means(self) -> list[tuple[str, float, int]]:
         """Each score's title, its value times 100, and how many answers it covers."""
-        means = [(title, 100 * fmean(own), len(own)) for name, title in TITLES.items() if (own := self.values[name])]
-        scores = metrics.score(*zip(*self.captions.values(), strict=True)) if self.captions else {}
-        return means + [(title, value, len(self.captions)) for title, value in scores.items()]
+        means = []
+        usual = USUAL_FOR_CAPTIONS if any(isinstance(key, bytes) for key in self.captions) else ()
+        for name, entry in METRICS.items():
+            if own := self.values.get(name):
+                means.append((entry.title, 100 * fmean(own), len(own)))
+            elif self.captions and name in (*usual, *self.metrics) and (corpus := corpus_of(name)):
+                value = corpus.score(*zip(*self.captions.values(), strict=True))
+                means.append((entry.title, 100 * value, len(self.captions)))
+        return means
 
 
-def _normalised(text: str) -> str:
-    return normalise(text) or text.strip("(). \n").lower()  # the option "A" would be an article
+def _bare(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
 
 
-def _as_text(reference: Reference, images: Sequence[Visual], grounding: Grounding) -> str:
+def _score(name: str, row: Answered) -> float | None:
+    function = resolved(METRICS[name].function)
+    if isinstance(function, Corpus) or (value := function(row)) is None:
+        return None
+    if not (hasattr(value, "__float__") and math.isfinite(value)):
+        raise UserError(
+            f"The metric {name} gave {value!r} for the answer {row.answer[:80]!r}. It must give a number or None."
+        )
+    return float(value)
+
+
+def _overlaps(boxes: Sequence[Box], answer: str, images: Sequence["Visual"], grounding: "Grounding") -> list[float]:
+    from scipy.optimize import linear_sum_assignment
+
+    written = {number: _typed(answer, images[number:], grounding) for number in {box.image for box in boxes}}
+    overlaps = np.array([[iou(box.xyxy, other.xyxy) for other in written[box.image]] for box in boxes])
+    matched = overlaps[linear_sum_assignment(overlaps, maximize=True)].tolist()
+    return matched + [0.0] * (max(overlaps.shape) - len(matched))
+
+
+def _as_text(reference: "Reference", images: Sequence["Visual"], grounding: "Grounding") -> str:
     text = "".join(part for part in grounding.write(reference, images) if isinstance(part, str))
     return text.rpartition("</think>")[2].strip()
 
 
-def _typed(text: str, images: Sequence[Visual], grounding: Grounding) -> list[Box]:
+def _typed(text: str, images: Sequence["Visual"], grounding: "Grounding") -> list[Box]:
     """The boxes that a text spells out, on the first of the images."""
     shapes = (found.coordinates for found in grounding.read(text, images[0]))
     return [Box(0, (shape[0], shape[1], shape[2], shape[3])) for shape in shapes if len(shape) == 4]

@@ -6,6 +6,7 @@ from statistics import fmean
 
 #: With fewer references, no answer could score 1.
 LEAST_REFERENCES = 4
+ARTICLES = ("a", "an", "the")
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _SPELT = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
@@ -34,8 +35,12 @@ def normalise(answer: str) -> str:
     has_thousands = re.search(r"\d,\d", given)
     for mark in _PUNCTUATION:
         text = text.replace(mark, "" if has_thousands or f"{mark} " in given or f" {mark}" in given else " ")
-    words = (_NUMBERS.get(word, word) for word in re.sub(r"\.(?!\d)", "", text).lower().split())
-    return " ".join(_RESTORED.get(word, word) for word in words if word not in ("a", "an", "the"))
+    words = re.sub(r"\.(?!\d)", "", text).lower().split()
+    return " ".join(respelt(word) for word in words if word not in ARTICLES)
+
+
+def respelt(word: str) -> str:
+    return _NUMBERS.get(word) or _RESTORED.get(word, word)
 
 
 def vqa_accuracy(answer: str, references: Sequence[str]) -> float:
