@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -53,10 +53,10 @@ class Column:
 
     def cells(self, model: int) -> tuple[str, str, str]:
         """The value, the difference and its interval."""
-        own, (scale, digits) = self.estimates[model], (1, 4) if self.name == LOSS else (100, 2)
-        ends = [f"{scale * end:+z.{digits}f}" for end in own.interval or ()]
-        difference = "n/a" if own.difference is None else f"{scale * own.difference:+z.{digits}f}"
-        return f"{scale * own.value:.{digits}f}", difference, " to ".join(ends) or "n/a"
+        own = self.estimates[model]
+        ends = [formatted(self.name, end, "+") for end in own.interval or ()]
+        difference = "n/a" if own.difference is None else formatted(self.name, own.difference, "+")
+        return formatted(self.name, own.value), difference, " to ".join(ends) or "n/a"
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,10 @@ def title_of(name: str) -> str:
     return {LOSS: "Loss", TOKEN_ACCURACY: "Token accuracy"}.get(name) or METRICS[name].title
 
 
+def formatted(name: str, value: float, sign: str = "") -> str:
+    return f"{value:{sign}z.4f}" if name == LOSS else f"{100 * value:{sign}z.2f}"
+
+
 def lines_with(name: str, row: Row) -> Row:
     """Those that the measure can be taken from."""
     needed = _PER_LABEL.get(name) or ("references" if corpus_of(name) else name)
@@ -158,6 +162,10 @@ def counts_of(name: str, draws: Sequence[Sequence[Paired]], model: int) -> np.nd
     return np.array(counts, float)
 
 
+def sums_to_score(name: str) -> Callable[[Sequence[float]], float]:
+    return corpus.of_sums if name not in _PER_LABEL and (corpus := corpus_of(name)) else ratio
+
+
 def have_same_labels(rows: Sequence[Paired], model: int) -> bool:
     return all(_labels(paired[0]) == _labels(paired[model]) for paired in rows)
 
@@ -167,8 +175,7 @@ def _columns(rows: Sequence[Paired], names: Sequence[str]) -> list[Column]:
 
 
 def _column(name: str, rows: Sequence[Paired]) -> Column:
-    corpus = None if name in _PER_LABEL else corpus_of(name)
-    of_sums, draws = corpus.of_sums if corpus else ratio, draws_of(rows)
+    of_sums, draws = sums_to_score(name), draws_of(rows)
     first, *others = (counts_of(name, draws, model) for model in range(len(rows[0])))
     estimates = [Estimate(of_sums(first.sum(0).tolist()))]
     for model, own in enumerate(others, 1):
@@ -176,7 +183,9 @@ def _column(name: str, rows: Sequence[Paired]) -> Column:
         difference = value - estimates[0].value
         if not math.isfinite(difference) or (name in _PER_LABEL and not have_same_labels(rows, model)):
             estimates.append(Estimate(value))
-        elif name != LOSS and not corpus and _is_binary(first) and _is_binary(own) and not _are_alike(rows, model):
+        elif (
+            name != LOSS and of_sums is ratio and _is_binary(first) and _is_binary(own) and not _are_alike(rows, model)
+        ):
             changes = Counter((own - first)[:, 0].tolist())
             estimates.append(Estimate(value, difference, agresti_min(changes[1], changes[-1], len(own))))
         else:

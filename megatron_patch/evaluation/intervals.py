@@ -18,13 +18,11 @@ def jackknife(first: np.ndarray, second: np.ndarray, of_sums: Callable[[Sequence
     """
     if (rows := len(first)) < 2:
         return None
-    if np.array_equal(first, second):
-        return 0.0, 0.0
     before, after = (np.array([of_sums(rest) for rest in (own.sum(0) - own).tolist()]) for own in (first, second))
     difference = of_sums(second.sum(0).tolist()) - of_sums(first.sum(0).tolist())
     error = math.sqrt((rows - 1) * (after - before).var())
     reach = float(stdtrit(rows - 1, _QUANTILE)) * error
-    return (difference - reach, difference + reach) if error > 1e-12 * abs(difference) else None
+    return (difference - reach, difference + reach) if error > 1e-12 else None
 
 
 def agresti_min(gained: int, lost: int, rows: int) -> Interval:
