@@ -183,9 +183,9 @@ def _column(name: str, rows: Sequence[Paired]) -> Column:
         difference = value - estimates[0].value
         if not math.isfinite(difference) or (name in _PER_LABEL and not have_same_labels(rows, model)):
             estimates.append(Estimate(value))
-        elif (
-            name != LOSS and of_sums is ratio and _is_binary(first) and _is_binary(own) and not _are_alike(rows, model)
-        ):
+        elif _are_alike(name, rows, model):
+            estimates.append(Estimate(value, difference, (0.0, 0.0)))
+        elif name != LOSS and of_sums is ratio and _is_binary(first) and _is_binary(own):
             changes = Counter((own - first)[:, 0].tolist())
             estimates.append(Estimate(value, difference, agresti_min(changes[1], changes[-1], len(own))))
         else:
@@ -197,10 +197,13 @@ def _is_binary(counts: np.ndarray) -> bool:
     return bool(np.isin(counts[:, 0], (0, 1)).all() and (counts[:, 1] == 1).all())
 
 
-def _are_alike(rows: Sequence[Paired], model: int) -> bool:
-    """Whether nothing tells the model from the first."""
-    fields = (*_PER_LABEL.values(), "answer", *METRICS)
-    return all(paired[0][0].get(field) == paired[model][0].get(field) for paired in rows for field in fields)
+def _are_alike(name: str, rows: Sequence[Paired], model: int) -> bool:
+    """Whether it did just what the first did. Equal scores for other answers could be chance."""
+    fields = _PER_LABEL.values() if name in _PER_LABEL else ("answer", "references", name)
+    first, own = (
+        [line.get(field) for paired in rows for line in paired[each] for field in fields] for each in (0, model)
+    )
+    return first == own
 
 
 def _labels(row: Row) -> int:

@@ -71,6 +71,7 @@ def test_the_published_example_of_agresti_and_min():
 def test_few_rows_prove_nothing_and_a_model_equals_itself():
     assert change("anls", model(anls=[0.6]), model(anls=[0.9]))["interval"] is None
     assert change("anls", model(anls=[0.6, 0.7]), model(anls=[0.8, 0.9]))["interval"] is None
+    assert change("anls", model(anls=[0.6, 0], answer="ab"), model(anls=[0.6, 0], answer="ac"))["interval"] is None
     low, high = change("choice", model(choice=[0, 0]), model(choice=[1, 1]))["interval"]
     assert low < 0 and high == 1
     same = model(choice=[0, 1, 1], answer="ABC")

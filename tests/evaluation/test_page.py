@@ -68,7 +68,8 @@ def test_in_a_browser_pictures_show_and_text_stays_text(tmp_path):
             """[...document.images].map(image => {
                 const canvas = new OffscreenCanvas(1, 1).getContext("2d");
                 canvas.drawImage(image, 0, 0);
-                return [image.closest("section").className, image.naturalWidth, ...canvas.getImageData(0, 0, 1, 1).data];
+                const colour = canvas.getImageData(0, 0, 1, 1).data;
+                return [image.closest("section").className, image.naturalWidth, ...colour];
             })"""
         )
         assert [each[:2] for each in shown] == [["better", 640], ["worse", 640]]

@@ -52,7 +52,8 @@ def test_the_normalised_match_keeps_signs_and_operators():
     assert not matches(
         "-5~5 | 2,5~25 | x+y~x-y | a>b~a<b | a-b~-b | 1/2~1-2 | (x+y)*z~x+y*z | 5%~5 | .5~5 | ~the | x!=y~x=y"
     )
-    equal = "The two Dogs!~2 dogs | 1,000.~1000 | T-shirt~t shirt | dont~don\u2019t | \u22125~-5 | x + y~x+y | (A)~a | U.S.~us"
+    equal = "The two Dogs!~2 dogs | 1,000.~1000 | T-shirt~t shirt | dont~don\u2019t | \u22125~-5 | x + y~x+y"
+    equal += " | (A)~a | U.S.~us"
     assert matches(equal) == equal.split(" | ")
 
 
