@@ -1,6 +1,7 @@
 """A row as transformers' processor prepares it, with its labels worked out from the template's own text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ class Processor:
         if record.kind == "document":
             end = torch.tensor([[self._inputs.end_of_document_id]])
             expected["input_ids"] = torch.cat([expected["input_ids"], end], dim=1)
-        if any(isinstance(part, Slot) for turn in turns if turn.role == "assistant" for part in turn.parts):
+        if any(isinstance(part, Slot) for turn in filter(_is_trained, turns) for part in turn.parts):
             notes.add("labels not compared, since media stand in the text that is trained")
         elif record.kind == "document":
             expected["labels"] = expected["input_ids"].clone()
@@ -77,7 +78,7 @@ class Processor:
     def _written(self, record: Record, visuals: list[Visual]) -> list[Turn]:
         images = [visual for visual in visuals if visual.modality == "image"]
         turns = [*record.turns, *(Turn("assistant", (answer,)) for answer in record.answers)]
-        turns = [Turn(turn.role, self._inputs.grounding.write(turn.parts, images), turn.reasoning) for turn in turns]
+        turns = [replace(turn, parts=self._inputs.grounding.write(turn.parts, images)) for turn in turns]
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
         if spelt := next((token for token in self._control for text in texts if token in text), None):
             raise NotComparable(f"its text spells {spelt}, which stays text here but not in transformers")
@@ -135,7 +136,7 @@ class Processor:
         labels = torch.full_like(ids, IGNORED)
         # The processor has expanded the media, so answers are found again by counting back from their end tokens.
         ends = (ids[0] == end_id).nonzero()[:, 0].tolist()
-        for number in (number for number, turn in enumerate(turns) if turn.role == "assistant"):
+        for number in (number for number, turn in enumerate(turns) if _is_trained(turn)):
             if number == 0:
                 raise NotComparable("it starts with an answer, for which no template has a prompt")
             prompt = self._tokenizer.encode(self._render(turns[:number], prompt=True), add_special_tokens=False)
@@ -173,6 +174,10 @@ class Processor:
         member = members[video.members[0]]
         assert isinstance(member, bytes)
         return np.stack(list(decode_frames(member, metadata.frames_indices))), metadata
+
+
+def _is_trained(turn: Turn) -> bool:
+    return turn.role == "assistant" and not turn.context
 
 
 def _image(member: Member, notes: set[str]) -> Image.Image:

@@ -39,6 +39,7 @@ class MarkedTurn:
     reasoning: str | None
     marks: range  #: the numbers of its texts
     thoughts: range  #: those that are reasoning, which a template may leave out
+    trained: bool
 
     def message(self) -> dict[str, Any]:
         content = [{"type": kind, "text": text} if kind == "text" else {"type": kind} for kind, text in self.parts]
@@ -76,7 +77,8 @@ def _mark_turn(turn: Turn, thinks: bool, texts: list[str]) -> MarkedTurn:
         if "</think>" in text:
             thought = len(texts) - text.rpartition("</think>")[2].count(MARK[0])
         marked.append(("text", text))
-    return MarkedTurn(turn.role, tuple(marked), reasoning, range(first, len(texts)), range(first, thought))
+    marks, thoughts = range(first, len(texts)), range(first, thought)
+    return MarkedTurn(turn.role, tuple(marked), reasoning, marks, thoughts, trained=answer and not turn.context)
 
 
 def _mark(text: str, visible: re.Pattern[str] | None, texts: list[str], closed: bool = False) -> str:
@@ -120,7 +122,8 @@ class ChatTemplate:
     ) -> tuple[list[Segment], int]:
         """The conversation, and in how many turns the template left reasoning out.
 
-        Labelled: what the model would have to write after the generation prompt, up to and with the end token.
+        Labelled: what the model would have to write after the generation prompt, up to and with the end token, in
+        each answer that is not mere context.
         """
         marked, texts = mark_turns(turns, self._thinks)
         layout = self._layout(marked, prompt)
@@ -151,7 +154,7 @@ class ChatTemplate:
         done = 0
         for turn in (turn for turn in turns if turn.role == "assistant"):
             start, end = self._answer_range(rendered, done, [number for number in turn.marks if number in kept])
-            items += self._items(rendered[done:start], False) + self._items(rendered[start:end], True)
+            items += self._items(rendered[done:start], False) + self._items(rendered[start:end], turn.trained)
             done = end
         items += self._items(rendered[done:], False)
         return _Layout(items, stripped=sum(not set(turn.thoughts) <= kept for turn in turns))

@@ -138,6 +138,8 @@ class RecordTokenizer:
         dropped = len(record.turns) - len(turns)
         if not prompt and not any(turn.role == "assistant" for turn in turns):
             raise Skip("no_labels", f"it has no assistant turn{' after a question' if dropped else ''}")
+        if not prompt and all(turn.context for turn in turns if turn.role == "assistant"):
+            raise Skip("no_labels", "each of its assistant turns is only context")
         if not turns:
             raise Skip("bad_record", "it has no question")
         try:
