@@ -10,7 +10,7 @@ from megatron_patch.data.datasets.base import Dataset, draw_seed
 from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Record
-from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
+from megatron_patch.data.skips import Skip, Skipped, describe, modality_of, skipping_failures
 
 
 class Piece(Protocol):
@@ -108,8 +108,9 @@ class RowJobs[BatchT]:
                     drawn.fetched.hand_over()
                 try:
                     members = {} if drawn.modality == "text" else self.dataset.members(drawn.index)
-                    samples.append(self.encoder.add_pixels(piece, members))
-                except MediaError as error:
+                    with skipping_failures():
+                        samples.append(self.encoder.add_pixels(piece, members))
+                except (Skip, MediaError) as error:
                     skip = Skipped.of(error, drawn.modality, drawn.sample)
                 outcomes.append((drawn.position, skip))
             if samples or keep_empty_rows:
@@ -122,7 +123,8 @@ class RowJobs[BatchT]:
         try:
             key, record = self.dataset.record(index)
             drawn = Drawn(position, index, describe(record), modality_of(record))
-            pieces = self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position)))
+            with skipping_failures():
+                pieces = self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position)))
             if self.dataset.is_remote and drawn.modality != "text":  # each of several pieces reads all the media
                 drawn = replace(drawn, fetched=self.dataset.fetched(index, whole=len(pieces) > 1))
             return Measured(drawn, pieces)

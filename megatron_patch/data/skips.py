@@ -3,7 +3,8 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from megatron_patch.data.media.errors import MediaError
@@ -17,6 +18,9 @@ MIN_SAMPLES_JUDGED = 1000
 #: A stream has nothing else to give once it has brought this many more bad samples in a row than two rounds of them.
 _HOPELESS_RUN = 100
 
+#: The reason where the template cannot hold even the plainest sample of its kind. A run stops for it at its start.
+BAD_TEMPLATE = "bad_template"
+
 _REMEDIES = {
     "too_long": "Raise data.seq_length, or lower data.max_pixels or data.video_max_frames",
     "no_labels": "Give each conversation an assistant turn",
@@ -25,6 +29,11 @@ _REMEDIES = {
     "wrong_kind": "Give data for this task: `shard --as regions` writes regions, and plain `shard` conversations",
     "no_video": "Train a model that takes video, or leave those samples out",
     "no_regions": "Give those images larger regions, or narrow the jitter",
+    "no_names": "Narrow locator.skip_names, or leave those images out",
+    "refused_by_template": "Give those samples the turns that the template asks for, or set model.chat_template",
+    "dropped_by_template": "Put the system turn first and the media into user turns, or set model.chat_template",
+    BAD_TEMPLATE: "Those samples need another template",
+    "encoding_failed": "Correct or remove those samples. If they are sound, the task's or the family's code is at fault",
 }
 
 
@@ -61,6 +70,21 @@ class Skipped:
 
 def as_skip(error: Skip | MediaError) -> Skip:
     return error if isinstance(error, Skip) else Skip("bad_media", f"a file {error}")
+
+
+@contextmanager
+def skipping_failures() -> Iterator[None]:
+    """Around an encoder's work on one sample, so that whatever goes wrong costs only that sample.
+
+    The machine's own faults pass, since they would strike other samples on another rank or after a resume.
+    """
+    try:
+        yield
+    except (Skip, MediaError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, UserError) else f"encoding it raised {error!r}"
+        raise Skip("encoding_failed", cause.rstrip(".")) from error
 
 
 def describe(record: Record) -> str:

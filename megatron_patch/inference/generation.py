@@ -12,7 +12,7 @@ from typing import Any
 from megatron_patch.data.browsing import Sample, Samples
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record, Slot
-from megatron_patch.data.skips import Skip, as_skip
+from megatron_patch.data.skips import Skip, as_skip, skipping_failures
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import Answer, ChatModel, check_answer_length
 from megatron_patch.inference.decoding import Decoding
@@ -109,12 +109,11 @@ def _prepare(job: Job, samples: Sequence[Sample]) -> AskedRow:
         if any(isinstance(part, Box | Point) and part.image >= len(record.images) for part in parts):
             raise Skip("bad_record", "its answer has a box or point on an image that its question does not show")
         members = sample.members()
-        prompt = job.model.prompt(f"{record.source} {record.row}", record, members)
+        with skipping_failures():
+            prompt = job.model.prompt(f"{record.source} {record.row}", record, members)
         return AskedRow(sample, line, question, prompt, _digest(prompt, members) if question.is_caption else None)
     except (Skip, MediaError) as error:
         return AskedRow(sample, line | {"error": as_skip(error).reason, "detail": as_skip(error).detail})
-    except UserError as error:
-        return AskedRow(sample, line | {"error": "refused_by_template", "detail": str(error)})
 
 
 def _digest(prompt: EncodedSample, members: Mapping[str, bytes]) -> bytes:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.data.skips import BAD_TEMPLATE
 from megatron_patch.inference.outputs import printable
-from megatron_patch.inspection.survey import STOPS_TRAINING, Survey, Tally
+from megatron_patch.inspection.survey import Survey, Tally
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ def summarise(survey: Survey, config: DataConfig) -> Summary:
     drawn = sum(parts[name].share * tally.dropped / tally.samples for name, tally in survey.by_part.items())
     if len(parts) > 1 and total.dropped:
         facts.append(("That is", f"{drawn:.1%} of what the blend draws"))
-    if survey.drops[STOPS_TRAINING]:
-        facts.append(("Warning", f"training ends at the first sample counted as {STOPS_TRAINING}"))
+    if survey.drops[BAD_TEMPLATE]:
+        facts.append(("Warning", "training does not start with this chat template. Set model.chat_template"))
     elif drawn > config.max_skipped:
         facts.append(("Warning", f"that is more than data.max_skipped={config.max_skipped}, which can stop training"))
     drops = []

@@ -12,13 +12,11 @@ from typing import Any
 from megatron_patch.data.browsing import Sample, Samples
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record
-from megatron_patch.data.skips import Skip, as_skip, modality_of
+from megatron_patch.data.skips import Skip, as_skip, modality_of, skipping_failures
 from megatron_patch.data.sources.finishing import Remarks, typed_control_tokens
 from megatron_patch.data.workers import Workers
-from megatron_patch.errors import UserError
 from megatron_patch.inspection.views import Viewer
 
-STOPS_TRAINING = "stops_training"
 _HANDLES_PER_JOB = 32
 _MAX_EXAMPLE_KINDS = 200
 
@@ -97,15 +95,15 @@ class Survey:
         if isinstance(sample.record, Skip):
             raise sample.record
         try:
-            pieces = self.encoder.tokenize(sample.label, sample.record, random.Random(sample.label))
+            with skipping_failures():
+                pieces = self.encoder.tokenize(sample.label, sample.record, random.Random(sample.label))
             if not sample.media_checked and modality_of(sample.record) != "text":
                 members = sample.members()
                 for piece in pieces:
-                    self.encoder.add_pixels(piece, members)
+                    with skipping_failures():
+                        self.encoder.add_pixels(piece, members)
         except MediaError as error:
             raise as_skip(error) from None
-        except UserError as error:
-            raise Skip(STOPS_TRAINING, str(error)) from None
         return pieces
 
     def measure(self, handles: Sequence[Any]) -> list[list[Finding]]:

@@ -9,11 +9,11 @@ import torch
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Settings
-from megatron_patch.data.skips import Skip, describe
+from megatron_patch.data.skips import Skip, describe, skipping_failures
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.tasks.chat.template import shared_length
+from megatron_patch.tasks.chat.template import shared_length, stop_for_template
 from megatron_patch.verification.processor import NotComparable, Processor
 from megatron_patch.verification.rows import StoredRow
 
@@ -53,10 +53,13 @@ def compare_inputs(task: ChatTask, rows: list[StoredRow]) -> InputReport:
         # The processor can neither draw an answer nor follow a dataset's own settings.
         record = replace(stored, answers=stored.answers[:1], answer_weights=(), settings=Settings())
         try:
-            (piece,) = encoder.tokenize(key, record, random.Random(0))
-            found = encoder.batch([encoder.add_pixels(piece, members)]).to_transformers()
+            with skipping_failures():
+                (piece,) = encoder.tokenize(key, record, random.Random(0))
+                sample = encoder.add_pixels(piece, members)
+            found = encoder.batch([sample]).to_transformers()
             expected, notes = processor(record, members, [visual for _, visual in piece.spans])
         except (NotComparable, Skip, MediaError) as reason:
+            stop_for_template(reason)
             report.notes[f"not compared, since {reason}"] += 1
             continue
         report.compared += 1

@@ -91,7 +91,10 @@ class Processor:
             content = [{"type": p.modality} if isinstance(p, Slot) else {"type": "text", "text": p} for p in parts]
             reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
             messages.append({"role": turn.role, "content": content, **reasoning})
-        return self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+        try:
+            return self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+        except Exception as error:  # a template's expressions can raise any type
+            raise NotComparable(f"the chat template raises an error in transformers ({error})") from None
 
     def _document(self, turns: list[Turn]) -> str:
         """Its text, with what the template writes for each medium."""

@@ -9,8 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from megatron_patch.checkpoint.descriptions import (
     GENERATION_FILE,
     IMAGE_FILE,
@@ -138,7 +136,7 @@ def _end_of_turn(tokenizer: Any, template: str) -> int | None:
     """None for a template that cannot hold a chat, with which only documents train."""
     try:
         rendered = tokenizer.apply_chat_template(_EXCHANGE, chat_template=template, tokenize=False)
-    except (TemplateError, TypeError):
+    except Exception:  # a template's expressions can raise any type
         return None
     added = {token_id for token, token_id in tokenizer.get_added_vocab().items() if token.strip()}
     after = tokenizer.encode(rendered.partition(_ANSWER)[2], add_special_tokens=False)

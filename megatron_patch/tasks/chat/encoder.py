@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,13 +13,16 @@ from megatron.energon import SkipSample, stateless
 from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.parse import parse_data_keys
 from megatron_patch.config.schema import Config, ModelConfig, all_keys
+from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
+from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
 from megatron_patch.data.rows import RowJobs
+from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, Skip, skipping_failures
 from megatron_patch.data.workers import result_bytes
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
@@ -27,7 +30,10 @@ from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import context_length, locate_start
 from megatron_patch.tasks.chat.energon import EnergonHooks
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, FlatBatch, TokenizedSample
+from megatron_patch.tasks.chat.template import stop_for_template
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer
+
+_REMOTE_SAMPLES_TRIED = 64  # each takes a request
 
 
 class ChatTaskEncoder(EnergonHooks):
@@ -60,17 +66,38 @@ class ChatTaskEncoder(EnergonHooks):
         return self._records.prompt(key, record, reserve)
 
     @property
+    def template_fault(self) -> str | None:
+        """Why the template can hold no conversation at all."""
+        return self._records.template.text_fault
+
+    def check_template(self, open_data: Callable[[], Dataset | None]) -> None:
+        """Refuses a faulty template, unless a draw from the data does not need what it lacks.
+
+        Any sample that the draw has missed is skipped later, so that it cannot end a run.
+        """
+        if not self._records.template.image_fault or (dataset := open_data()) is None:
+            return
+        for position in range(min(len(dataset), _REMOTE_SAMPLES_TRIED if dataset.is_remote else MIN_SAMPLES_JUDGED)):
+            try:
+                key, record = dataset.record(dataset.index_at(position, seed=0))
+                if record.kind != "document":
+                    with skipping_failures():
+                        self.tokenize(key, record, random.Random(0))
+            except (Skip, MediaError) as error:
+                stop_for_template(error)
+
+    @property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end an answer. The first is the one that training puts there."""
         inputs = self._inputs
-        ids = [self._records.template.end_of_turn_id()] if inputs.chat_template else []
+        ids = [] if self.template_fault else [self._records.template.end_of_turn_id()]
         ids += [inputs.end_of_document_id, inputs.tokenizer.eos_token_id]
         return tuple(each for each in dict.fromkeys(ids) if each is not None)
 
     @property
     def generation_prompt(self) -> str:
-        """What the template writes to ask for an answer. Empty without a template."""
-        return self._records.template.generation_prompt if self._inputs.chat_template else ""
+        """What the template writes to ask for an answer. Empty without a usable template."""
+        return "" if self.template_fault else self._records.template.generation_prompt
 
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
         target = np.full(piece.length, IGNORED)
@@ -211,6 +238,7 @@ def open_loader(
     """Never packs."""
     dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
     encoder = ChatTaskEncoder(inputs, config.seq_length, augment=split == "train")
+    encoder.check_template(lambda: dataset)
     jobs = RowJobs(dataset, encoder, seed=0, shuffle=config.shuffle)
     return PaddedLoader(
         jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped

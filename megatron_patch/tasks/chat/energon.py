@@ -58,10 +58,20 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import SplitPart
-from megatron_patch.data.skips import Skip, SkipLog, Skipped, StreamLimit, describe, modality_of
+from megatron_patch.data.skips import (
+    MIN_SAMPLES_JUDGED,
+    Skip,
+    SkipLog,
+    Skipped,
+    StreamLimit,
+    describe,
+    modality_of,
+    skipping_failures,
+)
 from megatron_patch.data.sources.finishing import Origin
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.chat.samples import ChatMLSample, EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.template import stop_for_template
 
 
 @edataclass
@@ -206,6 +216,7 @@ class EnergonHooks(TaskEncoder):
         self._augment = augment
         self._is_stream = False  #: whether this is such a copy
         self._skip_log = SkipLog()
+        self._seen = 0  #: samples that this worker has tried to tokenise
         self._tokenizing = self._decoding = StreamLimit(None)
 
     @abstractmethod
@@ -260,9 +271,13 @@ class EnergonHooks(TaskEncoder):
     def preencode_sample(self, sample: ChatMLSample) -> Iterator[TokenizedSample]:
         record = sample.record
         rng = random.Random(sample.draw_seed or repr(sample.__restore_key__))
+        self._seen += 1
         try:
-            pieces = self.tokenize(sample.__key__, record, rng)
+            with skipping_failures():
+                pieces = self.tokenize(sample.__key__, record, rng)
         except (Skip, MediaError) as error:
+            if self._seen <= MIN_SAMPLES_JUDGED:  # a stream cannot be tried before it starts
+                stop_for_template(error)
             self._skip(self._tokenizing, Skipped.of(error, modality_of(record), describe(record)))
             return  # after a SkipSample from a generator, Energon would begin the next epoch with this sample
         self._tokenizing.note(None)
@@ -273,9 +288,11 @@ class EnergonHooks(TaskEncoder):
     @stateless
     def postencode_sample(self, sample: TokenizedSample) -> EncodedSample:
         try:
-            encoded = self.add_pixels(sample, sample.members)
-        except MediaError as error:
-            modality = "video" if any(visual.modality == "video" for _, visual in sample.spans) else "image"
+            with skipping_failures():
+                encoded = self.add_pixels(sample, sample.members)
+        except (Skip, MediaError) as error:
+            shown = {visual.modality for _, visual in sample.spans}
+            modality = "video" if "video" in shown else "image" if shown else "text"
             self._skip(self._decoding, Skipped.of(error, modality, _place(sample)))
             raise SkipSample from None
         self._decoding.note(None)

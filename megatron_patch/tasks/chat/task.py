@@ -9,6 +9,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
+from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.errors import UserError
@@ -54,10 +55,10 @@ class ChatTask(Task):
         return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
 
     def loader(self, data: str, dp_rank: int, dp_size: int) -> StepLoader[FlatBatch]:
-        return training_loader(data, self.encoder(training=True), self.config, self._cost, dp_rank, dp_size)
+        return training_loader(data, self._encoder_for(data, "train"), self.config, self._cost, dp_rank, dp_size)
 
     def validation(self, data: str, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[FlatBatch]]:
-        return validation_loaders(data, self.encoder(training=False), self.config, dp_rank, dp_size)
+        return validation_loaders(data, self._encoder_for(data, "val"), self.config, dp_rank, dp_size)
 
     def micro_batch(self, batch: FlatBatch | None) -> MicroBatch:
         if batch is None:
@@ -141,6 +142,11 @@ class ChatTask(Task):
 
     def export_patches(self) -> Patches:
         return self.inputs.export_patches()
+
+    def _encoder_for(self, data: str, split: str) -> ChatTaskEncoder:
+        encoder = self.encoder(training=split == "train")
+        encoder.check_template(lambda: open_dataset(data, split, self.config.data.swap_red_blue))
+        return encoder
 
     def _cost(self, sample: TokenizedSample) -> float:
         frames = _frame_grids([visual for _, visual in sample.spans])

@@ -12,9 +12,8 @@ from functools import cached_property, lru_cache
 from itertools import groupby, takewhile
 from typing import Any
 
-from jinja2 import TemplateError
-
 from megatron_patch.data.record import Slot, Turn
+from megatron_patch.data.skips import BAD_TEMPLATE, Skip
 from megatron_patch.errors import UserError
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.tasks.chat.tokens import Segment
@@ -92,6 +91,7 @@ def _mark(text: str, visible: re.Pattern[str] | None, texts: list[str], closed: 
 
 
 _ONE_EXCHANGE = mark_turns([Turn("user", ("",)), Turn("assistant", ("",))], thinks=False)[0]
+_ABOUT_AN_IMAGE = mark_turns([Turn("user", (Slot("image"), "")), Turn("assistant", ("",))], thinks=False)[0]
 
 
 @dataclass(frozen=True)
@@ -123,11 +123,17 @@ class ChatTemplate:
         """The conversation, and in how many turns the template left reasoning out.
 
         Labelled: what the model would have to write after the generation prompt, up to and with the end token, in
-        each answer that is not mere context.
+        each answer that is not mere context. Raises Skip.
         """
         marked, texts = mark_turns(turns, self._thinks)
-        layout = self._layout(marked, prompt)
-        self._layout(_ONE_EXCHANGE, False)  # only a last answer shows that its end token is not the next turn's start
+        if self.text_fault:  # only a last answer shows that its end token is not the next turn's start
+            raise Skip(BAD_TEMPLATE, self.text_fault)
+        try:
+            layout = self._layout(marked, prompt)
+        except Skip:
+            if self.image_fault and any(Slot("image") in turn.parts for turn in turns):
+                raise Skip(BAD_TEMPLATE, self.image_fault) from None
+            raise
         waiting = iter(media)
         segments: list[Segment] = []
         for item in layout.items:
@@ -136,6 +142,28 @@ class ChatTemplate:
             else:
                 segments.append(Segment(texts[item.number], item.labelled) if isinstance(item, _Gap) else item)
         return segments, layout.stripped
+
+    @cached_property
+    def text_fault(self) -> str | None:
+        """Why it can hold no conversation at all. Documents do without it."""
+        return self._probe(_ONE_EXCHANGE, "a plain question and answer")
+
+    @cached_property
+    def image_fault(self) -> str | None:
+        """Why it can hold none about an image."""
+        return self.text_fault or self._probe(_ABOUT_AN_IMAGE, "a question about an image")
+
+    def _probe(self, turns: tuple[MarkedTurn, ...], what: str) -> str | None:
+        remedy = (
+            "Set model.chat_template to a .jinja file, or to a model that has one, such as this one's Instruct release"
+        )
+        if not self._inputs.chat_template:
+            return f"the model has no chat template. {remedy}"
+        try:
+            self._layout(turns, False)
+        except Skip as skip:
+            return f"{skip}, even for {what}, so the template is at fault and not the data. {remedy}"
+        return None
 
     def end_of_turn_id(self) -> int:
         items = self._layout(_ONE_EXCHANGE, False).items
@@ -147,7 +175,7 @@ class ChatTemplate:
         kept = set(written)
         thoughts = {number for turn in turns for number in turn.thoughts}
         if written != [number for turn in turns for number in turn.marks if number not in thoughts or number in kept]:
-            raise UserError("the chat template drops, repeats or reorders some of its text")
+            raise Skip("dropped_by_template", "the chat template drops, repeats or reorders text")
         self._check_media(turns, rendered)
 
         items: list[Segment | _Gap | None] = []
@@ -167,7 +195,7 @@ class ChatTemplate:
         last = MARK.format(marks[-1])
         end_token = self._splitter.search(rendered, rendered.index(last, after) + len(last))
         if end_token is None or end_token[0] not in self._control_tokens:
-            raise UserError("the chat template ends an assistant turn without a special token to stop at")
+            raise Skip("refused_by_template", "the chat template ends an answer without a special token to stop at")
         return start, end_token.end()
 
     def _items(self, rendered: str, labelled: bool) -> list[Segment | _Gap | None]:
@@ -188,8 +216,6 @@ class ChatTemplate:
         return with_prompt[shared_length(with_prompt, without) :]
 
     def _render(self, turns: Sequence[MarkedTurn], prompt: bool) -> str:
-        if not self._inputs.chat_template:
-            raise UserError("the checkpoint has no chat template")
         try:
             return self._inputs.tokenizer.apply_chat_template(
                 [turn.message() for turn in turns],
@@ -197,8 +223,8 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=prompt,
             )
-        except (TemplateError, TypeError) as error:
-            raise UserError(f"the chat template refuses it ({error})") from None
+        except Exception as error:  # a template's expressions can raise any type
+            raise Skip("refused_by_template", f"the chat template raises an error ({error})") from None
 
     def _check_media(self, turns: Sequence[MarkedTurn], rendered: str) -> None:
         given = [kind for turn in turns for kind, _ in turn.parts if kind != "text"]
@@ -206,10 +232,17 @@ class ChatTemplate:
         written = [marks[piece] for piece in self._splitter.findall(rendered) if piece in marks]
         if written != given:
             roles = sorted({turn.role for turn in turns if any(kind != "text" for kind, _ in turn.parts)})
-            raise UserError(
-                f"the chat template drops or reorders its media: it writes {len(written)} placeholders for the "
-                f"{len(given)} in its {' and '.join(roles)} turns"
+            raise Skip(
+                "dropped_by_template",
+                f"the chat template drops or reorders media (it writes {len(written)} placeholders for the "
+                f"{len(given)} in {' and '.join(roles) or 'all'} turns)",
             )
+
+
+def stop_for_template(error: Exception) -> None:
+    """For the start of a run, where a fault of the template is not yet worth a skip."""
+    if isinstance(error, Skip) and error.reason == BAD_TEMPLATE:
+        raise UserError(f"Cannot use this model on conversations: {error}.") from None
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

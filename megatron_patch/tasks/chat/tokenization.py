@@ -12,8 +12,7 @@ import numpy as np
 
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import TEXT_KINDS, Box, ImageEntry, Point, Record, Slot, Turn, VideoEntry
-from megatron_patch.data.skips import Skip, describe
-from megatron_patch.errors import UserError
+from megatron_patch.data.skips import Skip
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.tasks.chat.samples import TokenizedSample
 from megatron_patch.tasks.chat.template import ChatTemplate
@@ -83,7 +82,7 @@ class RecordTokenizer:
         self._documents = DocumentTokenizer(inputs, self._text, self._placeholders)
 
     def tokenize(self, key: str, record: Record, rng: random.Random, augment: bool) -> list[TokenizedSample]:
-        """One sample, or several for a long document. Raises Skip, MediaError, or UserError if the template fails."""
+        """One sample, or several for a long document. Raises Skip or MediaError."""
         entries = _media_in_order(record)
         drawn = record.kind == "vqa" or (record.kind == "document" and record.answers)
         turns = (*record.turns, _draw_answer(record, rng)) if drawn else record.turns
@@ -142,13 +141,7 @@ class RecordTokenizer:
             raise Skip("no_labels", "each of its assistant turns is only context")
         if not turns:
             raise Skip("bad_record", "it has no question")
-        try:
-            segments, stripped = self.template.segments(turns, [block.segments for block in blocks], prompt)
-        except UserError as error:
-            raise UserError(
-                f"Cannot {'answer' if prompt else 'train on'} {describe(record)}: {error}. "
-                "Change the sample, or the checkpoint's template."
-            ) from None
+        segments, stripped = self.template.segments(turns, [block.segments for block in blocks], prompt)
         return segments, {"stripped_reasoning": stripped, "dropped_turns": dropped}
 
 
