@@ -4,9 +4,11 @@ import errno
 import itertools
 import json
 import math
+import multiprocessing.util
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -82,6 +84,13 @@ def staged_folder(path: Path) -> Iterator[Path]:
                 raise taken if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def scratch_folder() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="megatron-patch-"))
+    # Unlike atexit, this also runs in a rank that multiprocessing started, and never in that rank's children.
+    multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
+    return folder
 
 
 def staging_path(path: Path) -> Path:

@@ -186,6 +186,21 @@ def store_templates(folder: Path, templates: Templates) -> None:
         write_text(folder / TEMPLATE_FILE, default)
 
 
+def replace_template(folder: Path, template: str) -> None:
+    """Leaves no other in any file, and gives both the tokenizer and the processor a file that they read."""
+    remove_matching(folder, [f"{NAMED_TEMPLATES}/*.jinja"])
+    for name in (LEGACY_TEMPLATE_FILE, TOKENIZER_FILE, *PROCESSOR_FILES):
+        if "chat_template" in read_if_present(folder, name):
+            apply_patches(folder, {name: {"chat_template": template}})
+    write_text(folder / TEMPLATE_FILE, template)
+
+
+def templates_in(file: Path) -> Templates:
+    """Those of one JSON file, such as a tokenizer's config."""
+    with _reading(file):
+        return _by_name(read_json(file).get("chat_template"))
+
+
 def image_settings(folder: Path) -> JsonObject | None:
     if not _has_own(folder, IMAGE_FILE, "image_processor"):
         return None

@@ -68,6 +68,12 @@ class ModelConfig(Section):
     new_tokens: list[str] = key(
         [], "Added to the tokenizer. Their rows train even if their tables are frozen.", affects="start"
     )
+    chat_template: str | None = key(
+        None,
+        "Replaces the model's, also in the export: a .jinja or JSON file, or another model's folder or hub id.",
+        affects="start",
+        traits=("path",),
+    )
     vision: str | None = key(
         None, "In place of model.path, the vision encoder of a new model.", affects="start", traits=("path",)
     )

@@ -33,7 +33,7 @@ _REMEDIES = {
     "refused_by_template": "Give those samples the turns that the template asks for, or set model.chat_template",
     "dropped_by_template": "Put the system turn first and the media into user turns, or set model.chat_template",
     BAD_TEMPLATE: "Those samples need another template",
-    "encoding_failed": "Correct or remove those samples. If they are sound, the task's or the family's code is at fault",
+    "encoding_failed": "Correct or remove those samples. If they are sound, the encoder is at fault",
 }
 
 

@@ -26,7 +26,7 @@ from megatron_patch.models.conversion import load_pretrained
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import context_length
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.start import open_model
+from megatron_patch.models.start import open_model, with_template
 from megatron_patch.registry import FAMILIES
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, TokenizedSample
@@ -158,9 +158,9 @@ class ChatModel:
 def open_chat_model(
     path: str, dtype: torch.dtype, device: torch.device, *, base: str | None = None, settings: Sequence[str] = ()
 ) -> ChatModel:
-    """From an export, hub id, checkpoint, run folder or PEFT adapter. `settings` are data.key=value pairs."""
+    """From an export, hub id, checkpoint, run folder or PEFT adapter. `settings` are key=value pairs."""
     check_settings(settings)
-    source = as_exported(open_model(path, base))
+    source = with_template(as_exported(open_model(path, base)), parse_config(settings).model.chat_template)
     return ChatModel(source, dtype, device, data_settings(source, settings))
 
 
@@ -195,8 +195,11 @@ def check_settings(settings: Sequence[str]) -> None:
         if not equals:
             raise UserError(f"Expected key=value, such as data.max_pixels=200704, but got {setting!r}.")
         parse_config([setting])
-        if key.strip().lower() not in (f"data.{name}" for name in names):
-            raise UserError(f"{key} is for training. The keys that apply here are data.{{{', '.join(names)}}}.")
+        if key.strip().lower() not in ("model.chat_template", *(f"data.{name}" for name in names)):
+            raise UserError(
+                f"{key} is for training. The keys that apply here are data.{{{', '.join(names)}}} "
+                "and model.chat_template."
+            )
 
 
 def data_settings(source: ModelSource, settings: Sequence[str] = ()) -> DataConfig:

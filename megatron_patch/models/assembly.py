@@ -2,9 +2,6 @@
 
 import functools
 import itertools
-import multiprocessing.util
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +13,7 @@ from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, StoredTensor
 from megatron_patch.checkpoint.mapping import Region, Rule, as_rows
 from megatron_patch.errors import UserError
+from megatron_patch.files import scratch_folder
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.family import family_of
@@ -66,13 +64,6 @@ def borrow_language(folder: SafetensorsFolder, model_type: str) -> tuple[dict[st
     names = {name: decoder.name_in_rules(name) for name in folder.tensors}
     tables = Mapping([], decoder.embedding, lambda name: names[name] or name, head=decoder.head)
     return {usual: Borrowed(folder, name) for name, usual in names.items() if usual}, stores_own_head(folder, tables)
-
-
-def scratch_folder() -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="megatron-patch-"))
-    # Unlike atexit, this also runs in a rank that multiprocessing started, and never in that rank's children.
-    multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
-    return folder
 
 
 def patched_files(files: Path, patches: Patches) -> Path:

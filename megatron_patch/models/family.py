@@ -106,6 +106,11 @@ class Family(ABC):
         """Applies the family's own `model.*` keys before a run. Returns `source` itself if nothing changes."""
         return source
 
+    def check_takes_template(self, files: Path) -> None:
+        """Refuses `model.chat_template` for a model that would not follow it."""
+        if self.task != "chat":
+            raise UserError(f"model.chat_template has no effect on a model for the {self.task} task. Remove the key.")
+
     def merge_stored_adapter(self, location: "Location") -> "ModelSource | None":
         """For a folder in which another trainer left its LoRA unmerged. None for any other."""
         return None

@@ -13,6 +13,7 @@ from megatron_patch.config.schema import Config, all_keys, refuse_keys
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.attachment import Attachment, attachment_in
+from megatron_patch.models.chat_template import files_with_template
 from megatron_patch.models.family import Family, family_of
 from megatron_patch.registry import TASKS, TaskEntry
 
@@ -115,7 +116,8 @@ def locate_start(config: Config) -> Location:
             location = location.with_files(patched_files(location.files, inherited_patches(location)))
             model = replace(model, path=str(location.folder))
         if not changed:
-            return location
+            template = model.chat_template
+            return location.with_files(files_with_template(location.files, template)) if template else location
 
     from megatron_patch.models.start import open_model  # these import Megatron
     from megatron_patch.models.tuning.tokens import add_tokens

@@ -9,7 +9,8 @@ from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, OWN_BASE, holds_model, is_adapter
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
-from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.assembly import as_exported, redescribed
+from megatron_patch.models.chat_template import files_with_template
 from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import inherited_patches, locate
@@ -31,7 +32,8 @@ def open_model(
     adapter names. With `random_seed`, stored weights are ignored. With `together`, all ranks share the work.
     """
     if isinstance(model, Config):
-        return _open_parts(model) if model.model.vision else _open_for_run(model, together)
+        source = _open_parts(model) if model.model.vision else _open_for_run(model, together)
+        return with_template(source, model.model.chat_template)
     if is_adapter(fetch(model, weights=False)):
         return _open_adapter(model, base, random_seed, together)
     if base is not None:
@@ -64,6 +66,11 @@ def open_start(config: Config, layers: int | None = None, verifying: bool = Fals
     if verifying and source.adapter:
         source = replace(source, adapter=replace(source.adapter, dropout=0.0))
     return source
+
+
+def with_template(source: ModelSource, named: str | None) -> ModelSource:
+    """`named` is the value of model.chat_template."""
+    return redescribed(source, files_with_template(source.location.files, named)) if named else source
 
 
 def check_keys_fit(source: ModelSource, config: Config) -> None:

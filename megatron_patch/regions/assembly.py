@@ -11,8 +11,8 @@ from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, write_json
-from megatron_patch.models.assembly import Borrowed, assembled, borrow_language, scratch_folder
+from megatron_patch.files import read_json, scratch_folder, write_json
+from megatron_patch.models.assembly import Borrowed, assembled, borrow_language
 from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.family import read_transformers_config
 from megatron_patch.models.source import ModelSource

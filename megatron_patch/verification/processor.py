@@ -16,7 +16,7 @@ from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Record, Slot, Turn, VideoEntry
-from megatron_patch.models.assembly import scratch_folder
+from megatron_patch.files import scratch_folder
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.inputs import ChatInputs

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config, ModelConfig
+from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.config import read_architecture, read_config, used_layers
 from megatron_patch.families.internvl.keys import InternVLKeys
 from megatron_patch.families.internvl.mapping import build_mapping
@@ -71,6 +72,13 @@ class InternVL(Family):
         from megatron_patch.families.internvl.changes import change
 
         return change(source, InternVLKeys.of(keys))
+
+    def check_takes_template(self, files: Path) -> None:
+        if self.model_type == "internvl_chat":
+            raise UserError(
+                "OpenGVLab's format can only name a style, so it cannot hold model.chat_template. "
+                "Set data.conversation_style instead, or first run `convert --format transformers`."
+            )
 
     def merge_stored_adapter(self, location: Location) -> "ModelSource | None":
         from megatron_patch.families.internvl.changes import open_merged

@@ -20,8 +20,8 @@ from megatron_patch.checkpoint.huggingface import (
 )
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
-from megatron_patch.files import read_json, staged_folder, write_json
-from megatron_patch.models.assembly import as_exported, scratch_folder
+from megatron_patch.files import read_json, scratch_folder, staged_folder, write_json
+from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, own_files, write_attachment, write_weights
 from megatron_patch.models.export_files import write_descriptions, write_provenance
@@ -84,7 +84,11 @@ def write_adapter(
 
 def _inputs_note(source: ModelSource) -> str | None:
     stored = {name: read_if_present(source.location.files, name) for name in source.patches}
-    if not (changed := [name for name, keys in source.patches.items() if stored[name] | keys != stored[name]]):
+    changed = [name for name, keys in source.patches.items() if stored[name] | keys != stored[name]]
+    training = (source.location.manifest and source.location.manifest.training) or {}
+    if training.get("keys", {}).get("model.chat_template"):
+        changed.append("the chat template")
+    if not changed:
         return None
     return f"note: training changed {', '.join(changed)}, which a server takes from the base. Serve the merged export."
 

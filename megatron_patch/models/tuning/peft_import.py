@@ -11,15 +11,8 @@ from megatron_patch.checkpoint.descriptions import apply_patches, overlay_descri
 from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, SafetensorsFolder
 from megatron_patch.errors import UserError
-from megatron_patch.models.assembly import (
-    Borrowed,
-    Supplied,
-    Tensors,
-    assembled,
-    overlaid,
-    patched_files,
-    scratch_folder,
-)
+from megatron_patch.files import scratch_folder
+from megatron_patch.models.assembly import Borrowed, Supplied, Tensors, assembled, overlaid, patched_files
 from megatron_patch.models.attachment import attachment_in
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource, untied

@@ -48,7 +48,7 @@ class ChatTaskEncoder(EnergonHooks):
 
     @classmethod
     def from_pretrained(cls, model: str | Path, **keys: Any) -> Self:
-        """An encoder for Energon's loaders. `keys` are `data.*` keys without the prefix.
+        """An encoder for Energon's loaders. `keys` are `data.*` keys without the prefix, and `chat_template`.
 
         Without `seq_length`, a row may be as long as the model's context.
         """
@@ -216,11 +216,12 @@ _SAMPLER_KEYS = {
 
 
 def open_inputs(model: str | Path, keys: Mapping[str, Any]) -> tuple[ChatInputs, DataConfig]:
-    """`keys` are the encoder's `data.*` keys without the prefix. `seq_length` defaults to the model's context."""
+    """`keys` are those of `ChatTaskEncoder.from_pretrained`. `seq_length` defaults to the model's context."""
     given = {key: value for key, value in keys.items() if (key, value) != ("seq_length", None)}
+    template = given.pop("chat_template", None)
     data_keys = [key.field for key in all_keys().values() if key.group.section == "data"]
     config = parse_data_keys(given, [name for name in data_keys if name not in _SAMPLER_KEYS])
-    location = locate_start(Config(model=ModelConfig(path=str(model))))
+    location = locate_start(Config(model=ModelConfig(path=str(model), chat_template=template and str(template))))
     if "seq_length" not in given:
         config.seq_length = context_length(location)
     return location.family.inputs(location.files, config), config

@@ -145,6 +145,8 @@ class ChatTask(Task):
 
     def _encoder_for(self, data: str, split: str) -> ChatTaskEncoder:
         encoder = self.encoder(training=split == "train")
+        if (named := self.config.model.chat_template) and encoder.template_fault:  # or the export would carry it
+            raise UserError(f"model.chat_template={named} cannot be used: {encoder.template_fault}.")
         encoder.check_template(lambda: open_dataset(data, split, self.config.data.swap_red_blue))
         return encoder
 

@@ -181,7 +181,7 @@ def test_a_template_that_drops_text_stops_the_stream(shards, tmp_path):
         shutil.copytree(tiny_folder(), tmp_path / "model"), {"chat_template.json": {"chat_template": "<|im_end|>"}}
     )
     config = worker_config(global_error_handler=lambda *ignored: None)
-    with pytest.raises(UserError, match=r"Cannot train on rows.json row"):
+    with pytest.raises(UserError, match=r"the template is at fault.*model\.chat_template"):
         list(train_loader(shards, ChatTaskEncoder.from_pretrained(model), config=config, repeat=False))
 
 

@@ -65,6 +65,10 @@ def answer(text, reasoning=None):
     return Turn("assistant", (text,), reasoning)
 
 
+def context(text, reasoning=None):
+    return Turn("assistant", (text,), reasoning, context=True)
+
+
 @pytest.mark.parametrize(
     ("template", "turns", "trained", "stripped"),
     [
@@ -77,13 +81,16 @@ def answer(text, reasoning=None):
         (THINKING, [answer("a", "hmm"), QUESTION, answer(BLOCK + "b"), QUESTION], "a$b$", 2),
         (CHAT_TEMPLATE, [answer(BLOCK + "a"), QUESTION, answer(BLOCK + "b")], f"{BLOCK}a${BLOCK}b$", 0),
         (CHAT_TEMPLATE, [answer("a", "hmm")], "a$", 1),
+        (THINKING, [context("a", "hmm"), answer("b", "oh")], "oh\n</think>\n\nb$", 0),
+        (THINKING, [answer("a"), QUESTION, context(BLOCK + "b")], "a$", 0),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_labels_and_counts(template, turns, trained, stripped):
     tokenizer, encoder = model(template)
     (piece,) = encoder.tokenize("key", record_of([QUESTION, *turns]), random.Random(0))
     assert tokenizer.decode(piece.ids[piece.labelled]) == trained.replace("$", "<|im_end|>")
+    assert piece.ids.tolist() == rendered(template, [QUESTION, *turns])
     assert piece.counts.get("stripped_reasoning", 0) == stripped
 
 

@@ -12,8 +12,6 @@ from tokenizers import AddedToken
 
 from megatron_patch.data.record import VideoEntry
 from megatron_patch.data.skips import Skip
-from megatron_patch.demo.tiny import CHAT_TEMPLATE
-from megatron_patch.errors import UserError
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from tests.data.samples import IMAGE, VIDEO, batch_of, chat, encoded, picture, tiny_encoder, tiny_inputs
 
@@ -97,25 +95,6 @@ def test_box_and_added_tokens_stay_tokens_and_the_end_token_may_be_the_padding()
     tokens = ["<|box_start|>", "<|object_ref_end|>", "<plain>", "<|mine|>"]
     batch = batch_of(ChatTaskEncoder(inputs, 99), chat(("user", "?"), ("assistant", "".join(tokens))))
     assert inputs.tokenizer.convert_ids_to_tokens(labels(batch)) == [*tokens, "<|im_end|>"]
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("{% else %}<|vision_start|>", "{% elif turn.role == 'user' %}<|vision_start|>", "drops or reorders its media"),
-        ("in messages", "in messages if turn.role != 'system'", "drops, repeats or reorders some of its text"),
-        ("<|im_end|>\n{% endfor %}", "\n{% endfor %}", "without a special token"),
-        ("{% for turn", "{{ raise_exception('no system turns') }}{% for turn", "no system turns"),
-        (CHAT_TEMPLATE, "", "no chat template"),
-    ],
-    ids=range(5),
-)
-def test_a_template_that_loses_something_is_an_error(old, new, message):
-    inputs = tiny_inputs()
-    inputs.chat_template = CHAT_TEMPLATE.replace(old, new)
-    record = chat(("system", "s", IMAGE), ("user", "u"), ("assistant", "a"), ("user", "u"), sizes=[(56, 56)])
-    with pytest.raises(UserError, match=f"test.json row 1.*{message}"):
-        batch_of(ChatTaskEncoder(inputs, 99), record)
 
 
 def test_answers_are_drawn_by_weight(tokenizer):
