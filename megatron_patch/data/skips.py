@@ -29,7 +29,6 @@ _REMEDIES = {
     "wrong_kind": "Give data for this task: `shard --as regions` writes regions, and plain `shard` conversations",
     "no_video": "Train a model that takes video, or leave those samples out",
     "no_regions": "Give those images larger regions, or narrow the jitter",
-    "no_names": "Narrow locator.skip_names, or leave those images out",
     "refused_by_template": "Give those samples the turns that the template asks for, or set model.chat_template",
     "dropped_by_template": "Put the system turn first and the media into user turns, or set model.chat_template",
     BAD_TEMPLATE: "Those samples need another template",
