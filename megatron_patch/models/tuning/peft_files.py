@@ -192,7 +192,7 @@ def _other_files(folder: Path, main: SafetensorsFolder) -> list[SafetensorsFolde
     """An adapter saved in both formats must be the same in both."""
     known = (ADAPTER_FILE, PICKLED_ADAPTER_FILE, TOWER_FILE)
     no_weights = (*known, *TRAINER_FILES, *(MODEL_FILES if holds_model(folder) else ()), ".*")
-    for file in sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern)):
+    for file in sorted(file for pattern in WEIGHT_FILES for file in folder.glob(pattern, case_sensitive=False)):
         if file.is_file() and not any(map(file.match, no_weights)):
             raise UserError(
                 f"The adapter's folder holds {file}, which neither PEFT nor megatron-patch reads. If it has trained "

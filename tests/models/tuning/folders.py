@@ -196,6 +196,7 @@ REFUSED = {
         r"2\.self_attn\.q_proj.*not finite",
     ),
     "another weight file": (adapter(saved("non_lora_trainables.bin", {})), r"non_lora_trainables\.bin"),
+    "one in capitals": (adapter(saved("Projector.PT", {})), r"Projector\.PT"),
     "two formats that differ": (adapter(pickled, replaced("lora_B", torch.neg)), "two different values"),
     "an unknown tensor": (adapter(tensors(lambda stored: stored | {"v_head.weight": torch.ones(2)})), "v_head"),
     "LoRA on the head": (adapter(target_modules=["lm_head"], save_embedding_layers=False), "adapts lm_head"),
