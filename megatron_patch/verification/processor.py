@@ -1,6 +1,7 @@
 """A row as transformers' processor prepares it, with its labels worked out from the template's own text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Record, Slot, Turn, VideoEntry
-from megatron_patch.models.assembly import scratch_folder
+from megatron_patch.files import scratch_folder
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.inputs import ChatInputs
@@ -65,7 +66,7 @@ class Processor:
         if record.kind == "document":
             end = torch.tensor([[self._inputs.end_of_document_id]])
             expected["input_ids"] = torch.cat([expected["input_ids"], end], dim=1)
-        if any(isinstance(part, Slot) for turn in turns if turn.role == "assistant" for part in turn.parts):
+        if any(isinstance(part, Slot) for turn in filter(_is_trained, turns) for part in turn.parts):
             notes.add("labels not compared, since media stand in the text that is trained")
         elif record.kind == "document":
             expected["labels"] = expected["input_ids"].clone()
@@ -77,7 +78,7 @@ class Processor:
     def _written(self, record: Record, visuals: list[Visual]) -> list[Turn]:
         images = [visual for visual in visuals if visual.modality == "image"]
         turns = [*record.turns, *(Turn("assistant", (answer,)) for answer in record.answers)]
-        turns = [Turn(turn.role, self._inputs.grounding.write(turn.parts, images), turn.reasoning) for turn in turns]
+        turns = [replace(turn, parts=self._inputs.grounding.write(turn.parts, images)) for turn in turns]
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
         if spelt := next((token for token in self._control for text in texts if token in text), None):
             raise NotComparable(f"its text spells {spelt}, which stays text here but not in transformers")
@@ -90,7 +91,10 @@ class Processor:
             content = [{"type": p.modality} if isinstance(p, Slot) else {"type": "text", "text": p} for p in parts]
             reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
             messages.append({"role": turn.role, "content": content, **reasoning})
-        return self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+        try:
+            return self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+        except Exception as error:  # a template's expressions can raise any type
+            raise NotComparable(f"the chat template raises an error in transformers ({error})") from None
 
     def _document(self, turns: list[Turn]) -> str:
         """Its text, with what the template writes for each medium."""
@@ -135,7 +139,7 @@ class Processor:
         labels = torch.full_like(ids, IGNORED)
         # The processor has expanded the media, so answers are found again by counting back from their end tokens.
         ends = (ids[0] == end_id).nonzero()[:, 0].tolist()
-        for number in (number for number, turn in enumerate(turns) if turn.role == "assistant"):
+        for number in (number for number, turn in enumerate(turns) if _is_trained(turn)):
             if number == 0:
                 raise NotComparable("it starts with an answer, for which no template has a prompt")
             prompt = self._tokenizer.encode(self._render(turns[:number], prompt=True), add_special_tokens=False)
@@ -173,6 +177,10 @@ class Processor:
         member = members[video.members[0]]
         assert isinstance(member, bytes)
         return np.stack(list(decode_frames(member, metadata.frames_indices))), metadata
+
+
+def _is_trained(turn: Turn) -> bool:
+    return turn.role == "assistant" and not turn.context
 
 
 def _image(member: Member, notes: set[str]) -> Image.Image:
