@@ -26,6 +26,7 @@ _LONGEST_TOKEN = 64  # a value or a fault this close to the end of the buffer ma
 _SPACE = re.compile(r"[ \t\r\n]*")
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 _MAX_OUTLINE_KEYS = 10_000
+_STRICT = "JSON allows no title, comment or trailing comma."
 
 
 class _WrittenNumber(float):
@@ -38,7 +39,7 @@ class _WrittenNumber(float):
         return self.text
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
         if key in fields and fields[key] != value:
@@ -49,7 +50,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # Python and pandas write NaN for a missing value.
 _ROW_DECODER = json.JSONDecoder(
-    object_pairs_hook=_unique_keys, parse_float=_WrittenNumber, parse_constant=lambda _: None
+    object_pairs_hook=unique_keys, parse_float=_WrittenNumber, parse_constant=lambda _: None
 )
 _PLAIN_DECODER = json.JSONDecoder()
 
@@ -73,7 +74,7 @@ def _require_shallow(value: Any) -> None:
     raise row_too_deep()
 
 
-def parse_row(text: str) -> Any:
+def parse_row(text: str, remedy: str = f"Each line must be one whole JSON object. {_STRICT}") -> Any:
     if _is_oversized(text):
         raise row_too_large()
     require_utf8(text)
@@ -82,9 +83,7 @@ def parse_row(text: str) -> Any:
     except RecursionError:
         raise row_too_deep() from None
     except json.JSONDecodeError as error:
-        raise RowError(
-            "invalid JSON", f"{error.msg} (column {error.colno}). Each line must be one whole JSON object."
-        ) from None
+        raise RowError("invalid JSON", f"{error.msg} (column {error.colno}). {remedy}") from None
     except ValueError:
         raise RowError("invalid JSON", "a number has thousands of digits. Put it in quotes.") from None
     if isinstance(value, dict | list):
@@ -92,11 +91,20 @@ def parse_row(text: str) -> Any:
     return value
 
 
+class _Paced(io.BufferedReader):
+    """Hands out little at first, so that the place in the file is a fair measure of even a few rows."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size and min(size, 128 + self.tell() // 64))
+
+    read1 = read
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[tuple[TextIO, Callable[[], float]]]:
     """Yields the text and a function for the share read. Undecodable bytes are kept, to fault only their row."""
     try:
-        with path.open("rb") as file:
+        with _Paced(io.FileIO(path)) as file:
             size = max(path.stat().st_size, 1)
             data = gzip.GzipFile(fileobj=file) if path.suffix.lower() == ".gz" else file
             with io.TextIOWrapper(data, encoding="utf-8-sig", errors="surrogateescape") as text:
@@ -114,7 +122,7 @@ class JsonStream:
 
     def __init__(self, path: Path, text: TextIO) -> None:
         self._path, self._text = path, text
-        self._buffer, self._at, self._ended = "", 0, False
+        self._buffer, self._at, self._ended, self._block = "", 0, False, 256
         self.line = 1
 
     def peek(self) -> str:
@@ -181,7 +189,7 @@ class JsonStream:
         except RowError as error:
             return self._refusal(error)
         place = f"at {nearby!r}" if nearby else "at the end of the file, which may be cut off"
-        return self._refusal(RowError("invalid JSON", f"{problem} {place}. Correct the file."))
+        return self._refusal(RowError("invalid JSON", f"{problem} {place}. Correct the file. {_STRICT}"))
 
     def _refusal(self, error: RowError) -> UserError:
         return UserError(f"{self._path}, line {self.line}: {error}")
@@ -206,7 +214,8 @@ class JsonStream:
     def _read_more(self) -> None:
         rest = self._buffer[self._at :]
         # A long value is parsed again after each read, so reads grow; but not so fast as to leap over the limits.
-        block = self._text.read(min(max(_BLOCK, len(rest)), 64 * _BLOCK))
+        self._block = min(self._block + 32, _BLOCK)  # small at first, as in _Paced
+        block = self._text.read(min(max(self._block, len(rest)), 64 * _BLOCK))
         self._buffer, self._at, self._ended = rest + block, 0, not block
 
 
@@ -218,24 +227,26 @@ def layout(path: Path) -> Literal["lines", "list", "objects"]:
         first = next(filled, "")
         if first.startswith("["):
             return "list"
-        if {".jsonl", ".ndjson"} & set(path.suffixes) and first != "{":
+        if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)) and first != "{":
             return "lines"
         return "lines" if first.endswith("}") and next(filled, "").startswith("{") else "objects"
 
 
 def line_rows(path: Path) -> Generator[Row]:
     with open_text(path) as (text, progress):
-        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
+        for number, line in enumerate(bounded_lines(text), 1):
             if len(line) > MAX_ROW_SIZE and not line.endswith("\n"):
-                _skip_line(text)
                 yield Row(row_too_large(), 0, progress(), number)
             elif content := line.lstrip("\ufeff").rstrip():  # files joined with `cat` keep their byte-order marks
                 yield Row(content, len(content), progress(), number)
 
 
-def _skip_line(text: TextIO) -> None:
-    while (piece := text.readline(2**20)) and not piece.endswith("\n"):
-        pass
+def bounded_lines(text: TextIO) -> Iterator[str]:
+    """A line that is too long for a row is cut just past the limit."""
+    while piece := (line := text.readline(MAX_ROW_SIZE + 1)):
+        while piece and not piece.endswith("\n"):
+            piece = text.readline(2**20)
+        yield line
 
 
 def _next_row(stream: JsonStream, progress: Callable[[], float]) -> Row:

@@ -1,71 +1,76 @@
 """Rows of a Parquet file, whose media may be embedded as Hugging Face datasets embed them."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
-import pyarrow
 import pyarrow.parquet
 
+from megatron_patch.data.sources import batches
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, row_too_large
 from megatron_patch.errors import UserError
-
-type Meanings = dict[str, Callable[[Any], Any]]  #: by column, from a stored value to the one that its author meant
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            meanings = _meanings(file.schema_arrow)
-            contents = (row for group in range(file.num_row_groups) for row in _group_rows(file, group, meanings))
-            total = file.metadata.num_rows
-            for number, row in enumerate(contents, 1):
-                yield row._replace(progress=number / total)
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file, path.open("rb") as raw:
+            groups = (_group_rows(file, raw, group) for group in range(file.num_row_groups))
+            for number, row in enumerate(chain.from_iterable(groups), 1):
+                yield row._replace(progress=number / file.metadata.num_rows)
+    except batches.DAMAGE as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}. Check that the file is whole.") from None
 
 
-def _group_rows(file: pyarrow.parquet.ParquetFile, group: int, meanings: Meanings) -> Iterator[Row]:
+def _group_rows(file: pyarrow.parquet.ParquetFile, raw: BinaryIO, group: int) -> Iterator[Row]:
+    """The footer gives only a group's sums, and a page's header only the page's. Neither tells one value's size."""
     sizes = file.metadata.row_group(group)
-    count = max(sizes.num_rows, 1)
-    row_bytes = sizes.total_byte_size // count + 1
-    row_values = sum(sizes.column(column).num_values for column in range(sizes.num_columns)) // count
-    if row_bytes > MAX_ROW_SIZE or row_values > MAX_ROW_VALUES:  # known from the footer, so nothing is inflated
-        yield from (Row(row_too_large(), 0, 0.0) for _ in range(sizes.num_rows))
+    chunks, count = [sizes.column(column) for column in range(sizes.num_columns)], sizes.num_rows
+    if sizes.total_byte_size >= count * MAX_ROW_SIZE or sum(c.num_values for c in chunks) > count * MAX_ROW_VALUES:
+        yield from repeat(Row(row_too_large(), 0, 0.0), count)
         return
-    # One at a time, since a large value that repeats is stored once and the footer does not show its real cost.
-    for row in file.iter_batches(1, row_groups=[group], use_threads=False):
-        size = row.get_total_buffer_size()
-        yield Row(row_too_large(), 0, 0.0) if size > MAX_ROW_SIZE else Row(_fields(row, meanings), size, 0.0)
+    readable, row_bytes, inflated = count, 1, 0
+    for chunk in chunks:
+        pages = list(_pages(raw, chunk))
+        # A value that repeats is stored once, so each may be as large as a page.
+        row_bytes += max((size for size, _, _ in pages), default=0) * chunk.num_values // count
+        swollen = [(size, before) for size, stored, before in pages if size > batches.USUAL_RATIO * stored]
+        # pyarrow cannot skip a page, so reading ends before it. In lists, values do not tell which row that is.
+        for size, before in swollen:
+            if inflated + size > batches.MAX_INFLATED:
+                readable = min(readable, before if chunk.num_values == count else 0)
+        inflated += max((size for size, _ in swollen if inflated + size <= batches.MAX_INFLATED), default=0)
+    step = min(max(MAX_ROW_SIZE // row_bytes, 1), batches.BATCH_ROWS) if readable == count else 1
+    for batch in islice(file.iter_batches(step, [group], use_threads=False), None if readable == count else readable):
+        yield from batches.batch_rows(batch)
+    yield from repeat(Row(batches.packed_too_large(), 0, 0.0), count - readable)
 
 
-def _fields(row: pyarrow.RecordBatch, meanings: Meanings) -> dict[str, Any]:
-    fields = {}
-    for name, column in zip(row.schema.names, row.columns, strict=True):
-        # Python has no type for the nanoseconds in which pandas writes times.
-        value = (column.cast(pyarrow.string()) if pyarrow.types.is_timestamp(column.type) else column)[0].as_py()
-        if meant := meanings.get(name):
-            value = list(map(meant, value)) if isinstance(value, list) else meant(value)
-        fields[name] = value
+def _pages(raw: BinaryIO, chunk: pyarrow.parquet.ColumnChunkMetaData) -> Iterator[tuple[int, int, int]]:
+    """Each page's unpacked and stored bytes, and the number of values before it. pyarrow does not show them."""
+    raw.seek(min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset))
+    before = 0
+    while before < chunk.num_values:
+        header = _thrift_struct(raw)  # numbered as PageHeader in parquet.thrift
+        values = header.get(5, header.get(8, {1: 0}))[1]
+        yield max(header[2], 4 * values), header[3], before  # a run of equal values takes no room until it is decoded
+        before += values
+        raw.seek(header[3], 1)
+
+
+def _thrift_struct(raw: BinaryIO) -> dict[int, Any]:
+    """The integers and structs, by field number, in Thrift's compact protocol."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while byte := raw.read(1)[0]:
+        number, kind = number + (byte >> 4), byte & 15
+        if kind == 8:  # bytes
+            raw.seek(_varint(raw), 1)
+        elif kind > 2:  # a boolean has no more to it
+            fields[number] = _thrift_struct(raw) if kind == 12 else _varint(raw) >> 1
     return fields
 
 
-def _meanings(schema: pyarrow.Schema) -> Meanings:
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features") or {}
-    meanings: Meanings = {}
-    for column in schema:
-        feature = features.get(column.name, {})
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            meanings[column.name] = dict(enumerate(feature.get("names", ()))).get
-        elif getattr(column.type, "value_type", column.type) == pyarrow.float32():
-            meanings[column.name] = _shortest
-    return meanings
-
-
-def _shortest(number: float | None) -> float | None:
-    """Widened to 64 bits, the answer 0.1 would be spelt 0.10000000149011612."""
-    return None if number is None else float(str(np.float32(number)))
+def _varint(raw: BinaryIO) -> int:
+    byte = raw.read(1)[0]
+    return byte if byte < 128 else byte - 128 + (_varint(raw) << 7)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Set
 from pathlib import Path
 
+from megatron_patch.data.sources.csv_files import csv_rows
 from megatron_patch.data.sources.row import Row
 
-SUFFIXES = (".parquet",)
+SUFFIXES = (".parquet", ".arrow", ".csv", ".tsv")
 
 
 def table_rows(path: Path, named: Set[str]) -> Iterator[Row]:
     """`named` are the columns that the user's options name, in lower case. Nothing is read before the first row."""
-    from megatron_patch.data.sources.parquet import parquet_rows
+    if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+        return csv_rows(path, named)
+    from megatron_patch.data.sources import arrow, parquet
 
-    return parquet_rows(path)
+    return arrow.arrow_rows(path) if path.suffix.lower() == ".arrow" else parquet.parquet_rows(path)

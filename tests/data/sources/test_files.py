@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_patch.data.sources import json_files, parquet
+from megatron_patch.data.sources import batches, json_files
 from megatron_patch.data.sources.json_files import JsonStream
 from megatron_patch.errors import UserError
 from tests.data.shards.sharding import (
@@ -115,7 +115,13 @@ def test_a_bad_line_costs_only_its_row(tmp_path, line, cause):
         ("a.json", {"system": "S", "data": ROWS}, "`system` once for all its rows"),
         ("a.json", {"mllm": {"file_name": "a.json"}}, "no rows in a known dialect.*mllm"),
         ("a.txt", LINES, "looks like JSON"),
-        ("a.csv", "image,caption", "Convert it"),
+        ("a.json", "// Rows\n" + LIST, "line 1.*no title, comment"),
+        ("a.json", LIST.replace('"2.50"', '"2.50",'), "line 9.*trailing comma"),
+        ("a.xlsx", "PK", "Save it as CSV"),
+        ("a.csv", "image,caption", "a.csv is empty"),
+        ("a.tsv", "\n", "a.tsv is empty"),
+        ("a.arrow", "", "as Arrow"),
+        ("a.arrow", "ARROW1 and no more", "as Arrow"),
         ("a.parquet", "PAR1", "as Parquet"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -124,6 +130,12 @@ def test_a_bad_file_gets_one_message(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         shard_files(tmp_path, write(tmp_path / name, content))
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [name]
+
+
+def test_a_title_costs_only_its_line_whatever_the_case_of_the_suffix(tmp_path):
+    out, report = shard_files(tmp_path, write(tmp_path / "a.JSONL", "My rows\n" + LINES), max_rejected=1)
+    assert report.written == 2
+    assert "no title" in read_rejections(out)[0]["reason"]
 
 
 def test_lines_in_another_encoding_are_all_rejected(tmp_path):
@@ -157,7 +169,7 @@ def test_parquet_with_embedded_images(tmp_path, monkeypatch):
     images += [[{"bytes": b"junk", "path": None}], [{"bytes": bytes(12_000), "path": None}]]
     path = tmp_path / "a.parquet"
     pyarrow.parquet.write_table(pyarrow.table({"images": images, "texts": [turns] * 5}), path, row_group_size=3)
-    monkeypatch.setattr(parquet, "MAX_ROW_SIZE", 10_000)
+    monkeypatch.setattr(batches, "MAX_ROW_SIZE", 10_000)
     out, report = shard_files(tmp_path, path, max_rejected=1)
     assert [spell(r) for r in read_records(out)] == [f"user: {image}Q | assistant: A" for image in ("[10]", "", "[20]")]
     assert read_samples(out)[0]["image0.png"] == picture(10)
