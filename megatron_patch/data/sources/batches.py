@@ -79,7 +79,7 @@ class _Reader:
             ]
         if types.is_struct(kind):
             # Objects are padded with null for each other's keys. But a key that is always null was written so.
-            objects = [{} if valid else None for valid in array.is_valid().to_pylist()]
+            objects: list[Any] = [{} if valid else None for valid in array.is_valid().to_pylist()]
             for field, child in zip(kind, array.flatten(), strict=True):
                 for each, value in zip(objects, self.values(child, _child(feature, field.name)), strict=True):
                     if each is not None and (value is not None or types.is_null(field.type)):

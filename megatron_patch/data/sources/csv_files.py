@@ -56,14 +56,14 @@ def csv_rows(path: Path, named: Set[str]) -> Iterator[Row]:
 
 
 def _names(cells: list[str]) -> list[str]:
-    names = [cell.strip().lower() for cell in cells]
+    names = [cell.removeprefix("" if index else "#").strip().lower() for index, cell in enumerate(cells)]
     while names and not names[-1]:
         names.pop()
     return names
 
 
 def _find_header(path: Path, named: Set[str]) -> _Header | None:
-    """The widest line that names known columns, or else the first that is as wide as most."""
+    """The first line that names known columns, or else that is as wide as most. A title may hold a known word too."""
     with open_text(path) as (text, _):
         head = [line[: 2**16].lstrip("\ufeff") for line in islice(bounded_lines(text), _HEAD_LINES)]
     stated = re.match('"?sep=(.)', "".join(head[:1]), re.IGNORECASE)
@@ -71,18 +71,18 @@ def _find_header(path: Path, named: Set[str]) -> _Header | None:
         _Header(number, line, separator, _names(cells), len(cells))
         for number, line in enumerate(head, 1)
         for separator in (stated[1] if stated else "\t,;|" if ".tsv" in path.name.lower() else ",\t;|")
-        if any(_names(cells := next(csv.reader([line.removeprefix("#")], delimiter=separator, skipinitialspace=True))))
+        if any(_names(cells := next(csv.reader([line], delimiter=separator, skipinitialspace=True))))
         and not (stated and number == 1)
     ]
     if not candidates:
         return None
     shapes = Counter((each.separator, each.width) for each in candidates if each.width > 1)
 
-    def rank(each: _Header) -> tuple[bool, bool, int, int]:
+    def rank(each: _Header) -> tuple[int, ...]:
         is_known = not _holds_data(each) and _is_known(each, named)
-        filled = sum(map(bool, each.names))
-        fit = filled if is_known else shapes[each.separator, each.width] * (filled > 1)
-        return is_known, not each.text.startswith("#"), fit, -each.line
+        is_table = sum(map(bool, each.names)) > 1
+        fit = min(sum(map(str.isidentifier, each.names)), 2) if is_known else shapes[each.separator, each.width]
+        return is_known, not each.text.startswith("#"), is_table, fit, -each.line
 
     header = max(candidates, key=rank)
     others = {each.line: each for each in candidates if each.separator == header.separator and each.text[0] != "#"}

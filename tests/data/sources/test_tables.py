@@ -50,7 +50,8 @@ def contents(path, named=frozenset()):
         "Text\n" + CLEAN,
         "My rows,\nExported by,Ann\n,\n" + CLEAN,
         "# columns: id,question,answer\n" + CLEAN,
-        "# " + CLEAN,
+        "# " + CLEAN.replace("NA", "# question,answer\nNA"),
+        "Text, with pictures\n\n" + CLEAN,
         "question,answer\nOù?,007\n\ufeffAnswer,Question\n2.50,NA\n",
     ],
 )
@@ -124,6 +125,11 @@ def test_an_odd_row_leaves_the_others_alone(tmp_path, monkeypatch, separator, li
 def test_an_ambiguous_table_gets_a_message(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         shard_files(tmp_path, write(tmp_path / "a.csv", content))
+
+
+def test_a_wider_header_below_hides_no_rows(tmp_path):
+    path = write(tmp_path / "a.csv", CLEAN + "id,question,answer\n1,Q,A\n")
+    assert contents(path) == [*ROWS, *["wrong number of cells"] * 2]
 
 
 def test_named_columns_show_the_header(tmp_path):
