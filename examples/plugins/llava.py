@@ -133,7 +133,7 @@ class Llava(Family):
         return Clip(architecture.tower)
 
     def build_inputs(self, files: Path, data: Any) -> ChatInputs:
-        data.refuse(("max_pixels", "max_tiles"), "LLaVA sees every image at one size. Remove the key")
+        data.refuse(("max_pixels", "min_pixels", "max_tiles"), "LLaVA sees every image at one size. Remove the key")
         data.refuse(("video_max_pixels", "video_max_frames", "video_fps"), "LLaVA takes no video. Remove the key")
         return LlavaInputs(files, fast=data.decode == "fast")
 

@@ -39,6 +39,12 @@ class DataConfig(Section):
     max_pixels: Limit | None = key(
         None, "Per image. By default the checkpoint's, shrunk to fit a row.", affects="rows", traits=("published",)
     )
+    min_pixels: Limit | None = key(
+        None,
+        "Per image. Smaller ones are enlarged, and none gives way below it. By default the checkpoint's.",
+        affects="rows",
+        traits=("published",),
+    )
     video_max_pixels: Limit | None = key(
         None,
         "Per frame. By default the checkpoint's, shrunk to fit a row, and at most data.max_pixels.",

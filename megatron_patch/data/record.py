@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+from megatron_patch.data.media.timing import OnScreen, Times, tick_of
 from megatron_patch.errors import UserError
 from megatron_patch.registry import PAYLOADS
 
@@ -67,6 +68,7 @@ class ImageEntry:
     member: str  #: the shard member with the original bytes, such as "image0.jpg"
     width: int  #: upright
     height: int
+    bit_depth: int | None = None  #: of the levels in a 16-bit file, if they use fewer
 
 
 @dataclass(frozen=True)
@@ -76,16 +78,28 @@ class VideoEntry:
     width: int  #: upright
     height: int
     frames: int  #: in the whole video
-    fps: float | None  #: None for a list of frames whose rate the annotation does not give
+    fps: float | None  #: of `shown`. None for a list of frames whose rate the annotation does not give
     clip: tuple[float, float] | None = None  #: the start and end, in seconds, of the part to show; needs `fps`
+    times: Times = ()  #: of a file whose rate is not steady. `fps` is then 1000, and a frame lasts for many ticks
+    bit_depth: int | None = None  #: of a list's frames, as for an image
 
     @property
-    def shown(self) -> range:
-        """The frames to choose from."""
-        if self.clip is None or self.fps is None:
-            return range(self.frames)
-        start, end = (math.floor(min(seconds * self.fps + 1e-6, self.frames)) for seconds in self.clip)
-        return range(start, min(max(end, start + 1), self.frames))
+    def ticks(self) -> int:
+        """The whole video's length, in steps of 1 / `fps`."""
+        return self.times[-1][1] if self.times else self.frames
+
+    @property
+    def shown(self) -> Sequence[int]:
+        """The frames to choose from, evenly spaced in time: one for each tick."""
+        ticks = range(self.ticks)
+        if self.clip is not None and self.fps is not None:
+            start, end = (math.floor(min(seconds * self.fps + 1e-6, self.ticks)) for seconds in self.clip)
+            ticks = ticks[start : max(end, start + 1)]
+        return OnScreen(self.times, ticks) if self.times else ticks
+
+    def time_of(self, frame: int, fps: float) -> float:
+        """In seconds. `fps` is its own, or the one assumed for a list."""
+        return (tick_of(self.times, frame) if self.times else frame) / fps
 
 
 @dataclass(frozen=True)
@@ -164,7 +178,14 @@ class Record:
     @property
     def format_version(self) -> int:
         """Of the shards that can hold it. A release that would read it as something else must refuse them."""
-        return 3 if any(turn.context for turn in self.turns) else 2
+        has_new_media = self.bit_depths or any(video.times for video in self.videos)
+        return 3 if has_new_media or any(turn.context for turn in self.turns) else 2
+
+    @property
+    def bit_depths(self) -> dict[str, int]:
+        """By member, for those that have one."""
+        of_frames = {name: video.bit_depth for video in self.videos if video.bit_depth for name in video.members}
+        return of_frames | {image.member: image.bit_depth for image in self.images if image.bit_depth}
 
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self, dict_factory=_without_unset)
@@ -204,7 +225,11 @@ def _turn(stored: dict[str, Any]) -> Turn:
 
 
 def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    return {name: _as_tuple(value) for name, value in stored.items()}
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(map(_as_tuple, value)) if isinstance(value, list) else value
 
 
 def _part(stored: str | dict[str, Any]) -> Part:

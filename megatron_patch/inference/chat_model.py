@@ -177,11 +177,13 @@ def question_about(images: Sequence[Image.Image], parts: Sequence[str | Slot]) -
 _SHARED_KEYS = (
     "seq_length",
     "max_pixels",
+    "min_pixels",
     "video_max_pixels",
     "video_max_frames",
     "video_fps",
     "decode",
     "swap_red_blue",
+    "bit_depth",
     "max_tiles",
 )
 

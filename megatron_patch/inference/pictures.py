@@ -5,15 +5,17 @@ from pathlib import Path
 
 from PIL import Image
 
+from megatron_patch.data.media.depth import choose_depth
 from megatron_patch.data.media.errors import MAX_ASPECT_RATIO, MediaError
-from megatron_patch.data.media.image import decode_image
+from megatron_patch.data.media.image import check_image, decode_image
 from megatron_patch.errors import UserError
 
 
 def read_picture(path: Path, any_aspect: bool = False) -> Image.Image:
     """Upright RGB."""
     try:
-        return decode_image(path.read_bytes(), any_aspect)
+        data = path.read_bytes()
+        return decode_image(data, any_aspect, choose_depth([check_image(data, None, any_aspect)], None))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except MediaError as error:

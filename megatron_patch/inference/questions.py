@@ -29,7 +29,7 @@ def rows_of(data: str, split: str | None, media_roots: Sequence[Path], config: D
     split = split or held_out_split(data, config.swap_red_blue)
     if split is None:
         raise UserError(f"{data} has no val or test split. To answer its training samples, add --split train.")
-    return DatasetSamples(require_dataset(data, split, config.swap_red_blue))
+    return DatasetSamples(require_dataset(data, split, config.swap_red_blue, bit_depth=config.bit_depth))
 
 
 def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_roots: Sequence[Path]) -> list[Sample]:

@@ -47,6 +47,8 @@ class ChatViewer:
         caption = f"{piece.length:,} tokens, {self.tokens(piece)[1]:,} trained"
         if piece.shrunk:
             caption += "; media made smaller to fit"
+        if reduced := list(filter(None, self.encoder.reductions(record, [piece]))):
+            caption += f"; {len(reduced)} image(s) below their own size"
         if piece.counts.get("stripped_reasoning"):
             caption += "; reasoning left out"
         if len(piece.spans) > _VISUALS_SHOWN:
@@ -55,7 +57,7 @@ class ChatViewer:
 
     def figures(self, piece: TokenizedSample, record: Record, members: Mapping[str, bytes]) -> list[Figure]:
         if isinstance(members, EitherReading):
-            readings = {"false": dict(members), "true": members.swapped()}
+            readings = {"false": dict(members), "true": members.swapped}
             return [
                 replace(figure, caption=f"data.swap_red_blue={value}: {figure.caption}")
                 for value, reading in readings.items()

@@ -57,7 +57,9 @@ def open_samples(config: DataConfig, split: str, media_roots: Sequence[Path]) ->
     if not is_annotation_file(data):
         if media_roots:
             raise UserError(f"--media-root is for an annotation file, and {data} is none. Leave it out.")
-        dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling, to_inspect=True)
+        dataset = require_dataset(
+            data, split, config.swap_red_blue, resampling=config.resampling, to_inspect=True, bit_depth=config.bit_depth
+        )
         return DatasetSamples(dataset)
     if split != "train":
         raise UserError(f"{data} is an annotation file, which is inspected whole. Leave out --split.")
@@ -134,7 +136,7 @@ def _plain_boxes(sample: Sample, record: Record) -> list[Figure]:
     if not boxes:
         return []
     try:
-        picture = decode_image(sample.members().get(record.images[0].member, b""))
+        picture = decode_image(sample.members().get(record.images[0].member, b""), bit_depth=record.images[0].bit_depth)
     except (Skip, MediaError):
         return []
     shapes = [Shape(shares(box, *picture.size), label) for box, label in boxes]

@@ -44,6 +44,8 @@ def summarise(survey: Survey, config: DataConfig) -> Summary:
         media = total.media_tokens
         facts.append(("Media tokens", f"{_spread(media)}; {_share(sum(media), tokens)} of all tokens"))
     facts.append(("Trained", f"{total.trained_tokens:,} of {tokens:,} tokens ({_share(total.trained_tokens, tokens)})"))
+    if lines := survey.reductions.lines():
+        facts.append(("Images", ". ".join(lines)))
     if total.shrunk:
         facts.append(("Shrunk", f"{_of(total.shrunk, total)} had their media made smaller to fit"))
     if total.split:

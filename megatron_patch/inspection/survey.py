@@ -11,6 +11,7 @@ from typing import Any
 
 from megatron_patch.data.browsing import Sample, Samples
 from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.media.reductions import Reduction, Reductions, reductions_of
 from megatron_patch.data.record import Box, Point, Record
 from megatron_patch.data.skips import Skip, as_skip, modality_of
 from megatron_patch.data.sources.finishing import Remarks, typed_control_tokens
@@ -38,6 +39,7 @@ class Finding:
     typed_tokens: Sequence[str] = ()
     counts: Mapping[str, int] = field(default_factory=dict)  #: of what reading and encoding it changed or left out
     grounded: bool = False
+    reductions: Sequence[Reduction | None] = ()  #: for each image
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Survey:
         self.by_source: dict[tuple[str, str, str], Tally] = defaultdict(Tally)  #: by part, source and modality
         self.drops: Counter[str] = Counter()
         self.remarks = Remarks()
+        self.reductions = Reductions()
         self.counts: Counter[str] = Counter()
         self.first_drops: dict[str, Finding] = {}
         #: For each kind of sample, a few handles, each with the sample's place among those that the handle loads.
@@ -79,7 +82,12 @@ class Survey:
             for place, finding in enumerate(findings):
                 self._count(finding)
                 reason = finding.drop and finding.drop.reason
-                marks = (finding.shrunk, finding.grounded, "stripped_reasoning" in finding.counts)
+                marks = (
+                    finding.shrunk,
+                    any(finding.reductions),
+                    finding.grounded,
+                    "stripped_reasoning" in finding.counts,
+                )
                 kind = (finding.part, finding.source, finding.modality, *marks, reason)
                 if kind in self._examples or len(self._examples) < _MAX_EXAMPLE_KINDS:
                     kept = self._examples.setdefault(kind, [])
@@ -142,10 +150,12 @@ class Survey:
             typed_tokens=typed_control_tokens(sample.record),
             counts=sum((Counter(piece.counts) for piece in pieces), Counter(sample.changes)),
             grounded=any(isinstance(part, Box | Point) for turn in sample.record.turns for part in turn.parts),
+            reductions=reductions_of(self.encoder, sample.record, pieces),
         )
 
     def _count(self, finding: Finding) -> None:
         self.total.add(finding)
+        self.reductions.add(finding.reductions)
         self.remarks.count(finding.unused_fields, finding.typed_tokens)
         self.counts.update(finding.counts)
         self.by_part[finding.part].add(finding)

@@ -1,10 +1,11 @@
 """What the chat task needs from a family: its tokenizer and template, and the way from media to patches."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +13,17 @@ import torch
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member
+from megatron_patch.data.media.reductions import Reduction
 from megatron_patch.data.media.visual import Modality, Visual
 from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.processor import StopTokens, read_template, reading_files
 from megatron_patch.models.grounding import BoxJson, Grounding
+
+
+class SizeLimit(NamedTuple):
+    visual: Visual  #: an image in a row of any length
+    key: str | None  #: what a user raises to make that larger
 
 
 class ChatInputs(ABC):
@@ -73,6 +80,31 @@ class ChatInputs(ABC):
         """Any change that the family's own trainer makes to a conversation before the template."""
         return turns
 
+    def size_limits(self, images: Sequence[ImageEntry], settings: Settings) -> list[SizeLimit]:
+        """For the images of one sample. A family that has a key for their size names it."""
+        return [SizeLimit(visual, None) for visual in next(self.media_plans(images, settings))]
+
+    def reductions(self, visuals: Sequence[Visual], settings: Settings) -> list[Reduction | None]:
+        """For the images of one sample, as they were fitted into its row. None for one that keeps its size."""
+        if not any(map(self._is_reduced, visuals)):
+            return [None] * len(visuals)
+        images = [ImageEntry(visual.members[0], *visual.source_size[::-1]) for visual in visuals]
+        reductions: list[Reduction | None] = []
+        for visual, (unfitted, key) in zip(visuals, self.size_limits(images, settings), strict=True):
+            keys = ["data.seq_length"] if visual.tokens < unfitted.tokens else []
+            if key and (not keys or self._is_reduced(unfitted)):
+                keys.append(key)
+            reduction = Reduction(visual.source_size, _size_of_source(visual), tuple(keys))
+            reductions.append(reduction if self._is_reduced(visual) else None)
+        return reductions
+
+    def _is_reduced(self, visual: Visual) -> bool:
+        """Whether a side loses more than it would by rounding to whole tokens."""
+        token_side = self.patch_format.patch_size * math.sqrt(math.prod(visual.grid) / visual.tokens)
+        return any(
+            old - new > token_side / 2 for old, new in zip(visual.source_size, _size_of_source(visual), strict=True)
+        )
+
     def positions(self, ids: np.ndarray, spans: Sequence[tuple[int, Visual]]) -> np.ndarray:
         """int64 [3, length]. A span is the index of a visual's first token, and the visual."""
         return np.tile(np.arange(len(ids), dtype=np.int64), (3, 1))
@@ -95,3 +127,9 @@ class ChatInputs(ABC):
                 f"In {self._folder}, config.json has {key}={wanted}, but the tokenizer gives {token} the id {found}. "
                 "Copy the tokenizer files that belong to this model."
             )
+
+
+def _size_of_source(visual: Visual) -> tuple[int, int]:
+    """After resizing, without any padding."""
+    (height, width), (whole_height, whole_width, _, _) = visual.source_size, visual.canvas()
+    return round(visual.size[0] * height / whole_height), round(visual.size[1] * width / whole_width)

@@ -100,6 +100,7 @@ class RegionSample:
     counts: dict[str, int]
     pixels: torch.Tensor | None = None  #: uint8 [3, *view.size], once they are added
     shrunk: bool = False
+    bit_depth: int | None = None
 
     @property
     def length(self) -> int:
@@ -139,10 +140,12 @@ class RegionEncoder:
             boxes_dropped=len(regions) - len(seen),
             captions_cut=sum(region.cut for region in shown),
         )
-        return [RegionSample(image.member, view, config.task or regions_of(record).task, shown, dict(+counts))]
+        task = config.task or regions_of(record).task
+        return [RegionSample(image.member, view, task, shown, dict(+counts), bit_depth=image.bit_depth)]
 
     def add_pixels(self, piece: RegionSample, members: Mapping[str, bytes]) -> RegionSample:
-        return replace(piece, pixels=piece.view.pixels(read_image(members, piece.member, piece.view.source)))
+        image = read_image(members, piece.member, piece.view.source, piece.bit_depth)
+        return replace(piece, pixels=piece.view.pixels(image))
 
     def select_samples_to_pack(self, samples: list[RegionSample]) -> list[list[RegionSample]]:
         return [[sample] for sample in samples]
@@ -179,11 +182,11 @@ def require_regions(record: Record) -> None:
         raise Skip("wrong_kind", f"it is a {record.kind} sample, and region captioning needs boxes with phrases")
 
 
-def read_image(members: Mapping[str, bytes], name: str, size: tuple[int, int]) -> torch.Tensor:
+def read_image(members: Mapping[str, bytes], name: str, size: tuple[int, int], bit_depth: int | None) -> torch.Tensor:
     """Upright uint8 [3, *size]."""
     if name not in members:
         raise MediaError("is missing from its shard", name)
-    image = image_tensor(members[name])
+    image = image_tensor(members[name], bit_depth)
     if image.shape[1:] != size:
         raise MediaError("has another size than its record says", name)
     return image

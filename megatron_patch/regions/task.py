@@ -130,6 +130,7 @@ def _digest(image: torch.Tensor, sample: RegionSample) -> bytes:
 _DATA_KEYS = {
     "path",
     "shuffle",
+    "bit_depth",
     "packing",
     "seq_length",
     "val_fraction",

@@ -112,7 +112,7 @@ def _crop(query: Query, members: Mapping[str, Member]) -> torch.Tensor:
     image = query.image
     if (member := members.get(image.member)) is None:
         raise MediaError("is missing from its shard", image.member)
-    pixels = member if isinstance(member, torch.Tensor) else _decoded(bytes(member))
+    pixels = member if isinstance(member, torch.Tensor) else _decoded(bytes(member), image.bit_depth)
     if pixels.shape[1:] != (image.height, image.width):
         raise MediaError("has another size than its record says", image.member)
     left, top, right, bottom = query.window

@@ -39,7 +39,7 @@ class SearchViewer(ChatViewer):
         query, ((_, visual),) = piece.query, piece.spans
         (question,) = self.encoder.add_pixels(piece, members).questions
         left, top, right, bottom = query.window
-        crop = image_tensor(members[query.image.member])[:, top:bottom, left:right]
+        crop = image_tensor(members[query.image.member], query.image.bit_depth)[:, top:bottom, left:right]
         pictures = self.pictures(visual, {query.image.member: crop})
         if mask := question.target.mask:
             opacity = Image.fromarray(mask.pixels(torch.device("cpu")).numpy() * np.uint8(_MASK_OPACITY))

@@ -16,7 +16,9 @@ def training_loader[BatchT](
 ) -> StepLoader[BatchT]:
     fit_waiting_into(60 * config.runtime.timeout_minutes)
     return StepLoader(
-        require_dataset(data, "train", config.data.swap_red_blue, resampling=config.data.resampling),
+        require_dataset(
+            data, "train", config.data.swap_red_blue, resampling=config.data.resampling, bit_depth=config.data.bit_depth
+        ),
         encoder,
         config.data,
         config.train,
@@ -36,7 +38,7 @@ def validation_loaders[BatchT](
     They are read in the calling process, so that a rank never has more than `data.workers` workers.
     """
     fit_waiting_into(60 * config.runtime.timeout_minutes)
-    dataset = open_dataset(data, "val", config.data.swap_red_blue)
+    dataset = open_dataset(data, "val", config.data.swap_red_blue, bit_depth=config.data.bit_depth)
     return {
         name: BatchLoader(
             RowJobs(part, encoder, seed=0, shuffle=False),

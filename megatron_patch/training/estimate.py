@@ -17,6 +17,7 @@ from megatron_patch.training.memory import GIB, RankMemory, Recomputed
 from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
+from megatron_patch.training.shrinking import describe_shrinking
 from megatron_patch.training.start import Start
 
 SAMPLED_ROWS = 64
@@ -42,6 +43,7 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
             if start.is_complete(size):
                 return f"{folder.path} is complete at step {start.state.step}, so nothing would be trained."
             steps = [loader.next_step() for _ in range(math.ceil(SAMPLED_ROWS / config.train.global_batch_size))]
+        shrinking = describe_shrinking(task, data)
     micro_batches = [task.micro_batch(batch) for step in steps for batch in step.batches]
     largest = max(micro_batches, key=lambda each: each.flops)
     tokens, skipped = sum(each.tokens for each in micro_batches), sum(sum(step.skipped.values()) for step in steps)
@@ -51,6 +53,7 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
         f"Would {verb} at step {start.state.step}: {layout}; {layout.ranks} rank(s)",
         *start.describe(size, steps[0].samples, steps[0].rows),
         f"The next {len(steps)} step(s) have {tokens / len(steps):,.0f} tokens each, and skip {skipped} samples",
+        *shrinking,
         "",
         describe_tuning(source, tuning),
         "",

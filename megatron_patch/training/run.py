@@ -32,6 +32,7 @@ from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.saving import outlook, set_exploded_aside
+from megatron_patch.training.shrinking import describe_shrinking
 from megatron_patch.training.start import Start, sets_budgets
 from megatron_patch.training.starts import Ending
 from megatron_patch.training.trainer import OUT_OF_TIME, Trainer, run_loop
@@ -59,7 +60,7 @@ def _run(
     checkpoint, damaged = newest_whole_checkpoint(run_dir, everyone)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
         origin = open_origin(request, checkpoint)
-    start, task, groups, feed = _open(origin, folder, device, everyone)
+    start, task, groups, feed, data = _open(origin, folder, device, everyone)
     is_complete = start.is_complete(feed.samples_per_pass)
     step, stopped_by, reporter = start.state.step, 0, None
 
@@ -72,7 +73,7 @@ def _run(
         if folder:
             folder.begin(start, damaged)
             tuning = describe_tuning(task.source, trainer.engine.tuning)
-            plan += trainer.notes
+            plan += trainer.notes + ([] if is_complete else describe_shrinking(task, data))
             logger.info("\n".join([f"{_beginning(start)}: {groups.layout}", tuning, *plan, *_notes(start, task)]))
             reporter = Reporter(start, trainer.total_steps, log, task.best_by, callbacks)
             stack.callback(reporter.end)
@@ -100,7 +101,7 @@ def _run(
 
 def _open(
     origin: Origin, folder: RunFolder | None, device: str, everyone: dist.ProcessGroup
-) -> tuple[Start, Task, Groups, Feed]:
+) -> tuple[Start, Task, Groups, Feed, str]:
     """All but the weights, so that any fault in the keys or the data shows before those load."""
     config, source = origin.config, origin.source
     layout = plan_layout(config, source.architecture, device, everyone.size())
@@ -113,7 +114,7 @@ def _open(
     feed = Feed(task, groups, data)
     start = Start.judge(origin, task, device, feed.validates)
     run_id = on_first_rank(everyone, lambda: folder.run_id if folder else "")
-    return replace(start, state=replace(feed.position(start), run_id=run_id)), task, groups, feed
+    return replace(start, state=replace(feed.position(start), run_id=run_id)), task, groups, feed, data
 
 
 def _train(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, started_at: float) -> int:

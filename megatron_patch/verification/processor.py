@@ -10,7 +10,7 @@ from PIL import Image
 from transformers.image_utils import load_image
 from transformers.video_utils import VideoMetadata
 
-from megatron_patch.data.media.image import open_image, upright_rgb
+from megatron_patch.data.media.image import decode_image, open_image
 from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
@@ -52,7 +52,7 @@ class Processor:
         """The model's arguments, and notes on what was not taken as it is."""
         notes: set[str] = set()
         turns = self._written(record, visuals)
-        images = [_image(members[image.member], notes) for image in record.images]
+        images = [_image(members[image.member], image.bit_depth, notes) for image in record.images]
         planned = [visual for visual in visuals if visual.modality == "video"]
         videos = [self._video(*each, members, notes) for each in zip(record.videos, planned, strict=True)]
         if record.kind == "document":
@@ -157,10 +157,17 @@ class Processor:
         """Its frames. The processor chooses those of a whole file; for a clip or a list it has no rule."""
         sampler = self._processor.video_processor
         fps = video.fps or sampler.fps or 1
-        metadata = VideoMetadata(video.frames, fps, video.width, video.height, duration=video.frames / fps)
+        metadata = VideoMetadata(video.ticks, fps, video.width, video.height, duration=video.ticks / fps)
         if ours.frame_indices is None:
             metadata.frames_indices = [video.members.index(name) for name in ours.members]
-            return np.stack([np.asarray(_image(members[name], notes)) for name in ours.members]), metadata
+            frames = [np.asarray(_image(members[name], video.bit_depth, notes)) for name in ours.members]
+            return np.stack(frames), metadata
+        member = members[video.members[0]]
+        assert isinstance(member, bytes)
+        if video.times:
+            notes.add("the processor assumes a steady frame rate, and was given our frames and their times")
+            metadata.frames_indices = [round(seconds * fps) for seconds in ours.timestamps]
+            return np.stack(list(decode_frames(member, ours.frame_indices))), metadata
         metadata.frames_indices = list(ours.frame_indices)
         try:
             if video.clip is None:
@@ -170,16 +177,14 @@ class Processor:
                 metadata.frames_indices = chosen.tolist()[: -1 if surplus else None]
         except (ValueError, ZeroDivisionError, TypeError):
             notes.add("the processor cannot sample its video, and was given our frames")
-        member = members[video.members[0]]
-        assert isinstance(member, bytes)
         return np.stack(list(decode_frames(member, metadata.frames_indices))), metadata
 
 
-def _image(member: Member, notes: set[str]) -> Image.Image:
+def _image(member: Member, bit_depth: int | None, notes: set[str]) -> Image.Image:
     if isinstance(member, torch.Tensor):
         return to_pillow(member)
     with open_image(member) as image:
-        if not (image.has_transparency_data or image.mode.startswith("I")):
+        if not (bit_depth or image.has_transparency_data or image.mode.startswith("I")):
             return load_image(image)
         notes.add("a transparent or 16-bit image was first converted as in training, which transformers does not do")
-        return upright_rgb(image)
+        return decode_image(member, bit_depth=bit_depth)

@@ -97,7 +97,7 @@ def global_batches(task: ChatTask, shards: str | None) -> Iterator[list[FlatBatc
         return
     rows, size = task.config.train.global_batch_size, task.config.train.micro_batch_size or 1
     data = task.config.data
-    dataset = require_dataset(shards, "train", data.swap_red_blue, resampling=data.resampling)
+    dataset = require_dataset(shards, "train", data.swap_red_blue, resampling=data.resampling, bit_depth=data.bit_depth)
     count = min(MOST_BATCHES, math.ceil(len(dataset) / rows))
     jobs = RowJobs(dataset, task.encoder(training=True), seed=0, shuffle=False)
     loader = BatchLoader(jobs, batch_size=size, workers=0, repeat=True, max_skipped=data.max_skipped)

@@ -33,6 +33,8 @@ def test_the_figures_and_the_page_agree_with_the_loader(inspect, tmp_path):
     assert "too_long (1): rows.json row 3" in summary and "data.max_skipped" in summary
 
     page = Page(tmp_path / "inspect.html")
+    shrunk = "1 of 1 images (100.0%) are shrunk below their own size: the median from 200x100 to 112x56"
+    assert all(shrunk in text and "raise data.max_pixels for 1" in text for text in (summary, page.text))
     assert page.trained == "Line one\n two é<|im_end|>Yes<|im_end|>"
     assert [each.size[::-1] for each in page.images] == [tuple((image.image_thw_grids[0, 1:] * 14).tolist())]
     filled = [(least, most) for least, most, count in page.bars for _ in range(count)]

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
+from megatron_patch.data.media.depth import choose_depth
 from megatron_patch.data.media.errors import MediaError, check_frame_count, check_size
-from megatron_patch.data.media.image import SIDEWAYS, open_image, upright_rgb, upright_turn
+from megatron_patch.data.media.image import SIDEWAYS, check_image, open_image, upright_rgb, upright_turn
 from megatron_patch.data.media.pixels import from_pillow, image_tensor
 from megatron_patch.data.media.video import check_video
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn, VideoEntry
@@ -51,11 +52,12 @@ class ForeignFormat:
     read: ReadSample
     settings: str  #: whatever decides how `read` reads
     swap_red_blue: bool | None = False  #: None is for looking at both readings
+    bit_depth: int | None = None  #: of 16-bit images that do not state theirs
     record_files = None
 
     @property
     def identity(self) -> str:
-        return f"{self.settings}/{bool(self.swap_red_blue)}"
+        return f"{self.settings}/{bool(self.swap_red_blue)}" + (f"/{self.bit_depth}" if self.bit_depth else "")
 
     def record(self, key: str, files: Files, origin: Origin) -> Record:
         with skipping(origin[0]):
@@ -63,32 +65,36 @@ class ForeignFormat:
 
     def members(self, key: str, files: Files) -> Files:
         members: dict[str, bytes] = {}
-        _name_media(_as_one(self.read(key, files)), members)
-        if self.swap_red_blue is None:
-            return EitherReading(members)
-        return _Swapped(members) if self.swap_red_blue else members
+        draft = _as_one(self.read(key, files))
+        _name_media(draft, members)
+        if self.swap_red_blue is False:
+            return members
+        swapped = _Swapped(members, self._record(draft, (key, "", 0)).bit_depths)
+        return swapped if self.swap_red_blue else EitherReading(members, swapped)
 
     def _record(self, draft: Draft, origin: Origin) -> Record:
         members: dict[str, bytes] = {}
         image_names, video_names = _name_media(draft, members)
-        images = [_measured(name, members[name]) for name in image_names]
+        images = [_measured(name, [members[name]], self.bit_depth) for name in image_names]
         videos = []
         for video, names in zip(draft.videos, video_names, strict=True):
             if isinstance(video.location, tuple):
                 check_frame_count(len(names))
-                first, _ = _measured(names[0], members[names[0]])
-                videos.append(VideoEntry(names, False, first.width, first.height, len(names), video.fps))
+                first, _ = _measured(names[0], [members[name] for name in names], self.bit_depth)
+                entry = VideoEntry(names, False, first.width, first.height, len(names), video.fps)
+                videos.append(replace(entry, bit_depth=first.bit_depth))
             else:
-                info = check_video(members[names[0]])
-                videos.append(VideoEntry(names, True, info.width, info.height, info.frames, info.fps))
+                videos.append(check_video(members[names[0]]).entry(names[0]))
         return finish_record(draft, origin, images, videos, Counter())
 
 
-def record_of_row(row: Any, origin: Origin, swap_red_blue: bool = False) -> tuple[Record, Files]:
+def record_of_row(
+    row: Any, origin: Origin, swap_red_blue: bool = False, bit_depth: int | None = None
+) -> tuple[Record, Files]:
     """A row of any dialect, with its media embedded, as a record and its members. Raises Skip."""
     with skipping(origin[0]):
         drafts = read_row(Fields(plain(row), "the sample"))
-    form = ForeignFormat(lambda key, files: drafts, "row", swap_red_blue)
+    form = ForeignFormat(lambda key, files: drafts, "row", swap_red_blue, bit_depth)
     return form.record("", {}, origin), form.members("", {})
 
 
@@ -100,7 +106,7 @@ def skipping(place: str) -> Iterator[None]:
     except RowError as error:
         raise Skip(error.cause.replace(" ", "_"), f"{place}: {error.detail.rstrip('.')}") from None
     except MediaError as error:
-        raise Skip("bad_media", f"{place}: a file {error}") from None
+        raise Skip("bad_media", f"{place}: a file {error}" + (f". {error.remedy}" if error.remedy else "")) from None
 
 
 def _as_one(drafts: Sequence[Draft]) -> Draft:
@@ -129,30 +135,34 @@ def _name_media(draft: Draft, members: dict[str, bytes]) -> tuple[list[str], lis
     return [add(image.location) for image in draft.images], [tuple(map(add, video)) for video in frames]
 
 
-def _measured(name: str, data: bytes) -> tuple[ImageEntry, Rotation]:
-    with open_image(data) as image:
+def _measured(name: str, frames: Sequence[bytes], bit_depth: int | None) -> tuple[ImageEntry, Rotation]:
+    """An image, or the first of a video's frames. The others are only opened if it has 16 bits, to share its depth."""
+    first = check_image(frames[0], bit_depth)
+    depth = choose_depth([first, *(check_image(frame, bit_depth) for frame in frames[1:] if first)], bit_depth)
+    with open_image(frames[0]) as image:
         if image.format == "TIFF":
             image.load()  # which turns it
         rotation = upright_turn(image)
         width, height = image.size[::-1] if rotation in SIDEWAYS else image.size
-        return ImageEntry(name, width, height), rotation
+        return ImageEntry(name, width, height, depth), rotation
 
 
 class EitherReading(dict[str, bytes]):
     """Media as they are stored, of which nobody has said whether red and blue are swapped."""
 
-    def swapped(self) -> Files:
-        return _Swapped(self)
+    def __init__(self, members: Files, swapped: Files) -> None:
+        super().__init__(members)
+        self.swapped = swapped
 
 
 class _Swapped(Mapping[str, bytes]):
     """Decodes on demand, since only some of a video's frames are used."""
 
-    def __init__(self, images: Files) -> None:
-        self._images = images
+    def __init__(self, images: Files, bit_depths: Mapping[str, int]) -> None:
+        self._images, self._bit_depths = images, bit_depths
 
     def __getitem__(self, name: str) -> bytes:
-        return encode_pixels(image_tensor(self._images[name]).flip(0))
+        return encode_pixels(image_tensor(self._images[name], self._bit_depths.get(name)).flip(0))
 
     def __contains__(self, name: object) -> bool:
         return name in self._images
@@ -228,7 +238,7 @@ class _Plain:
         if isinstance(value, dict):
             return {str(self.of(key, depth + 1)): self.of(item, depth + 1) for key, item in value.items()}
         if isinstance(value, Image.Image):
-            return encode_pixels(from_pillow(upright_rgb(value)))
+            return _pillow_image(value)
         if isinstance(value, torch.Tensor) and value.ndim >= 2:
             return _tensor_image(value.detach())
         if isinstance(value, torch.Tensor | np.ndarray):
@@ -236,6 +246,14 @@ class _Plain:
                 raise row_too_large()
             return self.of(value.tolist(), depth)
         return value
+
+
+def _pillow_image(image: Image.Image) -> bytes:
+    if not image.mode.startswith("I"):
+        return encode_pixels(from_pillow(upright_rgb(image)))
+    file = io.BytesIO()  # with all its bits, so that their depth is judged as a file's is
+    ImageOps.exif_transpose(image).save(file, "TIFF")
+    return file.getvalue()
 
 
 def _tensor_image(image: torch.Tensor) -> bytes:

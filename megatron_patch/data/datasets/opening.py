@@ -36,8 +36,11 @@ def require_dataset(
     *,
     resampling: bool = False,
     to_inspect: bool = False,
+    bit_depth: int | None = None,
 ) -> Dataset:
-    dataset = open_dataset(data, split, swap_red_blue, resampling=resampling, to_inspect=to_inspect)
+    dataset = open_dataset(
+        data, split, swap_red_blue, resampling=resampling, to_inspect=to_inspect, bit_depth=bit_depth
+    )
     if dataset is None:
         remedy = "Shard it with --val-fraction."
         if split != "val":
@@ -53,6 +56,7 @@ def open_dataset(
     *,
     resampling: bool = False,
     to_inspect: bool = False,
+    bit_depth: int | None = None,
 ) -> Dataset | None:
     """None if the split is empty. `swap_red_blue` is for those of Pai-Megatron-Patch's shards that do not say.
 
@@ -73,7 +77,7 @@ def open_dataset(
                     f"data.resampling is for a meta file or its shards, which {data} is not. "
                     "Remove the key; a metadataset takes a `weight` for each dataset."
                 )
-            dataset = _open(stored, entry, swap_red_blue, resampling, to_inspect)
+            dataset = _open(stored, entry, swap_red_blue, resampling, to_inspect, bit_depth)
         except UserError as error:
             raise UserError(f"{entry.where}: {error}" if entry.where else str(error)) from None
         if dataset is None:
@@ -109,7 +113,7 @@ def _find(entry: Entry) -> Stored:
 
 
 def _open(
-    stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: bool, to_inspect: bool
+    stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: bool, to_inspect: bool, bit_depth: int | None
 ) -> Dataset | None:
     if not any(shard.count for shard in stored.shards):
         if entry.where:
@@ -122,7 +126,7 @@ def _open(
         if not to_inspect:
             raise colours_unknown(stored.root)
         logger.warning("The page shows %s in both readings. To train on it, set data.%s.", stored.root, SWAP)
-    tars = TarDataset(stored, format_of(stored, swap))
+    tars = TarDataset(stored, format_of(stored, swap, bit_depth))
     if stored.read:
         _require_readable(tars, stored)
     if entry.subset is None:

@@ -92,8 +92,8 @@ class TarDataset(Dataset):
         return shard, key, files
 
 
-def format_of(stored: Stored, swap_red_blue: bool | None) -> SampleFormat:
-    return ForeignFormat(stored.read, stored.settings, swap_red_blue) if stored.read else _OwnFormat()
+def format_of(stored: Stored, swap_red_blue: bool | None, bit_depth: int | None) -> SampleFormat:
+    return ForeignFormat(stored.read, stored.settings, swap_red_blue, bit_depth) if stored.read else _OwnFormat()
 
 
 def swaps_red_blue(root: object, is_pai: bool, subflavors: Mapping[str, Any], default: bool | None) -> bool | None:

@@ -65,13 +65,15 @@ def require_sample_type(kind: type, dataset: str) -> SampleType:
     )
 
 
-def record_of_sample(sample: Sample, files: Files, origin: Origin, swap_red_blue: bool) -> tuple[Record, Files]:
+def record_of_sample(
+    sample: Sample, files: Files, origin: Origin, swap_red_blue: bool, bit_depth: int | None
+) -> tuple[Record, Files]:
     """With its media. `files` are those that the sample was made from, if they are known. Raises Skip."""
     sample_type = require_sample_type(type(sample), origin[1])
     with skipping(origin[0]):
         values = {field: plain(getattr(sample, field)) for field in sample_type.required + sample_type.optional}
         row = sample_type.to_row(values, sample.__key__, files)
-    return record_of_row(row, origin, swap_red_blue)
+    return record_of_row(row, origin, swap_red_blue, bit_depth)
 
 
 class PlainDecoder(SampleDecoder):

@@ -2,6 +2,7 @@
 
 MAX_IMAGE_PIXELS = 160_000_000  #: above a 150-megapixel camera, and below the size at which Pillow refuses
 MAX_FRAME_PIXELS = 8192 * 4320  #: 8K video
+MAX_METADATA_BYTES = 256 << 20  #: of a PNG, unpacked; editors' histories reach tens of megabytes
 MAX_FRAMES = 1_000_000  #: nine hours at 30 frames a second
 MAX_ASPECT_RATIO = 200  #: where transformers' Qwen processors give up
 
@@ -9,10 +10,11 @@ MAX_ASPECT_RATIO = 200  #: where transformers' Qwen processors give up
 class MediaError(Exception):
     """`reason` completes the sentence "The file ...". It holds no sizes, so that equal causes count together."""
 
-    def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(reason, detail)
+    def __init__(self, reason: str, detail: str = "", remedy: str = "") -> None:
+        super().__init__(reason, detail, remedy)
         self.reason = reason
         self.detail = detail
+        self.remedy = remedy
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.detail})" if self.detail else self.reason

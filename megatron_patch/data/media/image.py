@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
-from megatron_patch.data.media.errors import MAX_IMAGE_PIXELS, MediaError, check_size
+from megatron_patch.data.media.depth import Levels, colours_to_8_bits, has_raw_levels, measure_levels, to_8_bits
+from megatron_patch.data.media.errors import MAX_IMAGE_PIXELS, MAX_METADATA_BYTES, MediaError, check_size
+from megatron_patch.data.media.pages import check_one_page
 
 # Not every format that Pillow knows: it opens EPS by running Ghostscript on the file.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
+
+# Pillow has these limits only for the whole process. Its own is 1 MiB a chunk.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_METADATA_BYTES)
+PngImagePlugin.MAX_TEXT_MEMORY = max(PngImagePlugin.MAX_TEXT_MEMORY, MAX_METADATA_BYTES)
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -35,17 +40,29 @@ def is_image(path: Path) -> bool:
         return not isinstance(error, UnidentifiedImageError | PermissionError)
 
 
-def decode_image(data: bytes, any_aspect: bool = False) -> Image.Image:
-    """`any_aspect` is for a picture of which a model only sees crops."""
+def check_image(data: bytes, bit_depth: int | None, any_aspect: bool = False) -> Levels | None:
+    """For a file that has no record yet. It refuses several pages, and gives what `choose_depth` needs."""
     with open_image(data, any_aspect) as image:
-        return upright_rgb(image)
+        check_one_page(image, data)
+        return measure_levels(image, data, bit_depth)
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def decode_image(data: bytes, any_aspect: bool = False, bit_depth: int | None = None) -> Image.Image:
+    """`any_aspect` is for a picture of which a model only sees crops. `bit_depth` is the record's."""
+    with open_image(data, any_aspect) as image:
+        if bit_depth is None or not has_raw_levels(image, data):
+            return upright_rgb(image)
+        if image.mode.startswith("I"):
+            return upright_rgb(image, bit_depth)
+        rgb, turn = _to_rgb(colours_to_8_bits(image, data, bit_depth)), upright_turn(image)
+        return rgb if turn is None else rgb.transpose(turn)
+
+
+def upright_rgb(image: Image.Image, bit_depth: int = 16) -> Image.Image:
     """The first frame, turned as its EXIF tag says, with transparency laid onto white."""
     image.load()  # first, since loading turns a TIFF and removes its tag
     turn = upright_turn(image)
-    rgb = _to_rgb(image)
+    rgb = _to_rgb(image, bit_depth)
     return rgb if turn is None else rgb.transpose(turn)
 
 
@@ -66,6 +83,9 @@ def open_image(data: bytes, any_aspect: bool = False) -> Iterator[Image.Image]:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many types on damaged files
+        if "MAX_TEXT_" in str(error):
+            reason = f"has metadata that unpack to more than {MAX_METADATA_BYTES >> 20} MiB"
+            raise MediaError(reason, remedy="Save it without its metadata") from None
         raise MediaError("is a damaged image", str(error)) from None
 
 
@@ -74,21 +94,10 @@ def upright_turn(image: Image.Image) -> Image.Transpose | None:
     return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image, bit_depth: int = 16) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
-        image = _to_8_bits(image)
+        image = to_8_bits(image, bit_depth)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    levels = np.asarray(image)
-    if image.mode == "F" or levels.min() < 0 or levels.max() > 0xFFFF:
-        raise MediaError("has floating-point or 32-bit pixels, whose range is unknown")
-    grey = (levels >> 8).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[levels == image.info["transparency"]] = 255
-    return Image.fromarray(grey)

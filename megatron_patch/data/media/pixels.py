@@ -11,7 +11,7 @@ from torch.nn.functional import interpolate
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from megatron_patch.data.media.errors import MediaError
-from megatron_patch.data.media.image import SIDEWAYS, open_image, upright_rgb, upright_turn
+from megatron_patch.data.media.image import SIDEWAYS, decode_image, open_image, upright_rgb, upright_turn
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
 
@@ -78,8 +78,10 @@ def patchify(
             patches[step, row, :, :, :, :, within] = lines.transpose(3, 1, 4, 0, 2)
 
 
-def image_tensor(data: bytes) -> torch.Tensor:
-    """Upright uint8 [3, height, width]."""
+def image_tensor(data: bytes, bit_depth: int | None = None) -> torch.Tensor:
+    """Upright uint8 [3, height, width]. `bit_depth` is the record's."""
+    if bit_depth is not None:
+        return from_pillow(decode_image(data, bit_depth=bit_depth))
     with open_image(data) as image:
         pixels = decode_jpeg(data, image) if is_plain_jpeg(image) and upright_turn(image) is None else None
         return _channels_first(np.array(upright_rgb(image)) if pixels is None else pixels)
@@ -123,7 +125,7 @@ def _decode(member: Member, visual: Visual) -> Iterator[torch.Tensor]:
     if isinstance(member, torch.Tensor):
         yield member
     elif visual.frame_indices is None:
-        yield image_tensor(member)
+        yield image_tensor(member, visual.bit_depth)
     else:
         yield from map(_channels_first, decode_frames(member, visual.frame_indices, visual.source_frames))
 

@@ -20,6 +20,8 @@ from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 
 from megatron_patch.data.media.errors import MAX_FRAME_PIXELS, MediaError, check_frame_count, check_size
+from megatron_patch.data.media.timing import TICKS_PER_SECOND, Times, uneven_times
+from megatron_patch.data.record import VideoEntry
 
 # Playlist formats are left out, because they make FFmpeg open other files and addresses.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng"
@@ -35,6 +37,11 @@ class VideoInfo:
     height: int
     frames: int  #: as decoded, whatever the header says
     fps: float
+    times: Times = ()  #: if `fps` does not tell when each frame is shown
+
+    def entry(self, member: str) -> VideoEntry:
+        fps = float(TICKS_PER_SECOND) if self.times else self.fps
+        return VideoEntry((member,), True, self.width, self.height, self.frames, fps, times=self.times)
 
 
 def is_video(path: Path) -> bool:
@@ -52,7 +59,8 @@ def check_video(data: bytes) -> VideoInfo:
         rate = stream.average_rate or stream.guessed_rate
         if not rate:
             raise MediaError("is a video without a frame rate")
-        frames = packets = 0
+        frames = packets = duration = 0
+        stamps = []
         for packet in container.demux(stream):
             packets += packet.size > 0 and not packet.is_corrupt
             for frame in packet.decode():
@@ -60,14 +68,18 @@ def check_video(data: bytes) -> VideoInfo:
                     raise MediaError("is a damaged video", f"frame {frames}")
                 if frames == 0:
                     height, width, _ = _upright_rgb(frame, VideoReformatter()).shape
-                frames += 1
+                stamps.append(frame.pts)
+                frames, duration = frames + 1, frame.duration
                 check_frame_count(frames)
         if frames == 0:
             raise MediaError("is a video without frames")
         # Other headers only estimate the count, but an MP4's index lists every packet.
         if "mp4" in container.format.name and packets < len(stream.index_entries):
             raise MediaError("is a damaged video", f"it ends after {packets} of {len(stream.index_entries)} frames")
-        return VideoInfo(width, height, frames, float(rate))
+        tick = float(stream.time_base or 0)
+        seconds = [stamp * tick for stamp in stamps if stamp is not None]
+        times = uneven_times(seconds, duration * tick, float(rate), tick) if len(seconds) == frames else ()
+        return VideoInfo(width, height, frames, float(rate), times)
 
 
 def decode_frames(data: bytes, indices: Sequence[int], total: int | None = None) -> Iterator[np.ndarray]:

@@ -24,12 +24,13 @@ class Visual:
     tiles: tuple[int, int] | None = None  #: the columns and rows that `size` is cut into. A thumbnail may follow them
     padded: bool = False  #: whether it is centred on a square before it is resized
     jpeg_qualities: tuple[int, ...] = ()  #: of the round trip that augments each tile or frame
+    bit_depth: int | None = None  #: as the record gives it. The encoder fills it in
 
     @staticmethod
     def of_video(video: VideoEntry, indices: tuple[int, ...], fps: float, *sizes: Any, **fields: Any) -> "Visual":
         """`indices` are the chosen frames, and `sizes` are `size`, `grid` and `tokens`."""
         source = (video.height, video.width)
-        fields["timestamps"] = tuple(index / fps for index in indices)
+        fields["timestamps"] = tuple(video.time_of(index, fps) for index in indices)
         if video.container:
             fields["source_frames"] = video.frames
             return Visual("video", video.members, indices, source, *sizes, **fields)

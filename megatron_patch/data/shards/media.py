@@ -4,14 +4,16 @@ import functools
 import hashlib
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_patch.data.media.depth import Levels, choose_depth
 from megatron_patch.data.media.errors import MAX_FRAMES, MediaError
-from megatron_patch.data.media.image import decode_image, open_image, upright_turn
-from megatron_patch.data.media.video import check_video
+from megatron_patch.data.media.image import check_image, decode_image, open_image, upright_turn
+from megatron_patch.data.media.video import VideoInfo, check_video
 from megatron_patch.data.record import ImageEntry, Record, VideoEntry
 from megatron_patch.data.shards.tars import MediaFile
 from megatron_patch.data.sources.draft import VIDEO_SUFFIXES, Draft, Location, VideoRef
@@ -28,9 +30,9 @@ class _Checked(NamedTuple):
     suffix: str
     width: int
     height: int
-    frames: int = 1
-    fps: float | None = None
+    video: VideoInfo | None = None
     rotation: Rotation = None
+    levels: Levels | None = None
 
 
 @dataclass
@@ -65,7 +67,9 @@ class MediaChecker:
 
     def _image(self, stem: str, found: Path | bytes, media: SampleMedia) -> tuple[ImageEntry, Rotation]:
         member, checked = self._add(stem, found, media, video=False)
-        return ImageEntry(member, checked.width, checked.height), checked.rotation
+        with _rejecting(stem, found):
+            depth = choose_depth([checked.levels], self._bit_depth)
+        return ImageEntry(member, checked.width, checked.height, depth), checked.rotation
 
     def _video(
         self, stem: str, video: VideoRef, finder: MediaFinder, media: SampleMedia, changes: Counter[str]
@@ -73,38 +77,50 @@ class MediaChecker:
         frames = find_video(video, finder, changes)
         if isinstance(frames, Path | bytes):
             member, checked = self._add(stem, frames, media, video=True)
-            return VideoEntry((member,), True, checked.width, checked.height, checked.frames, checked.fps)
+            assert checked.video
+            return checked.video.entry(member)
         if isinstance(frames[0], Path):  # a folder, which may gain or lose frames
             media.files.append((MediaFile.at(frames[0].parent), digest_of_frames(frames)))
         if len(frames) > MAX_FRAMES:
             raise RowError(
                 "unusable media", f"{_name(frames[0])} starts {len(frames):,} frames. Give at most {MAX_FRAMES:,}."
             )
-        entries: list[ImageEntry] = []
+        names: list[str] = []
+        entries: list[_Checked] = []
         for index, frame in enumerate(frames):
             found = frame if isinstance(frame, Path) else finder.find(frame, changes)
-            entries.append(entry := self._image(f"{stem}_frame{index}", found, media)[0])
+            name, entry = self._add(f"{stem}_frame{index}", found, media, video=False)
+            names.append(name)
+            entries.append(entry)
             if (entry.width, entry.height) != (entries[0].width, entries[0].height):
                 raise RowError(
                     "unusable media",
                     f"{_name(found)} is {entry.width}x{entry.height}, but the video's first frame is "
                     f"{entries[0].width}x{entries[0].height}. Give frames of one size.",
                 )
-        names = tuple(entry.member for entry in entries)
-        return VideoEntry(names, False, entries[0].width, entries[0].height, len(entries), video.fps)
+        with _rejecting(stem, found):
+            depth = choose_depth((entry.levels for entry in entries), self._bit_depth)
+        return VideoEntry(tuple(names), False, entry.width, entry.height, len(names), video.fps, bit_depth=depth)
 
     def _add(self, stem: str, found: Path | bytes, media: SampleMedia, video: bool) -> tuple[str, _Checked]:
         content = found if isinstance(found, bytes) else _media_file(found, video)
-        try:
-            checked = _check(content, video) if isinstance(content, bytes) else self._check_file(content, video)
-        except MediaError as error:
-            name = f"the embedded {stem}" if isinstance(found, bytes) else found
-            raise RowError(f"media that {error.reason}", f"{name} {error}. Replace it, or remove the row.") from None
+        with _rejecting(stem, found):
+            checked = (_check if isinstance(content, bytes) else self._check_file)(content, video, self._bit_depth)
         media.members[stem + checked.suffix], media.crcs[stem + checked.suffix] = content, checked.crc
         media.digests.append(checked.digest)
         if isinstance(content, MediaFile):
             media.files.append((content, checked.digest))
         return stem + checked.suffix, checked
+
+
+@contextmanager
+def _rejecting(stem: str, found: Path | bytes) -> Iterator[None]:
+    try:
+        yield
+    except MediaError as error:
+        name = f"the embedded {stem}" if isinstance(found, bytes) else found
+        remedy = error.remedy or "Replace it, or remove the row"
+        raise RowError(f"media that {error.reason}", f"{name} {error}. {remedy}.") from None
 
 
 def digest_of(content: bytes) -> bytes:
@@ -137,7 +153,7 @@ def _media_file(path: Path, video: bool) -> MediaFile:
     return file
 
 
-def _check(content: bytes | MediaFile, video: bool) -> _Checked:
+def _check(content: bytes | MediaFile, video: bool, bit_depth: int | None) -> _Checked:
     """Other readers pick a decoder by suffix, and some decoders unpickle, so a user's suffix is never just copied."""
     data = content if isinstance(content, bytes) else Path(content.path).read_bytes()
     sums = digest_of(data), zlib.crc32(data)
@@ -145,9 +161,10 @@ def _check(content: bytes | MediaFile, video: bool) -> _Checked:
         info = check_video(data)
         suffix = "" if isinstance(content, bytes) else Path(content.path).suffix.lower()
         suffix = suffix if suffix in VIDEO_SUFFIXES else ".bin"
-        return _Checked(*sums, suffix, info.width, info.height, info.frames, info.fps)
+        return _Checked(*sums, suffix, info.width, info.height, info)
     width, height = decode_image(data).size
+    levels = check_image(data, bit_depth)
     with open_image(data) as image:
         suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{image.format}".lower()
         untagged = image.format == "PNG" and "exif" not in image.info  # Pillow would decode it again to look
-        return _Checked(*sums, suffix, width, height, rotation=None if untagged else upright_turn(image))
+        return _Checked(*sums, suffix, width, height, rotation=None if untagged else upright_turn(image), levels=levels)

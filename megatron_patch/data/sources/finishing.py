@@ -56,7 +56,7 @@ def _with_clip(entry: VideoEntry, video: VideoRef) -> VideoEntry:
         raise RowError("bad clip", "`clip` is in seconds, and the frames have no rate. Give `fps`.")
     clipped = replace(entry, clip=video.clip)
     if not clipped.shown:
-        seconds = entry.frames / entry.fps
+        seconds = entry.ticks / entry.fps
         raise RowError("bad clip", f"`clip` starts at {video.clip[0]:g} s of a video of {seconds:g} s. Correct it.")
     return clipped
 

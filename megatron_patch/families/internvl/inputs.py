@@ -28,14 +28,15 @@ from megatron_patch.families.internvl.styles import (
     chat_template,
     text_template,
 )
-from megatron_patch.families.internvl.tiling import MERGE, load_tiles
+from megatron_patch.families.internvl.tiling import MERGE, Tiling, load_tiles
 from megatron_patch.families.internvl.tokenizer import load_tokenizer
 from megatron_patch.files import read_json
 from megatron_patch.models.common.processor import Triple, reading_files, without_row
 from megatron_patch.models.grounding import BoxTags, Grounding
-from megatron_patch.models.inputs import ChatInputs
+from megatron_patch.models.inputs import ChatInputs, SizeLimit
 
 _PICTURE = IMAGE_START + CONTEXT + IMAGE_END
+_MORE_TILES = 36  # enough to tell whether the limit on tiles is what holds an image back
 
 
 class InternVLInputs(ChatInputs):
@@ -94,12 +95,18 @@ class InternVLInputs(ChatInputs):
         settings: Settings | None = None,
         rng: random.Random | None = None,
     ) -> Iterator[list[Visual]]:
-        tiling = self._tiling
-        if settings and settings.max_tiles is not None:
-            tiling = replace(tiling, max_tiles=settings.max_tiles, fixed_tiles=True)
-        if settings and settings.augment is not None:
-            tiling = replace(tiling, augment=settings.augment)
-        return tiling.plans(entries, rng.getrandbits(64) if rng else None)
+        return _with_settings(self._tiling, settings).plans(entries, rng.getrandbits(64) if rng else None)
+
+    def size_limits(self, images: Sequence[ImageEntry], settings: Settings) -> list[SizeLimit]:
+        """Tiles follow an image's shape before its size, so it may get no more of them however many are allowed."""
+        tiling = _with_settings(self._exported.tiling, settings)
+        ample = replace(tiling, tiled=True, max_tiles=tiling.max_tiles + _MORE_TILES)
+        key = "data.max_tiles" if settings.max_tiles is None else "the meta file's max_dynamic_patch"
+        limits = []
+        for image, visual in zip(images, next(tiling.plans(images, None)), strict=True):
+            (larger,) = next(ample.plans([image], None))
+            limits.append(SizeLimit(visual, key if larger.tokens > visual.tokens else "data.min_tiles"))
+        return limits
 
     def lay_out(self, visual: Visual, in_document: bool = False) -> str:
         if visual.modality == "image":
@@ -137,6 +144,14 @@ class InternVLInputs(ChatInputs):
             )
         except (TemplateError, TypeError):
             return None
+
+
+def _with_settings(tiling: Tiling, settings: Settings | None) -> Tiling:
+    if settings and settings.max_tiles is not None:
+        tiling = replace(tiling, max_tiles=settings.max_tiles, fixed_tiles=True)
+    if settings and settings.augment is not None:
+        tiling = replace(tiling, augment=settings.augment)
+    return tiling
 
 
 def _in_levels(shares: Triple) -> Triple:

@@ -42,6 +42,7 @@ def for_run(stored: InputSettings, data: DataConfig) -> InputSettings:
     """What the user set, and otherwise the checkpoint's settings cut down to one row."""
     keys = TileKeys.of(data)
     data.refuse(("max_pixels", "video_max_pixels"), "InternVL's tiles have one size. Use data.max_tiles instead")
+    data.refuse(("min_pixels",), "InternVL's tiles have one size. Use data.min_tiles instead")
     if data.decode != "exact":
         raise UserError(f"data.decode={data.decode} is not available for InternVL. Use exact.")
     if keys.pad_to_square and keys.augment:

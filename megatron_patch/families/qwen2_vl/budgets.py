@@ -103,6 +103,7 @@ class Shrinking:
     frame_size: bool
     frame_count: bool
     floor_pixels: int  #: no picture is shrunk below this, since it would no longer show what the text is about
+    min_pixels: int  #: nor an image below this, which the user set
 
     def smaller(self, budgets: Budgets, visuals: list[Visual]) -> Budgets | None:
         """One step down: the largest pictures first, and at the floor, the longest videos. None at the end."""
@@ -110,11 +111,13 @@ class Shrinking:
         frame_pixels = max((math.prod(v.size) for v in visuals if v.modality == "video"), default=0)
         # The smaller of the budget and the size, because a side never goes below one token whatever the budget.
         image_pixels = min(image_pixels, budgets.image_max_pixels) if self.images else 0
+        image_pixels = image_pixels if image_pixels > self.min_pixels else 0
         frame_pixels = min(frame_pixels, budgets.frame_max_pixels) if self.frame_size else 0
         if (largest := max(image_pixels, frame_pixels)) > self.floor_pixels:
             cap = max(int(largest * _SHRINK_STEP), self.floor_pixels)
             if image_pixels > cap:
-                budgets = replace(budgets, image_max_pixels=cap, image_min_pixels=min(budgets.image_min_pixels, cap))
+                most = max(cap, self.min_pixels)
+                budgets = replace(budgets, image_max_pixels=most, image_min_pixels=min(budgets.image_min_pixels, most))
             if frame_pixels > cap:
                 budgets = replace(budgets, frame_max_pixels=cap, frame_min_pixels=min(budgets.frame_min_pixels, cap))
             return budgets
@@ -175,6 +178,7 @@ class ProcessorFiles:
 
         row_tokens = max(1, int(data.seq_length * ROW_SHARE))
         image_max = data.max_pixels or min(image.size["longest_edge"], row_tokens * token_pixels)
+        self._check_min_pixels(data, image_max)
         frame_max = data.video_max_pixels or min(
             video.size["longest_edge"], row_tokens * token_pixels, data.max_pixels or sys.maxsize
         )
@@ -187,7 +191,7 @@ class ProcessorFiles:
             patch_size=image.patch_size,
             merge_size=image.merge_size,
             temporal_patch_size=group,
-            image_min_pixels=min(image.size["shortest_edge"], image_max),
+            image_min_pixels=data.min_pixels or min(image.size["shortest_edge"], image_max),
             image_max_pixels=image_max,
             frame_min_pixels=min(video.size["shortest_edge"], frame_max),
             frame_max_pixels=frame_max,
@@ -203,8 +207,20 @@ class ProcessorFiles:
             frame_size=data.video_max_pixels is None,
             frame_count=data.video_max_frames is None,
             floor_pixels=max(1, min(_FLOOR_TOKENS, data.seq_length // 8)) * token_pixels,
+            min_pixels=data.min_pixels or 0,
         )
         return budgets, shrinking
+
+    def _check_min_pixels(self, data: DataConfig, most: int) -> None:
+        if data.min_pixels is None or data.min_pixels <= most:
+            return
+        if data.max_pixels:
+            limit, key = f"data.max_pixels={most}", "data.max_pixels"
+        elif most == self._image.size["longest_edge"]:
+            limit, key = f"the checkpoint's max_pixels of {most}", "data.max_pixels"
+        else:
+            limit, key = f"the {most} pixels that fit a row", "data.seq_length"
+        raise UserError(f"data.min_pixels={data.min_pixels} is above {limit}. Lower it, or raise {key}.")
 
     def _video_tokens(self, data: DataConfig) -> int | None:
         video = self._video

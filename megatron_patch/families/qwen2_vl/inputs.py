@@ -18,7 +18,7 @@ from megatron_patch.data.record import ImageEntry, Settings, VideoEntry
 from megatron_patch.families.qwen2_vl.budgets import Budgets, ProcessorFiles
 from megatron_patch.models.common.processor import reading_files, warn_of_unused, without_row
 from megatron_patch.models.grounding import BoxJson, BoxTokens, Grounding
-from megatron_patch.models.inputs import ChatInputs
+from megatron_patch.models.inputs import ChatInputs, SizeLimit
 
 
 class Qwen2VLInputs(ChatInputs):
@@ -67,6 +67,9 @@ class Qwen2VLInputs(ChatInputs):
             visuals = [budgets.plan(entry) for entry in entries]
             yield visuals
             budgets = self._shrinking.smaller(budgets, visuals)
+
+    def size_limits(self, images: Sequence[ImageEntry], settings: Settings) -> list[SizeLimit]:
+        return [SizeLimit(self._exported_budgets.plan(image), "data.max_pixels") for image in images]
 
     def lay_out(self, visual: Visual, in_document: bool = False) -> str:
         placeholder = f"<|{visual.modality}_pad|>"

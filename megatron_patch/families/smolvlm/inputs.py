@@ -27,7 +27,7 @@ from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 from megatron_patch.models.common import processor
-from megatron_patch.models.inputs import ChatInputs
+from megatron_patch.models.inputs import ChatInputs, SizeLimit
 
 MOST_TILES_ACROSS = 6  #: the tokenizer has row and column tokens for no more
 LEAST_FRAMES = 4  #: a video that must shrink keeps this many
@@ -109,10 +109,10 @@ class Tiling:
             places = self._videos.sample_frames(metadata, min(most or self.max_frames, self.max_frames), self.fps)
         else:  # whoever made a list of frames has sampled them already
             places = np.linspace(0, total - 1, min(total, most or total), dtype=int)
-        indices = tuple(video.shown[place] for place in places)
+        indices = tuple(dict.fromkeys(video.shown[place] for place in places))  # each has its time, so none repeats
         sizes = ((self.side, self.side), *self._grid_and_tokens(len(indices)))
         seconds = total / len(indices) / fps
-        return Visual.of_video(video, indices, fps, *sizes, seconds_per_grid=seconds, duration=video.frames / fps)
+        return Visual.of_video(video, indices, fps, *sizes, seconds_per_grid=seconds, duration=video.ticks / fps)
 
     def _grid_and_tokens(self, pictures: int) -> tuple[tuple[int, int, int], int]:
         return (pictures, self._patches, self._patches), pictures * self._tile_tokens
@@ -168,6 +168,11 @@ class SmolVLMInputs(ChatInputs):
         if entries:
             processor.warn_of_unused(settings)
         return self._tiling.plans(entries)
+
+    def size_limits(self, images: Sequence[ImageEntry], settings: Settings) -> list[SizeLimit]:
+        tiling = self._tiling
+        can_grow = not tiling.splits or tiling.edge < MOST_TILES_ACROSS * tiling.side
+        return [SizeLimit(visual, "data.max_tiles" if can_grow else None) for visual in next(tiling.plans(images))]
 
     def lay_out(self, visual: Visual, in_document: bool = False) -> str:
         columns, rows = visual.tiles or (0, 0)
@@ -237,6 +242,7 @@ class RowTileFormat(TileFormat):
 
 def _check_keys(data: DataConfig, takes_video: bool) -> None:
     data.refuse(("max_pixels", "video_max_pixels"), "SmolVLM's tiles have one size. Use data.max_tiles instead")
+    data.refuse(("min_pixels",), "SmolVLM already enlarges every image to fill its tiles. Remove the key")
     if not takes_video:
         data.refuse(("video_fps", "video_max_frames"), "this model takes no video. Remove the key, or use SmolVLM2")
     if data.decode != "exact":

@@ -107,7 +107,9 @@ def _caption_part(
                 sample = describe(record)
                 require_regions(record)
                 entry = record.images[0]
-                image = to_pil_image(read_image(dataset.members(index), entry.member, (entry.height, entry.width)))
+                image = to_pil_image(
+                    read_image(dataset.members(index), entry.member, (entry.height, entry.width), entry.bit_depth)
+                )
             except (Skip, MediaError) as error:
                 skip = as_skip(error)
                 skipped += log.count([Skipped(skip.reason, "image", sample, skip.detail)])

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from megatron_patch.config.schema import Config, ModelConfig, all_keys
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
 from megatron_patch.data.media.pixels import Member
+from megatron_patch.data.media.reductions import Reduction
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
@@ -51,13 +53,21 @@ class ChatTaskEncoder(EnergonHooks):
         inputs, config = open_inputs(model, keys)
         encoder = cls(inputs, config.seq_length)
         encoder.swap_red_blue, encoder.max_skipped = config.swap_red_blue, config.max_skipped
+        encoder.bit_depth = config.bit_depth
         return encoder
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
-        return self._records.tokenize(key, record, rng, self._augment)
+        return [_with_bit_depths(piece, record) for piece in self._records.tokenize(key, record, rng, self._augment)]
 
     def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
-        return self._records.prompt(key, record, reserve)
+        return _with_bit_depths(self._records.prompt(key, record, reserve), record)
+
+    def reductions(self, record: Record, pieces: Sequence[TokenizedSample]) -> list[Reduction | None]:
+        """For each image that the pieces show. A document's were planned together."""
+        groups = [[visual for _, visual in piece.spans if visual.modality == "image"] for piece in pieces]
+        if record.kind == "document":
+            groups = [[visual for group in groups for visual in group]]
+        return [reduction for group in groups for reduction in self._inputs.reductions(group, record.settings)]
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -160,6 +170,13 @@ class ChatTaskEncoder(EnergonHooks):
         )
 
 
+def _with_bit_depths(piece: TokenizedSample, record: Record) -> TokenizedSample:
+    """Here, so that no family has to pass them on."""
+    if depths := record.bit_depths:
+        piece.spans = [(start, replace(each, bit_depth=depths.get(each.members[0]))) for start, each in piece.spans]
+    return piece
+
+
 def _joined(samples: list[EncodedSample]) -> EncodedSample:
     return EncodedSample(
         __key__=",".join(sample.__key__ for sample in samples),
@@ -184,7 +201,7 @@ _SAMPLER_KEYS = {
     "balance": "Remove it, since each rank reads its own share",
     "streams": "Remove it, since each worker is a stream",
     "resampling": "Give each dataset a weight in a metadataset",
-    **dict.fromkeys(READING_KEYS, "Give it to `megatron-patch shard` as an option"),
+    **dict.fromkeys(set(READING_KEYS) - {"bit_depth"}, "Give it to `megatron-patch shard` as an option"),
 }
 
 
@@ -209,7 +226,9 @@ def open_loader(
     data: str | Path, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
 ) -> PaddedLoader:
     """Never packs."""
-    dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
+    dataset = require_dataset(
+        data, split, config.swap_red_blue, resampling=config.resampling and split == "train", bit_depth=config.bit_depth
+    )
     encoder = ChatTaskEncoder(inputs, config.seq_length, augment=split == "train")
     jobs = RowJobs(dataset, encoder, seed=0, shuffle=config.shuffle)
     return PaddedLoader(

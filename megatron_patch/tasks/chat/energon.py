@@ -80,7 +80,12 @@ class ChatMLDataset(BaseCoreDatasetFactory):
     __sample_type__ = ChatMLSample
 
     def __init__(
-        self, factory: Any, aux: dict[str, FileStore] | None, encoder: TaskEncoder, swap_red_blue: bool | None
+        self,
+        factory: Any,
+        aux: dict[str, FileStore] | None,
+        encoder: TaskEncoder,
+        swap_red_blue: bool | None,
+        bit_depth: int | None,
     ) -> None:
         """`factory` and `aux` are Energon's. The encoder supplies its cookers and its decoder."""
         self._factory, self._aux, self._encoder = factory, aux, encoder
@@ -103,7 +108,7 @@ class ChatMLDataset(BaseCoreDatasetFactory):
         self.is_pai = self._stored.is_pai if self._stored else kind is PaiSample
         if (swap := swaps_red_blue(root, self.is_pai, self.subflavors, swap_red_blue)) is None:
             raise colours_unknown(root)
-        self._swap_red_blue = swap
+        self._swap_red_blue, self._bit_depth = swap, bit_depth
 
     def __len__(self) -> int:
         return len(self._factory)
@@ -165,7 +170,8 @@ class ChatMLDataset(BaseCoreDatasetFactory):
     def _from_files(self, raw: RawSample, keys: dict[str, Any], origin: Origin) -> ChatMLSample:
         key, files = raw["__key__"], {name: content for name, content in raw.items() if isinstance(content, bytes)}
         if self._stored:
-            form, index = format_of(self._stored, self._swap_red_blue), index_in_split(keys["__restore_key__"])
+            form = format_of(self._stored, self._swap_red_blue, self._bit_depth)
+            index = index_in_split(keys["__restore_key__"])
             self._checksums.check_record(index, key, files)
             record = form.record(key, files, origin)
             try:
@@ -182,7 +188,7 @@ class ChatMLDataset(BaseCoreDatasetFactory):
     def _from_typed(self, sample: Sample, files: Files, origin: Origin) -> ChatMLSample:
         if isinstance(sample, ChatMLSample):
             return sample
-        record, members = record_of_sample(sample, files, origin, self._swap_red_blue)
+        record, members = record_of_sample(sample, files, origin, self._swap_red_blue, self._bit_depth)
         return ChatMLSample.derive_from(sample, record=record, members=members)
 
     def _pass_number(self, samples: SavableDataset) -> int:
@@ -199,6 +205,7 @@ class EnergonHooks(TaskEncoder):
 
     decoder = PlainDecoder()
     swap_red_blue = DataConfig.swap_red_blue
+    bit_depth = DataConfig.bit_depth
     max_skipped = DataConfig.max_skipped
 
     def __init__(self, augment: bool) -> None:
@@ -292,7 +299,9 @@ class EnergonHooks(TaskEncoder):
 
     def _as_chat(self, datasets: list[Any]) -> list[Any]:
         return [
-            replace(each, dataset=ChatMLDataset(each.dataset, each.aux, self, self.swap_red_blue), aux=None)
+            replace(
+                each, dataset=ChatMLDataset(each.dataset, each.aux, self, self.swap_red_blue, self.bit_depth), aux=None
+            )
             for each in datasets
         ]
 

@@ -124,6 +124,7 @@ def test_typed_control_tokens_stay_text():
         ({"thumbnail": False}, {}, "data.thumbnail cannot be used"),
         ({"pad_to_square": True}, {}, "data.pad_to_square cannot be used"),
         ({"conversation_style": "Hermes-2"}, {}, "data.conversation_style cannot be used"),
+        ({"min_pixels": 9999}, {}, "data.min_tiles instead"),
         ({"max_pixels": 9999}, {}, "data.max_tiles instead"),
         ({"decode": "fast"}, {}, "data.decode=fast"),
         ({"normalize": "none"}, {}, "imagenet, clip, siglip"),

@@ -101,6 +101,33 @@ def test_the_patched_processor_sizes_media_as_training_did(folder, layout, keys)
     assert Qwen2VLInputs(folder, DataConfig(**keys)).training_patches() == {}
 
 
+def test_min_pixels_enlarges_as_the_exported_processor_does(folder):
+    inputs, icon = Qwen2VLInputs(folder, DataConfig(min_pixels=100_000)), ImageEntry("icon", 90, 60)
+    (image, video), _ = fit(inputs, [icon, VideoEntry(("video",), True, 90, 60, 2, 2.0)], room=10**6)
+    told = AutoProcessor.from_pretrained(folder, min_pixels=100_000).image_processor(picture(90, 60))
+    patch(folder, inputs.export_patches())
+    exported = AutoProcessor.from_pretrained(folder)
+    assert tuple(told["image_grid_thw"][0]) == image.grid == (1, 20, 28)
+    assert tuple(exported.image_processor(picture(90, 60))["image_grid_thw"][0]) == image.grid
+    frames = exported.video_processor([np.zeros((2, 60, 90, 3), np.uint8)], do_sample_frames=False)
+    assert tuple(frames["video_grid_thw"][0]) == video.grid == (1, 4, 6)
+    (small, large), _ = fit(inputs, [icon, PHOTO], room=10)
+    assert small == image and 90_000 < math.prod(large.size) <= 100_000
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"max_pixels": 9000}, "above data.max_pixels=9000"),
+        ({}, "checkpoint's max_pixels of 200704. Lower it, or raise data.max_pixels"),
+        ({"seq_length": 100}, "fit a row. Lower it, or raise data.seq_length"),
+    ],
+)
+def test_min_pixels_above_the_most_is_refused(keys, message):
+    with pytest.raises(UserError, match=message):
+        tiny_inputs(min_pixels=300_000, **keys)
+
+
 def test_unchanged_image_settings_are_not_patched():
     assert set(tiny_inputs().training_patches()) == {"video_preprocessor_config.json"}
 

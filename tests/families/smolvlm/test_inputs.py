@@ -162,6 +162,7 @@ def test_the_first_smolvlm_takes_no_video(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "files", "message"),
     [
+        ({"min_pixels": 1000}, {}, "already enlarges"),
         ({"max_pixels": 1000}, {}, "Use data.max_tiles"),
         ({"max_tiles": 49}, {}, "above SmolVLM's 36"),
         ({"thumbnail": False}, {}, "for InternVL"),
