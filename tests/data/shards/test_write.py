@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from megatron.energon import BaseWebdatasetFactory
 from megatron.energon.cli.main import main as energon
 
-from megatron_patch.data.shards import samples, tars
+from megatron_patch.data.shards import media, tars
 from megatron_patch.data.shards.format import MARKER_NAME, read_marker
 from megatron_patch.data.shards.split import assign_splits
 from megatron_patch.data.shards.write import write_dataset
@@ -151,7 +151,7 @@ def test_options_out_of_range(annotations, tmp_path, option):
 
 
 def test_a_dead_worker_ends_the_run(annotations, tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "decode_image", lambda data: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(media, "decode_image", lambda data: os.kill(os.getpid(), signal.SIGKILL))
     before, children = set(tmp_path.iterdir()), psutil.Process().children()
     with pytest.raises(UserError, match=r"worker died at or soon after row [12] of .*rows\.json"):
         write_dataset([annotations], tmp_path / "out", workers=2)
@@ -160,15 +160,15 @@ def test_a_dead_worker_ends_the_run(annotations, tmp_path, monkeypatch):
 
 
 def test_media_that_change_after_their_check_are_not_written(annotations, tmp_path, monkeypatch):
-    check = samples.decode_image
-    monkeypatch.setattr(samples, "decode_image", lambda data: ((tmp_path / "a.png").write_bytes(b"x"), check(data))[1])
+    check = media.decode_image
+    monkeypatch.setattr(media, "decode_image", lambda data: ((tmp_path / "a.png").write_bytes(b"x"), check(data))[1])
     with pytest.raises(UserError, match=r"a\.png changed"):
         shard_files(tmp_path, annotations)
 
 
 def test_a_newer_or_damaged_marker_is_refused(tmp_path):
     assert read_marker(tmp_path) is None
-    for content, message in (('{"format_version": 3}', "Upgrade megatron-patch"), ("[]", "damaged")):
+    for content, message in (('{"format_version": 4}', "Upgrade megatron-patch"), ("[]", "damaged")):
         (tmp_path / MARKER_NAME).write_text(content)
         with pytest.raises(UserError, match=message):
             read_marker(tmp_path)
