@@ -9,8 +9,8 @@ from pydantic import Field
 from megatron_patch.config.keys import Amount, Fraction, Limit, Positive, Section, Whole, key
 from megatron_patch.errors import UserError
 
-#: They say how annotation files are read, and mean nothing for shards.
-READING_KEYS = ("question", "answer", "image", "system", "media_root", "bit_depth")
+#: They say how annotation files are read, and mean nothing for other datasets.
+READING_KEYS = ("question", "answer", "image", "system", "media_root")
 
 
 @dataclass
@@ -48,6 +48,12 @@ class DataConfig(Section):
     workers: Whole = key(2, "Loader processes per data-parallel rank. It never changes the batches.", affects="machine")
     max_pixels: Limit | None = key(
         None, "Per image. By default the checkpoint's, shrunk to fit a row.", affects="rows", traits=("published",)
+    )
+    min_pixels: Limit | None = key(
+        None,
+        "Per image. Smaller ones are enlarged, and none gives way below it. By default the checkpoint's.",
+        affects="rows",
+        traits=("published",),
     )
     video_max_pixels: Limit | None = key(
         None,

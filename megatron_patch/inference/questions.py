@@ -27,13 +27,12 @@ def rows_of(config: DataConfig, split: str | None) -> Samples:
             sources = listed.sources(address if split else replace(address, split=address.split or HELD_OUT))
             return AnnotationSamples(listed.name, sources, Reading.of(config), split=split, needs_answers=False)
         data = Mixture((listed.member(),))
-        if (
-            own := split or next(iter(data.members[0].splits), None) or held_out_split(data, config.swap_red_blue)
-        ) is None:
+        own = split or next(iter(data.members[0].splits), None) or held_out_split(data, config.swap_red_blue)
+        if own is None:
             raise UserError(
                 f"{listed.written} has no val or test split. To answer its training samples, add --split train."
             )
-        return DatasetSamples(require_dataset(data, own, config.swap_red_blue))
+        return DatasetSamples(require_dataset(data, own, config.swap_red_blue, bit_depth=config.bit_depth))
 
     check_keys(config)
     return mixed({each: of_one(each) for each in listed_in(config)})

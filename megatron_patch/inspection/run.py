@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -56,7 +57,7 @@ def open_samples(config: DataConfig, split: str | None) -> Samples:
     def of_one(listed: Listed) -> Samples:
         if not holds_annotations(listed.address):
             data = Mixture((listed.member(),))
-            flags = {"resampling": config.resampling, "to_inspect": True}
+            flags: dict[str, Any] = {"resampling": config.resampling, "to_inspect": True, "bit_depth": config.bit_depth}
             return DatasetSamples(require_dataset(data, split or "train", config.swap_red_blue, **flags))
         sources = listed.sources()
         has_training = not listed.address.is_file and any(each.usual_split == "train" for each in sources)
@@ -138,7 +139,7 @@ def _plain_boxes(sample: Sample, record: Record) -> list[Figure]:
     if not boxes:
         return []
     try:
-        picture = decode_image(sample.members().get(record.images[0].member, b""))
+        picture = decode_image(sample.members().get(record.images[0].member, b""), bit_depth=record.images[0].bit_depth)
     except (Skip, MediaError):
         return []
     shapes = [Shape(shares(box, *picture.size), label) for box, label in boxes]

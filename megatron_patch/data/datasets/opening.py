@@ -43,8 +43,11 @@ def require_dataset(
     *,
     resampling: bool = False,
     to_inspect: bool = False,
+    bit_depth: int | None = None,
 ) -> Dataset:
-    dataset = open_dataset(data, split, swap_red_blue, resampling=resampling, to_inspect=to_inspect)
+    dataset = open_dataset(
+        data, split, swap_red_blue, resampling=resampling, to_inspect=to_inspect, bit_depth=bit_depth
+    )
     if dataset is None:
         raise _empty(data, split)
     return dataset
@@ -67,6 +70,7 @@ def open_dataset(
     *,
     resampling: bool = False,
     to_inspect: bool = False,
+    bit_depth: int | None = None,
 ) -> Dataset | None:
     """None if the split is empty. `swap_red_blue` is for those of Pai-Megatron-Patch's shards that do not say.
 
@@ -75,7 +79,7 @@ def open_dataset(
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
     mixture = data if isinstance(data, Mixture) else Mixture((Member(str(data), str(data)),))
-    opener = _Opener(swap_red_blue, resampling and split == "train", to_inspect, mixture.stated_splits)
+    opener = _Opener(swap_red_blue, resampling and split == "train", to_inspect, bit_depth, mixture.stated_splits)
     members = mixture.validation if split == "val" and mixture.validation else mixture.members
     found = {member: dataset for member in members if (dataset := opener.member(member, split)) is not None}
     if not found:
@@ -103,6 +107,7 @@ class _Opener:
     swap_red_blue: bool | None
     resampling: bool
     to_inspect: bool
+    bit_depth: int | None
     stated_splits: bool
     has_pai: bool = False
 
@@ -128,7 +133,7 @@ class _Opener:
                         f"data.resampling is for a meta file or its shards, which {data} is not. "
                         "Remove the key; a metadataset takes a `weight` for each dataset."
                     )
-                dataset = _open(stored, entry, self.swap_red_blue, self.resampling, self.to_inspect)
+                dataset = _open(stored, entry, self.swap_red_blue, self.resampling, self.to_inspect, self.bit_depth)
             except UserError as error:
                 raise UserError(f"{entry.where}: {error}" if entry.where else str(error)) from None
             if dataset is None:
@@ -181,7 +186,7 @@ def _free_name(name: str, taken: Container[str]) -> str:
 
 
 def _open(
-    stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: bool, to_inspect: bool
+    stored: Stored, entry: Entry, swap_red_blue: bool | None, resampling: bool, to_inspect: bool, bit_depth: int | None
 ) -> Dataset | None:
     if not any(shard.count for shard in stored.shards):
         if entry.where:
@@ -194,7 +199,7 @@ def _open(
         if not to_inspect:
             raise colours_unknown(stored.root)
         logger.warning("The page shows %s in both readings. To train on it, set data.%s.", stored.root, SWAP)
-    tars = TarDataset(stored, format_of(stored, swap))
+    tars = TarDataset(stored, format_of(stored, swap, bit_depth))
     if stored.read:
         _require_readable(tars, stored)
     if entry.subset is None:
