@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,14 +14,18 @@ from megatron.energon import SkipSample, stateless
 from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.parse import parse_data_keys
 from megatron_patch.config.schema import Config, ModelConfig, all_keys
+from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
+from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member
+from megatron_patch.data.media.reductions import Reduction
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.packing import best_fit_packs
 from megatron_patch.data.record import Record
 from megatron_patch.data.rows import RowJobs
+from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, Skip, skipping_failures
 from megatron_patch.data.workers import result_bytes
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.labels import IGNORED, TokenRun
@@ -28,7 +33,10 @@ from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import context_length, locate_start
 from megatron_patch.tasks.chat.energon import EnergonHooks
 from megatron_patch.tasks.chat.samples import Batch, EncodedSample, FlatBatch, TokenizedSample
+from megatron_patch.tasks.chat.template import stop_for_template
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer
+
+_REMOTE_SAMPLES_TRIED = 64  # each takes a request
 
 
 class ChatTaskEncoder(EnergonHooks):
@@ -43,7 +51,7 @@ class ChatTaskEncoder(EnergonHooks):
 
     @classmethod
     def from_pretrained(cls, model: str | Path, **keys: Any) -> Self:
-        """An encoder for Energon's loaders. `keys` are `data.*` keys without the prefix.
+        """An encoder for Energon's loaders. `keys` are `data.*` keys without the prefix, and `chat_template`.
 
         Without `seq_length`, a row may be as long as the model's context.
         """
@@ -52,26 +60,55 @@ class ChatTaskEncoder(EnergonHooks):
         inputs, config = open_inputs(model, keys)
         encoder = cls(inputs, config.seq_length)
         encoder.swap_red_blue, encoder.max_skipped = config.swap_red_blue, config.max_skipped
+        encoder.bit_depth = config.bit_depth
         return encoder
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
-        return self._records.tokenize(key, record, rng, self._augment)
+        return [_with_bit_depths(piece, record) for piece in self._records.tokenize(key, record, rng, self._augment)]
 
     def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
-        return self._records.prompt(key, record, reserve)
+        return _with_bit_depths(self._records.prompt(key, record, reserve), record)
+
+    def reductions(self, record: Record, pieces: Sequence[TokenizedSample]) -> list[Reduction | None]:
+        """For each image that the pieces show. A document's were planned together."""
+        groups = [[visual for _, visual in piece.spans if visual.modality == "image"] for piece in pieces]
+        if record.kind == "document":
+            groups = [[visual for group in groups for visual in group]]
+        return [reduction for group in groups for reduction in self._inputs.reductions(group, record.settings)]
+
+    @property
+    def template_fault(self) -> str | None:
+        """Why the template can hold no conversation at all."""
+        return self._records.template.text_fault
+
+    def check_template(self, open_data: Callable[[], Dataset | None]) -> None:
+        """Refuses a faulty template, unless a draw from the data does not need what it lacks.
+
+        Any sample that the draw has missed is skipped later, so that it cannot end a run.
+        """
+        if not self._records.template.image_fault or (dataset := open_data()) is None:
+            return
+        for position in range(min(len(dataset), _REMOTE_SAMPLES_TRIED if dataset.is_remote else MIN_SAMPLES_JUDGED)):
+            try:
+                key, record = dataset.record(dataset.index_at(position, seed=0))
+                if record.kind != "document":
+                    with skipping_failures():
+                        self.tokenize(key, record, random.Random(0))
+            except (Skip, MediaError) as error:
+                stop_for_template(error)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end an answer. The first is the one that training puts there."""
         inputs = self._inputs
-        ids = [self._records.template.end_of_turn_id()] if inputs.chat_template else []
+        ids = [] if self.template_fault else [self._records.template.end_of_turn_id()]
         ids += [inputs.end_of_document_id, inputs.tokenizer.eos_token_id]
         return tuple(each for each in dict.fromkeys(ids) if each is not None)
 
     @property
     def generation_prompt(self) -> str:
-        """What the template writes to ask for an answer. Empty without a template."""
-        return self._records.template.generation_prompt if self._inputs.chat_template else ""
+        """What the template writes to ask for an answer. Empty without a usable template."""
+        return "" if self.template_fault else self._records.template.generation_prompt
 
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
         target = np.full(piece.length, IGNORED)
@@ -161,6 +198,13 @@ class ChatTaskEncoder(EnergonHooks):
         )
 
 
+def _with_bit_depths(piece: TokenizedSample, record: Record) -> TokenizedSample:
+    """Here, so that no family has to pass them on."""
+    if depths := record.bit_depths:
+        piece.spans = [(start, replace(each, bit_depth=depths.get(each.members[0]))) for start, each in piece.spans]
+    return piece
+
+
 def _joined(samples: list[EncodedSample]) -> EncodedSample:
     return EncodedSample(
         __key__=",".join(sample.__key__ for sample in samples),
@@ -192,11 +236,12 @@ _SAMPLER_KEYS = {
 
 
 def open_inputs(model: str | Path, keys: Mapping[str, Any]) -> tuple[ChatInputs, DataConfig]:
-    """`keys` are the encoder's `data.*` keys without the prefix. `seq_length` defaults to the model's context."""
+    """`keys` are those of `ChatTaskEncoder.from_pretrained`. `seq_length` defaults to the model's context."""
     given = {key: value for key, value in keys.items() if (key, value) != ("seq_length", None)}
+    template = given.pop("chat_template", None)
     data_keys = [key.field for key in all_keys().values() if key.group.section == "data"]
     config = parse_data_keys(given, [name for name in data_keys if name not in _SAMPLER_KEYS])
-    location = locate_start(Config(model=ModelConfig(path=str(model))))
+    location = locate_start(Config(model=ModelConfig(path=str(model), chat_template=template and str(template))))
     if "seq_length" not in given:
         config.seq_length = context_length(location)
     return location.family.inputs(location.files, config), config
@@ -212,8 +257,11 @@ def open_loader(
     data: Data, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
 ) -> PaddedLoader:
     """Never packs."""
-    dataset = require_dataset(data, split, config.swap_red_blue, resampling=config.resampling and split == "train")
+    dataset = require_dataset(
+        data, split, config.swap_red_blue, resampling=config.resampling and split == "train", bit_depth=config.bit_depth
+    )
     encoder = ChatTaskEncoder(inputs, config.seq_length, augment=split == "train")
+    encoder.check_template(lambda: dataset)
     jobs = RowJobs(dataset, encoder, seed=0, shuffle=config.shuffle)
     return PaddedLoader(
         jobs, batch_size=batch_size, workers=config.workers, repeat=repeat, max_skipped=config.max_skipped

@@ -58,10 +58,20 @@ from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import SplitPart
-from megatron_patch.data.skips import Skip, SkipLog, Skipped, StreamLimit, describe, modality_of
+from megatron_patch.data.skips import (
+    MIN_SAMPLES_JUDGED,
+    Skip,
+    SkipLog,
+    Skipped,
+    StreamLimit,
+    describe,
+    modality_of,
+    skipping_failures,
+)
 from megatron_patch.data.sources.finishing import Origin
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.chat.samples import ChatMLSample, EncodedSample, TokenizedSample
+from megatron_patch.tasks.chat.template import stop_for_template
 
 
 @edataclass
@@ -80,7 +90,12 @@ class ChatMLDataset(BaseCoreDatasetFactory):
     __sample_type__ = ChatMLSample
 
     def __init__(
-        self, factory: Any, aux: dict[str, FileStore] | None, encoder: TaskEncoder, swap_red_blue: bool | None
+        self,
+        factory: Any,
+        aux: dict[str, FileStore] | None,
+        encoder: TaskEncoder,
+        swap_red_blue: bool | None,
+        bit_depth: int | None,
     ) -> None:
         """`factory` and `aux` are Energon's. The encoder supplies its cookers and its decoder."""
         self._factory, self._aux, self._encoder = factory, aux, encoder
@@ -103,7 +118,7 @@ class ChatMLDataset(BaseCoreDatasetFactory):
         self.is_pai = self._stored.is_pai if self._stored else kind is PaiSample
         if (swap := swaps_red_blue(root, self.is_pai, self.subflavors, swap_red_blue)) is None:
             raise colours_unknown(root)
-        self._swap_red_blue = swap
+        self._swap_red_blue, self._bit_depth = swap, bit_depth
 
     def __len__(self) -> int:
         return len(self._factory)
@@ -165,7 +180,8 @@ class ChatMLDataset(BaseCoreDatasetFactory):
     def _from_files(self, raw: RawSample, keys: dict[str, Any], origin: Origin) -> ChatMLSample:
         key, files = raw["__key__"], {name: content for name, content in raw.items() if isinstance(content, bytes)}
         if self._stored:
-            form, index = format_of(self._stored, self._swap_red_blue), index_in_split(keys["__restore_key__"])
+            form = format_of(self._stored, self._swap_red_blue, self._bit_depth)
+            index = index_in_split(keys["__restore_key__"])
             self._checksums.check_record(index, key, files)
             record = form.record(key, files, origin)
             try:
@@ -182,7 +198,7 @@ class ChatMLDataset(BaseCoreDatasetFactory):
     def _from_typed(self, sample: Sample, files: Files, origin: Origin) -> ChatMLSample:
         if isinstance(sample, ChatMLSample):
             return sample
-        record, members = record_of_sample(sample, files, origin, self._swap_red_blue)
+        record, members = record_of_sample(sample, files, origin, self._swap_red_blue, self._bit_depth)
         return ChatMLSample.derive_from(sample, record=record, members=members)
 
     def _pass_number(self, samples: SavableDataset) -> int:
@@ -199,6 +215,7 @@ class EnergonHooks(TaskEncoder):
 
     decoder = PlainDecoder()
     swap_red_blue = DataConfig.swap_red_blue
+    bit_depth = DataConfig.bit_depth
     max_skipped = DataConfig.max_skipped
 
     def __init__(self, augment: bool) -> None:
@@ -206,6 +223,7 @@ class EnergonHooks(TaskEncoder):
         self._augment = augment
         self._is_stream = False  #: whether this is such a copy
         self._skip_log = SkipLog()
+        self._seen = 0  #: samples that this worker has tried to tokenise
         self._tokenizing = self._decoding = StreamLimit(None)
 
     @abstractmethod
@@ -260,9 +278,13 @@ class EnergonHooks(TaskEncoder):
     def preencode_sample(self, sample: ChatMLSample) -> Iterator[TokenizedSample]:
         record = sample.record
         rng = random.Random(sample.draw_seed or repr(sample.__restore_key__))
+        self._seen += 1
         try:
-            pieces = self.tokenize(sample.__key__, record, rng)
+            with skipping_failures():
+                pieces = self.tokenize(sample.__key__, record, rng)
         except (Skip, MediaError) as error:
+            if self._seen <= MIN_SAMPLES_JUDGED:  # a stream cannot be tried before it starts
+                stop_for_template(error)
             self._skip(self._tokenizing, Skipped.of(error, modality_of(record), describe(record)))
             return  # after a SkipSample from a generator, Energon would begin the next epoch with this sample
         self._tokenizing.note(None)
@@ -273,9 +295,11 @@ class EnergonHooks(TaskEncoder):
     @stateless
     def postencode_sample(self, sample: TokenizedSample) -> EncodedSample:
         try:
-            encoded = self.add_pixels(sample, sample.members)
-        except MediaError as error:
-            modality = "video" if any(visual.modality == "video" for _, visual in sample.spans) else "image"
+            with skipping_failures():
+                encoded = self.add_pixels(sample, sample.members)
+        except (Skip, MediaError) as error:
+            shown = {visual.modality for _, visual in sample.spans}
+            modality = "video" if "video" in shown else "image" if shown else "text"
             self._skip(self._decoding, Skipped.of(error, modality, _place(sample)))
             raise SkipSample from None
         self._decoding.note(None)
@@ -292,7 +316,9 @@ class EnergonHooks(TaskEncoder):
 
     def _as_chat(self, datasets: list[Any]) -> list[Any]:
         return [
-            replace(each, dataset=ChatMLDataset(each.dataset, each.aux, self, self.swap_red_blue), aux=None)
+            replace(
+                each, dataset=ChatMLDataset(each.dataset, each.aux, self, self.swap_red_blue, self.bit_depth), aux=None
+            )
             for each in datasets
         ]
 
