@@ -15,6 +15,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import filter_repo_objects
 
+from megatron_patch.checkpoint.descriptions import CARD_FILE
 from megatron_patch.checkpoint.huggingface import INDEX, MODEL_FILES, TRAINER_FILES, WEIGHT_FILES, is_adapter
 from megatron_patch.errors import UserError
 
@@ -154,7 +155,9 @@ def _download_weights(small: _Snapshot) -> _Snapshot:
     which = (small.repository, small.commit)
     if is_adapter(small.folder):
         return _download(*which, _SMALL_FILES + WEIGHT_FILES, (*TRAINER_FILES, *MODEL_FILES, "checkpoint-*"))
-    snapshot = _download(*which, (*_SMALL_FILES, "*.safetensors"))
+    # The card names the licence. It only comes along with the weights, so that a cache without it needs no network.
+    card = () if any(file.suffix in (".safetensors", ".bin") for file in small.folder.iterdir()) else (CARD_FILE,)
+    snapshot = _download(*which, (*_SMALL_FILES, *card, "*.safetensors"))
     if any(small.folder.glob("model*.safetensors")) or (small.folder / INDEX).exists():
         return snapshot
     return _download(*which, (*_SMALL_FILES, "pytorch_model*.bin"))
@@ -240,6 +243,15 @@ def open_dataset_repository(address: str) -> tuple[DatasetRepository, str]:
         shown = sorted(file for file in files if not re.search(r"^/|(^|/)\.|\\", file))
         _datasets[name, revision] = DatasetRepository(name, commit, tuple(shown))
     return _datasets[name, revision], within
+
+
+def dataset_name(address: str) -> str:
+    return _dataset_parts(address)[0]
+
+
+def cached_model(repository: str, commit: str) -> Path:
+    """Where its files are, if it has been fetched. The hub is not asked."""
+    return _cache_folder(repository, "model", commit)
 
 
 def dataset_at(address: str, commit: str) -> str:

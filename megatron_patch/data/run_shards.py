@@ -82,8 +82,8 @@ def run_dataset(
             lists_media=True,
             keeps_rejections=is_first,
         )
-        stamp["content"] = _content(fresh)
-        same_samples = (None, stamp["content"], _content(fresh, format_version=1))  # which earlier releases wrote
+        stamp["content"] = content_of(fresh)
+        same_samples = (None, stamp["content"], content_of(fresh, format_version=1))  # which earlier releases wrote
         if resuming and before and before.get("content") not in same_samples:
             cause = f"{shards} is gone, and the media or the rows of {address.place} are not as they were"
             raise UserError(_OTHER_DATA.format(cause))
@@ -148,7 +148,7 @@ def _change(listed: Listed, shards: Path, before: Stamp, is_gone: bool, resuming
         return f"{listed.address.place} changed since it was sharded, or a file that goes with it did"
     if _is_vacant(shards):
         return None
-    if "content" in before and _content(shards) != before["content"]:
+    if "content" in before and content_of(shards) != before["content"]:
         return f"{shards} is not what this run wrote there"
     changed = None
     if "file" in before and (shards / MEDIA_LIST).exists():
@@ -165,7 +165,7 @@ def _require_replaceable(shards: Path, before: Stamp | None, source: Path) -> No
         raise UserError(f"{source} lies in {shards}, where the run writes its shards. Move it, or change run.dir.")
     if _is_vacant(shards):
         return
-    if not (before and (shards / MEDIA_LIST).exists() and before.get("content", "") == _content(shards)):
+    if not (before and (shards / MEDIA_LIST).exists() and before.get("content", "") == content_of(shards)):
         raise UserError(
             f"{shards} is in the way of the shards of {source}, and nothing shows that this run wrote it. "
             "Move it away, or choose another run.dir."
@@ -206,7 +206,7 @@ def _identity(listed: Listed, address: Address) -> list[str | float]:
     return [digest.hexdigest(), listed.val_fraction]
 
 
-def _content(shards: Path, **instead: int) -> str:
+def content_of(shards: Path, **instead: int) -> str:
     """The marker's checksums cover every sample."""
     marker = read_marker(shards) or {}
     return hashlib.sha256(json.dumps(marker | instead).encode()).hexdigest()

@@ -17,8 +17,9 @@ from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.checkpoint.streaming import Piece, in_threads, pieces
 from megatron_patch.files import read_json, staged_folder
-from megatron_patch.models.export_files import write_descriptions, write_provenance
+from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.notes import print_notes, rounding_note
+from megatron_patch.models.provenance import write_provenance
 from megatron_patch.models.serving import serving_notes
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.lora import merged

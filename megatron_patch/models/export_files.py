@@ -1,8 +1,6 @@
-"""An export's describing files, made to serve as the model was trained, and its provenance and model card."""
+"""An export's describing files, made to serve as the model was trained."""
 
 import json
-import re
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +11,10 @@ from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPI
 
 from megatron_patch.checkpoint import descriptions
 from megatron_patch.checkpoint.descriptions import (
-    CARD_FILE,
     GENERATION_FILE,
     IMAGE_FILE,
     NESTED_FILE,
     PROCESSOR_FILES,
-    PROVENANCE_FILE,
     TEMPLATE_FILE,
     TOKENIZER_FILE,
     VIDEO_FILE,
@@ -27,10 +23,7 @@ from megatron_patch.checkpoint.descriptions import (
     apply_patches,
     copy_descriptions,
 )
-from megatron_patch.config.schema import all_keys
-from megatron_patch.files import read_json, write_json, write_text
-from megatron_patch.models.source import ModelSource
-from megatron_patch.version import __version__
+from megatron_patch.files import read_json, write_text
 
 #: What a user would want to hear of, by whose settings it is. Other keys repeat these, or follow from them.
 _ANNOUNCED = {
@@ -99,70 +92,3 @@ def _one_spelling(settings: JsonObject) -> JsonObject:
     least, most = settings.get("min_pixels"), settings.get("max_pixels")
     pixels = {"min_pixels": least or size["shortest_edge"], "max_pixels": most or size["longest_edge"]}
     return {key: value for key, value in settings.items() if key != "size"} | pixels
-
-
-_LIBRARIES = ("megatron-core", "transformers", "torch")
-_METRICS = ("loss", "eval_loss", "eval_token_accuracy")
-_SAYS_LITTLE = re.compile(r"hf|adapter|checkpoints|step_\d+|shards")
-
-
-def write_provenance(source: ModelSource, folder: Path, adapter: bool = False) -> None:
-    """`source` is the model before any merge or change of format. Both files get published: no path or free text."""
-    facts = _facts(source)
-    write_json(folder / PROVENANCE_FILE, facts)
-    write_text(folder / CARD_FILE, _card(facts, adapter))
-
-
-def _facts(source: ModelSource) -> dict[str, Any]:
-    manifest, adapter = source.location.manifest, source.adapter
-    training = (manifest and manifest.training) or {}
-    keys = training.get("keys") or training.get("settings", {})
-    parts = [keys[key] for key in ("model.vision", "model.language") if keys.get(key)]
-    published = [name for name, key in all_keys().items() if "published" in key.traits]
-    facts = {
-        "task": source.location.task,
-        "base": _names(parts or training.get("model_path") or (adapter.base if adapter else None)),
-        "data": _names(keys.get("data.path")),
-        "step": training.get("step"),
-        "samples": training.get("samples"),
-        "lora": adapter and {"rank": adapter.rank, "alpha": adapter.alpha},
-        "keys": {key: keys[key] for key in published if keys.get(key) not in (None, [])},
-        "metrics": {name: value for name, value in training.get("metrics", {}).items() if name in _METRICS},
-        "versions": {"megatron-patch": __version__} | {name: version(name) for name in _LIBRARIES},
-    }
-    return {name: value for name, value in facts.items() if value not in (None, "", {})}
-
-
-def _names(paths: str | list[str] | None) -> str:
-    return " and ".join(map(_name, [paths] if isinstance(paths, str) else paths or []))
-
-
-def _name(path: str) -> str:
-    """A hub id whole. Of a path or an address, only the end: the rest may name a person, or hold a secret."""
-    if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)/snapshots/", path):
-        return "/".join(cached.groups())
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path):
-        return path
-    parts = [part for part in re.sub(r"^\w+://[^/]*|\?.*", "", path).split("/") if part not in ("", ".", "..")]
-    last = max((place for place, part in enumerate(parts) if not _SAYS_LITTLE.fullmatch(part)), default=0)
-    return re.sub(r"[^\w./{}*+=-]", "_", "/".join(parts[last:]))
-
-
-def _card(facts: dict[str, Any], adapter: bool) -> str:
-    rows: dict[str, Any] = {}
-    for name, value in facts.items():
-        prefix = "lora." if name == "lora" else ""
-        rows |= {prefix + key: each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-    title = ("A LoRA adapter" if adapter else "A model") + (f" made from {facts['base']}" if "base" in facts else "")
-    return "\n".join(
-        [
-            *("---", "tags:", "- megatron-patch", "---", ""),
-            f"# {title}",
-            "",
-            f"Exported by megatron-patch. `{PROVENANCE_FILE}` holds the same facts. The base model's licence applies.",
-            "",
-            *("| Name | Value |", "|---|---|"),
-            *(f"| {name} | `{value}` |" for name, value in rows.items()),
-            "",
-        ]
-    )

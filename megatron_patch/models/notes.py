@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import try_to_load_from_cache
 
-from megatron_patch.checkpoint.descriptions import left_out
+from megatron_patch.checkpoint.descriptions import CARD_FILE, left_out
 from megatron_patch.checkpoint.distributed import TensorReader, block_at
 from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
 from megatron_patch.checkpoint.huggingface import OWN_BASE, is_adapter
@@ -44,7 +44,8 @@ def conversion_notes(path: str, source: ModelSource) -> list[str]:
 def left_out_notes(folders: Iterable[Path]) -> list[str]:
     notes = []
     for folder in dict.fromkeys(folders):
-        if names := [name for name in left_out(folder) if not (name == f"{OWN_BASE}/" and is_adapter(folder))]:
+        ours = [f"{OWN_BASE}/"] if is_adapter(folder) else [CARD_FILE] if folder.parent.name == "snapshots" else []
+        if names := [name for name in left_out(folder) if name not in ours]:
             notes.append(f"note: left out, as the model does not need them, from {folder}: {', '.join(names)}")
     return notes
 

@@ -29,6 +29,7 @@ from megatron_patch.training.callbacks import Callback, check_wandb_login
 from megatron_patch.training.divergence import DivergedError
 from megatron_patch.training.feeding import Feed
 from megatron_patch.training.finishing import finish
+from megatron_patch.training.provenance import record_provenance
 from megatron_patch.training.reporting import Reporter, RunLog
 from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, open_origin
@@ -113,14 +114,17 @@ def _open(
     task = make_task(source, config)
     is_resumed = origin.kind == "resume"
     parent_run = source.location.folder.parent.parent if origin.kind == "branch" else None
-    data = on_first_rank(everyone, lambda: folder.dataset(config.data, is_resumed, parent_run) if folder else "")
+    data = on_first_rank(everyone, lambda: folder.dataset(config.data, is_resumed, parent_run) if folder else None)
+    assert data is not None
     if origin.kind != "resume":
         on_first_rank(everyone, lambda: warn_of_overlap(data, config.data.swap_red_blue))
     groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
     feed = Feed(task, groups, data)
     start = Start.judge(origin, task, device, feed.validates)
     run_id = on_first_rank(everyone, lambda: folder.run_id if folder else "")
-    return replace(start, state=replace(feed.position(start), run_id=run_id)), task, groups, feed, data
+    provenance = on_first_rank(everyone, lambda: record_provenance(start, data, folder) if folder else {})
+    state = replace(feed.position(start), run_id=run_id, provenance=provenance)
+    return replace(start, state=state), task, groups, feed, data
 
 
 def _train(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, started_at: float) -> int:

@@ -22,7 +22,7 @@ from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.listing import Listed, mixture_of
-from megatron_patch.data.run_shards import current_shards, run_dataset
+from megatron_patch.data.run_shards import Stamp, current_shards, run_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
 from megatron_patch.training.saving import remove
@@ -83,6 +83,9 @@ class RunFolder:
     def current(self, listed: Listed, resuming: bool) -> Member | None:
         """One member of `dataset`, without writing anything: None if it has to be sharded."""
         return current_shards(listed, self.path / listed.folder, self._stamp.get(_stamp_key(listed)), resuming)
+
+    def stamp_of(self, listed: Listed) -> Stamp:
+        return self._stamp.get(_stamp_key(listed)) or {}
 
     def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> Mixture:
         """It shards any annotations. `origin` is the run that this branches from."""

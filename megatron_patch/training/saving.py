@@ -42,6 +42,8 @@ class Saver:
         self._failure: UserError | None = None
         self._written: list[Path] = []
         self._announced = 0
+        self._late_metrics: dict[int, dict[str, Any]] = {}  # by step
+        self._committing = threading.Lock()
         self._descriptions = _read_descriptions(descriptions) if self._group.rank() == 0 else {}
 
     def save(
@@ -66,6 +68,19 @@ class Saver:
         else:
             self._write_or_note(step, folders, manifest)
             self.check()
+
+    def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        """A step is saved before it is evaluated. This does not wait for a save that is still being written."""
+        if self._group.rank() == 0:
+            with self._committing:
+                self._late_metrics = {step: metrics}
+                self._write_late_metrics(checkpoint_path(self._run_dir, step))
+
+    def _write_late_metrics(self, checkpoint: Path) -> None:
+        with contextlib.suppress(OSError, UserError):  # it is not whole yet, or its card will do without them
+            state = (manifest := Manifest.read(checkpoint)).training or {}
+            if "provenance" in state and (metrics := self._late_metrics.get(state["step"])):
+                replace(manifest, training=state | {"metrics": metrics}).write(checkpoint)
 
     def check(self) -> None:
         if self._failure:
@@ -139,7 +154,9 @@ class Saver:
         small = checksums(staging, (file for file in staging.rglob("*") if file.suffix != ".distcp"))
         manifest.files = small | manifest.files
         manifest.write(staging)
-        staging.rename(final)
+        with self._committing:
+            self._write_late_metrics(staging)
+            staging.rename(final)
         parent = os.open(final.parent, os.O_RDONLY)
         os.fsync(parent)  # the new name must be on disk before an older checkpoint goes
         os.close(parent)

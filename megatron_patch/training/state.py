@@ -30,7 +30,8 @@ class TrainingState:
     skipped_reasons: dict[str, int] = field(default_factory=dict)
     updates: int = 0  #: steps that changed the weights
     streams: dict[str, str] = field(default_factory=dict)  #: each stream's position
-    metrics: dict[str, float | None] = field(default_factory=dict)  #: this step's losses so far, for a model card
+    metrics: dict[str, Any] = field(default_factory=dict)  #: this step's loss and evaluation, for a model card
+    provenance: dict[str, Any] = field(default_factory=dict)  #: the base and the data, for the same
     has_seen_video: bool = False
     ends_epoch: bool = False
     exploded: bool = False  #: its loss is finite, but far beyond any working model's

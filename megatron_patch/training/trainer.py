@@ -182,7 +182,9 @@ class Trainer:
             self._save_and_wait()
             raise
         if results:
-            self.state = replace(self.state, metrics=self.state.metrics | {"eval_loss": results["eval_loss"]})
+            self.state = replace(self.state, metrics=self.state.metrics | results)
+            if self._saved_step == self.state.step:
+                self.saver.add_metrics(self.state.step, self.state.metrics)
         return results and {"step": self.state.step, **results}
 
     def save(self, only_as_best: bool = False) -> None:

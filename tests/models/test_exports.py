@@ -170,10 +170,13 @@ def test_an_export_says_where_it_came_from_and_no_more(timid_run, tmp_path):
     manifest = Manifest.read(checkpoint)
     private = {"data.path": "https://me:secret@host/home/me/rows.jsonl?key=secret", "run.wandb_project": "secret"}
     manifest.training |= {"keys": private | {"optimizer.lr": 1e-4}, "metrics": {"loss": 1.5}}
+    del manifest.training["provenance"]  # as earlier releases wrote it
     manifest.write(checkpoint)
     api.convert(str(checkpoint), export := tmp_path / "export")
     facts = json.loads((export / "provenance.json").read_bytes())
     assert facts.pop("versions")["transformers"] == transformers.__version__
+    assert facts.pop("base_models") == [{"name": "start", "fingerprint": manifest.training["fingerprint"]}]
+    assert facts.pop("datasets") == [{"name": "rows.jsonl", "use": "training"}]
     origin = {"task": "chat", "base": "start", "data": "rows.jsonl", "step": 5, "samples": 10}
     assert facts == origin | {"keys": {"optimizer.lr": 1e-4}, "metrics": {"loss": 1.5}}
     card = (export / "README.md").read_text()

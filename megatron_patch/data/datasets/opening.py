@@ -102,6 +102,13 @@ def open_dataset(
     return RepeatedBlend(str(data), parts, list(map(len, parts.values())))
 
 
+def member_fingerprint(member: Member, swap_red_blue: bool | None, stated_splits: bool) -> str | None:
+    """Of its training samples, or else of its validation samples."""
+    opener = _Opener(swap_red_blue, False, False, None, stated_splits)
+    found = (opener.member(member, split) for split in ("train", "val"))
+    return next((dataset.fingerprint() for dataset in found if dataset is not None), None)
+
+
 @dataclass
 class _Opener:
     swap_red_blue: bool | None

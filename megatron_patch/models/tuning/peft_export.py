@@ -24,10 +24,11 @@ from megatron_patch.files import read_json, scratch_folder, staged_folder, write
 from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.conversion import huggingface_tensors, own_files, write_attachment, write_weights
-from megatron_patch.models.export_files import write_descriptions, write_provenance
+from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
 from megatron_patch.models.notes import print_notes
+from megatron_patch.models.provenance import write_provenance
 from megatron_patch.models.serving import serving_notes
 from megatron_patch.models.source import ModelSource, read_model
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
@@ -72,7 +73,7 @@ def write_adapter(
         _write_input_files(source, folder)
         origin = {"base_model_name_or_path": adapter.base, "revision": adapter.revision}
         write_json(folder / ADAPTER_CONFIG, settings | origin)
-        write_provenance(source, folder, adapter=True)
+        write_provenance(source, folder, adapter=True, moved_to=lasting if base else None)
     if lasting:
         note = _inputs_note(source)
     else:
