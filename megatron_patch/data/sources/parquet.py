@@ -7,9 +7,12 @@ from typing import Any, BinaryIO
 
 import pyarrow.parquet
 
-from megatron_patch.data.sources import batches
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, row_too_large
+from megatron_patch.data.sources.arrow import BATCH_ROWS, DAMAGE, batch_rows
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, RowError, row_too_large
 from megatron_patch.errors import UserError
+
+# A page is unpacked whole. Images hardly compress, so theirs may be of any size.
+_MAX_INFLATED, _USUAL_RATIO = 2 * MAX_ROW_SIZE, 10
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
@@ -18,7 +21,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
             groups = (_group_rows(file, raw, group) for group in range(file.num_row_groups))
             for number, row in enumerate(chain.from_iterable(groups), 1):
                 yield row._replace(progress=number / file.metadata.num_rows)
-    except batches.DAMAGE as error:
+    except DAMAGE as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}. Check that the file is whole.") from None
 
 
@@ -34,16 +37,20 @@ def _group_rows(file: pyarrow.parquet.ParquetFile, raw: BinaryIO, group: int) ->
         pages = list(_pages(raw, chunk))
         # A value that repeats is stored once, so each may be as large as a page.
         row_bytes += max((size for size, _, _ in pages), default=0) * chunk.num_values // count
-        swollen = [(size, before) for size, stored, before in pages if size > batches.USUAL_RATIO * stored]
+        swollen = [(size, before) for size, stored, before in pages if size > _USUAL_RATIO * stored]
         # pyarrow cannot skip a page, so reading ends before it. In lists, values do not tell which row that is.
         for size, before in swollen:
-            if inflated + size > batches.MAX_INFLATED:
+            if inflated + size > _MAX_INFLATED:
                 readable = min(readable, before if chunk.num_values == count else 0)
-        inflated += max((size for size, _ in swollen if inflated + size <= batches.MAX_INFLATED), default=0)
-    step = min(max(MAX_ROW_SIZE // row_bytes, 1), batches.BATCH_ROWS) if readable == count else 1
+        inflated += max((size for size, _ in swollen if inflated + size <= _MAX_INFLATED), default=0)
+    step = min(max(MAX_ROW_SIZE // row_bytes, 1), BATCH_ROWS) if readable == count else 1
     for batch in islice(file.iter_batches(step, [group], use_threads=False), None if readable == count else readable):
-        yield from batches.batch_rows(batch)
-    yield from repeat(Row(batches.packed_too_large(), 0, 0.0), count - readable)
+        yield from batch_rows(batch)
+    detail = (
+        f"it is packed with other rows into a block that inflates to over {_MAX_INFLATED >> 20} MiB. "
+        f"Remove any row over {MAX_ROW_SIZE >> 20} MiB, or write smaller row groups."
+    )
+    yield from repeat(Row(RowError("row too large", detail), 0, 0.0), count - readable)
 
 
 def _pages(raw: BinaryIO, chunk: pyarrow.parquet.ColumnChunkMetaData) -> Iterator[tuple[int, int, int]]:

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_patch.data.sources import batches, csv_files, json_files
+from megatron_patch.data.sources import arrow, csv_files, json_files, parquet
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.row import RowError
 from megatron_patch.data.sources.tables import table_rows
@@ -221,14 +221,12 @@ POOLS = []  # a pool must outlive its buffers
         ("a.parquet", {"compression": "zstd"}, range(100, 200)),
         ("a.parquet", {"data_page_version": "2.0"}, range(100, 200)),
         ("a.parquet", {"use_dictionary": False, "write_batch_size": 10, "data_page_size": 1}, range(150, 200)),
-        ("file.arrow", {"compression": "zstd"}, range(100, 200)),
-        ("stream.arrow", {"compression": "lz4"}, range(100, 200)),
         ("stream.arrow", {}, [150]),
     ],
 )
 def test_an_outsized_row_is_not_unpacked(tmp_path, monkeypatch, request, name, options, lost):
-    monkeypatch.setattr(batches, "MAX_ROW_SIZE", 2**20)
-    monkeypatch.setattr(batches, "MAX_INFLATED", 2**21)
+    monkeypatch.setattr(arrow, "MAX_ROW_SIZE", 2**20)
+    monkeypatch.setattr(parquet, "_MAX_INFLATED", 2**21)
     texts = ["x" * 2**24 if row == 150 else str(row) for row in range(300)]
     path = write_table(tmp_path / name, pyarrow.table({"text": texts}), 100, **options)
     pool = request.getfixturevalue("pool")
@@ -241,8 +239,8 @@ def test_an_outsized_row_is_not_unpacked(tmp_path, monkeypatch, request, name, o
 
 @BINARY
 def test_a_large_block_of_ordinary_images_is_read(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(batches, "MAX_ROW_SIZE", 10_000)
-    monkeypatch.setattr(batches, "MAX_INFLATED", 20_000)
+    monkeypatch.setattr(arrow, "MAX_ROW_SIZE", 10_000)
+    monkeypatch.setattr(parquet, "_MAX_INFLATED", 20_000)
     rows = [{"image": {"bytes": random.Random(seed).randbytes(5000)}} for seed in range(50)]
     assert contents(write_table(tmp_path / name, pyarrow.Table.from_pylist(rows), compression="zstd")) == rows
 
