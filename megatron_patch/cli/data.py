@@ -44,8 +44,7 @@ def shard(
     """Turn annotation files and their media into an Energon dataset."""
     from megatron_patch.data.shards.format import REJECTED_NAME
     from megatron_patch.data.shards.write import write_dataset
-    from megatron_patch.data.sources.columns import Columns
-    from megatron_patch.data.sources.reading import Reading
+    from megatron_patch.data.sources.reading import Columns, Reading
 
     report = write_dataset(
         inputs,

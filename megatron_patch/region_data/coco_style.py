@@ -18,10 +18,10 @@ from megatron_patch.region_data import visual_genome
 from megatron_patch.region_data.common import (
     Entry,
     image_fields,
-    official_subset,
     region_fields,
     size_of,
     unread_fields,
+    usual_folders,
 )
 from megatron_patch.region_data.dialect import WHOLE_IMAGE, names_of
 
@@ -79,7 +79,7 @@ class Categories:
 
 def coco_style_source(path: Path, found: Outline, as_regions: bool) -> Source | None:
     """None for a file that holds no regions."""
-    split, folders = official_subset(path)
+    folders = usual_folders(path)
     has = partial(first_has, found, "annotations")
     describe: Describe
     if has("bbox", "tokens_positive") and first_has(found, "images", "caption"):
@@ -93,11 +93,11 @@ def coco_style_source(path: Path, found: Outline, as_regions: bool) -> Source | 
     else:
         return None
     left_out: Counter[str] = Counter()
-    rows = _rows(path, describe, split, left_out)
+    rows = _rows(path, describe, left_out)
     return Source(path, rows, subfolders=folders, optional_prefix=_OBJECTS365_PREFIX, left_out=left_out)
 
 
-def _rows(path: Path, describe: Describe, split: str | None, left_out: Counter[str]) -> Iterator[Row]:
+def _rows(path: Path, describe: Describe, left_out: Counter[str]) -> Iterator[Row]:
     Table.under(path, "images", "id").close()  # which refuses an id that is missing or given twice
     with closing(Table.under(path, "annotations", "image_id", unique=False)) as by_image:
         total = sum(1 for _ in rows_under(path, "images"))
@@ -108,7 +108,7 @@ def _rows(path: Path, describe: Describe, split: str | None, left_out: Counter[s
                 if not (annotations := by_image.take_all(image_id)):
                     left_out["images left out (no annotations)"] += 1
                     continue
-                fields = {"id": image_id, "split": split, **image_fields(image), **describe(image, annotations)}
+                fields = {"id": image_id, **image_fields(image), **describe(image, annotations)}
                 yield Row(fields | unread_fields(annotations), size_of(annotations), number / total, row.line)
             except RowError as error:
                 yield Row(error, 0, number / total, row.line, image_id)

@@ -11,16 +11,16 @@ from megatron_patch.data.sources.fields import as_coordinates
 Entry = dict[str, Any]
 
 # As in instances_val2017, lvis_v1_minival, objects365v2_train_fixann, and GRiT's plain test.
-_SPLIT_IN_NAME = re.compile(r"(?:^|_)(?:mini)?((train|val|test)(?:\d{4})?)(?:_fixann)?\.json")
+_SUBSET = re.compile(r"(?:^|_)(?:mini)?((?:train|val|test)(?:\d{4})?)(?:_fixann)?\.json")
 _READ = {"id", "image_id", "bbox", "segmentation", "iscrowd", "area", "category_id", "caption", "tokens_positive"}
 _REGION_BYTES = 500  #: roughly, for a row's size
 
 
-def official_subset(path: Path) -> tuple[str | None, tuple[str, ...]]:
-    """The split that a file's name gives, and the folders that its images are usually in."""
-    named = _SPLIT_IN_NAME.search(path.name.lower())
+def usual_folders(path: Path) -> tuple[str, ...]:
+    """Of a file's images, by the subset that its name gives."""
+    named = _SUBSET.search(path.name.lower())
     folders = (named[1], f"images/{named[1]}") if named else ()
-    return named[2] if named else None, (*folders, "images", "")
+    return (*folders, "images", "")
 
 
 def companion(name: str, path: Path, inputs: Sequence[Path]) -> Path | None:

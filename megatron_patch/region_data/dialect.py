@@ -6,6 +6,7 @@ from typing import Any, get_args
 from megatron_patch.data.record import Corners
 from megatron_patch.data.sources.draft import Draft, RowMedia
 from megatron_patch.data.sources.fields import (
+    FLAGS,
     Fields,
     as_coordinates,
     as_id,
@@ -25,7 +26,6 @@ WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)  #: normalised
 
 _TASKS: dict[str, RegionTask] = {name: name for name in get_args(RegionTask)}
 _PHRASINGS: dict[str, Phrasing] = {name: name for name in get_args(Phrasing)}
-_FLAGS = {"0": False, "false": False, "1": True, "true": True}
 _SIDES = ("x", "y", "width", "height")
 
 
@@ -100,7 +100,7 @@ def _region(entry: Fields, number: int) -> tuple[Region, tuple[int, int] | None]
     category, part = (next(iter(_texts(entry.take(key), f"the {key} of {what}")), None) for key in ("category", "part"))
     phrases = _texts(entry.take_first("phrases", "phrase", "captions", "caption", "text"), f"a phrase of {what}")
     mask, size = read_mask(entry.take("mask", "segmentation"), what)
-    crowd = _choice(entry, _FLAGS, "crowd", "iscrowd") or False
+    crowd = _choice(entry, FLAGS, "crowd", "iscrowd") or False
     region = Region(name, _corners(entry, what), phrases or names_of(category, part), mask, category, part, crowd)
     entry.take("image_id")
     entry.finish("regions.")

@@ -15,7 +15,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from megatron_patch.data.shards.format import REJECTED_NAME, SplitPart
 from megatron_patch.data.shards.samples import Outcome, ShardJob
 from megatron_patch.data.sources.finishing import Remarks
-from megatron_patch.data.sources.splits import UNSTATED, Stated
+from megatron_patch.data.sources.row import Stated
+from megatron_patch.data.sources.splits import UNSTATED
 
 _REJECTION_KEYS = ("file", "row", "line", "id", "cause", "reason")
 _MOST_REASONS = 30

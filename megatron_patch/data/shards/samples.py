@@ -23,8 +23,8 @@ from megatron_patch.data.sources.inputs import follow_row_rules
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_files import MediaFinder
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
-from megatron_patch.data.sources.row import Row, RowError, Source
-from megatron_patch.data.sources.splits import UNCLEAR, UNSTATED, Stated, settle, split_of_row
+from megatron_patch.data.sources.row import Row, RowError, Source, Stated
+from megatron_patch.data.sources.splits import UNCLEAR, UNSTATED, settle, split_of_row
 
 
 class ShardJob(NamedTuple):

@@ -21,8 +21,7 @@ from megatron_patch.data.shards.tars import EnergonIndex, SplitWriter, TarSample
 from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
-from megatron_patch.data.sources.row import Source
-from megatron_patch.data.sources.splits import Stated
+from megatron_patch.data.sources.row import Source, Stated
 from megatron_patch.data.workers import WorkerDied, Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder

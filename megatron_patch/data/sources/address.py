@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_patch.data.sources.splits import Stated, split_called
+from megatron_patch.data.sources.row import Stated
+from megatron_patch.data.sources.splits import split_called
 from megatron_patch.errors import UserError
 
 HUB = "hf://"

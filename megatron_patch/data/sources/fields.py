@@ -28,7 +28,7 @@ _UNSUPPORTED = {
 }
 _UNSUPPORTED_BY_NAME = {name: reason for reason, names in _UNSUPPORTED.items() for name in names.split()}
 _NORMALISED = {"real": False, "norm1": True}
-_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 # Fields that take a list or an object, which a table may hold as text.
 _PACKED_FIELDS = {
     *("messages", "conversations", "conversation", "history", "texts", "text_list", "image_info", "captions"),
@@ -169,7 +169,7 @@ class Fields:
     def require_usual_loss(self, trained: bool) -> None:
         """Loss flags and weights are accepted where they ask for what training does anyway."""
         for name in LOSS_FIELDS:
-            if name in self.left and (flag := _FLAGS.get(str(self.left.pop(name)).strip().lower())) != trained:
+            if name in self.left and (flag := FLAGS.get(str(self.left.pop(name)).strip().lower())) != trained:
                 remedy = "Remove the field to train the row that way."
                 if flag is False:
                     remedy = "Remove the row, or list the turns that must not train in `prompt`, before a `completion`."

@@ -13,8 +13,8 @@ from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.described import Fetch, carded_files, saved_files
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from megatron_patch.data.sources.json_files import open_text, parse_row
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source
-from megatron_patch.data.sources.splits import UNCLEAR, Stated, split_called, split_of_file
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, Stated
+from megatron_patch.data.sources.splits import UNCLEAR, split_called, split_of_file
 from megatron_patch.errors import UserError
 
 _PATTERNS = glob.GLOBSTAR | glob.BRACE

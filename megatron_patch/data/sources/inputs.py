@@ -16,13 +16,13 @@ from megatron_patch.data.sources import joins, json_files, tables
 from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
-from megatron_patch.data.sources.fields import PROMPTS, Fields, as_list, as_number, is_empty, show
+from megatron_patch.data.sources.fields import FLAGS, PROMPTS, Fields, as_list, as_number, is_empty, show
 from megatron_patch.data.sources.folders import Folder, media_sources, open_folder, suffix_of
 from megatron_patch.data.sources.json_files import open_text, require_utf8
 from megatron_patch.data.sources.media_files import is_within
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
-from megatron_patch.data.sources.splits import Stated, split_called, split_of_file
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, Stated, row_too_large
+from megatron_patch.data.sources.splits import split_called, split_of_file
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.registry import PAYLOADS
 
@@ -32,7 +32,6 @@ _SPLIT_KEYS = ("split", "dataset_split", "dataset_type", "data_subtype")  #: as 
 _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
 _META_KEYS = ("annotation", "root", "repeat_time", "data_augment", "max_dynamic_patch", "length")
 _MAX_REPEATS = 1_000_000
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def open_sources(
@@ -298,12 +297,12 @@ def _take_repeat_time(entry: Fields) -> float:
 
 def _take_settings(entry: Fields) -> Settings:
     augment, tiles = entry.take("data_augment"), entry.take("max_dynamic_patch")
-    if not is_empty(augment) and str(augment).lower() not in _BOOLEANS:
+    if not is_empty(augment) and str(augment).lower() not in FLAGS:
         raise RowError("bad meta file", f"data_augment is {show(augment)}. Give true or false.")
     limit = None if is_empty(tiles) else as_number(tiles, "max_dynamic_patch")
     if limit is not None and (limit < 1 or not limit.is_integer()):
         raise RowError("bad meta file", f"max_dynamic_patch is {show(tiles)}. Give a whole number of 1 or more.")
-    return Settings(None if limit is None else int(limit), _BOOLEANS.get(str(augment).lower()))
+    return Settings(None if limit is None else int(limit), FLAGS.get(str(augment).lower()))
 
 
 def _first_rows(source: Source, again: Source, share: float) -> Iterator[Row]:

@@ -1,11 +1,98 @@
-"""What a user says about how annotation files are to be read."""
+"""What a user says about how annotation files are to be read, with the templates that build turns from columns."""
 
+import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.sources.columns import Columns
+from megatron_patch.errors import UserError
+
+_FORMATS = ("options", "letter", "json", "any")
+_FIELD = r"""\{(?P<path>\w[^][{}:,"\n]*(?:\[[^][{}]+\][^][{}:,"\n]*)*)(?::(?P<format>[^\s{}"']+))?\}"""
+
+
+@dataclass(frozen=True)
+class Field:
+    path: str  #: in lower case, such as `meta.choices[answer]`
+    format: str | None
+    is_quoted: bool  #: whether it stands within a string, in a template that is JSON
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the path may start from, the longest first, since a name may hold dots."""
+        return list(accumulate(self.path.partition("[")[0].split("."), "{}.{}".format))[::-1]
+
+
+@dataclass(frozen=True)
+class Template:
+    parts: tuple[str | Field, ...]
+    is_json: bool = False
+
+    @property
+    def fields(self) -> list[Field]:
+        return [part for part in self.parts if isinstance(part, Field)]
+
+
+@cache
+def parse_template(text: str) -> Template:
+    parts: list[str | Field] = []
+    outline, end = "", 0  # the text with null for each field
+    for found in re.finditer(rf"\{{\{{|\}}\}}|{_FIELD}|\Z" if "{{" in text else rf"{_FIELD}|\Z", text):
+        parts.append(between := text[end : found.start()] + ("" if found["path"] else found[0][:1]))
+        outline, end = outline + between + "null" * bool(found["path"]), found.end()
+        if found["path"]:
+            is_quoted = re.sub(r"\\.", "", outline).count('"') % 2 == 1
+            parts.append(Field(found["path"].strip().lower(), found["format"], is_quoted))
+    template = Template(tuple(filter(None, parts)))
+    is_open = re.search(r"\{\w+\[", outline) or (
+        re.search(r"\{\w", outline) and outline.count("{") > outline.count("}")
+    )
+    if not text.strip() or (is_open and "{{" not in text):
+        raise UserError(
+            f"The template {text!r} is empty or leaves a field open. Write {{column}}, or {{{{ for a brace."
+        )
+    if unknown := [field.format for field in template.fields if field.format not in (None, *_FORMATS)]:
+        raise UserError(f"The template {text!r} has the format :{unknown[0]}. Use :{', :'.join(_FORMATS)}, or none.")
+    try:
+        if isinstance(json.loads(re.sub("<image>|<video>", "", outline).replace("<bbox>", "null")), dict | list):
+            return replace(template, is_json=True)
+    except (ValueError, RecursionError):
+        pass
+    return Template(tuple(_with_newlines(part) if isinstance(part, str) else part for part in template.parts))
+
+
+def _with_newlines(text: str) -> str:
+    r"""A shell passes \n on as two characters. With its backslash doubled, it stays so."""
+    return r"\n".join(run.replace(r"\n", "\n") for run in text.split(r"\\n"))
+
+
+@dataclass(frozen=True)
+class Columns:
+    question: str | None = None  #: a template, as is the answer
+    answer: str | None = None
+    images: tuple[str, ...] = ()  #: the columns that hold a row's images or videos
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        for text, may_list in ((self.question, False), (self.answer, True)):
+            template = Template(()) if text is None else parse_template(text)
+            if any(field.format == "any" for field in template.fields) and not (may_list and len(template.parts) == 1):
+                raise UserError(f"In {text!r}, :any can only be the whole answer, as in --answer '{{labels:any}}'.")
+
+    @property
+    def in_templates(self) -> frozenset[str]:
+        fields = [field for text in (self.question, self.answer) if text for field in parse_template(text).fields]
+        indexes = (index.strip() for field in fields for index in re.findall(r"\[(?!-?\d+\])(.+?)\]", field.path))
+        return frozenset(indexes).union(*(field.columns for field in fields))
+
+    @property
+    def names(self) -> frozenset[str]:
+        """The columns that it may read, in lower case. For `{a.b}` these are both `a` and `a.b`."""
+        return self.in_templates | {name.strip().lower() for name in self.images}
 
 
 @dataclass(frozen=True)

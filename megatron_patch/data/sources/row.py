@@ -7,12 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from megatron_patch.data.record import Settings
-
-if TYPE_CHECKING:
-    from megatron_patch.data.sources.splits import Stated
 
 MAX_ROW_SIZE = 64 * 2**20  #: characters of JSON or text, or bytes of Parquet, embedded media included
 MAX_ROW_VALUES = 2_000_000  #: commas and opening brackets; a parsed value takes many times the room of its text
@@ -54,6 +51,12 @@ class Row(NamedTuple):
     settings: Settings | None = None  #: from the meta file that lists its file, if one does
 
 
+class Stated(NamedTuple):
+    split: str
+    why: str  #: for the report, such as "by name"
+    name: str | None = None  #: what the dataset calls it
+
+
 @dataclass(frozen=True)
 class Source:
     """One annotation file. It is not read until `rows` is."""
@@ -68,7 +71,7 @@ class Source:
     repeats: int = 1
     reread: Callable[[], Iterable[Row]] = tuple  #: its rows from the start, leaving `rows` where it is
     left_out: Counter[str] = field(default_factory=Counter)  #: what gives no row and is no fault; filled by reading
-    split: "Stated | None" = None
+    split: Stated | None = None
     used_as: str | None = None  #: the split that the user has chosen for all its rows
     folder: Path | None = None  #: the dataset's, if it was found in one
     is_downloaded: bool = False  #: its rows may then name no file outside `folder` and the user's media roots
@@ -81,9 +84,8 @@ class Source:
     @property
     def name(self) -> str:
         """As records give it."""
-        name = (
-            self.path.relative_to(self.folder) if self.folder and self.folder in self.path.parents else self.path.name
-        )
+        in_folder = self.folder in self.path.parents
+        name = self.path.relative_to(self.folder) if self.folder and in_folder else self.path.name
         return str(name).encode(errors="replace").decode()
 
 

@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from megatron_patch.data.sources.fields import is_empty, show
+from megatron_patch.data.sources.row import Stated
 
 UNCLEAR = "unclear"  #: in place of a split, for a name such as train_val.json
 UNSTATED = "since nothing names a split"
@@ -18,12 +19,6 @@ _WORDS = {
     **dict.fromkeys(("testa", "testb", "testc"), "test"),
 }
 _WORD = re.compile(r"[^\W\d_]+")
-
-
-class Stated(NamedTuple):
-    split: str
-    why: str  #: for the report, such as "by name"
-    name: str | None = None  #: what the dataset calls it
 
 
 def split_called(name: object) -> str | None:

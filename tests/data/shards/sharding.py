@@ -11,8 +11,7 @@ from PIL import Image
 
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.write import write_dataset
-from megatron_patch.data.sources.columns import Columns
-from megatron_patch.data.sources.reading import Reading
+from megatron_patch.data.sources.reading import Columns, Reading
 
 GOOD_ROW = {"question": "Why?", "answer": "Because."}
 

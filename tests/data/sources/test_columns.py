@@ -9,10 +9,10 @@ from collections import Counter
 import pytest
 
 from megatron_patch.data.record import Box, Reference, Slot, Turn
-from megatron_patch.data.sources.columns import Columns
 from megatron_patch.data.sources.dialects import read_row, take_id
 from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.json_files import parse_row
+from megatron_patch.data.sources.reading import Columns
 from megatron_patch.data.sources.row import RowError
 from megatron_patch.errors import UserError
 from tests.data.shards.sharding import add_pictures, read_records, shard_files, spell, write_rows

@@ -9,7 +9,7 @@ import pytest
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.listing import listed_in
 from megatron_patch.data.run_shards import run_dataset
-from megatron_patch.data.sources.columns import Columns
+from megatron_patch.data.sources.reading import Columns
 from megatron_patch.errors import UserError
 from tests import hub as stand_in
 from tests.data.shards.sharding import picture, read_records, read_rejections, shard_files, spell, write_rows

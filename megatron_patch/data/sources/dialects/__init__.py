@@ -5,7 +5,6 @@ from collections.abc import Set
 from functools import cache
 from typing import Any
 
-from megatron_patch.data.sources.columns import Columns
 from megatron_patch.data.sources.dialects import documents
 from megatron_patch.data.sources.dialects.advice import options_to_try
 from megatron_patch.data.sources.dialects.conversation import (
@@ -29,6 +28,7 @@ from megatron_patch.data.sources.draft import (
 )
 from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_id, as_list
 from megatron_patch.data.sources.placement import RawTurn, place_media
+from megatron_patch.data.sources.reading import Columns
 from megatron_patch.data.sources.row import RowError
 from megatron_patch.registry import DIALECTS, PAYLOADS, Dialect
 

@@ -7,7 +7,6 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from megatron_patch.data.record import Slot, Turn
-from megatron_patch.data.sources.columns import Columns, Field, Template, parse_template
 from megatron_patch.data.sources.dialects.content import PLACEHOLDER, Filled
 from megatron_patch.data.sources.dialects.conversation import ANSWERS, WEIGHTS
 from megatron_patch.data.sources.dialects.documents import CAPTIONS, TEXTS
@@ -15,6 +14,7 @@ from megatron_patch.data.sources.draft import MEDIA_FIELDS, Draft, RowMedia, req
 from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_id, as_json, is_empty, show
 from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.placement import IMAGE, VIDEO, LiteralText, Piece, split_markers
+from megatron_patch.data.sources.reading import Columns, Field, Template, parse_template
 from megatron_patch.data.sources.row import RowError
 
 _MARKER = re.compile("<image>|<video>")
