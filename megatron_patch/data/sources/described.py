@@ -61,8 +61,6 @@ def _configs(card: Path) -> dict[str, list[tuple[str, str | None]]]:
     try:
         for config in (metadata_load(card) or {}).get("configs") or ():
             files = config.get("data_files") or "**"
-            if isinstance(files, dict) and "path" not in files:
-                files = [{"split": split, "path": path} for split, path in files.items()]
             entries = [each if isinstance(each, dict) else {"path": each} for each in as_list(files)]
             configs[str(config.get("config_name", _DEFAULT))] = patterns = [
                 (os.path.normpath(f"{config.get('data_dir') or '.'}/{path}"), str(entry.get("split") or "") or None)

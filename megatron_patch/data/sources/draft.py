@@ -29,14 +29,7 @@ _IMAGE_PATH_FIELDS = (
 )
 _VIDEO_PATH_FIELDS = ("video_path", "video_paths", "video_file", "video_url")
 _FILE_FIELDS = ("file_name", "file_names", "filename", "filepath", "file_path")
-MEDIA_FIELDS = (
-    *_IMAGE_FIELDS,
-    *_VIDEO_FIELDS,
-    *_IMAGE_PATH_FIELDS,
-    *_VIDEO_PATH_FIELDS,
-    *_FILE_FIELDS,
-    "decoded_image",
-)
+MEDIA_FIELDS = (*_IMAGE_FIELDS, *_VIDEO_FIELDS, *_IMAGE_PATH_FIELDS, *_VIDEO_PATH_FIELDS, *_FILE_FIELDS)
 _NUMBERED_FIELD = re.compile(r"(image|video)_?\d+")
 _MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?_?(id|name|file_?name|file|path|ur[il]|list|data|b64)?s?")
 _SEGMENT_FIELDS = (
@@ -84,10 +77,7 @@ def take_media(row: Fields) -> RowMedia:
         numbered = sorted(filter(_NUMBERED_FIELD.fullmatch, row.names), key=lambda name: (len(name), name))
         options = image_options([name for name in (*_IMAGE_FIELDS, *_VIDEO_FIELDS) if row.has(name)] + numbered)
         row.refuse(numbered, "media in an unknown field", f"List the media in `images` or `videos`, or add {options}.")
-    images = _filled(row.take(*_IMAGE_FIELDS))
-    if len(images) < 2 and all(isinstance(image, str) for image in images):  # MathVista's `image` is only a name
-        images = _filled(row.take("decoded_image")) or images
-    images = images or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
+    images = _filled(row.take(*_IMAGE_FIELDS)) or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
     videos = _filled(row.take(*_VIDEO_FIELDS)) or _filled(row.take_first(*_VIDEO_PATH_FIELDS))
     if not images and not videos:
         if isinstance(row.left.get("frames"), list):

@@ -33,7 +33,7 @@ FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0"
 _PACKED_FIELDS = {
     *("messages", "conversations", "conversation", "history", "texts", "text_list", "image_info", "captions"),
     *("questions", "qa", "qa_pairs", "answers", "answer_weights", "weights", "weight", "answer_scores", "scores"),
-    *("image", "images", "image_paths", "video", "videos", "video_paths", "frames", "file_names", "decoded_image"),
+    *("image", "images", "image_paths", "video", "videos", "video_paths", "frames", "file_names"),
     *("clip", "fps", "sample_fps", "objects", "regions", "boxes", "phrases", "absent", "choices", "options"),
 }
 

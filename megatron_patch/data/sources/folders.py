@@ -12,8 +12,8 @@ from megatron_patch.data.sources import tables
 from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.described import Fetch, carded_files, saved_files
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from megatron_patch.data.sources.json_files import open_text, parse_row
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, Stated
+from megatron_patch.data.sources.json_files import open_text
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, Source, Stated
 from megatron_patch.data.sources.splits import UNCLEAR, split_called, split_of_file
 from megatron_patch.errors import UserError
 
@@ -86,7 +86,7 @@ def open_folder(address: Address) -> Folder:
     folder = _chosen(address, repository.folder, repository.files, repository.fetch, within)
     is_image_folder = all(name in folder.media or is_metadata(name) for name in folder.files)
     near = tuple({name[: name.rfind("/") + 1] for name in folder.files}) if is_image_folder else ("",)
-    beside = {name.rpartition(".")[0] + suffix for name in folder.files for suffix in (".txt", ".json")}
+    beside = {name.rpartition(".")[0] + ".txt" for name in folder.files}
     wanted = (name for name in repository.files if name in beside or (name in folder.media and name.startswith(near)))
     repository.fetch_all({*folder.files, *wanted})
     return folder
@@ -143,11 +143,12 @@ def is_metadata(name: str) -> bool:
 
 def _with_rows(names: list[str], media: frozenset[str]) -> list[str]:
     """An image folder's metadata; or else annotation files; or else the media themselves; or else texts."""
-    stems = {name.rpartition(".")[0] for name in media}
-    annotations = [
-        name for name in names if suffix_of(name) in _ROW_SUFFIXES and name.removesuffix(".json") not in stems
-    ]
-    annotations = (list(filter(is_metadata, annotations)) if media else []) or annotations
+    of_media = {name.rpartition(".")[0] + ".json" for name in media}.intersection(names)
+    annotations = [name for name in names if suffix_of(name) in _ROW_SUFFIXES and name not in of_media]
+    if of_media and not annotations:
+        raise UserError(f"A JSON file for each image, as {min(of_media)}, is not read. List them in a metadata.jsonl.")
+    if media and any(map(is_metadata, annotations)):
+        annotations = list(filter(is_metadata, annotations))
     first: dict[str, str] = {}
     for name in annotations:
         if (other := first.setdefault(name.lower().removesuffix(".gz").rpartition(".")[0], name)) != name:
@@ -156,7 +157,7 @@ def _with_rows(names: list[str], media: frozenset[str]) -> list[str]:
 
 
 def media_sources(folder: Folder) -> list[Source]:
-    """Each file is a row, with its folder's name as its `label`, and a .txt or .json file of its own name."""
+    """Each file is a row, with its folder's name as its `label`, and a .txt file of its own name as its caption."""
     by_split = defaultdict(list)
     for name, split in folder.files.items():
         by_split[split].append(name)
@@ -169,16 +170,13 @@ def media_sources(folder: Folder) -> list[Source]:
 def _media_rows(root: Path, names: list[str]) -> Iterator[Row]:
     for number, name in enumerate(names, 1):
         fields = {"id": name, "image" if suffix_of(name) in IMAGE_SUFFIXES else "video": name}
-        if not split_called(label := PurePath(name).parent.name) or name.count("/") > 1:
-            fields["label"] = label
-        try:
-            if text := _text_of((root / name).with_suffix(".txt")):
-                fields["caption"] = text
-            if text := _text_of((root / name).with_suffix(".json")):
-                fields |= parse_row(text)
-            yield Row(fields, len(text), number / len(names))
-        except (RowError, TypeError, ValueError) as error:
-            yield Row(RowError("bad JSON beside media", f"that of {name} is no object: {error}"), 0, 0.0, id=name)
+        folders = PurePath(name).parent.parts
+        is_in_split_folder = len(folders) == 1 and split_called(folders[0])
+        if not is_in_split_folder:
+            fields["label"] = PurePath(name).parent.name
+        if caption := _text_of((root / name).with_suffix(".txt")):
+            fields["caption"] = caption
+        yield Row(fields, len(caption), number / len(names))
 
 
 def _text_of(path: Path) -> str:

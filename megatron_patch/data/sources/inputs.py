@@ -108,9 +108,7 @@ def _file_sources(
     def open_listed(path: Path) -> Source:
         if download and not is_within(path, [download]):
             raise RowError("bad meta file", f"{path} lies outside the download, so it is not read.")
-        source, *others = [*_joined_sources([path]).values()] or _in_file(path, _open(path, reading), as_kind, names)
-        if others:
-            raise RowError("bad meta file", f"{path} holds several splits. Give each a file of its own.")
+        source = _joined_sources([path]).get(path) or _source(path, _open(path, reading), as_kind, names)
         return replace(source, split=source.split or split_of_file(path))
 
     sources: dict[Path, list[Source]] = {path: [] for path in files}
@@ -120,7 +118,7 @@ def _file_sources(
         elif path in outlines and is_meta(outlines[path]):
             sources[path] = listed_sources(path, outlines[path], reading.media_roots, open_listed)
         elif path in opened and path not in halves:
-            sources[path] = _in_file(path, opened[path], as_kind, names)
+            sources[path] = [_source(path, opened[path], as_kind, names)]
     return sources
 
 
@@ -167,18 +165,17 @@ def _holds_rows(value: Any, columns: Set[str] = frozenset()) -> bool:
     return isinstance(first, dict) and (is_row(first) or not columns.isdisjoint(map(str.lower, first)))
 
 
-def _in_file(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None, columns: Set[str]) -> list[Source]:
-    """One, unless the file holds a list for each split."""
+def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None, columns: Set[str]) -> Source:
     if not isinstance(found, dict):
-        return [Source(path, found, subfolders=("images",) if as_kind else ())]  # as in SBU
+        return Source(path, found, subfolders=("images",) if as_kind else ())  # as in SBU
     if joins.is_coco(found):
         for kind, payload in PAYLOADS.items():
             if source := payload.coco_source(path, found, converting=kind == as_kind):
-                return [source]
-        return [joins.caption_source(path, found)]
+                return source
+        return joins.caption_source(path, found)
     keys = [key for key, value in found.items() if _holds_rows(value, columns)]
-    if len(keys) > 1 and len(set(map(split_called, keys)) - {None}) < len(keys):
-        raise UserError(f"{path} holds rows under {' and '.join(keys)}. Write the ones to train on as one list.")
+    if len(keys) > 1:
+        raise UserError(f"{path} holds rows under {' and '.join(keys)}. Give each list a file of its own.")
     if not keys:
         raise UserError(
             f"{path} holds no rows in a known dialect: it is one object with the keys {list(found)[:10]}. "
@@ -186,7 +183,7 @@ def _in_file(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | N
         )
     if shared := sorted(key for key in _SHARED_FIELDS & found.keys() if found[key]):
         raise UserError(f"{path} gives `{shared[0]}` once for all its rows. Put it in each row.")
-    return [Source(path, json_files.rows_under(path, key), split=_split_within(found, key)) for key in keys]
+    return Source(path, json_files.rows_under(path, keys[0]), split=_split_within(found, keys[0]))
 
 
 def _split_within(found: dict[str, Any], table: str) -> Stated | None:

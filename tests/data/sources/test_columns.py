@@ -198,15 +198,14 @@ def test_a_mixture_and_its_report(tmp_path):
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        (SCIENCE, ["[image]Q\nA. x\nB. y\n", "B"]),
+        (SCIENCE | {"hint": "H"}, ["[image]Q\nH\nA. x\nB. y", "B"]),
         ({"question": "Q", "choices": "['4', '1']", "answer": "1"}, ["Q\nA. 4\nB. 1", "1"]),
-        ({"image": "a.png", "question": "Q", "a0": "x", "a1": "y", "answer": "1"}, ["[image]Q\nA. x\nB. y", "B"]),
+        ({"image": "a.png", "question": "Q", "a0": "x", "a1": "y", "answer": "1"}, ["[image]Q\n0. x\n1. y", "1"]),
         ({"question": "Q", "option1": "x", "option2": "y", "answer": 2}, ["Q\n1. x\n2. y", "2"]),
         ({"question": "Q", "A": "x", "B": "y", "answer": "B"}, ["Q\nA. x\nB. y", "B"]),
         ({"question": "Q", "context": "C", "answer": "A"}, ["C\nQ", "A"]),
         ({"row_id": "r", "my scan": "a.png", "ask": "Q", "reply": "A"}, ["[image]Q", "A"]),
         ({"image": "a.png", "label": "cat"}, ["[image]Describe this.", "cat"]),
-        ({"image": "a.png", "tags": ["x", "y"]}, ["[image]Describe this.", '["x", "y"]']),
     ],
 )
 def test_the_options_that_a_rejection_offers_read_the_row(row, expected):

@@ -63,7 +63,6 @@ SAME_CHAT = {
     "source by url": chat([{"type": "image", "source": {"type": "url", "url": "a.png"}}, text("Q")]),
     "file names": chat(file_names=["a.png"]),
     "prefixed file name": chat(page_file_name="a.png"),
-    "decoded image": chat(image="images/1.jpg", decoded_image=ENCODED),
     "usual weights": {"image": "a.png", "conversations": [{**turn, "weight": i} for i, turn in enumerate(LLAVA)]},
     "empty extras": chat(images=["a.png"], videos=None, audios=[], tools="[]", system="", rejected_response=None),
 }

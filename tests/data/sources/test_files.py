@@ -111,7 +111,7 @@ def test_a_bad_line_costs_only_its_row(tmp_path, line, cause):
         ("a.json", LIST.replace('"Q2",', '"Q2"'), "line 8.*Expecting ','"),
         ("a.json", LIST.encode("utf-16"), "Save the file as UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
-        ("a.json", {"data": ROWS, "test": ROWS}, "under data and test"),
+        ("a.json", {"train": ROWS, "test": ROWS}, "under train and test"),
         ("a.json", {"system": "S", "data": ROWS}, "`system` once for all its rows"),
         ("a.json", {"mllm": {"file_name": "a.json"}}, "no rows in a known dialect.*mllm"),
         ("a.txt", LINES, "looks like JSON"),

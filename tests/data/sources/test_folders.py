@@ -103,7 +103,7 @@ CARDED |= {"maps/train.jsonl": ["m"], "maps/test.jsonl": ["t"], "load.py": "rais
             "a | b | ",
         ),
         ({"train/0.jsonl": ["a"], "test/0.jsonl": ["c"], "test/1.json": ["x"]}, ["d/**/*.jsonl"], "a |  | c"),
-        ({"r.json": '{"train": [{"text": "a"}], "test": [{"text": "c"}]}'}, ["d/r.json"], "a |  | c"),
+        ({"r.json": '{"test": [{"text": "c"}]}'}, ["d/r.json"], " |  | c"),
         ({"r.json": '{"dataset_split": "val", "data": [{"text": "b"}]}'}, ["d/r.json"], " | b | "),
         (
             {
@@ -159,6 +159,7 @@ def test_the_report_says_what_went_where_and_counts_the_overlap(sharded):
     [
         ({"train_val.json": ["a"]}, "d", "unclear split.*--split train"),
         ({"r.jsonl": ["a"], "r.parquet": ["a"]}, "d", "r.jsonl and r.parquet may hold the same rows"),
+        ({"1.png": picture(), "1.json": '{"split": "test"}'}, "d", "1.json, is not read.*metadata.jsonl"),
         ({"load.py": "", "images.zip": ""}, "d", "script is never run"),
         ({"r.jsonl": ["a"]}, "d/*.json", "holds no JSON"),
         ({"r.jsonl": ["a"]}, "d#split=val", "no file in the split val, only in train"),
@@ -174,9 +175,7 @@ def test_what_is_ambiguous_is_refused(sharded, files, given, message):
 
 def test_image_folders(sharded):
     images = {"train/test_tube/1.png": picture(10), "test/cat/2.png": picture(20)}
-    assert (
-        sharded(images | {"train/test_tube/1.txt": "a\n", "test/cat/2.json": '{"caption": "c"}'}) == "[10]a |  | [20]c"
-    )
+    assert sharded(images | {"train/test_tube/1.txt": "a\n", "test/cat/2.txt": "c"}) == "[10]a |  | [20]c"
     sharded({}, columns=Columns("What?", "{label}"))
     assert [each.answers or each.turns[-1].parts for each in read_records(sharded.out)] == [("test_tube",)]
     listed = "file_name,text\ntrain/test_tube/1.png,x\ntest/cat/2.png,z\n"

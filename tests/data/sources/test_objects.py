@@ -58,12 +58,12 @@ def test_objects_may_be_listed_one_by_one(folder):
         return chat("<ref-object><bbox>" * len(entries), images=["a.png", "b.png"], objects=json.dumps(entries))
 
     rows = [
-        listed({"caption": "x", "bbox": [1, 2, 3, 4], "image": 1}, {"caption": "y", "bbox": [[5, 6, 7, 8], [1, 2]]}),
+        listed({"caption": "x", "bbox": [1, 2, 3, 4], "image": 1}, {"caption": "y", "bbox": [5, 6, 7, 8]}),
         listed({"caption": "x", "bbox": [250, 500, 500, 1000], "bbox_type": "norm_1000", "image": 0}),
         listed({"caption": "x", "bbox": [0.25, 0.5, 0.5, 1], "bbox_type": "norm_1"}),
     ]
     assert [record.turns[1].parts for record in records_of(folder, *rows)] == [
-        (Reference("x"), Box(1, (1, 2, 3, 4)), Reference("y"), Box(0, (5, 6, 7, 8)), Point(0, (1, 2))),
+        (Reference("x"), Box(1, (1, 2, 3, 4)), Reference("y"), Box(0, (5, 6, 7, 8))),
         *[(Reference("x"), Box(0, (50, 50, 100, 100)))] * 2,
     ]
 
@@ -125,6 +125,7 @@ def test_a_clip_chooses_frames_of_a_gif_or_a_folder(folder):
         (located([1, 2]) | {"width": 400, "height": 200}, "image of another size", "400x200"),
         (located([1, 2]) | {"reasoning_content": "<bbox>"}, "bad grounding objects", "reasoning"),
         (chat(objects=[{"bbox": [1, 2]}, {"bbox": [0, 1], "bbox_type": "norm_1"}]), "bad grounding objects", "differ"),
+        (chat("<bbox>", objects=[{"bbox": [[1, 2], [3, 4]]}]), "bad coordinates", "flat list"),
         (chat(objects=["cat"]), "not an object", "`objects`"),
         (chat("<think>Hm.</think>A", reasoning_content="Hm."), "ambiguous row", "reasoning"),
         (chat(turn={"reasoning_content": "Hm."}, reasoning_content="Ah."), "ambiguous row", "reasoning"),

@@ -30,27 +30,27 @@ def _option_columns(names: Collection[str]) -> list[str]:
 
 def options_to_try(row: Fields) -> str:
     media = [name for name, value in row.given.items() if looks_like_media(value)]
-    columns, listed = _option_columns(row.given), next((name for name in _OPTION_LISTS if name in row.given), None)
-    free = [name for name in row.given if name not in (*media, *MEDIA_FIELDS, *columns, listed, *_BACKGROUND, "hint")]
-    free = [name for name in free if not _BOOKKEEPING.fullmatch(name)] or ["COLUMN"]
-    texts = [name for name in free if isinstance(row.given.get(name), str)]
-    asked = next((name for name in (*PROMPTS, "q", "input", "user") if name in free), None)
-    answers = ("answer", "answers", *RESPONSES, "label", "target", "a", "assistant")
-    answer = next((name for name in answers if name in free), ([t for t in texts if t != asked] or free)[-1])
-    asked = asked or next((name for name in texts if name != answer), None)
-    lines = [f"{{{name}}}" for name in (*_BACKGROUND, asked) if name in row.given] or ["Describe this."]
-    value, options = row.given.get(answer), as_list(row.given.get(listed or ""))
-    is_index = bool(columns or listed) and (as_id(value) or "").isdigit() and value not in options
-    is_from_one = is_index and bool(columns) and columns[0].endswith("1")
-    lines += [
-        f"{name[-1] if is_from_one else letter}. {{{name}}}" for letter, name in zip(LETTERS, columns, strict=False)
-    ]
-    lines += [f"{{{listed}:options}}"] if listed else []
-    lines += ["{hint}"] if "hint" in row.given else []
-    if isinstance(value, list) and len(value) > 1 and answer != "answers":
-        answer += ":json"
-    marker = "<image>" if media and "<image>" not in str(row.given.get(asked or "")) else ""
-    question, answer = marker + r"\n".join(lines), answer + ":letter" * (is_index and not is_from_one)
-    line = f"--question {shlex.quote(question)} --answer {shlex.quote(f'{{{answer}}}')}"
-    line += f" {image_options(media)}" if media and set(media).isdisjoint(MEDIA_FIELDS) else ""
+    others = [name for name in row.given if name not in (*media, *MEDIA_FIELDS)]
+    others = [name for name in others if not _BOOKKEEPING.fullmatch(name)] or ["COLUMN"]
+    answer = next((name for name in ("answer", "answers", *RESPONSES, "label") if name in others), others[-1])
+    asked = next((name for name in PROMPTS if name in others), others[0])
+    lines = [f"{{{name}}}" for name in (*_BACKGROUND, asked, "hint") if name in others and name != answer]
+    options, answer_format = _options(row, row.given.get(answer))
+    question = r"\n".join([*lines, *options]) or "Describe this."
+    line = shlex.join(["--question", question, "--answer", f"{{{answer}{answer_format}}}"])
+    if media and set(media).isdisjoint(MEDIA_FIELDS):
+        line += f" {image_options(media)}"
     return f"Name the columns, as in: {line[:1000]} (for `train`, the keys data.question, data.answer and data.image)."
+
+
+def _options(row: Fields, answer: object) -> tuple[list[str], str]:
+    """The question's lines that show the options, and the format that makes the answer one of their labels."""
+    is_number = (as_id(answer) or "").isdigit()
+    if listed := next((name for name in _OPTION_LISTS if name in row.given), None):
+        is_index = is_number and answer not in as_list(row.given[listed])
+        return [f"{{{listed}:options}}"], ":letter" if is_index else ""
+    columns = _option_columns(row.given)
+    if is_number and all(name[-1].isdigit() for name in columns):  # they may count from 0 or from 1
+        return [f"{name[-1]}. {{{name}}}" for name in columns], ""
+    lines = [f"{letter}. {{{name}}}" for letter, name in zip(LETTERS, columns, strict=False)]
+    return lines, ":letter" if is_number else ""

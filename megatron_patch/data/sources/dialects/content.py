@@ -142,7 +142,7 @@ def place_objects(kind: str, turns: Sequence[RawTurn], media: RowMedia, row: Fie
         return place_media(kind, turns, media)
     scale = 1000 if objects.left.get("bbox_type") == "norm1000" else 1
     normalised = bool(objects.take("bbox_type")) if scale > 1 else take_normalised(objects)
-    entries = {"<ref-object>": _references(objects), "<bbox>": _locations(objects, scale)}
+    entries: dict[str, Sequence[Piece]] = {"<ref-object>": _references(objects), "<bbox>": _locations(objects, scale)}
     objects.finish("objects.")
     _require_one_each(entries, turns)
     waiting = {placeholder: iter(listed) for placeholder, listed in entries.items()}
@@ -150,7 +150,7 @@ def place_objects(kind: str, turns: Sequence[RawTurn], media: RowMedia, row: Fie
     def filled(piece: Piece) -> list[Piece]:
         if not is_markup(piece):
             return [piece]
-        return [each for run in PLACEHOLDER.split(piece) for each in (next(waiting[run]) if run in waiting else [run])]
+        return [next(waiting[run]) if run in waiting else run for run in PLACEHOLDER.split(piece)]
 
     turns = [replace(turn, pieces=[each for piece in turn.pieces for each in filled(piece)]) for turn in turns]
     draft = place_media(kind, turns, media)
@@ -174,23 +174,21 @@ def _from_list(listed: list[Any], row: Fields) -> Fields:
     return row.inner(objects, "`objects`")
 
 
-def _references(objects: Fields) -> list[list[Piece]]:
+def _references(objects: Fields) -> list[Reference]:
     names = [as_text(name, "an entry of `ref`") for name in as_list(objects.take("ref"))]
     if not all(name.strip() for name in names):
         raise RowError(_CAUSE, "an entry of `ref` is empty. Name the object.")
-    return [[Reference(name)] for name in names]
+    return list(map(Reference, names))
 
 
-def _locations(objects: Fields, scale: int) -> list[list[Piece]]:
-    """For each placeholder. In ms-swift 2, one may stand for several boxes."""
+def _locations(objects: Fields, scale: int) -> list[Box | Point]:
     listed = as_list(objects.take("bbox"))
     if listed and not isinstance(listed[0], list):
         listed = [listed]
     images = as_list(objects.take("image_id")) or [0] * len(listed)
     if len(images) != len(listed):
         raise RowError(_CAUSE, f"`image_id` has {len(images)} entries and `bbox` {len(listed)}. Give one for each.")
-    groups = [entry if entry and isinstance(as_list(entry)[0], list) else [entry] for entry in listed]
-    return [[_location(each, image, scale) for each in group] for group, image in zip(groups, images, strict=True)]
+    return [_location(value, image, scale) for value, image in zip(listed, images, strict=True)]
 
 
 def _location(value: Any, image: Any, scale: int) -> Box | Point:
@@ -201,7 +199,7 @@ def _location(value: Any, image: Any, scale: int) -> Box | Point:
     return Box(int(index), (x, y, far[0], far[1])) if far else Point(int(index), (x, y))
 
 
-def _require_one_each(entries: dict[str, list[list[Piece]]], turns: Sequence[RawTurn]) -> None:
+def _require_one_each(entries: dict[str, Sequence[Piece]], turns: Sequence[RawTurn]) -> None:
     if any(PLACEHOLDER.search(turn.reasoning or "") for turn in turns):
         raise RowError(_CAUSE, "separate reasoning holds a placeholder. Write it into the answer, in <think> tags.")
     texts = [piece for turn in turns for piece in turn.pieces if is_markup(piece)]
