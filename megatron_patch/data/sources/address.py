@@ -14,7 +14,6 @@ HUB = "hf://"
 HELD_OUT = "held-out"  #: as the split to take: val, or else test, or else all
 
 _OPTION = re.compile(r"(.+)#(?:(\d{1,18})|(\w+)=([^#/]*))", re.DOTALL)
-_FIELDS = {"config": "config", "split": "split", "as": "used_as"}
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,13 @@ class Address:
         if os.path.lexists(written) or not (option := _OPTION.fullmatch(str(written))):
             return cls(str(written))
         rest, count, name, value = option.groups()
+        address, name = cls.of(rest), str(name).lower()
         if count and int(count):
-            return replace(cls.of(rest), rows=int(count))
-        if (field := _FIELDS.get(str(name).lower())) and (
-            value := split_called(value) if field == "used_as" else value
-        ):
-            return replace(cls.of(rest), **{field: value})  # type: ignore[arg-type]
+            return replace(address, rows=int(count))
+        if name in ("config", "split") and value:
+            return replace(address, config=value) if name == "config" else replace(address, split=value)
+        if name == "as" and (split := split_called(value)):
+            return replace(address, used_as=split)
         raise UserError(
             f"{written} ends wrongly. Give #N for N rows, #config=NAME, #split=NAME, or #as=train, val or test."
         )
@@ -58,13 +58,11 @@ class Address:
         """Those of the split that is asked for, by its own name or else by its kind."""
         if self.split is None:
             return files
-        stated = [split_of(file) or Stated("train", "") for file in files]
+        stated = [(file, split_of(file) or Stated("train", "")) for file in files]
         for wanted in ("val", "test") if self.split == HELD_OUT else (self.split, split_called(self.split)):
-            if found := [
-                file for file, own in zip(files, stated, strict=True) if wanted in (own.name or "", own.split)
-            ]:
+            if found := [file for file, own in stated if wanted and wanted in (own.name, own.split)]:
                 return found
         if self.split == HELD_OUT:
             return files
-        names = ", ".join(dict.fromkeys(own.name or own.split for own in stated))
+        names = ", ".join(dict.fromkeys(own.name or own.split for _, own in stated))
         raise UserError(f"{self.place} has no file in the split {self.split}, only in {names}. Choose one of those.")

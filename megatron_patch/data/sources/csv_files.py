@@ -8,7 +8,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Set
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, R
 from megatron_patch.errors import UserError
 
 _HEAD_LINES = 100  # among which the header is looked for
+_SEPARATOR_LINE = re.compile(r'"?sep=[\t,;|]"?[\s,;]*', re.IGNORECASE)  # Excel's
 _SENTENCE = re.compile(r".* .*[.?!]")
 _RULE = re.compile(r"\s*|[\s:]*-{3}[-\s:]*")  # an empty row, or the dashes under a typed header
 _TOTALS = re.compile(r"\s*(grand |sub)?(totals?|sum):?(\s[-\d\s.,%$€£]*)?", re.IGNORECASE)
@@ -56,32 +57,35 @@ def csv_rows(path: Path, named: Set[str]) -> Iterator[Row]:
 
 
 def _names(cells: list[str]) -> list[str]:
-    names = [cell.removeprefix("" if index else "#").strip().lower() for index, cell in enumerate(cells)]
+    """The first may start with #, as NumPy writes it."""
+    names = [(cell if index else cell.removeprefix("#")).strip().lower() for index, cell in enumerate(cells)]
     while names and not names[-1]:
         names.pop()
     return names
 
 
-def _find_header(path: Path, named: Set[str]) -> _Header | None:
-    """The first line that names known columns, or else that is as wide as most. A title may hold a known word too."""
+def _candidates(path: Path) -> Iterator[_Header]:
+    """Each of the first lines, split by each separator. The one that the suffix names comes first."""
     with open_text(path) as (text, _):
         head = [line[: 2**16].lstrip("\ufeff") for line in islice(bounded_lines(text), _HEAD_LINES)]
-    stated = re.match('"?sep=(.)', "".join(head[:1]), re.IGNORECASE)
-    candidates = [
-        _Header(number, line, separator, _names(cells), len(cells))
-        for number, line in enumerate(head, 1)
-        for separator in (stated[1] if stated else "\t,;|" if ".tsv" in path.name.lower() else ",\t;|")
-        if any(_names(cells := next(csv.reader([line], delimiter=separator, skipinitialspace=True))))
-        and not (stated and number == 1)
-    ]
-    if not candidates:
+    separators = "\t,;|" if ".tsv" in path.name.lower() else ",\t;|"
+    for (number, line), separator in product(enumerate(head, 1), separators):
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        if (names := _names(cells)) and not _SEPARATOR_LINE.fullmatch(line):
+            yield _Header(number, line, separator, names, len(cells))
+
+
+def _find_header(path: Path, named: Set[str]) -> _Header | None:
+    """The first line that names known columns, or else that is as wide as most. A title may hold a known word too."""
+    if not (candidates := list(_candidates(path))):
         return None
     shapes = Counter((each.separator, each.width) for each in candidates if each.width > 1)
 
     def rank(each: _Header) -> tuple[int, ...]:
         is_known = not _holds_data(each) and _is_known(each, named)
         is_table = sum(map(bool, each.names)) > 1
-        fit = min(sum(map(str.isidentifier, each.names)), 2) if is_known else shapes[each.separator, each.width]
+        plain_names = min(sum(map(str.isidentifier, each.names)), 2)  # the words of a title are not all plain
+        fit = plain_names if is_known else shapes[each.separator, each.width]
         return is_known, not each.text.startswith("#"), is_table, fit, -each.line
 
     header = max(candidates, key=rank)
@@ -141,13 +145,14 @@ def _cells(taken: list[str], lines: Iterator[tuple[int, str]], header: _Header) 
 
 def _are_whole_rows(lines: list[str], header: _Header) -> bool:
     """Two stray quotes make a valid cell of the rows between them. Prose has spaces after its commas, unlike rows."""
-    prose = f"{header.separator} "
-    return min(len(lines), header.width) > 1 and all(
-        line.count(header.separator) == header.width - 1
-        and not line[0].isspace()
-        and (prose in header.text or prose not in line or header.separator == "\t")
-        for line in filter(str.strip, lines)
-    )
+    spaced = f"{header.separator} "
+    tells_prose = header.separator != "\t" and spaced not in header.text
+
+    def is_whole_row(line: str) -> bool:
+        is_prose = line[0].isspace() or (tells_prose and spaced in line)
+        return line.count(header.separator) == header.width - 1 and not is_prose
+
+    return len(lines) > 1 and header.width > 1 and all(is_whole_row(line) for line in lines if line.strip())
 
 
 def _fields(cells: list[str], header: _Header) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """What a dataset says of its own files: in its card's `configs`, or in the `state.json` of `save_to_disk`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
+from typing import Any
 
 import yaml
 from wcmatch import glob
@@ -26,8 +27,9 @@ def saved_files(names: Sequence[str], fetch: Fetch) -> Described:
         folder, stored = PurePath(state).parent, read_json(fetch(state))
         in_dict = folder.name and str(folder.with_name("dataset_dict.json")) in names
         with suppress(KeyError, TypeError):  # it is somebody else's
-            # Both halves of `train_test_split` go on saying train.
-            split = folder.name if in_dict else None if stored["_split"] == "train" else stored["_split"]
+            split = folder.name if in_dict else stored["_split"]
+            if split == "train" and not in_dict:  # both halves of `train_test_split` go on saying that
+                split = None
             files |= {str(folder / entry["filename"]): split for entry in stored["_data_files"]}
     if missing := files.keys() - set(names):
         raise UserError(f"The saved dataset lacks {min(missing)}. Copy or save it again.")
@@ -45,8 +47,9 @@ def carded_files(address: Address, names: Sequence[str], fetch: Fetch, every_con
             raise UserError(f"{address.place} has the configs {', '.join(configs)}. Choose one with #config=NAME.")
         configs = {wanted: configs[wanted]}
     files: Described = {}
-    patterns = (pattern for config in configs.values() for pattern in config)
-    for pattern, split in sorted(patterns, key=lambda each: split_called(each[1]) in ("val", "test")):  # last wins
+    patterns = [pattern for config in configs.values() for pattern in config]
+    held_out_last = sorted(patterns, key=lambda each: split_called(each[1]) in ("val", "test"))  # so that it wins
+    for pattern, split in held_out_last:
         if not (matches := glob.globfilter(names, pattern, flags=glob.GLOBSTAR)) and not every_config:
             raise UserError(f"{address.place} lacks {pattern}, which its card lists. Fetch it, or name the files.")
         files |= dict.fromkeys(matches, split)
@@ -60,14 +63,17 @@ def _configs(card: Path) -> dict[str, list[tuple[str, str | None]]]:
     configs = {}
     try:
         for config in (metadata_load(card) or {}).get("configs") or ():
-            files = config.get("data_files") or "**"
-            entries = [each if isinstance(each, dict) else {"path": each} for each in as_list(files)]
-            configs[str(config.get("config_name", _DEFAULT))] = patterns = [
-                (os.path.normpath(f"{config.get('data_dir') or '.'}/{path}"), str(entry.get("split") or "") or None)
-                for entry in entries
-                for path in as_list(entry["path"])
-            ]
-            configs |= {_DEFAULT: patterns} if config.get("default") else {}
+            configs[str(config.get("config_name", _DEFAULT))] = patterns = list(_patterns(config))
+            if config.get("default"):
+                configs[_DEFAULT] = patterns
     except (yaml.YAMLError, ValueError, AttributeError, KeyError, TypeError) as error:
         raise UserError(f"The `configs` of {card} cannot be read ({error}). Name the files to read.") from None
     return configs
+
+
+def _patterns(config: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    folder = config.get("data_dir") or "."
+    for listed in as_list(config.get("data_files") or "**"):
+        entry = listed if isinstance(listed, dict) else {"path": listed}
+        for path in as_list(entry["path"]):
+            yield os.path.normpath(f"{folder}/{path}"), str(entry.get("split") or "") or None

@@ -82,9 +82,7 @@ def take_media(row: Fields) -> RowMedia:
     if not images and not videos:
         if isinstance(row.left.get("frames"), list):
             videos = [row.take("frames")]
-        # As in the metadata of Hugging Face's image and video folders. Of several, some may be masks or targets.
-        prefixed = [name for name in row.left if name.endswith(("_file_name", "_file_names"))]
-        for name in (*_FILE_FIELDS, *prefixed) if len(prefixed) == 1 and not row.has(*_FILE_FIELDS) else _FILE_FIELDS:
+        for name in _file_fields(row):
             first = next(iter(_filled(row.column(name))), None) if row.has(name) else None
             if not images and _has_suffix(first, IMAGE_SUFFIXES):
                 images = _filled(row.take(name))
@@ -93,20 +91,26 @@ def take_media(row: Fields) -> RowMedia:
     return RowMedia(tuple(image_ref(image, row) for image in images), _video_refs(videos, row))
 
 
+def _file_fields(row: Fields) -> Sequence[str]:
+    """As in the metadata of Hugging Face's image and video folders. Of several, some may be masks or targets."""
+    prefixed = [name for name in row.left if name.endswith(("_file_name", "_file_names"))]
+    return prefixed if len(prefixed) == 1 and not row.has(*_FILE_FIELDS) else _FILE_FIELDS
+
+
 def take_named_media(row: Fields, columns: Sequence[str]) -> RowMedia:
-    """A video is known by its suffix, or else by its column's name."""
     images, videos = list[Any](), list[Any]()
     for name in (column.strip().lower() for column in columns):
         for entry in _filled(unpack(row.column(name), name)):
-            path = entry.get("path") if isinstance(entry, dict) else entry
-            is_video = (
-                _has_suffix(path, VIDEO_SUFFIXES) or isinstance(entry, list) or name in (*_VIDEO_FIELDS, "frames")
-            )
-            (videos if is_video or ("video" in name and not _has_suffix(path, IMAGE_SUFFIXES)) else images).append(
-                entry
-            )
+            (videos if _is_video(entry, name) else images).append(entry)
         row.left.pop(name, None)
     return RowMedia(tuple(image_ref(image, row) for image in images), _video_refs(videos, row))
+
+
+def _is_video(entry: Any, column: str) -> bool:
+    path = entry.get("path") if isinstance(entry, dict) else entry
+    if isinstance(entry, list) or column in (*_VIDEO_FIELDS, "frames"):
+        return True
+    return _has_suffix(path, VIDEO_SUFFIXES) or ("video" in column and not _has_suffix(path, IMAGE_SUFFIXES))
 
 
 def image_options(columns: Sequence[str]) -> str:

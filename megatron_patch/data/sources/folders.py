@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -85,10 +85,11 @@ def open_folder(address: Address) -> Folder:
     repository, within = open_dataset_repository(address.place)
     folder = _chosen(address, repository.folder, repository.files, repository.fetch, within)
     is_image_folder = all(name in folder.media or is_metadata(name) for name in folder.files)
-    near = tuple({name[: name.rfind("/") + 1] for name in folder.files}) if is_image_folder else ("",)
-    beside = {name.rpartition(".")[0] + ".txt" for name in folder.files}
-    wanted = (name for name in repository.files if name in beside or (name in folder.media and name.startswith(near)))
-    repository.fetch_all({*folder.files, *wanted})
+    # An image folder's media lie beneath its files, so those of other splits are not needed.
+    prefixes = tuple({name[: name.rfind("/") + 1] for name in folder.files}) if is_image_folder else ("",)
+    media = {name for name in folder.media if name.startswith(prefixes)}
+    captions = {name.rpartition(".")[0] + ".txt" for name in folder.files}.intersection(repository.files)
+    repository.fetch_all({*folder.files, *media, *captions})
     return folder
 
 
@@ -106,26 +107,33 @@ def _chosen(address: Address, root: Path, names: Sequence[str], fetch: Fetch, wi
     described = saved_files(names, fetch) or carded_files(address, names, fetch, every_config=bool(within))
     if within:
         usable = glob.globfilter(usable, [within, f"{within}/**"], flags=_PATTERNS)
-    if described.keys() & usable:  # a card may list only the images of an image folder
-        above = {str(folder) for name in described.keys() & media for folder in PurePath(name).parents}
-        usable = [n for n in usable if n in described or (is_metadata(n) and str(PurePath(n).parent) in above)]
+    if described.keys() & usable:
+        usable = _described_only(usable, described.keys(), media)
     chosen = _with_rows([name for name in usable if name in media or not _is_generated(root / name)], media)
     if not chosen:
         raise UserError(
             f"{address.place} holds no JSON, JSON Lines, CSV, TSV, Parquet, Arrow, text, image or video file to read. "
             "Unpack any archives. A dataset's script is never run; on the hub, try @refs/convert/parquet."
         )
-    files = {name: _stated(root, name, described.get(name), name in media) for name in chosen}
-    left_out = [] if chosen[0] in media else [n for n in usable if suffix_of(n) in _ROW_SUFFIXES and n not in files]
+    unread = set() if chosen[0] in media else set(usable) - set(chosen)
+    left_out = sorted(name for name in unread if suffix_of(name) in _ROW_SUFFIXES)
     if address.without:
-        files = {
-            name: files[name]
-            for name in files
-            if (root / name).parent.resolve() / Path(name).name not in address.without
-        }
-        if not files:
+        chosen = [name for name in chosen if in_real_folder(root / name) not in address.without]
+        if not chosen:
             raise UserError(f"data.val_path takes every file of {address.place}. Give it other ones, or leave it out.")
-    return Folder(root, dict(address.select(list(files.items()), lambda file: file[1])), left_out, media)
+    splits = {name: _stated(root, name, described.get(name), name in media) for name in chosen}
+    return Folder(root, {name: splits[name] for name in address.select(chosen, splits.get)}, left_out, media)
+
+
+def in_real_folder(file: Path) -> Path:
+    """The file itself is not resolved, since equal files of a download are links to one."""
+    return file.parent.resolve() / file.name
+
+
+def _described_only(names: list[str], described: Set[str], media: Set[str]) -> list[str]:
+    """A card may list only the images of an image folder, so the metadata above them stay too."""
+    above = {folder for name in described & media for folder in PurePath(name).parents}
+    return [name for name in names if name in described or (is_metadata(name) and PurePath(name).parent in above)]
 
 
 def _stated(root: Path, name: str, described: str | None, is_media: bool) -> Stated | None:
@@ -151,7 +159,8 @@ def _with_rows(names: list[str], media: frozenset[str]) -> list[str]:
         annotations = list(filter(is_metadata, annotations))
     first: dict[str, str] = {}
     for name in annotations:
-        if (other := first.setdefault(name.lower().removesuffix(".gz").rpartition(".")[0], name)) != name:
+        stem = name.lower().removesuffix(".gz").rpartition(".")[0]
+        if (other := first.setdefault(stem, name)) != name:
             raise UserError(f"{other} and {name} may hold the same rows. Name the files to read, or give a pattern.")
     return annotations or [name for name in names if name in media] or names
 

@@ -17,7 +17,7 @@ from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.fields import FLAGS, PROMPTS, Fields, as_list, as_number, is_empty, show
-from megatron_patch.data.sources.folders import Folder, media_sources, open_folder, suffix_of
+from megatron_patch.data.sources.folders import Folder, in_real_folder, media_sources, open_folder, suffix_of
 from megatron_patch.data.sources.json_files import open_text, require_utf8
 from megatron_patch.data.sources.media_files import is_within
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
@@ -135,7 +135,7 @@ def _require_distinct_files(inputs: Sequence[Path]) -> None:
             raise UserError(f"The annotation file {path} does not exist.{did_you_mean(path.name, beside)}")
         if not path.is_file():
             raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        if (real := path.parent.resolve() / path.name) in seen:  # equal files of a download are links to one
+        if (real := in_real_folder(path)) in seen:
             raise UserError(f"{path} is given twice. Give it once; a metadataset can repeat a dataset.")
         seen.add(real)
 

@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.errors import UserError
 
 _FORMATS = ("options", "letter", "json", "any")
+# {path} or {path:format}. Outside its square brackets a path has no comma, colon or quote, unlike JSON.
 _FIELD = r"""\{(?P<path>\w[^][{}:,"\n]*(?:\[[^][{}]+\][^][{}:,"\n]*)*)(?::(?P<format>[^\s{}"']+))?\}"""
 
 
@@ -24,7 +24,8 @@ class Field:
     @property
     def columns(self) -> list[str]:
         """Those that the path may start from, the longest first, since a name may hold dots."""
-        return list(accumulate(self.path.partition("[")[0].split("."), "{}.{}".format))[::-1]
+        words = self.path.partition("[")[0].split(".")
+        return [".".join(words[:count]) for count in range(len(words), 0, -1)]
 
 
 @dataclass(frozen=True)
@@ -39,30 +40,36 @@ class Template:
 
 @cache
 def parse_template(text: str) -> Template:
+    doubles_braces = "{{" in text  # otherwise a brace that starts no field stands for itself, as in JSON
     parts: list[str | Field] = []
     outline, end = "", 0  # the text with null for each field
-    for found in re.finditer(rf"\{{\{{|\}}\}}|{_FIELD}|\Z" if "{{" in text else rf"{_FIELD}|\Z", text):
-        parts.append(between := text[end : found.start()] + ("" if found["path"] else found[0][:1]))
-        outline, end = outline + between + "null" * bool(found["path"]), found.end()
+    for found in re.finditer(_FIELD + (r"|\{\{|\}\}|\Z" if doubles_braces else r"|\Z"), text):
+        brace = "" if found["path"] else found[0][:1]
+        parts.append(plain := text[end : found.start()] + brace)
+        outline, end = outline + plain, found.end()
         if found["path"]:
+            if found["format"] not in (None, *_FORMATS):
+                raise UserError(f"In {text!r}, :{found['format']} is no format. Use :{', :'.join(_FORMATS)}, or none.")
             is_quoted = re.sub(r"\\.", "", outline).count('"') % 2 == 1
             parts.append(Field(found["path"].strip().lower(), found["format"], is_quoted))
-    template = Template(tuple(filter(None, parts)))
-    is_open = re.search(r"\{\w+\[", outline) or (
-        re.search(r"\{\w", outline) and outline.count("{") > outline.count("}")
-    )
-    if not text.strip() or (is_open and "{{" not in text):
-        raise UserError(
-            f"The template {text!r} is empty or leaves a field open. Write {{column}}, or {{{{ for a brace."
-        )
-    if unknown := [field.format for field in template.fields if field.format not in (None, *_FORMATS)]:
-        raise UserError(f"The template {text!r} has the format :{unknown[0]}. Use :{', :'.join(_FORMATS)}, or none.")
+            outline += "null"
+    if not text.strip() or (_leaves_a_field_open(outline) and not doubles_braces):
+        raise UserError(f"The template {text!r} is empty or has an open field. Write {{column}}, or {{{{ for a brace.")
+    if _is_json(outline):
+        return Template(tuple(filter(None, parts)), is_json=True)
+    return Template(tuple(_with_newlines(part) if isinstance(part, str) else part for part in parts if part))
+
+
+def _leaves_a_field_open(outline: str) -> bool:
+    is_unbalanced = outline.count("{") > outline.count("}")
+    return bool(re.search(r"\{\w" if is_unbalanced else r"\{\w+\[", outline))
+
+
+def _is_json(outline: str) -> bool:
     try:
-        if isinstance(json.loads(re.sub("<image>|<video>", "", outline).replace("<bbox>", "null")), dict | list):
-            return replace(template, is_json=True)
+        return isinstance(json.loads(re.sub("<image>|<video>", "", outline).replace("<bbox>", "null")), dict | list)
     except (ValueError, RecursionError):
-        pass
-    return Template(tuple(_with_newlines(part) if isinstance(part, str) else part for part in template.parts))
+        return False
 
 
 def _with_newlines(text: str) -> str:
@@ -78,9 +85,10 @@ class Columns:
     system: str | None = None
 
     def __post_init__(self) -> None:
-        for text, may_list in ((self.question, False), (self.answer, True)):
-            template = Template(()) if text is None else parse_template(text)
-            if any(field.format == "any" for field in template.fields) and not (may_list and len(template.parts) == 1):
+        for text in (text for text in (self.question, self.answer) if text is not None):
+            template = parse_template(text)
+            is_whole_answer = text != self.question and len(template.parts) == 1
+            if any(field.format == "any" for field in template.fields) and not is_whole_answer:
                 raise UserError(f"In {text!r}, :any can only be the whole answer, as in --answer '{{labels:any}}'.")
 
     @property

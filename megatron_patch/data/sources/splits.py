@@ -35,8 +35,9 @@ def split_of_file(file: Path, root: Path | None = None) -> Stated | None:
     for folder in reversed(file.relative_to(root).parent.parts if root else ()):
         if split := split_called(folder):
             stated.append(Stated(split, f"by the folder {folder}"))
-    if stated:
-        return min(stated, key=lambda each: (each.split == UNCLEAR, each.split == "train"))
+    for wanted in (("val", "test"), ("train",), (UNCLEAR,)):
+        if nearest := next((each for each in stated if each.split in wanted), None):
+            return nearest
     return _split_above(root or file.parent)
 
 
@@ -44,11 +45,11 @@ def _split_above(nearest: Path) -> Stated | None:
     """These may be anybody's, such as ~/dev. One counts if it has a twin for training, or is called nothing else."""
     nearest = Path(os.path.abspath(nearest))  # noqa: PTH100 (a link's name, not its target's)
     for folder in (nearest, *nearest.parents):
-        if (split := split_called(folder.name)) in (None, UNCLEAR):
+        if not (split := split_called(folder.name)) or split == UNCLEAR:
             continue
         twin = _WORD.sub(lambda word: "train" if word[0].lower() in _WORDS else word[0], folder.name)
-        is_plain = folder == nearest and folder.name.lower().rstrip("0123456789") in _WORDS.keys() - {"dev"}
-        if split and (is_plain or folder.with_name(twin).is_dir()):
+        is_plain = folder.name.lower().rstrip("0123456789") in _WORDS.keys() - {"dev"}
+        if (is_plain and folder == nearest) or folder.with_name(twin).is_dir():
             return Stated(split, f"by the folder {folder.name}")
     return None
 
@@ -67,6 +68,7 @@ def split_of_row(fields: Mapping[str, Any], file: Path) -> Stated | None:
 
 def settle(of_row: Stated | None, of_file: Stated | None) -> Stated:
     """A row trains only if neither it nor its file is held out."""
-    if of_row and of_row.split and not (of_row.split == "train" and of_file and of_file.split in ("val", "test")):
+    is_file_held_out = of_file is not None and of_file.split in ("val", "test")
+    if of_row and of_row.split and not (of_row.split == "train" and is_file_held_out):
         return of_row
-    return of_file or Stated("train", of_row.why + ", which is not held out" if of_row else UNSTATED)
+    return of_file or Stated("train", f"{of_row.why}, which is not held out" if of_row else UNSTATED)

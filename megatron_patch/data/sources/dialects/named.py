@@ -24,40 +24,52 @@ _JSON_SCALAR = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|(?i:t
 
 def fill_turns(row: Fields, columns: Columns, media: RowMedia, changes: Counter[str]) -> None:
     """Leaves in the row only what makes its two turns."""
-    named, filler = columns.in_templates, _Filler(row, media, bool(_MARKER.search(columns.question or "")))
+    named = columns.in_templates
     row.left = {name: value for name, value in row.left.items() if name not in named}
     if not (media.images or media.videos or columns.images):
         require_no_stray_media(row)
-    kept, filled = ["system", "system_prompt", "width", "height"], dict[str, Any]()
+    filler = _Filler(row, media, is_marked=bool(_MARKER.search(columns.question or "")))
+    kept = _moved(row, "system", "system_prompt", "width", "height")
     if columns.question:
-        filled["query"] = filler.question(parse_template(columns.question), changes)
-    elif row.has(*PROMPTS, "input"):
-        kept += [*PROMPTS, "input", "history"]
-    elif row.needs_answer:
-        raise RowError("no question", f"{row.describe()}. Say which is the question, with --question or data.question.")
+        kept["query"] = filler.question(parse_template(columns.question), changes)
     else:
-        filled["query"] = Filled()
-    if columns.answer:
-        kept += WEIGHTS if "answers" in named else ()
-        try:
-            filled |= filler.answer(parse_template(columns.answer))
-        except RowError as error:
-            if row.needs_answer or error.cause not in ("no answer", "missing column", "bad index"):
-                raise
-    elif row.has(*ANSWERS, *RESPONSES):
-        kept += [*ANSWERS, *RESPONSES, *WEIGHTS, *REASONING]
-    elif row.names.isdisjoint((*ANSWERS, *RESPONSES)) and row.has(*CAPTIONS, *TEXTS):
-        text = row.take(*CAPTIONS) if row.has(*CAPTIONS) else row.take(*TEXTS)
-        filled["answers" if isinstance(text, list) and row.names & set(CAPTIONS) else "response"] = text
-    elif row.names.isdisjoint((*ANSWERS, *RESPONSES)) and isinstance(row.left.get("label"), str | list):
-        kept.append("label")
-    elif row.needs_answer:
-        raise RowError("no answer", f"{row.describe()}. Fill in its answer, or name it with --answer or data.answer.")
-    filled |= {name: row.left.pop(name) for name in kept if name in row.left}
-    if row.has("objects") and PLACEHOLDER.search(str(filled)):
-        filled["objects"] = row.left.pop("objects")
+        kept |= _own_question(row)
+    if columns.answer and "answers" in named:
+        kept |= _moved(row, *WEIGHTS)
+    try:
+        kept |= filler.answer(parse_template(columns.answer)) if columns.answer else _own_answer(row)
+    except RowError as error:
+        if row.needs_answer or error.cause not in ("no answer", "missing column", "bad index"):
+            raise
+    if row.has("objects") and PLACEHOLDER.search(str(kept)):
+        kept |= _moved(row, "objects")
     row.unused.update(row.left)
-    row.left, row.names = filled, set(filled)
+    row.left, row.names = kept, set(kept)
+
+
+def _moved(row: Fields, *names: str) -> dict[str, Any]:
+    return {name: row.left.pop(name) for name in names if name in row.left}
+
+
+def _own_question(row: Fields) -> dict[str, Any]:
+    if row.has(*PROMPTS, "input"):
+        return _moved(row, *PROMPTS, "input", "history")
+    if row.needs_answer:
+        raise RowError("no question", f"{row.describe()}. Say which is the question, with --question or data.question.")
+    return {"query": Filled()}
+
+
+def _own_answer(row: Fields) -> dict[str, Any]:
+    if row.has(*ANSWERS, *RESPONSES):
+        return _moved(row, *ANSWERS, *RESPONSES, *WEIGHTS, *REASONING)
+    if row.names.isdisjoint((*ANSWERS, *RESPONSES)):  # nothing stands in for an answer that is only empty
+        if not is_empty(caption := row.take(*CAPTIONS)):
+            return {"answers" if isinstance(caption, list) else "response": caption}
+        if row.has(*TEXTS):
+            return {"response": row.take(*TEXTS)}
+        if isinstance(row.left.get("label"), str | list):
+            return _moved(row, "label")
+    raise RowError("no answer", f"{row.describe()}. Fill in its answer, or name it with --answer or data.answer.")
 
 
 def with_system(draft: Draft, system: str, changes: Counter[str]) -> Draft:
@@ -78,14 +90,13 @@ class _Filler:
         self._options = len(LETTERS)  # or as many as the question shows
 
     def question(self, template: Template, changes: Counter[str]) -> Filled:
-        pieces, media = self._pieces(template, is_answer=False), [IMAGE] * len(self._media.images)
-        media += [VIDEO] * len(self._media.videos)
+        pieces = self._pieces(template, is_answer=False)
+        media = [IMAGE] * len(self._media.images) + [VIDEO] * len(self._media.videos)
         if not media and all(is_empty(self._look_up(field)) for field in template.fields):
             raise RowError("no question", f"{self._row.describe()}, and it has no image or text to ask about. Add one.")
         places = [place for place, piece in enumerate(pieces) if not isinstance(piece, str)]
-        if (
-            self._is_marked and len(places) == 1 and (media or self._row.names & set(MEDIA_FIELDS))
-        ):  # rows differ in how many media they have
+        has_media_column = not self._row.names.isdisjoint(MEDIA_FIELDS)
+        if self._is_marked and len(places) == 1 and (media or has_media_column):  # one marker for any number of media
             pieces[places[0] : places[0] + 1] = media
             changes["rows without media, whose question lost its marker"] += not media
         return Filled(pieces)
@@ -93,11 +104,8 @@ class _Filler:
     def answer(self, template: Template) -> dict[str, Any]:
         fields = template.fields
         values = [self._look_up(field) for field in fields]
-        if (
-            fields
-            and all(map(is_empty, values))
-            and not ([] in values and (template.is_json or fields[0].format == "json"))
-        ):
+        is_empty_json_list = [] in values and (template.is_json or fields[0].format == "json")
+        if fields and all(map(is_empty, values)) and not is_empty_json_list:
             raise RowError("no answer", f"`{fields[0].path}` is empty. Fill it in, or remove the row.")
         if fields and len(template.parts) == 1:
             is_plural = fields[0].columns[-1] == "answers" and not fields[0].format and not isinstance(values[0], str)
@@ -110,22 +118,25 @@ class _Filler:
         for part in template.parts:
             text = part if isinstance(part, str) else self._text(part, template.is_json, is_answer)
             if isinstance(part, Field) and self._is_marked:
-                pieces += [run if odd % 2 else LiteralText(run) for odd, run in enumerate(PLACEHOLDER.split(text))]
+                # The template places the media, so a cell's markers are text. Its placeholders still count.
+                pieces += [run if PLACEHOLDER.fullmatch(run) else LiteralText(run) for run in PLACEHOLDER.split(text)]
             else:
                 pieces += split_markers([text], self._media)
         return pieces
 
     def _text(self, field: Field, in_json: bool, is_answer: bool) -> str:
-        value, is_bare = self._look_up(field), in_json and not field.is_quoted
+        value = self._look_up(field)
+        is_bare = in_json and not field.is_quoted  # it stands for a whole JSON value
         if field.format == "options":
             value = self._lettered(unpack(value, field.path), field)
         elif field.format == "letter":
             value = LETTERS[_position(value, self._options, field)]
         elif is_bare and isinstance(value, str) and (not value or _JSON_SCALAR.fullmatch(value)):
             return value.lower() or "null"  # a CSV file's cells are all strings
-        elif is_bare or field.format == "json":
+        elif is_bare:
             value = unpack(value, field.path)
-            value = value if is_bare else as_json(value)
+        elif field.format == "json":
+            value = as_json(unpack(value, field.path))
         elif isinstance(value, list) and all(isinstance(each, str) for each in value):
             if is_answer and len(set(value)) > 1:
                 remedy = f"Write {{{field.path}:any}} if each is a right answer, or {{{field.path}:json}} for the list."
@@ -149,31 +160,29 @@ class _Filler:
         value = self._row.column(column)
         for index, key in _STEP.findall(field.path[len(column) :]):
             value, key = unpack(value, column), key or index.strip()
-            if index and key in self._row.given and not key.isdigit():
+            if index and key in self._row.given and not key.isdigit():  # as in {choices[answer]}
                 key = as_id(self._row.column(key)) or ""
             if is_empty(value):
                 return None
-            keys = (
-                {name.lower(): name for name in value} | {name: name for name in value}
-                if isinstance(value, dict)
-                else {}
-            )
-            if isinstance(value, list):
-                value = value[_position(key, len(value), field)]
-            elif name := keys.get(key, keys.get(key.lower())):
-                value = value[name]
-            else:
-                raise RowError("bad index", f"for {{{field.path}}}, {show(value)} has no {show(key)}. Correct one.")
+            value = value[_position(key, len(value), field)] if isinstance(value, list) else _entry(value, key, field)
         return value
+
+
+def _entry(value: Any, key: str, field: Field) -> Any:
+    """By its exact name, or else in any letter case."""
+    names = [name for name in value if name.lower() == key.lower()] if isinstance(value, dict) else []
+    if not names:
+        raise RowError("bad index", f"for {{{field.path}}}, {show(value)} has no {show(key)}. Correct one.")
+    return value[key if key in names else names[-1]]
 
 
 def _position(value: Any, count: int, field: Field) -> int:
     """From an index or a letter."""
-    found = re.fullmatch(r"([0-9]{1,9})(?:\.0)?|\(?([A-Z])\)?", (as_id(value) or "").strip().upper())
-    position = count if not found else int(found[1]) if found[1] else LETTERS.index(found[2])
-    if position >= count:
-        raise RowError("bad index", f"for `{field.path}`, {show(value)} is none of {count} places. Count from 0 or A.")
-    return position
+    if found := re.fullmatch(r"([0-9]{1,9})(?:\.0)?|\(?([A-Z])\)?", (as_id(value) or "").strip().upper()):
+        position = int(found[1]) if found[1] else LETTERS.index(found[2])
+        if position < count:
+            return position
+    raise RowError("bad index", f"for `{field.path}`, {show(value)} is none of {count} places. Count from 0 or A.")
 
 
 def _spelt(value: Any) -> str:
