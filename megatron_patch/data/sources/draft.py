@@ -73,10 +73,8 @@ SLOWEST_RATE = 0.0001  #: frames a second; time positions grow with its inverse
 
 
 def take_media(row: Fields) -> RowMedia:
-    if any(map(_NUMBERED_FIELD.fullmatch, row.left)):
-        numbered = sorted(filter(_NUMBERED_FIELD.fullmatch, row.names), key=lambda name: (len(name), name))
-        options = image_options([name for name in (*_IMAGE_FIELDS, *_VIDEO_FIELDS) if row.has(name)] + numbered)
-        row.refuse(numbered, "media in an unknown field", f"List the media in `images` or `videos`, or add {options}.")
+    numbered = filter(_NUMBERED_FIELD.fullmatch, row.left)
+    row.refuse(numbered, "media in an unknown field", "List them in `images` or `videos`, or name each with --image.")
     images = _filled(row.take(*_IMAGE_FIELDS)) or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
     videos = _filled(row.take(*_VIDEO_FIELDS)) or _filled(row.take_first(*_VIDEO_PATH_FIELDS))
     if not images and not videos:
@@ -111,10 +109,6 @@ def _is_video(entry: Any, column: str) -> bool:
     if isinstance(entry, list) or column in (*_VIDEO_FIELDS, "frames"):
         return True
     return _has_suffix(path, VIDEO_SUFFIXES) or ("video" in column and not _has_suffix(path, IMAGE_SUFFIXES))
-
-
-def image_options(columns: Sequence[str]) -> str:
-    return " ".join(f"--image {shlex.quote(name)}" for name in columns[:20])
 
 
 def image_ref(value: Any, parent: Fields) -> ImageRef:
@@ -170,7 +164,7 @@ def require_no_stray_media(row: Fields) -> None:
             raise RowError(
                 "media in an unknown field",
                 f"`{name}` holds {show(value)}, but the row has no `image` or `video`. "
-                f"If it holds the media, add {image_options([name])} (for `train`, the key data.image). "
+                f"If it holds the media, add --image {shlex.quote(name)} (for `train`, the key data.image). "
                 f"Or remove `{name}` to train on the text alone.",
             )
 

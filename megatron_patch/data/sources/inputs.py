@@ -82,10 +82,10 @@ def _folder_sources(folder: Folder, is_downloaded: bool, reading: Reading, as_ki
 
 
 def _taken(address: Address, sources: list[Source]) -> list[Source]:
-    numbers: dict[object, Iterator[int]] = defaultdict(lambda: iter(range(address.rows or 0)))
+    allowances: dict[object, Iterator[int]] = defaultdict(lambda: iter(range(address.rows or 0)))
 
     def first_rows(source: Source) -> Iterator[Row]:
-        left = numbers[address.used_as or source.usual_split, source.listed_as]
+        left = allowances[address.used_as or source.usual_split, source.listed_as]  # shared by the files of a split
         return (row for row, _ in zip(source.rows, left, strict=False))
 
     return [
@@ -189,8 +189,10 @@ def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | No
 def _split_within(found: dict[str, Any], table: str) -> Stated | None:
     """A file's train says less than a held-out name or folder, since tools write it by default."""
     names = {table: table} | {key: found[key] for key in _SPLIT_KEYS if isinstance(found.get(key), str)}
-    stated = (Stated(split, f"by the key `{key}`") for key, name in names.items() if (split := split_called(name)))
-    return next((each for each in stated if each.split in ("val", "test")), None)
+    for key, name in names.items():
+        if (split := split_called(name)) and split in ("val", "test"):
+            return Stated(split, f"by the key `{key}`")
+    return None
 
 
 def _text_rows(path: Path) -> Iterator[Row]:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Collection
 from string import ascii_uppercase as LETTERS
 
-from megatron_patch.data.sources.draft import MEDIA_FIELDS, image_options, looks_like_media
+from megatron_patch.data.sources.draft import MEDIA_FIELDS, looks_like_media
 from megatron_patch.data.sources.fields import PROMPTS, RESPONSES, Fields, as_id, as_list
 from megatron_patch.data.sources.row import RowError
 
@@ -39,7 +39,7 @@ def options_to_try(row: Fields) -> str:
     question = r"\n".join([*lines, *options]) or "Describe this."
     line = shlex.join(["--question", question, "--answer", f"{{{answer}{answer_format}}}"])
     if media and set(media).isdisjoint(MEDIA_FIELDS):
-        line += f" {image_options(media)}"
+        line += "".join(f" --image {shlex.quote(name)}" for name in media)
     return f"Name the columns, as in: {line[:1000]} (for `train`, the keys data.question, data.answer and data.image)."
 
 

@@ -71,7 +71,8 @@ def is_structured(answer: Any, row: Fields) -> bool:
     if any(name in _TYPES or _API_TYPE.fullmatch(name) for name in types):
         return False
     names = [" ".join(part.keys() - _PART_SETTINGS) for part in parts]  # a part without a type has one field
-    return not all(name in _TYPES for name in names) or names.count("text") == len(names) > 1
+    are_texts = len(names) > 1 and set(names) == {"text"}  # as parts, they would be run together
+    return are_texts or not all(name in _TYPES for name in names)
 
 
 def literal_part(text: Any) -> dict[str, Any]:
@@ -140,8 +141,10 @@ def place_objects(kind: str, turns: Sequence[RawTurn], media: RowMedia, row: Fie
     objects = _from_list(given, row) if isinstance(given, list) else row.inner(given or {}, "`objects`")
     if not objects.left:
         return place_media(kind, turns, media)
-    scale = 1000 if objects.left.get("bbox_type") == "norm1000" else 1
-    normalised = bool(objects.take("bbox_type")) if scale > 1 else take_normalised(objects)
+    scale = 1
+    if objects.left.get("bbox_type") == "norm1000":
+        scale, objects.left["bbox_type"] = 1000, "norm1"
+    normalised = take_normalised(objects)
     entries: dict[str, Sequence[Piece]] = {"<ref-object>": _references(objects), "<bbox>": _locations(objects, scale)}
     objects.finish("objects.")
     _require_one_each(entries, turns)
