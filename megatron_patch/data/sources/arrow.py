@@ -39,15 +39,15 @@ def arrow_rows(path: Path) -> Iterator[Row]:
 
 def _batches(data: pyarrow.Buffer) -> Iterator[tuple[pyarrow.RecordBatch, float]]:
     """Each with the share of the file that has been read at its end."""
-    if data[:6] == b"ARROW1":
-        file = ipc.open_file(data)
-        done, total = 0, max(file.count_rows(), 1)
-        for batch in map(file.get_batch, range(file.num_record_batches)):
-            done += len(batch)
-            yield batch, done / total
-    else:
+    if data[:6] != b"ARROW1":
         stream = pyarrow.BufferReader(data)
         yield from ((batch, stream.tell() / len(data)) for batch in ipc.open_stream(stream))
+    elif count := (file := ipc.open_file(data)).num_record_batches:
+        # `count_rows` would bring in pages of every batch. All but the last are usually of one length.
+        done, total = 0, len(file.get_batch(0)) * (count - 1) + len(file.get_batch(count - 1))
+        for batch in map(file.get_batch, range(count)):
+            done += len(batch)
+            yield batch, done / max(total, done, 1)
 
 
 def batch_rows(batch: pyarrow.RecordBatch) -> Iterator[Row]:

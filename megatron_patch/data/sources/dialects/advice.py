@@ -30,7 +30,7 @@ def _option_columns(names: Collection[str]) -> list[str]:
 
 def options_to_try(row: Fields) -> str:
     media = [name for name, value in row.given.items() if looks_like_media(value)]
-    others = [name for name in row.given if name not in (*media, *MEDIA_FIELDS)]
+    others = [name for name in row.given if name not in (*media, *MEDIA_FIELDS, *_OPTION_LISTS)]
     others = [name for name in others if not _BOOKKEEPING.fullmatch(name)] or ["COLUMN"]
     answer = next((name for name in ("answer", "answers", *RESPONSES, "label") if name in others), others[-1])
     asked = next((name for name in PROMPTS if name in others), others[0])
