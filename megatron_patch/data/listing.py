@@ -12,12 +12,12 @@ from tempfile import mkdtemp
 
 from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.data.datasets.mixture import Member, Mixture
+from megatron_patch.data.finding.address import HELD_OUT, Address
+from megatron_patch.data.finding.folders import could_give_rows, files_of, list_files
+from megatron_patch.data.finding.opening import open_sources
 from megatron_patch.data.shards.format import COMPRESSED_TARS, SPLITS
 from megatron_patch.data.shards.report import ShardReport, is_failed_run
 from megatron_patch.data.shards.write import write_dataset
-from megatron_patch.data.sources.address import HELD_OUT, Address
-from megatron_patch.data.sources.folders import could_give_rows, files_of, list_files
-from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Source
 from megatron_patch.data.sources.splits import split_called

@@ -18,6 +18,8 @@ from megatron_patch.checkpoint.hub import dataset_at, open_dataset_repository
 from megatron_patch.config.data import READING_KEYS
 from megatron_patch.config.keys import as_typed
 from megatron_patch.data.datasets.mixture import Member
+from megatron_patch.data.finding.address import Address
+from megatron_patch.data.finding.opening import open_sources
 from megatron_patch.data.listing import Listed, holds_annotations, require_training_rows
 from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker, written_paths
 from megatron_patch.data.shards.media import digest_of, digest_of_frames
@@ -25,8 +27,6 @@ from megatron_patch.data.shards.report import is_failed_run
 from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.shards.tars import MediaFile
 from megatron_patch.data.shards.write import write_dataset
-from megatron_patch.data.sources.address import Address
-from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.media_files import frames_in
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import RowError, Source

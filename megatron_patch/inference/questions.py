@@ -9,10 +9,10 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples, mixed
 from megatron_patch.data.datasets.mixture import Mixture
 from megatron_patch.data.datasets.opening import held_out_split, require_dataset
+from megatron_patch.data.finding.address import HELD_OUT
 from megatron_patch.data.listing import Listed, check_keys, holds_annotations, listed_in
 from megatron_patch.data.record import TEXT_KINDS, Part, Record, Slot, Turn
 from megatron_patch.data.skips import Skip
-from megatron_patch.data.sources.address import HELD_OUT
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Row, Source
 from megatron_patch.errors import UserError

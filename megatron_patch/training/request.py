@@ -11,7 +11,7 @@ from megatron_patch.checkpoint.manifest import DamagedCheckpointError, is_megatr
 from megatron_patch.checkpoint.runs import RECIPE, model_of_run, read_stamp
 from megatron_patch.config.parse import build_config, overridden, read_keys, read_recipe, repeated_keys
 from megatron_patch.config.schema import Config, RunConfig
-from megatron_patch.data.sources.address import Address
+from megatron_patch.data.finding.address import Address
 from megatron_patch.errors import UserError
 from megatron_patch.training.state import read_state
 

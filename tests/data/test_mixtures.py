@@ -18,7 +18,7 @@ from megatron_patch.data.listing import temporary_data
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
-from tests.data.sources.test_folders import lay_out
+from tests.data.finding.test_folders import lay_out
 from tests.support import read_metrics, run_settings
 
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
+from megatron_patch.data.finding.address import Address
+from megatron_patch.data.finding.opening import open_sources
 from megatron_patch.data.shards.format import MEDIA_LIST, REJECTED_NAME, SPLITS, SplitPart, write_marker
 from megatron_patch.data.shards.report import ShardReport, is_failed_run, show_progress
 from megatron_patch.data.shards.samples import Outcome, SampleMaker, ShardJob
 from megatron_patch.data.shards.split import Holdout, Overlap
 from megatron_patch.data.shards.tars import EnergonIndex, SplitWriter, TarSample
-from megatron_patch.data.sources.address import Address
-from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
 from megatron_patch.data.sources.row import Source, Stated
 from megatron_patch.data.workers import WorkerDied, Workers, available_cores

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from megatron_patch.data.finding.opening import open_sources
 from megatron_patch.data.sources import arrow, csv_files, json_files, parquet
-from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.row import RowError
 from megatron_patch.data.sources.tables import table_rows
 from megatron_patch.errors import UserError

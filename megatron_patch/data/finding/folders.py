@@ -8,10 +8,11 @@ from pathlib import Path, PurePath
 
 from wcmatch import glob
 
+from megatron_patch.data.finding.address import Address
+from megatron_patch.data.finding.described import Fetch, carded_files, saved_files
 from megatron_patch.data.sources import tables
-from megatron_patch.data.sources.address import Address
-from megatron_patch.data.sources.described import Fetch, carded_files, saved_files
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from megatron_patch.data.sources.inputs import suffix_of
 from megatron_patch.data.sources.json_files import open_text
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, Source, Stated
 from megatron_patch.data.sources.splits import UNCLEAR, split_called, split_of_file
@@ -34,10 +35,6 @@ class Folder:
     files: dict[str, Stated | None]  #: those that give rows, by their path from the root
     left_out: list[str]  #: others that could
     media: frozenset[str]
-
-
-def suffix_of(name: str | PurePath) -> str:
-    return os.path.splitext(str(name).lower().removesuffix(".gz"))[1]  # noqa: PTH122 (ten times as fast)
 
 
 def list_files(place: str) -> tuple[Path, list[str]]:

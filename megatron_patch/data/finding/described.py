@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from wcmatch import glob
 
-from megatron_patch.data.sources.address import Address
+from megatron_patch.data.finding.address import Address
 from megatron_patch.data.sources.fields import as_list
 from megatron_patch.data.sources.splits import split_called
 from megatron_patch.errors import UserError
