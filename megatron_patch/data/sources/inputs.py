@@ -4,25 +4,23 @@ One kind is InternVL's meta file, which lists annotation files with a media root
 """
 
 import itertools
-from collections import Counter, defaultdict
+import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from megatron_patch.data.record import Settings
 from megatron_patch.data.sources import joins, json_files, tables
-from megatron_patch.data.sources.address import Address
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
-from megatron_patch.data.sources.fields import PROMPTS, Fields, as_list, as_number, is_empty, show
-from megatron_patch.data.sources.folders import Folder, media_sources, open_folder, suffix_of
+from megatron_patch.data.sources.fields import FLAGS, PROMPTS, Fields, as_list, as_number, is_empty, show
 from megatron_patch.data.sources.json_files import open_text, require_utf8
 from megatron_patch.data.sources.media_files import is_within
-from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, row_too_large
-from megatron_patch.data.sources.splits import Stated, split_called, split_of_file
+from megatron_patch.data.sources.reading import Reading
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, Stated, row_too_large
+from megatron_patch.data.sources.splits import split_called, split_of_file
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.registry import PAYLOADS
 
@@ -32,70 +30,13 @@ _SPLIT_KEYS = ("split", "dataset_split", "dataset_type", "data_subtype")  #: as 
 _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
 _META_KEYS = ("annotation", "root", "repeat_time", "data_augment", "max_dynamic_patch", "length")
 _MAX_REPEATS = 1_000_000
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def open_sources(
-    inputs: Sequence[str | Path | Address], reading: Reading = AS_THEY_ARE, as_kind: str | None = None
-) -> list[Source]:
-    """The inputs in order, with files that belong together joined, and a meta file replaced by those that it lists."""
-    sources = partial(_sources, list(map(Address.of, inputs)), reading, as_kind)
-
-    def reread(place: int) -> Iterator[Row]:
-        return sources()[place].rows
-
-    return [replace(source, reread=partial(reread, place)) for place, source in enumerate(sources())]
+def suffix_of(name: str | PurePath) -> str:
+    return os.path.splitext(str(name).lower().removesuffix(".gz"))[1]  # noqa: PTH122 (ten times as fast)
 
 
-def _sources(addresses: Sequence[Address], reading: Reading, as_kind: str | None) -> list[Source]:
-    if not addresses:
-        raise UserError("Give at least one annotation file.")
-    files = [Path(address.place) for address in addresses if address.is_file]
-    _require_distinct_files(files)
-    of_files, brought = _file_sources(files, reading, as_kind), list(files)
-    sources: list[Source] = []
-    for address in addresses:
-        if address.is_file and address.config:
-            raise UserError(f"{address.place} is a file, which has no configs. Leave out #config.")
-        if address.is_file:
-            path = Path(address.place)
-            own = [replace(each, split=each.split or split_of_file(path)) for each in of_files[path]]
-        else:
-            folder = open_folder(address)
-            brought += [folder.root / name for name in folder.files if name not in folder.media]
-            own = _folder_sources(folder, address.on_hub, reading, as_kind)
-        sources += _taken(address, own) if own else ()
-    _require_distinct_files(brought)
-    return sources
-
-
-def _folder_sources(folder: Folder, is_downloaded: bool, reading: Reading, as_kind: str | None) -> list[Source]:
-    if folder.media.issuperset(folder.files):
-        sources = media_sources(folder)
-    else:
-        splits = {folder.root / name: split for name, split in folder.files.items()}
-        found = _file_sources(list(splits), reading, as_kind, folder.root if is_downloaded else None)
-        sources = [replace(each, split=each.split or splits[path]) for path, some in found.items() for each in some]
-        sources = [source for source in sources if source.listed_as] or sources  # a meta file says which ones count
-    if folder.left_out:
-        sources[0].left_out[f"files not read, such as {folder.root / folder.left_out[0]}"] += len(folder.left_out)
-    return [replace(source, folder=folder.root, is_downloaded=is_downloaded) for source in sources]
-
-
-def _taken(address: Address, sources: list[Source]) -> list[Source]:
-    numbers: dict[object, Iterator[int]] = defaultdict(lambda: iter(range(address.rows or 0)))
-
-    def first_rows(source: Source) -> Iterator[Row]:
-        left = numbers[address.used_as or source.usual_split, source.listed_as]
-        return (row for row, _ in zip(source.rows, left, strict=False))
-
-    return [
-        replace(source, rows=first_rows(source) if address.rows else source.rows, used_as=address.used_as)
-        for source in address.select(sources, lambda source: source.split)
-    ]
-
-
-def _file_sources(
+def file_sources(
     files: Sequence[Path], reading: Reading, as_kind: str | None, download: Path | None = None
 ) -> dict[Path, list[Source]]:
     """A file that is joined to another has none. A meta file in a `download` may list only files in it."""
@@ -109,9 +50,7 @@ def _file_sources(
     def open_listed(path: Path) -> Source:
         if download and not is_within(path, [download]):
             raise RowError("bad meta file", f"{path} lies outside the download, so it is not read.")
-        source, *others = [*_joined_sources([path]).values()] or _in_file(path, _open(path, reading), as_kind, names)
-        if others:
-            raise RowError("bad meta file", f"{path} holds several splits. Give each a file of its own.")
+        source = _joined_sources([path]).get(path) or _source(path, _open(path, reading), as_kind, names)
         return replace(source, split=source.split or split_of_file(path))
 
     sources: dict[Path, list[Source]] = {path: [] for path in files}
@@ -121,26 +60,13 @@ def _file_sources(
         elif path in outlines and is_meta(outlines[path]):
             sources[path] = listed_sources(path, outlines[path], reading.media_roots, open_listed)
         elif path in opened and path not in halves:
-            sources[path] = _in_file(path, opened[path], as_kind, names)
+            sources[path] = [_source(path, opened[path], as_kind, names)]
     return sources
 
 
 def _joined_sources(inputs: Sequence[Path]) -> dict[Path, Source]:
     """The datasets that span several files, by their main file."""
     return {source.path: source for payload in PAYLOADS.values() for source in payload.joined_sources(inputs)}
-
-
-def _require_distinct_files(inputs: Sequence[Path]) -> None:
-    seen = set()
-    for path in inputs:
-        if not path.exists():
-            beside = [file.name for file in path.parent.glob(f"*{path.suffix}")]
-            raise UserError(f"The annotation file {path} does not exist.{did_you_mean(path.name, beside)}")
-        if not path.is_file():
-            raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        if (real := path.parent.resolve() / path.name) in seen:  # equal files of a download are links to one
-            raise UserError(f"{path} is given twice. Give it once; a metadataset can repeat a dataset.")
-        seen.add(real)
 
 
 def _open(path: Path, reading: Reading) -> Iterator[Row] | dict[str, Any]:
@@ -168,18 +94,17 @@ def _holds_rows(value: Any, columns: Set[str] = frozenset()) -> bool:
     return isinstance(first, dict) and (is_row(first) or not columns.isdisjoint(map(str.lower, first)))
 
 
-def _in_file(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None, columns: Set[str]) -> list[Source]:
-    """One, unless the file holds a list for each split."""
+def _source(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | None, columns: Set[str]) -> Source:
     if not isinstance(found, dict):
-        return [Source(path, found, subfolders=("images",) if as_kind else ())]  # as in SBU
+        return Source(path, found, subfolders=("images",) if as_kind else ())  # as in SBU
     if joins.is_coco(found):
         for kind, payload in PAYLOADS.items():
             if source := payload.coco_source(path, found, converting=kind == as_kind):
-                return [source]
-        return [joins.caption_source(path, found)]
+                return source
+        return joins.caption_source(path, found)
     keys = [key for key, value in found.items() if _holds_rows(value, columns)]
-    if len(keys) > 1 and len(set(map(split_called, keys)) - {None}) < len(keys):
-        raise UserError(f"{path} holds rows under {' and '.join(keys)}. Write the ones to train on as one list.")
+    if len(keys) > 1:
+        raise UserError(f"{path} holds rows under {' and '.join(keys)}. Give each list a file of its own.")
     if not keys:
         raise UserError(
             f"{path} holds no rows in a known dialect: it is one object with the keys {list(found)[:10]}. "
@@ -187,14 +112,16 @@ def _in_file(path: Path, found: Iterator[Row] | dict[str, Any], as_kind: str | N
         )
     if shared := sorted(key for key in _SHARED_FIELDS & found.keys() if found[key]):
         raise UserError(f"{path} gives `{shared[0]}` once for all its rows. Put it in each row.")
-    return [Source(path, json_files.rows_under(path, key), split=_split_within(found, key)) for key in keys]
+    return Source(path, json_files.rows_under(path, keys[0]), split=_split_within(found, keys[0]))
 
 
 def _split_within(found: dict[str, Any], table: str) -> Stated | None:
     """A file's train says less than a held-out name or folder, since tools write it by default."""
     names = {table: table} | {key: found[key] for key in _SPLIT_KEYS if isinstance(found.get(key), str)}
-    stated = (Stated(split, f"by the key `{key}`") for key, name in names.items() if (split := split_called(name)))
-    return next((each for each in stated if each.split in ("val", "test")), None)
+    for key, name in names.items():
+        if (split := split_called(name)) and split in ("val", "test"):
+            return Stated(split, f"by the key `{key}`")
+    return None
 
 
 def _text_rows(path: Path) -> Iterator[Row]:
@@ -298,12 +225,12 @@ def _take_repeat_time(entry: Fields) -> float:
 
 def _take_settings(entry: Fields) -> Settings:
     augment, tiles = entry.take("data_augment"), entry.take("max_dynamic_patch")
-    if not is_empty(augment) and str(augment).lower() not in _BOOLEANS:
+    if not is_empty(augment) and str(augment).lower() not in FLAGS:
         raise RowError("bad meta file", f"data_augment is {show(augment)}. Give true or false.")
     limit = None if is_empty(tiles) else as_number(tiles, "max_dynamic_patch")
     if limit is not None and (limit < 1 or not limit.is_integer()):
         raise RowError("bad meta file", f"max_dynamic_patch is {show(tiles)}. Give a whole number of 1 or more.")
-    return Settings(None if limit is None else int(limit), _BOOLEANS.get(str(augment).lower()))
+    return Settings(None if limit is None else int(limit), FLAGS.get(str(augment).lower()))
 
 
 def _first_rows(source: Source, again: Source, share: float) -> Iterator[Row]:

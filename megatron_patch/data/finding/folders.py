@@ -2,19 +2,20 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from wcmatch import glob
 
+from megatron_patch.data.finding.address import Address
+from megatron_patch.data.finding.described import Fetch, carded_files, saved_files
 from megatron_patch.data.sources import tables
-from megatron_patch.data.sources.address import Address
-from megatron_patch.data.sources.described import Fetch, carded_files, saved_files
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from megatron_patch.data.sources.json_files import open_text, parse_row
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source
-from megatron_patch.data.sources.splits import UNCLEAR, Stated, split_called, split_of_file
+from megatron_patch.data.sources.inputs import suffix_of
+from megatron_patch.data.sources.json_files import open_text
+from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, Source, Stated
+from megatron_patch.data.sources.splits import UNCLEAR, split_called, split_of_file
 from megatron_patch.errors import UserError
 
 _PATTERNS = glob.GLOBSTAR | glob.BRACE
@@ -34,10 +35,6 @@ class Folder:
     files: dict[str, Stated | None]  #: those that give rows, by their path from the root
     left_out: list[str]  #: others that could
     media: frozenset[str]
-
-
-def suffix_of(name: str | PurePath) -> str:
-    return os.path.splitext(str(name).lower().removesuffix(".gz"))[1]  # noqa: PTH122 (ten times as fast)
 
 
 def list_files(place: str) -> tuple[Path, list[str]]:
@@ -85,10 +82,11 @@ def open_folder(address: Address) -> Folder:
     repository, within = open_dataset_repository(address.place)
     folder = _chosen(address, repository.folder, repository.files, repository.fetch, within)
     is_image_folder = all(name in folder.media or is_metadata(name) for name in folder.files)
-    near = tuple({name[: name.rfind("/") + 1] for name in folder.files}) if is_image_folder else ("",)
-    beside = {name.rpartition(".")[0] + suffix for name in folder.files for suffix in (".txt", ".json")}
-    wanted = (name for name in repository.files if name in beside or (name in folder.media and name.startswith(near)))
-    repository.fetch_all({*folder.files, *wanted})
+    # An image folder's media lie beneath its files, so those of other splits are not needed.
+    prefixes = tuple({name[: name.rfind("/") + 1] for name in folder.files}) if is_image_folder else ("",)
+    media = {name for name in folder.media if name.startswith(prefixes)}
+    captions = {name.rpartition(".")[0] + ".txt" for name in folder.files}.intersection(repository.files)
+    repository.fetch_all({*folder.files, *media, *captions})
     return folder
 
 
@@ -106,26 +104,33 @@ def _chosen(address: Address, root: Path, names: Sequence[str], fetch: Fetch, wi
     described = saved_files(names, fetch) or carded_files(address, names, fetch, every_config=bool(within))
     if within:
         usable = glob.globfilter(usable, [within, f"{within}/**"], flags=_PATTERNS)
-    if described.keys() & usable:  # a card may list only the images of an image folder
-        above = {str(folder) for name in described.keys() & media for folder in PurePath(name).parents}
-        usable = [n for n in usable if n in described or (is_metadata(n) and str(PurePath(n).parent) in above)]
+    if described.keys() & usable:
+        usable = _described_only(usable, described.keys(), media)
     chosen = _with_rows([name for name in usable if name in media or not _is_generated(root / name)], media)
     if not chosen:
         raise UserError(
             f"{address.place} holds no JSON, JSON Lines, CSV, TSV, Parquet, Arrow, text, image or video file to read. "
             "Unpack any archives. A dataset's script is never run; on the hub, try @refs/convert/parquet."
         )
-    files = {name: _stated(root, name, described.get(name), name in media) for name in chosen}
-    left_out = [] if chosen[0] in media else [n for n in usable if suffix_of(n) in _ROW_SUFFIXES and n not in files]
+    unread = set() if chosen[0] in media else set(usable) - set(chosen)
+    left_out = sorted(name for name in unread if suffix_of(name) in _ROW_SUFFIXES)
     if address.without:
-        files = {
-            name: files[name]
-            for name in files
-            if (root / name).parent.resolve() / Path(name).name not in address.without
-        }
-        if not files:
+        chosen = [name for name in chosen if in_real_folder(root / name) not in address.without]
+        if not chosen:
             raise UserError(f"data.val_path takes every file of {address.place}. Give it other ones, or leave it out.")
-    return Folder(root, dict(address.select(list(files.items()), lambda file: file[1])), left_out, media)
+    splits = {name: _stated(root, name, described.get(name), name in media) for name in chosen}
+    return Folder(root, {name: splits[name] for name in address.select(chosen, splits.get)}, left_out, media)
+
+
+def in_real_folder(file: Path) -> Path:
+    """The file itself is not resolved, since equal files of a download are links to one."""
+    return file.parent.resolve() / file.name
+
+
+def _described_only(names: list[str], described: Set[str], media: Set[str]) -> list[str]:
+    """A card may list only the images of an image folder, so the metadata above them stay too."""
+    above = {folder for name in described & media for folder in PurePath(name).parents}
+    return [name for name in names if name in described or (is_metadata(name) and PurePath(name).parent in above)]
 
 
 def _stated(root: Path, name: str, described: str | None, is_media: bool) -> Stated | None:
@@ -143,20 +148,22 @@ def is_metadata(name: str) -> bool:
 
 def _with_rows(names: list[str], media: frozenset[str]) -> list[str]:
     """An image folder's metadata; or else annotation files; or else the media themselves; or else texts."""
-    stems = {name.rpartition(".")[0] for name in media}
-    annotations = [
-        name for name in names if suffix_of(name) in _ROW_SUFFIXES and name.removesuffix(".json") not in stems
-    ]
-    annotations = (list(filter(is_metadata, annotations)) if media else []) or annotations
+    of_media = {name.rpartition(".")[0] + ".json" for name in media}.intersection(names)
+    annotations = [name for name in names if suffix_of(name) in _ROW_SUFFIXES and name not in of_media]
+    if of_media and not annotations:
+        raise UserError(f"A JSON file for each image, as {min(of_media)}, is not read. List them in a metadata.jsonl.")
+    if media and any(map(is_metadata, annotations)):
+        annotations = list(filter(is_metadata, annotations))
     first: dict[str, str] = {}
     for name in annotations:
-        if (other := first.setdefault(name.lower().removesuffix(".gz").rpartition(".")[0], name)) != name:
+        stem = name.lower().removesuffix(".gz").rpartition(".")[0]
+        if (other := first.setdefault(stem, name)) != name:
             raise UserError(f"{other} and {name} may hold the same rows. Name the files to read, or give a pattern.")
     return annotations or [name for name in names if name in media] or names
 
 
 def media_sources(folder: Folder) -> list[Source]:
-    """Each file is a row, with its folder's name as its `label`, and a .txt or .json file of its own name."""
+    """Each file is a row, with its folder's name as its `label`, and a .txt file of its own name as its caption."""
     by_split = defaultdict(list)
     for name, split in folder.files.items():
         by_split[split].append(name)
@@ -169,16 +176,13 @@ def media_sources(folder: Folder) -> list[Source]:
 def _media_rows(root: Path, names: list[str]) -> Iterator[Row]:
     for number, name in enumerate(names, 1):
         fields = {"id": name, "image" if suffix_of(name) in IMAGE_SUFFIXES else "video": name}
-        if not split_called(label := PurePath(name).parent.name) or name.count("/") > 1:
-            fields["label"] = label
-        try:
-            if text := _text_of((root / name).with_suffix(".txt")):
-                fields["caption"] = text
-            if text := _text_of((root / name).with_suffix(".json")):
-                fields |= parse_row(text)
-            yield Row(fields, len(text), number / len(names))
-        except (RowError, TypeError, ValueError) as error:
-            yield Row(RowError("bad JSON beside media", f"that of {name} is no object: {error}"), 0, 0.0, id=name)
+        folders = PurePath(name).parent.parts
+        is_in_split_folder = len(folders) == 1 and split_called(folders[0])
+        if not is_in_split_folder:
+            fields["label"] = PurePath(name).parent.name
+        if caption := _text_of((root / name).with_suffix(".txt")):
+            fields["caption"] = caption
+        yield Row(fields, len(caption), number / len(names))
 
 
 def _text_of(path: Path) -> str:
