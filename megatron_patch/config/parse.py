@@ -181,7 +181,9 @@ def _typed_value(key: str, written: str | list[Any], where: str) -> Any:
         if type(None) in options and written.strip().lower() in NULLS:
             return None
         is_bracketed = written.strip().startswith("[") and written.strip().endswith("]")
-        if takes_list and (str not in options or is_bracketed):  # where one value will do, it may hold a comma
+        if takes_list and (
+            is_bracketed or get_origin(hint) is list or str not in options
+        ):  # where one value will do, it may hold a comma
             value = _items(written.strip())
             if any(item.find("]") < item.find("[") or item.count("[") != item.count("]") for item in value):
                 raise UserError(f"{where}{key}={written} has a stray bracket. Write a list as [a,b] or [[A],[B]].")

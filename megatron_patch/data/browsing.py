@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from megatron_patch.data.datasets.base import Dataset, shuffled_index
+from megatron_patch.data.datasets.opening import EmptySplit
 from megatron_patch.data.listing import Listed
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import RECORD_MEMBER
-from megatron_patch.data.shards.samples import SampleMaker, ShardJob
+from megatron_patch.data.shards.samples import SampleMaker, ShardJob, split_of
 from megatron_patch.data.shards.tars import MediaFile, TarSample
 from megatron_patch.data.skips import Skip, as_skip, describe
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_files import is_embedded
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
 from megatron_patch.data.sources.row import Row, RowError, Source
+from megatron_patch.data.sources.splits import own_fields
 from megatron_patch.errors import UserError
 
 _LEAST_PER_PART = 50
@@ -124,8 +126,8 @@ class AnnotationSamples:
         reservoirs: dict[str, list[ShardJob]] = {name: [] for name in self.parts}  # a share is known only at the end
         for index, (source, name) in enumerate(zip(self._sources, self._part_names, strict=True)):
             part, reservoir = self.parts[name], reservoirs[name]
-            for number, row in enumerate(source.rows, 1):
-                if self._split and self._make.split_of(source, row) != self._split:
+            for number, row in source.numbered():
+                if self._split and split_of(source, row, own_fields(row)).split != self._split:
                     continue
                 part.size += 1
                 if limit is None:
@@ -157,7 +159,7 @@ class AnnotationSamples:
     def _share_out(self, limit: int | None) -> None:
         if not any(part.size for part in self.parts.values()):
             if self._split:
-                raise UserError(f"{self._name} has no rows in the {self._split} split. Choose another with --split.")
+                raise EmptySplit(f"{self._name} has no rows in the {self._split} split. Choose another with --split.")
             raise UserError(f"{self._name} is empty: it holds no rows. Give a file with at least one.")
         repeats = {name: source.repeats for name, source in zip(self._part_names, self._sources, strict=True)}
         power = 0.5 if self._resampling else 1
@@ -167,8 +169,16 @@ class AnnotationSamples:
             part.take_share(limit)
 
 
-def mixed(members: Mapping[Listed, Samples]) -> Samples:
-    return _MixedSamples(members) if len(members) > 1 else next(iter(members.values()))
+def mixed(listed: Sequence[Listed], samples_of: Callable[[Listed], Samples]) -> Samples:
+    """Some of several datasets may lack the split."""
+    members = {}
+    for each in listed:
+        try:
+            members[each] = samples_of(each)
+        except EmptySplit:
+            if each is listed[-1] and not members:
+                raise
+    return _MixedSamples(members) if len(listed) > 1 else members[listed[0]]
 
 
 class _MixedSamples:
@@ -186,8 +196,15 @@ class _MixedSamples:
 
     def choose(self, limit: int | None) -> Iterator[tuple[str, Any]]:
         own_limit = limit and max(math.ceil(limit / len(self._members)), min(limit, _LEAST_PER_PART))
-        for name, member in self._members.items():
-            yield from ((name, handle) for handle in member.choose(own_limit))
+        for name, member in list(self._members.items()):
+            try:
+                yield from ((name, handle) for handle in member.choose(own_limit))
+            except EmptySplit:
+                for part in member.parts:
+                    del self.parts[self._part(name, part)]
+                del self._members[name]
+                if not self._members:
+                    raise
         sizes = {name: sum(quota.size for quota in each.parts.values()) for name, each in self._members.items()}
         amounts = {name: self._weights[name] or size for name, size in sizes.items()}
         for name, member in self._members.items():

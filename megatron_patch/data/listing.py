@@ -13,14 +13,14 @@ from tempfile import mkdtemp
 from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.finding.address import HELD_OUT, Address
-from megatron_patch.data.finding.folders import could_give_rows, files_of, list_files
+from megatron_patch.data.finding.folders import could_give_rows, files_of, lasting_name, list_files
 from megatron_patch.data.finding.opening import open_sources
 from megatron_patch.data.shards.format import COMPRESSED_TARS, SPLITS
 from megatron_patch.data.shards.report import ShardReport, is_failed_run
-from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.data.shards.write import DRAWN, write_dataset
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Source
-from megatron_patch.data.sources.splits import split_called
+from megatron_patch.data.sources.splits import settle, split_of_file
 from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -54,11 +54,11 @@ class Listed:
         if self.validates:
             return replace(address, split=address.split or HELD_OUT)
         files: set[Path] = set()
-        for other in () if address.is_file else listed_in(self.config):
+        for other in listed_in(self.config):
             if other.validates and other.address.on_hub == address.on_hub:
                 with suppress(UserError):  # it is no annotation, or says itself what is wrong with it
                     files.update(files_of(other.to_read()))
-        return replace(address, without=frozenset(file.parent.resolve() / file.name for file in files))
+        return replace(address, without=frozenset(map(lasting_name, files)))
 
     def sources(self, address: Address | None = None) -> list[Source]:
         return open_sources([address or self.to_read()], Reading.of(self.config))
@@ -69,17 +69,24 @@ class Listed:
 
     def member(self, shards: str | None = None) -> Member:
         """With the `shards` of its annotations, which have followed its address already, or else as it lies."""
-        address, member = self.address, Member(self.name, shards or self.address.place, self.weight)
-        if not shards:
-            own = split_called(address.split) if address.split else address.used_as and "train"
-            if address.config or (address.split and own not in SPLITS):
-                raise UserError(f"{address.place} has no configs, and only the splits {', '.join(SPLITS)}.")
-            member = replace(member, rows=address.rows, splits=(own,) if own else (), used_as=address.used_as)
+        member = Member(self.name, shards, self.weight) if shards else self._as_it_lies()
         if self.validates:
-            return replace(
-                member, splits=member.splits if address.split and not shards else _HELD_OUT_FIRST, used_as="val"
-            )
+            return replace(member, splits=member.splits or _HELD_OUT_FIRST, used_as="val")
         return member
+
+    def _as_it_lies(self) -> Member:
+        address = self.address
+        if address.config or (address.split and not address.kinds):
+            raise UserError(f"{address.place} has no configs, and only the splits {', '.join(SPLITS)}.")
+        is_pattern = not (address.is_file or "://" in address.place or Path(address.place).is_dir())
+        if is_pattern and not address.place.endswith(_TARS) and not list_files(address.place)[1]:
+            raise UserError(f"The pattern {address.place} matches no file. Check it.")
+        member = Member(self.name, address.place, self.weight, address.rows)
+        if address.split:
+            return replace(member, splits=(str(address.kinds[0]),), used_as=address.used_as)
+        if address.used_as == "train":
+            return replace(member, trains_on_any=True)
+        return replace(member, splits=_HELD_OUT_FIRST, used_as=address.used_as) if address.used_as else member
 
 
 def listed_in(config: DataConfig) -> list[Listed]:
@@ -123,7 +130,7 @@ def holds_annotations(address: Address) -> bool:
     if address.is_file:
         return os.path.isfile(place)  # noqa: PTH113 (a name may be too long)
     names = list_files(place)[1]
-    return any(map(could_give_rows, names)) and not any(name.endswith(_TARS) for name in names)
+    return any(map(could_give_rows, names)) and not any(name.endswith(".tar") for name in names)
 
 
 def check_keys(config: DataConfig) -> None:
@@ -138,6 +145,40 @@ def check_keys(config: DataConfig) -> None:
             f"data.{given[0]} is for annotations, but {places[0].place} is a dataset with splits of its own. "
             f"Remove the key, or shard again with {option}."
         )
+
+
+def check_new_run(config: DataConfig) -> None:
+    """Refuses a file that two entries bring, and warns of files that a folder of tars does not."""
+    brought: dict[Path, Listed] = {}
+    everything = listed_in(config)
+    for listed in (each for each in everything if not each.validates):
+        if not holds_annotations(listed.address):
+            _check_tars(listed, [each.address.place for each in everything if each.validates])
+        elif len(config.paths) > 1 and not listed.address.split:
+            for file in {lasting_name(source.path) for source in listed.sources()}:
+                if (other := brought.setdefault(file, listed)) is not listed:
+                    raise UserError(f"{other.written} and {listed.written} both bring {file.name}. Leave one out.")
+
+
+def _check_tars(listed: Listed, held_out: Sequence[str]) -> None:
+    if "://" in listed.address.place or listed.address.is_file:
+        return
+    held_out = [place for place in held_out if "://" not in place]
+    root, names = list_files(listed.address.place)
+    tars = [name for name in names if name.endswith(".tar")]
+    trained = {
+        lasting_name(root / name) for name in tars if settle(None, split_of_file(root / name, root)).split == "train"
+    }
+    for place in held_out if trained else ():
+        other_root, others = (Path(), [place]) if Address(place).is_file else list_files(place)
+        if both := trained.intersection(lasting_name(other_root / name) for name in others):
+            raise UserError(f"{min(both)} of data.val_path would also train, in {root}. Put val into its name.")
+    stems = {name.removesuffix(".tar") for name in tars}  # img2dataset keeps a table beside each tar
+    tables = [
+        name for name in names if name.endswith((".jsonl", ".csv", ".parquet")) and name.rpartition(".")[0] not in stems
+    ]
+    if tars and tables:
+        logger.warning("Only the tars in %s are read, and not %s. To train on such files, name them.", root, tables[0])
 
 
 def mixture_of(config: DataConfig, member: Callable[[Listed], Member]) -> Mixture:
@@ -176,12 +217,14 @@ class TemporaryShards(ExitStack):
             require_training_rows(listed, address)
         if self._first_rows and self._first_rows < (address.rows or self._first_rows + 1):
             shards, report = self._write(listed, replace(address, rows=self._first_rows))
-            if report.read < self._first_rows:
+            marked = sum(
+                count for stated, count in report.placed.items() if stated.split != "train" and stated != DRAWN
+            )
+            if listed.validates or report.read - marked < self._first_rows:
                 return listed.member(shards)
-            if report.train or listed.validates:
-                scale = min(1 / report.share_read, (address.rows or float("inf")) / self._first_rows)
-                self.cut.append(listed.name)
-                return replace(listed.member(shards), estimated_scale=scale)
+            scale = min(1 / report.share_read, (address.rows or float("inf")) / self._first_rows)
+            self.cut.append(listed.name)
+            return replace(listed.member(shards), estimated_scale=scale)
         return listed.member(self._write(listed, address)[0])
 
     def _write(self, listed: Listed, address: Address) -> tuple[str, ShardReport]:

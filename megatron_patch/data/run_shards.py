@@ -86,6 +86,11 @@ def run_dataset(
         same_samples = (None, stamp["content"], _content(fresh, format_version=1))  # which earlier releases wrote
         if resuming and before and before.get("content") not in same_samples:
             cause = f"{shards} is gone, and the media or the rows of {address.place} are not as they were"
+            if is_unstated:
+                raise UserError(
+                    f"This run cannot resume: {cause}, or this release reads them otherwise. "
+                    "Restore the shards, or branch off with run.from and a new run.dir."
+                )
             raise UserError(_OTHER_DATA.format(cause))
         if not is_first:
             shutil.rmtree(place, ignore_errors=True)  # `current_shards` found nothing in it that the run did not write
@@ -95,6 +100,10 @@ def run_dataset(
         if not is_first:
             shutil.rmtree(fresh, ignore_errors=True)
     logger.info(listed.describe(report))
+    if origin and not resuming and "reading" not in origin and (report.val or report.test) and report.names_splits:
+        logger.warning(
+            "warning: the origin ignored these splits, so it may have trained on rows that are now held out."
+        )
     return listed.member(str(shards))
 
 
@@ -145,7 +154,7 @@ def _change(listed: Listed, shards: Path, before: Stamp, is_gone: bool, resuming
         if was.get(name) != now.get(name):
             return f"{name} changed since {listed.address.place} was sharded, from {as_typed(was.get(name))}"
     if not is_gone and _identity(listed, _pinned(listed, before)) != before["identity"]:
-        return f"{listed.address.place} changed since it was sharded, or a file that goes with it did"
+        return f"{listed.address.place} changed since it was sharded, or is other data, or a file of it changed"
     if _is_vacant(shards):
         return None
     if "content" in before and _content(shards) != before["content"]:
@@ -240,7 +249,7 @@ def _changed_in_rows(shards: Path, sources: Sequence[Source], maker: SampleMaker
     copies = heapq.merge(*(_stored_media(shards, split) for split in SPLITS))
     last, stored = "", dict[str, bytes]()
     for index, source in enumerate(sources):
-        for number, row in enumerate(source.rows, 1):
+        for number, row in source.numbered():
             for key, files in maker.named_files(ShardJob(index, number, row)):
                 while last < key:
                     last, stored = next(copies, ("~", {}))

@@ -24,7 +24,9 @@ def rows_of(config: DataConfig, split: str | None) -> Samples:
     def of_one(listed: Listed) -> Samples:
         address = listed.address
         if holds_annotations(address):
-            sources = listed.sources(address if split else replace(address, split=address.split or HELD_OUT))
+            sources = listed.sources(
+                address if split or address.is_file else replace(address, split=address.split or HELD_OUT)
+            )
             return AnnotationSamples(listed.name, sources, Reading.of(config), split=split, needs_answers=False)
         data = Mixture((listed.member(),))
         own = split or next(iter(data.members[0].splits), None) or held_out_split(data, config.swap_red_blue)
@@ -35,7 +37,7 @@ def rows_of(config: DataConfig, split: str | None) -> Samples:
         return DatasetSamples(require_dataset(data, own, config.swap_red_blue, bit_depth=config.bit_depth))
 
     check_keys(config)
-    return mixed({each: of_one(each) for each in listed_in(config)})
+    return mixed(listed_in(config), of_one)
 
 
 def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_roots: Sequence[Path]) -> list[Sample]:

@@ -66,9 +66,11 @@ def open_samples(config: DataConfig, split: str | None) -> Samples:
             listed.name, sources, Reading.of(config), split=own_split, resampling=config.resampling
         )
 
+    if split == "val" and config.val_fraction:
+        raise UserError("data.val_fraction draws its rows in sharding. Inspect the shards, or leave out --split.")
     check_keys(replace(config, val_fraction=0.0))
     validates = split == "val" and bool(config.val_paths)
-    return mixed({each: of_one(each) for each in listed_in(config) if each.validates == validates})
+    return mixed([each for each in listed_in(config) if each.validates == validates], of_one)
 
 
 _BARS = 32

@@ -33,7 +33,7 @@ def image_fields(image: Entry) -> Entry:
     """Of an entry of COCO's `images`, or Visual Genome's. LVIS and Visual Genome only have addresses."""
     address = str(image.get("coco_url") or image.get("url") or "")
     name = image.get("file_name") or "/".join(address.split("/")[-2:])
-    return {"image": name, "width": image.get("width"), "height": image.get("height")}
+    return {"image": name, "width": image.get("width"), "height": image.get("height"), "split": image.get("split")}
 
 
 def region_fields(annotation: Entry, whole_pixels: bool = True) -> Entry:

@@ -46,9 +46,9 @@ def _rows(path: Path, instances: Path) -> Iterator[Row]:
             try:
                 content = {
                     "id": image_id,
-                    "split": "test" if is_test else label,
                     "phrasing": "expressions",
                     **image_fields(_take(images, "images", image_id)),
+                    "split": "test" if is_test else label,
                     "regions": _regions(references, annotations, categories),
                 }
             except RowError as error:

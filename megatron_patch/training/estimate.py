@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Member
-from megatron_patch.data.listing import Listed, TemporaryShards, mixture_of
+from megatron_patch.data.listing import Listed, TemporaryShards, check_new_run, mixture_of
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
@@ -37,9 +39,11 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
     layout = plan_layout(config, source.architecture, device, ranks)
     tuning = plan_tuning(source, config)
     task = make_task(source, config)
-    # A saved position means nothing in a part of the rows.
-    with TemporaryShards(None if checkpoint else FIRST_ROWS, to_train=not checkpoint) as shards:
-        data = mixture_of(config.data, lambda listed: _already_there(listed, folder, origin) or shards.member(listed))
+    if not checkpoint:
+        check_new_run(config.data)
+    with TemporaryShards(FIRST_ROWS, to_train=True) as shards, TemporaryDirectory() as scratch:
+        shard = partial(folder.remade, scratch=Path(scratch)) if checkpoint else shards.member
+        data = mixture_of(config.data, lambda listed: _already_there(listed, folder, origin) or shard(listed))
         data = replace(data, stated_splits=folder.stated_splits(bool(checkpoint)))
         expects_validation = config.run.eval_every or config.run.eval_first or config.run.export == "best"
         validates = bool(task.validation(data, 0, 1) or (shards.cut and expects_validation))

@@ -21,7 +21,7 @@ from megatron_patch.checkpoint.manifest import checksums, saved_checkpoints
 from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step, read_stamp
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.mixture import Member, Mixture
-from megatron_patch.data.listing import Listed, mixture_of
+from megatron_patch.data.listing import Listed, check_new_run, mixture_of
 from megatron_patch.data.run_shards import current_shards, run_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
@@ -86,6 +86,8 @@ class RunFolder:
 
     def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> Mixture:
         """It shards any annotations. `origin` is the run that this branches from."""
+        if not resuming:
+            check_new_run(config)
         inherited = (origin and read_stamp(origin)) or {}
 
         def member(listed: Listed) -> Member:
@@ -96,6 +98,11 @@ class RunFolder:
             )
 
         return replace(mixture_of(config, member), stated_splits=self.stated_splits(resuming))
+
+    def remade(self, listed: Listed, scratch: Path) -> Member:
+        """Shards that are lost, as a resume would make them again, but elsewhere."""
+        before = self._stamp.get(_stamp_key(listed))
+        return run_dataset(listed, scratch / listed.folder, before, lambda _: None, resuming=True)
 
     def stated_splits(self, resuming: bool) -> bool:
         """A resumed run keeps the rows that it began with."""

@@ -43,6 +43,7 @@ class Start:
         changes = changed_keys(before, config) if before else []
         if origin.kind == "resume":
             check_can_resume(changes, config.run.dir)
+            _check_same_validation(before or config, config)
         elif origin.kind == "branch":
             check_can_branch(changes, str(config.run.from_))
         start = cls(origin, config, before, changes, replace(origin.state, keys=config.flat()))
@@ -124,6 +125,16 @@ class Start:
         if self.state.samples == 0:
             return ["The data begin at their first sample, since their order or their rows differ from the origin's."]
         return [f"Up to {self.origin.state.samples - self.state.samples:,} samples come again, since the rows differ."]
+
+
+def _check_same_validation(before: Config, now: Config) -> None:
+    """The best checkpoint is chosen by losses that must be comparable. The data may have moved."""
+    old, new = ([Path(path).name for path in each.data.val_paths] for each in (before, now))
+    if old != new and best_line(read_metrics(Path(now.run.dir)), None):
+        raise UserError(
+            f"This run has been evaluated with data.val_path={as_typed(before.data.val_path)}. Leave the key out, "
+            f"or branch off with run.from={now.run.dir} and a new run.dir."
+        )
 
 
 def _check_best_is_saved(run_dir: Path, measure: str | None) -> None:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import tarfile
 from collections import Counter
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.datasets.overlap import warn_of_overlap
-from megatron_patch.data.listing import temporary_data
+from megatron_patch.data.listing import check_new_run, temporary_data
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
@@ -87,6 +88,16 @@ def test_refusals(keys, message):
         require_dataset(data, "train")
 
 
+def test_a_file_that_two_entries_bring_is_refused():
+    with pytest.raises(UserError, match=r"both bring b\.parquet"):
+        check_new_run(parse_config(["data.path=[x,x/b.parquet]"]).data)
+
+
+def test_one_value_may_stand_for_a_list_but_a_path_may_hold_a_comma():
+    config = parse_config(["data.image=picture", "model.freeze=tower,head", "data.path=a,b.json"])
+    assert (config.data.image, config.model.freeze, config.data.paths) == (["picture"], ["tower", "head"], ["a,b.json"])
+
+
 def test_the_overlap_between_datasets_is_counted(caplog):
     with opened("data.path=[a.jsonl,shards] data.val_path=held.jsonl") as data:
         warn_of_overlap(data, None)
@@ -110,8 +121,14 @@ def test_tars_train_no_held_out_sample_unless_their_run_began_so(tmp_path):
         with pytest.raises(Skip, match="marks it for test"):
             drawn(require_dataset(data, "train"))
         assert drawn(require_dataset(replace(data, stated_splits=False), "train")) == "abc"
-    with pytest.raises(UserError, match="all held out by their names"):
+    with pytest.raises(UserError, match="all held out"):
         require_dataset("t/dev-0.tar", "train")
+    write_tar(tmp_path / "train/0.tar", {"text": "t"})
+    write_tar(tmp_path / "val/0.tar", {"text": "v"})
+    with opened("data.path=[train,val]") as data:
+        assert [drawn(require_dataset(data, split)) for split in ("train", "val")] == ["t", "v"]
+    with pytest.raises(UserError, match="would also train"):
+        check_new_run(parse_config(["data.path=t", "data.val_path=t/0.tar"]).data)
     with opened("data.path=t/dev-0.tar#as=train data.val_path=t/dev-0.tar") as data:
         assert drawn(require_dataset(data, "train")) == drawn(require_dataset(data, "val")) == "c"
 
@@ -132,6 +149,10 @@ def test_a_mixture_trains_under_its_names_and_resumes_from_elsewhere(noisy_model
         }
         assert sum(own["tokens"] for own in step["datasets"].values()) == step["tokens"]
     assert len(steps) == 2
+    shutil.rmtree(tmp_path / "run/shards-2")
+    assert "Would resume at step 2" in api.dry_run(["../run", "train.steps=3"])
+    with pytest.raises(UserError, match="has been evaluated with"):
+        api.dry_run(["../run", "train.steps=3", "data.val_path=../shards"])
     assert [*read_metrics(tmp_path / "run", "eval_loss")[-1]["datasets"]] == ["held.jsonl"]
 
 

@@ -12,6 +12,7 @@ class Member:
     rows: int | None = None  #: the most that it gives to a split
     splits: tuple[str, ...] = ()  #: if it gives only one of its splits: the first of these that has samples
     used_as: str | None = None  #: the split that this one becomes
+    trains_on_any: bool = False  #: even on tars and samples that are marked as held out
     estimated_scale: float = 1.0  #: in a dry run: its training rows, over those that were sharded
 
     def splits_for(self, split: str) -> tuple[str, ...]:

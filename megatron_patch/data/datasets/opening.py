@@ -53,14 +53,18 @@ def require_dataset(
     return dataset
 
 
+class EmptySplit(UserError):
+    pass
+
+
 def _empty(data: object, split: str) -> UserError:
     remedy = {
         "train": "Its rows are all held out. To train on them anyway, use `shard --split train`, or add #as=train to "
-        "the path of annotations, or #split=NAME#as=train to that of shards.",
+        "the path of annotations or tars, or #split=NAME#as=train to that of shards.",
         "val": "Shard it with --val-fraction.",
         "test": "Shard annotations that hold some; `shard --split test` overrides a dataset's official splits.",
     }
-    return UserError(f"The {split} split of {data} is empty: it has no samples. {remedy[split]}")
+    return EmptySplit(f"The {split} split of {data} is empty: it has no samples. {remedy[split]}")
 
 
 def open_dataset(
@@ -113,21 +117,22 @@ class _Opener:
 
     def member(self, member: Member, split: str) -> Dataset | None:
         """What it gives to a split of the mixture."""
-        trains = split == "train" and self.stated_splits and not (member.used_as or self.to_inspect)
-        found = (self._split(member.path, own, trains) for own in member.splits_for(split))
+        takes_any = member.trains_on_any or not self.stated_splits or (self.to_inspect and split == "train")
+        trains = split == "train" and not (takes_any or member.used_as)
+        found = (self._split(member.path, own, trains, takes_any) for own in member.splits_for(split))
         dataset = next((each for each in found if each is not None), None)
         if dataset and split == "train" and member.estimated_scale > 1:
             return Head(dataset, round(len(dataset) * member.estimated_scale))
         return Head(dataset, member.rows) if dataset and member.rows and member.rows < len(dataset) else dataset
 
-    def _split(self, data: str, split: str, trains: bool) -> Dataset | None:
-        """What `trains` may hold no sample that is marked as held out."""
+    def _split(self, data: str, split: str, trains: bool, takes_any: bool) -> Dataset | None:
+        """What `trains` may hold no sample that is marked as held out. With `takes_any`, held-out tars are all train."""
         path = resolve(data)
         entries = read_metadataset(path, split) if is_metadataset(path) else [Entry(path, split)]
         parts: dict[str, Dataset] = {}
         for entry in entries:
             try:
-                stored = self._find(entry, trains and entry.split == "train")
+                stored = self._find(entry, trains and entry.split == "train", takes_any)
                 if self.resampling and (entry.measure or not stored.parts):
                     raise UserError(
                         f"data.resampling is for a meta file or its shards, which {data} is not. "
@@ -146,7 +151,7 @@ class _Opener:
             return WeightedBlend(path.name, parts, [entry.amount for entry in entries])
         return RepeatedBlend(path.name, parts, list(map(_samples_per_pass, entries, parts.values())))
 
-    def _find(self, entry: Entry, trains: bool) -> Stored:
+    def _find(self, entry: Entry, trains: bool, takes_any: bool) -> Stored:
         if entry.path.is_dir() and is_energon_dataset(entry.path):
             stored = energon_split(entry.path, entry.split, entry.dataset_config, entry.split_config)
         else:
@@ -155,12 +160,13 @@ class _Opener:
                 raise UserError(
                     f"`dataset_config` and `split_config` need Energon's metadata, which {entry.path} lacks."
                 )
-            if trains and "train" not in tars.named_splits().values():
-                raise UserError(
-                    f"The tars of {entry.path} are all held out by their names. To train on them anyway, add #as=train "
-                    "to data.path, or rename them."
-                )
-            stored = tars.stored(entry.split, self.stated_splits)
+            splits = tars.splits() if self.stated_splits else tars.early_splits()
+            if "train" not in splits.values() and trains and entry.where:
+                raise UserError(f"The tars of {entry.path} are held out by name. Rename them, or add #as=train.")
+            # A blend takes tars to validate on from their train split.
+            if "train" not in splits.values() and (entry.where or takes_any):
+                splits = dict.fromkeys(splits, "train")
+            stored = tars.stored(entry.split, splits)
         return replace(stored, read=partial(_unless_held_out, stored.read)) if trains and stored.read else stored
 
 

@@ -13,7 +13,7 @@ import re
 import struct
 import tarfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ from megatron_patch.data.datasets.sample_types import read_by_suffix
 from megatron_patch.data.datasets.tar_files import Shard, Stored
 from megatron_patch.data.energon.internals import EPath, skip_meta_re, split_name_re
 from megatron_patch.data.shards.format import COMPRESSED_TARS, META, SPLITS
-from megatron_patch.data.sources.splits import split_called
+from megatron_patch.data.sources.splits import UNCLEAR, split_called, split_of_file
 from megatron_patch.data.workers import Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_bytes
@@ -48,21 +48,22 @@ class RawTars:
     root: EPath
     tars: dict[str, EPath]  #: by their path from the root
 
-    def named_splits(self, stated: bool = True) -> dict[str, str]:
-        """Each tar's split, by the last word such as `val` in its path. Runs of early releases knew fewer words."""
+    def splits(self) -> dict[str, str]:
+        """Each tar's split, as for annotation files. One whose name is unclear is held out."""
+        root = Path(self.root.internal_path)
+        stated = {name: split_of_file(root / name, root) for name in self.tars}
+        return {name: own.split.replace(UNCLEAR, "val") if own else "train" for name, own in stated.items()}
+
+    def early_splits(self) -> dict[str, str]:
+        """As runs of early releases began: by the last word such as `val` below the root."""
         splits = {}
         for name in self.tars:
-            words = [word for word in re.findall("[a-z]+", name.lower()) if stated or word in _EARLY_WORDS]
-            splits[name] = next(filter(None, map(split_called, reversed(words))), "train")
+            words = [word for word in re.findall("[a-z]+", name.lower()) if word in _EARLY_WORDS]
+            splits[name] = str(split_called(words[-1])) if words else "train"
         return splits
 
-    def splits(self, stated: bool = True) -> dict[str, str]:
-        """If none is named for training, all are in the train split, from which a blend can take them to validate."""
-        splits = self.named_splits(stated)
-        return splits if "train" in splits.values() else dict.fromkeys(splits, "train")
-
-    def stored(self, split: str, stated: bool = True) -> Stored:
-        names = [name for name, its_split in self.splits(stated).items() if its_split == split]
+    def stored(self, split: str, splits: Mapping[str, str]) -> Stored:
+        names = [name for name, its_split in splits.items() if its_split == split]
         if split == "train" and (others := sorted(self.tars.keys() - set(names))):
             logger.warning("%d of the tars in %s, such as %s, are held out by name.", len(others), self.root, others[0])
         indexes, _ = index_tars([self.tars[name] for name in names], min(available_cores(), _WORKERS_PER_RANK))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_patch.data.sources.row import Stated
-from megatron_patch.data.sources.splits import split_called
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS, is_split_word, split_called
 from megatron_patch.errors import UserError
 
 HUB = "hf://"
@@ -23,7 +23,7 @@ class Address:
     config: str | None = None
     split: str | None = None  #: the only one to take
     used_as: str | None = None  #: the split that all its rows go to
-    without: frozenset[Path] = frozenset()  #: files that a folder or pattern does not bring, in their real folders
+    without: frozenset[Path] = frozenset()  #: files that a folder or a meta file does not bring, by `lasting_name`
 
     @classmethod
     def of(cls, written: "str | Path | Address") -> "Address":
@@ -55,14 +55,23 @@ class Address:
         return not (self.on_hub or is_pattern or os.path.isdir(self.place))  # noqa: PTH112 (a name may be too long)
 
     def select[T](self, files: list[T], split_of: Callable[[T], Stated | None]) -> list[T]:
-        """Those of the split that is asked for, by its own name or else by its kind."""
+        """Those that may hold the split that is asked for. If no file is named for it, their rows may be."""
         if self.split is None:
             return files
         stated = [(file, split_of(file) or Stated("train", "")) for file in files]
-        for wanted in ("val", "test") if self.split == HELD_OUT else (self.split, split_called(self.split)):
-            if found := [file for file, own in stated if wanted and wanted in (own.name, own.split)]:
+        if named := [file for file, own in stated if own.name == self.split]:
+            return named
+        for wanted in self.kinds:
+            if found := [file for file, own in stated if own.split == wanted]:
                 return found
-        if self.split == HELD_OUT:
+        if self.split == HELD_OUT or not self.on_hub:
             return files
         names = ", ".join(dict.fromkeys(own.name or own.split for _, own in stated))
         raise UserError(f"{self.place} has no file in the split {self.split}, only in {names}. Choose one of those.")
+
+    @property
+    def kinds(self) -> tuple[str | None, ...]:
+        """Of train, val and test, those that `split` may mean, the likeliest first."""
+        if self.split == HELD_OUT:
+            return HELD_OUT_SPLITS
+        return (split_called(self.split),) if is_split_word(self.split or "") else ()

@@ -11,12 +11,15 @@ from wcmatch import glob
 
 from megatron_patch.data.finding.address import Address
 from megatron_patch.data.sources.fields import as_list
-from megatron_patch.data.sources.splits import split_called
+from megatron_patch.data.sources.row import Stated
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS, split_called, split_named, strictest
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 
 type Described = dict[str, str | None]  #: by file, the name of its split
 type Fetch = Callable[[str], Path]
+CARD = "README.md"
+_CARD_LEVELS = 4
 _DEFAULT = "default"
 
 
@@ -28,7 +31,7 @@ def saved_files(names: Sequence[str], fetch: Fetch) -> Described:
         in_dict = folder.name and str(folder.with_name("dataset_dict.json")) in names
         with suppress(KeyError, TypeError):  # it is somebody else's
             split = folder.name if in_dict else stored["_split"]
-            if split == "train" and not in_dict:  # both halves of `train_test_split` go on saying that
+            if not in_dict and split_called(split) not in HELD_OUT_SPLITS:  # any slice of train goes on saying that
                 split = None
             files |= {str(folder / entry["filename"]): split for entry in stored["_data_files"]}
     if missing := files.keys() - set(names):
@@ -36,28 +39,58 @@ def saved_files(names: Sequence[str], fetch: Fetch) -> Described:
     return files
 
 
-def carded_files(address: Address, names: Sequence[str], fetch: Fetch, every_config: bool) -> Described:
-    """Without a card, a config is a folder."""
-    configs = _configs(fetch("README.md")) if "README.md" in names else {}
+def carded_files(address: Address, names: Sequence[str], fetch: Fetch) -> Described:
+    """Those of one config. Without a card, a config is a folder."""
+    configs = _configs(fetch(CARD)) if CARD in names else {}
     if address.config and not configs:
-        tops = {name.partition("/")[0] for name in names if "/" in name} or {"none"}
+        tops = {name.partition("/")[0] for name in names if "/" in name}
         configs = {top: [(f"{glob.escape(top)}/**", None)] for top in sorted(tops)}
-    if address.config or (len(configs) > 1 and not every_config):
+    if address.config or len(configs) > 1:
         if (wanted := address.config or _DEFAULT) not in configs:
-            raise UserError(f"{address.place} has the configs {', '.join(configs)}. Choose one with #config=NAME.")
+            remedy = "Choose one with #config=NAME." if configs else "Leave out #config."
+            raise UserError(f"{address.place} has the configs [{', '.join(configs)}]. {remedy}")
         configs = {wanted: configs[wanted]}
     files: Described = {}
     patterns = [pattern for config in configs.values() for pattern in config]
-    held_out_last = sorted(patterns, key=lambda each: split_called(each[1]) in ("val", "test"))  # so that it wins
-    for pattern, split in held_out_last:
-        if not (matches := glob.globfilter(names, pattern, flags=glob.GLOBSTAR)) and not every_config:
+    for pattern, split in sorted(patterns, key=lambda each: split_called(each[1]) in HELD_OUT_SPLITS):  # the last wins
+        if not (matches := glob.globfilter(names, pattern, flags=glob.GLOBSTAR)):
             raise UserError(f"{address.place} lacks {pattern}, which its card lists. Fetch it, or name the files.")
-        files |= dict.fromkeys(matches, split)
+        files |= {name: None if name in files and is_metadata(name) else split for name in matches}
     return files
+
+
+def is_metadata(name: str) -> bool:
+    """Of an image folder."""
+    return name.rpartition("/")[2].lower() in ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+
+
+class Cards:
+    """What the cards above a file say of it, for a file that was not chosen through its card."""
+
+    def __init__(self) -> None:
+        self._patterns: dict[Path, list[tuple[str, str | None]]] = {}
+
+    def split_of(self, file: Path) -> Stated | None:
+        file, stated = file.absolute(), []
+        for folder in file.parents[:_CARD_LEVELS]:
+            for pattern, split in self._in(folder):
+                if split and glob.globmatch(file.relative_to(folder), pattern, flags=glob.GLOBSTAR):
+                    stated.append(split_named(split, f"as the split {split}"))
+        is_shared = is_metadata(file.name) and len(set(stated)) > 1  # its rows go by their images
+        return None if is_shared else strictest(*stated)
+
+    def _in(self, folder: Path) -> list[tuple[str, str | None]]:
+        if folder not in self._patterns:
+            self._patterns[folder] = []
+            with suppress(UserError, OSError):  # it may be about something else
+                self._patterns[folder] = [each for config in _configs(folder / CARD).values() for each in config]
+        return self._patterns[folder]
 
 
 def _configs(card: Path) -> dict[str, list[tuple[str, str | None]]]:
     """Each one's patterns, with the names of their splits."""
+    if b"configs:" not in card.read_bytes():
+        return {}
     from huggingface_hub import metadata_load
 
     configs = {}

@@ -1,21 +1,22 @@
 """Finds the files of a dataset in a folder, or by a pattern, as Hugging Face lays them out."""
 
 import os
-from collections import defaultdict
+import re
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from wcmatch import glob
 
-from megatron_patch.data.finding.address import Address
-from megatron_patch.data.finding.described import Fetch, carded_files, saved_files
+from megatron_patch.data.finding.address import HELD_OUT, Address
+from megatron_patch.data.finding.described import CARD, Cards, Fetch, carded_files, is_metadata, saved_files
+from megatron_patch.data.finding.image_folders import ImageFolder
 from megatron_patch.data.sources import tables
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from megatron_patch.data.sources.inputs import suffix_of
+from megatron_patch.data.sources.inputs import OTHER_FORMATS, suffix_of
 from megatron_patch.data.sources.json_files import open_text
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, Source, Stated
-from megatron_patch.data.sources.splits import UNCLEAR, split_called, split_of_file
+from megatron_patch.data.sources.row import Stated
+from megatron_patch.data.sources.splits import split_called, split_named, split_of_file
 from megatron_patch.errors import UserError
 
 _PATTERNS = glob.GLOBSTAR | glob.BRACE
@@ -25,8 +26,11 @@ _NOT_DATA = (
     *("readme", "license", "licence", "changelog", "requirements", "rejected.jsonl", "config.json", "state.json"),
     *("dataset_info.json", "dataset_infos.json", "dataset_dict.json"),
 )
-#: A folder with one of these holds shards, a run or a model.
-_OUTPUT_MARKS = {"megatron_patch.json", ".nv-meta", "run.json", "tokenizer_config.json", "adapter_config.json"}
+#: A folder with all of one of these holds shards, a model or a run.
+_OUTPUT_MARKS = (
+    *({name} for name in ("megatron_patch.json", ".nv-meta", "tokenizer_config.json", "adapter_config.json")),
+    *({"run.json", name} for name in ("config.yaml", ".lock")),
+)
 
 
 @dataclass
@@ -49,12 +53,11 @@ def list_files(place: str) -> tuple[Path, list[str]]:
 
 
 def _walk(top: Path) -> Iterator[str]:
-    seen = set()
     for parent, folders, names in os.walk(top, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen or _OUTPUT_MARKS.intersection([*folders, *names]):
+        leads_back = os.path.islink(parent) and Path(parent).parent.resolve().is_relative_to(Path(parent).resolve())  # noqa: PTH114
+        if leads_back or any(marks <= {*folders, *names} for marks in _OUTPUT_MARKS):
             folders[:] = names[:] = []
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
         yield from (f"{parent}/{name}" for name in names if not name.startswith((".", "~$")))
 
 
@@ -101,9 +104,11 @@ def files_of(address: Address) -> list[Path]:
 def _chosen(address: Address, root: Path, names: Sequence[str], fetch: Fetch, within: str) -> Folder:
     usable = list(filter(could_give_rows, names))
     media = frozenset(name for name in usable if suffix_of(name) in MEDIA_SUFFIXES)
-    described = saved_files(names, fetch) or carded_files(address, names, fetch, every_config=bool(within))
+    described = saved_files(names, fetch) or ({} if within else carded_files(address, names, fetch))
     if within:
         usable = glob.globfilter(usable, [within, f"{within}/**"], flags=_PATTERNS)
+        if CARD in names:
+            fetch(CARD)
     if described.keys() & usable:
         usable = _described_only(usable, described.keys(), media)
     chosen = _with_rows([name for name in usable if name in media or not _is_generated(root / name)], media)
@@ -112,38 +117,56 @@ def _chosen(address: Address, root: Path, names: Sequence[str], fetch: Fetch, wi
             f"{address.place} holds no JSON, JSON Lines, CSV, TSV, Parquet, Arrow, text, image or video file to read. "
             "Unpack any archives. A dataset's script is never run; on the hub, try @refs/convert/parquet."
         )
-    unread = set() if chosen[0] in media else set(usable) - set(chosen)
-    left_out = sorted(name for name in unread if suffix_of(name) in _ROW_SUFFIXES)
+    cards, images = Cards(), ImageFolder(root, media)
+
+    def split_of(name: str) -> Stated | None:
+        if split := described.get(name):
+            return split_named(split, f"as the split {split}")
+        return cards.split_of(root / name) or (
+            images.split_of(name) if name in media else split_of_file(root / name, root)
+        )
+
+    splits = {name: split_of(name) for name in chosen}
+    is_pattern = within or not (address.on_hub or root == Path(address.place))
+    if not is_pattern and address.split in (None, HELD_OUT, "train") and chosen[0] not in media:
+        chosen = _in_a_split(splits, fetch)
+    unread = {name for name in usable if suffix_of(name) in _ROW_SUFFIXES and not media.issuperset(chosen)} - set(
+        chosen
+    )
+    unread |= {name for name in names if suffix_of(name) in OTHER_FORMATS and not (described or within)}
     if address.without:
-        chosen = [name for name in chosen if in_real_folder(root / name) not in address.without]
+        chosen = [name for name in chosen if lasting_name(root / name) not in address.without]
         if not chosen:
             raise UserError(f"data.val_path takes every file of {address.place}. Give it other ones, or leave it out.")
-    splits = {name: _stated(root, name, described.get(name), name in media) for name in chosen}
-    return Folder(root, {name: splits[name] for name in address.select(chosen, splits.get)}, left_out, media)
+    return Folder(root, {name: splits[name] for name in address.select(chosen, splits.get)}, sorted(unread), media)
 
 
-def in_real_folder(file: Path) -> Path:
-    """The file itself is not resolved, since equal files of a download are links to one."""
-    return file.parent.resolve() / file.name
+def _in_a_split(splits: dict[str, Stated | None], fetch: Fetch) -> list[str]:
+    """Beside a split for training, files such as all.jsonl may hold anything. A meta file says what the others are."""
+
+    def is_known(stated: Stated | None) -> bool:
+        return bool(stated and (stated.name is None or split_called(stated.name)))
+
+    def may_be_meta(name: str) -> bool:
+        with fetch(name).open("rb") as file:
+            return b'"annotation"' in file.read(2**16).lower()
+
+    if not any(stated and stated.split == "train" and is_known(stated) for stated in splits.values()):
+        return list(splits)
+    return [
+        name for name, stated in splits.items() if is_known(stated) or (name.endswith(".json") and may_be_meta(name))
+    ]
+
+
+def lasting_name(file: Path) -> Path:
+    """The same by any path, and at any commit. The file is not resolved: equal files of a download are links to one."""
+    return Path(re.sub("/snapshots/[0-9a-f]{40}", "", str(file.parent.resolve()))) / file.name
 
 
 def _described_only(names: list[str], described: Set[str], media: Set[str]) -> list[str]:
     """A card may list only the images of an image folder, so the metadata above them stay too."""
     above = {folder for name in described & media for folder in PurePath(name).parents}
     return [name for name in names if name in described or (is_metadata(name) and PurePath(name).parent in above)]
-
-
-def _stated(root: Path, name: str, described: str | None, is_media: bool) -> Stated | None:
-    if described:
-        kind = split_called(described)
-        return Stated(kind if kind and kind != UNCLEAR else "train", f"as the split {described}", described)
-    # In train/test_tube/1.jpg, the first folder is a split and the second a class.
-    first = next(filter(split_called, PurePath(name).parent.parts), None) if is_media else None
-    return split_of_file(root / first / "file" if first else root / name, root)
-
-
-def is_metadata(name: str) -> bool:
-    return name.rpartition("/")[2].lower().startswith("metadata.")
 
 
 def _with_rows(names: list[str], media: frozenset[str]) -> list[str]:
@@ -160,33 +183,3 @@ def _with_rows(names: list[str], media: frozenset[str]) -> list[str]:
         if (other := first.setdefault(stem, name)) != name:
             raise UserError(f"{other} and {name} may hold the same rows. Name the files to read, or give a pattern.")
     return annotations or [name for name in names if name in media] or names
-
-
-def media_sources(folder: Folder) -> list[Source]:
-    """Each file is a row, with its folder's name as its `label`, and a .txt file of its own name as its caption."""
-    by_split = defaultdict(list)
-    for name, split in folder.files.items():
-        by_split[split].append(name)
-    return [
-        Source(folder.root, _media_rows(folder.root, names), media_root=folder.root, split=split)
-        for split, names in by_split.items()
-    ]
-
-
-def _media_rows(root: Path, names: list[str]) -> Iterator[Row]:
-    for number, name in enumerate(names, 1):
-        fields = {"id": name, "image" if suffix_of(name) in IMAGE_SUFFIXES else "video": name}
-        folders = PurePath(name).parent.parts
-        is_in_split_folder = len(folders) == 1 and split_called(folders[0])
-        if not is_in_split_folder:
-            fields["label"] = PurePath(name).parent.name
-        if caption := _text_of((root / name).with_suffix(".txt")):
-            fields["caption"] = caption
-        yield Row(fields, len(caption), number / len(names))
-
-
-def _text_of(path: Path) -> str:
-    if not path.is_file():
-        return ""
-    with open_text(path) as (file, _):
-        return file.read(MAX_ROW_SIZE + 1).rstrip("\n")

@@ -1,18 +1,23 @@
 """From the addresses that a user gives to the sources that they bring."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from megatron_patch.data.finding.address import Address
-from megatron_patch.data.finding.folders import Folder, in_real_folder, media_sources, open_folder
+from megatron_patch.data.finding.address import HELD_OUT, Address
+from megatron_patch.data.finding.described import Cards, is_metadata
+from megatron_patch.data.finding.folders import Folder, lasting_name, open_folder
+from megatron_patch.data.finding.image_folders import ImageFolder, with_splits_of_images
 from megatron_patch.data.sources.inputs import file_sources
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
-from megatron_patch.data.sources.row import Row, Source
-from megatron_patch.data.sources.splits import split_of_file
+from megatron_patch.data.sources.row import Row, Source, Stated
+from megatron_patch.data.sources.splits import own_fields, settle, split_of_file, split_of_row, strictest
 from megatron_patch.errors import UserError, did_you_mean
+
+OTHER_SPLITS = "rows of other splits, left out"
+_NAMES_SHOWN = 5
 
 
 def open_sources(
@@ -32,47 +37,81 @@ def _sources(addresses: Sequence[Address], reading: Reading, as_kind: str | None
         raise UserError("Give at least one annotation file.")
     files = [Path(address.place) for address in addresses if address.is_file]
     _require_distinct_files(files)
-    of_files, brought = file_sources(files, reading, as_kind), list(files)
+    of_files, brought, cards = file_sources(files, reading, as_kind), list(files), Cards()
     sources: list[Source] = []
     for address in addresses:
         if address.is_file and address.config:
             raise UserError(f"{address.place} is a file, which has no configs. Leave out #config.")
         if address.is_file:
             path = Path(address.place)
-            own = [replace(each, split=each.split or split_of_file(path)) for each in of_files[path]]
+            own = _placed(of_files[path], strictest(cards.split_of(path), split_of_file(path)))
         else:
             folder = open_folder(address)
-            brought += [folder.root / name for name in folder.files if name not in folder.media]
+            brought += [folder.root / name for name in folder.files]
             own = _folder_sources(folder, address.on_hub, reading, as_kind)
-        sources += _taken(address, own) if own else ()
+        own = [each for each in own if not (each.listed_as and lasting_name(each.path) in address.without)]
+        sources += _taken(address, own, partial(_sources, [replace(address, rows=None, split=None)], reading, as_kind))
     _require_distinct_files(brought)
     return sources
 
 
 def _folder_sources(folder: Folder, is_downloaded: bool, reading: Reading, as_kind: str | None) -> list[Source]:
     if folder.media.issuperset(folder.files):
-        sources = media_sources(folder)
+        sources = ImageFolder(folder.root, folder.media).sources(folder.files)
     else:
         splits = {folder.root / name: split for name, split in folder.files.items()}
         found = file_sources(list(splits), reading, as_kind, folder.root if is_downloaded else None)
-        sources = [replace(each, split=each.split or splits[path]) for path, some in found.items() for each in some]
-        sources = [source for source in sources if source.listed_as] or sources  # a meta file says which ones count
+        sources = [each for path, some in found.items() for each in _placed(some, splits[path])]
+        if listed := {lasting_name(source.path) for source in sources if source.listed_as}:  # it says which ones count
+            others = [each.path for each in sources if lasting_name(each.path) not in listed]
+            folder.left_out += [str(path.relative_to(folder.root)) for path in others]
+            sources = [source for source in sources if source.listed_as]
     if folder.left_out:
-        sources[0].left_out[f"files not read, such as {folder.root / folder.left_out[0]}"] += len(folder.left_out)
+        shown = ", ".join(folder.left_out[:_NAMES_SHOWN]) + ", ..." * (len(folder.left_out) > _NAMES_SHOWN)
+        sources[0].left_out[f"files of {folder.root} that are not read ({shown})"] += len(folder.left_out)
     return [replace(source, folder=folder.root, is_downloaded=is_downloaded) for source in sources]
 
 
-def _taken(address: Address, sources: list[Source]) -> list[Source]:
-    allowances: dict[object, Iterator[int]] = defaultdict(lambda: iter(range(address.rows or 0)))
+def _placed(sources: list[Source], of_file: Stated | None) -> list[Source]:
+    placed = (replace(source, split=strictest(source.split, of_file)) for source in sources)
+    return [with_splits_of_images(source) if is_metadata(source.path.name) else source for source in placed]
 
-    def first_rows(source: Source) -> Iterator[Row]:
-        left = allowances[address.used_as or source.usual_split, source.listed_as]  # shared by the files of a split
-        return (row for row, _ in zip(source.rows, left, strict=False))
 
-    return [
-        replace(source, rows=first_rows(source) if address.rows else source.rows, used_as=address.used_as)
-        for source in address.select(sources, lambda source: source.split)
-    ]
+def _taken(address: Address, sources: list[Source], whole: Callable[[], list[Source]]) -> list[Source]:
+    """What the endings of the address ask for. `whole` gives the sources afresh, for a look ahead."""
+    sources = address.select(sources, lambda source: source.split)
+    if address.split == HELD_OUT:
+        is_named = any(source.usual_split != "train" for source in sources)
+        marked = (_stated(source, row).split for source in (() if is_named else whole()) for row in source.rows)
+        address = replace(
+            address, split=min(set(marked).intersection(address.kinds), key=address.kinds.index, default=None)
+        )
+    taken: Counter[object] = Counter()  # shared by the files of a split
+
+    def chosen(source: Source) -> Iterator[Row]:
+        wanted = address.kinds[0] if address.kinds else source.usual_split
+        for number, row in source.numbered():
+            if taken[address.used_as or wanted, source.listed_as] == address.rows:
+                return
+            stated = _stated(source, row)
+            if address.split and stated.name != address.split and stated.split not in address.kinds:
+                source.left_out[OTHER_SPLITS] += 1
+                continue
+            key = address.used_as or (wanted if address.split else settle(stated, source.split).split), source.listed_as
+            if taken[key] != address.rows:
+                taken[key] += 1
+                yield row._replace(number=number)
+
+    chooses = address.rows or address.split
+    return [replace(each, rows=chosen(each) if chooses else each.rows, used_as=address.used_as) for each in sources]
+
+
+def _stated(source: Source, row: Row) -> Stated:
+    """To be chosen by, a row's own word counts before its file's."""
+    own = split_of_row(row, own_fields(row))
+    if own and source.split and own.split == source.split.split:
+        return source.split
+    return settle(own, None) if own else settle(None, source.split)
 
 
 def _require_distinct_files(inputs: Sequence[Path]) -> None:
@@ -83,6 +122,6 @@ def _require_distinct_files(inputs: Sequence[Path]) -> None:
             raise UserError(f"The annotation file {path} does not exist.{did_you_mean(path.name, beside)}")
         if not path.is_file():
             raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        if (real := in_real_folder(path)) in seen:
+        if (real := lasting_name(path)) in seen:
             raise UserError(f"{path} is given twice. Give it once; a metadataset can repeat a dataset.")
         seen.add(real)

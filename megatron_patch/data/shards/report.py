@@ -42,6 +42,7 @@ class ShardReport:
     remarks: Remarks = field(default_factory=Remarks)  #: on written rows
     placed: Counter[Stated] = field(default_factory=Counter)  #: rows, by their split and the reason for it
     files: dict[Stated, dict[str, None]] = field(default_factory=dict)  #: the first few that those came from
+    test_rows: Counter[bool] = field(default_factory=Counter)  #: by whether they were rejected
     overlaps: list[str] = field(default_factory=list)
     share_read: float = 1.0  #: of the training files' bytes
 
@@ -68,6 +69,13 @@ class ShardReport:
         self.examples.setdefault(cause, f"{place}: {outcome.error.detail}")
         values = (str(path), job.number, line, outcome.id, cause, str(outcome.error))
         log.write(json.dumps(dict(zip(_REJECTION_KEYS, values, strict=True)), ensure_ascii=False) + "\n")
+
+    @property
+    def share_rejected(self) -> float:
+        """Published test sets often lack their answers, so those count only if there is nothing else."""
+        if self.read == self.test_rows.total():
+            return self.rejected / self.read
+        return (self.rejected - self.test_rows[True]) / (self.read - self.test_rows.total())
 
     @property
     def names_splits(self) -> bool:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_patch.data.record import Record, Settings
 from megatron_patch.data.shards.format import CHECKSUMS, RECORD_MEMBER, media_checksum
@@ -71,16 +71,16 @@ class SampleMaker:
 
     def __call__(self, job: ShardJob) -> Outcome:
         source, finder = self._sources[job.source]
-        row_id = job.row.id
+        row_id, split = job.row.id, split_of(source, job.row, {})
         changes: Counter[str] = Counter()
         try:
             row = self._fields(job.row)
-            row_id, split = take_id(row), _split(source, row)
+            row_id, split = take_id(row), split_of(source, job.row, row.left)
             if split.split == UNCLEAR and self._needs_split:
                 raise RowError(
                     "unclear split",
-                    f"the file is both for training and held out, {split.why}. Say which with `shard --split train`, "
-                    "or with #as=train after its path; or val, or test.",
+                    f"the file is both for training and held out, {split.why}. Rename it, or give it alone "
+                    f"as {source.path}#as=train, val or test.",
                 )
             origin = (row_id or str(job.number), source.name, job.number)
             drafts = self._drafts(job.row, row, changes)
@@ -97,7 +97,7 @@ class SampleMaker:
                 sums = CHECKSUMS.pack(zlib.crc32(stored), media_checksum(media.crcs))
                 samples.append(tar_sample(_key(job, index), {RECORD_MEMBER: stored, **media.members}, sums))
         except RowError as error:
-            return Outcome(row_id, error=error)
+            return Outcome(row_id, error=error, split=split)
         return Outcome(
             row_id,
             samples,
@@ -112,12 +112,6 @@ class SampleMaker:
             digests=media.digests,  # a row's samples have the same media
             files=media.files,
         )
-
-    def split_of(self, source: Source, read: Row) -> str:
-        try:
-            return _split(source, self._fields(read)).split
-        except RowError:
-            return source.usual_split
 
     def timed(self, jobs: Sequence[ShardJob]) -> tuple[list[Outcome], float]:
         """A worker's job: several rows, and the seconds that they took."""
@@ -170,10 +164,10 @@ def content_digest(record: Record, media: Iterable[bytes]) -> bytes:
     return digest_of(b"".join([ascii((record.turns, record.answers, record.payload)).encode(), *media]))
 
 
-def _split(source: Source, row: Fields) -> Stated:
+def split_of(source: Source, read: Row, fields: Mapping[str, Any]) -> Stated:
     if source.used_as:
         return Stated(source.used_as, "as asked")
-    return settle(split_of_row(row.left, source.path), source.split)
+    return settle(split_of_row(read, fields), source.split)
 
 
 def _key(job: ShardJob, index: int) -> str:

@@ -14,7 +14,7 @@ from tempfile import TemporaryFile
 from typing import NamedTuple
 
 from megatron_patch.data.finding.address import Address
-from megatron_patch.data.finding.opening import open_sources
+from megatron_patch.data.finding.opening import OTHER_SPLITS, open_sources
 from megatron_patch.data.shards.format import MEDIA_LIST, REJECTED_NAME, SPLITS, SplitPart, write_marker
 from megatron_patch.data.shards.report import ShardReport, is_failed_run, show_progress
 from megatron_patch.data.shards.samples import Outcome, SampleMaker, ShardJob
@@ -31,7 +31,7 @@ _BATCH_SECONDS = 0.2  # a text row takes microseconds and a video seconds, so a 
 _BATCH_ROWS = 512
 _BATCH_BYTES = 2 * 2**20
 _PENDING_BYTES = 128 * 2**20
-_DRAWN = Stated("val", "by the validation fraction")
+DRAWN = Stated("val", "by the validation fraction")
 
 
 def write_dataset(
@@ -92,7 +92,7 @@ def write_dataset(
                 report = run.report
                 if payload_task and report.written and not report.payloads[kind := tasks[payload_task]]:
                     raise UserError(f"--task is for {kind}, and the inputs have none. For captions, add --as {kind}.")
-                usable = report.written > 0 and report.rejected / report.read <= max_rejected
+                usable = report.written > 0 and report.share_rejected <= max_rejected
                 if usable:
                     run.finish()
             if not usable and not keeps_rejections:
@@ -141,6 +141,8 @@ class _Run:
             closing(Workers(make, workers, arena=False)) as pool,
         ):
             for job, outcome in self._outcomes(make, pool):
+                if outcome.split.split == "test":
+                    self.report.test_rows[bool(outcome.error)] += 1
                 if outcome.error:
                     self.report.count_rejected(self._sources[job.source].path, job, outcome, log)
                 else:
@@ -197,7 +199,7 @@ class _Run:
             waiting.seek(0)
             for _ in range(self.report.written):
                 row = pickle.load(waiting)
-                self._add(row._replace(split=_DRAWN) if row.split.split == "train" and next(held_out) else row)
+                self._add(row._replace(split=DRAWN) if row.split.split == "train" and next(held_out) else row)
 
     def _placed(self, job: ShardJob, outcome: Outcome) -> _Placed:
         split = outcome.split if self._stated_splits or outcome.payloads else Stated("train", "as the run began")
@@ -220,7 +222,7 @@ class _Run:
         self.report.train, self.report.val, self.report.test = (samples[split] for split in SPLITS)
         named = (split for split, parts in self._parts.items() if any(name is not None for _, name in parts))
         self.report.parts = {split: list(self._parts[split].values()) for split in named}
-        if any(split.split != "train" and split != _DRAWN for split in self.report.placed):
+        if any(split.split != "train" and split != DRAWN for split in self.report.placed):
             self.report.overlaps = self._overlap.lines()
         self._index.finish({split: writer.shards for split, writer in self._writers.items()})
         sums = {shard: crc for writer in self._writers.values() for shard, crc in writer.checksums.items()}
@@ -236,15 +238,15 @@ class _Run:
         read_bytes = all_bytes = 0.0
         for index, source in enumerate(self._sources):
             number, row = 0, None
-            for number, row in enumerate(source.rows, 1):
+            for number, row in source.numbered():
                 self.report.read += 1
                 yield ShardJob(index, number, row)
             self.report.changes.update(source.left_out)
             if source.usual_split == "train":
                 all_bytes += (size := source.path.stat().st_size)
                 read_bytes += size * row.progress if row else 0
-            # A folder's file may be empty, or lie beyond the rows that are taken.
-            if number == 0 and not (source.folder and (self.report.read or source is not self._sources[-1])):
+            may_be_empty = source.folder or source.left_out[OTHER_SPLITS]  # or to lie beyond the rows that are taken
+            if number == 0 and not (may_be_empty and (self.report.read or source is not self._sources[-1])):
                 why = "".join(f" ({what}: {count})" for what, count in source.left_out.items())
                 raise UserError(f"{source.path} is empty: it holds no rows{why}. Give a file with at least one.")
         self.report.share_read = read_bytes / all_bytes if read_bytes else 1.0
@@ -281,7 +283,7 @@ def _too_many_rejected(report: ShardReport, lister: str, max_rejected: float) ->
     cause, count = report.causes.most_common(1)[0]
     verdict, remedy = "No row is usable", "Correct them"
     if report.written:
-        verdict = f"{report.rejected / report.read:.1%} of the rows were rejected, over the limit of {max_rejected:.1%}"
+        verdict = f"{report.share_rejected:.1%} of the rows were rejected, over the limit of {max_rejected:.1%}"
         remedy = "Correct them, or raise the limit with `shard --max-rejected`"
     return UserError(
         f"{verdict}, so no dataset was kept. {report.row_counts()}\n"

@@ -20,11 +20,11 @@ from megatron_patch.data.sources.json_files import open_text, require_utf8
 from megatron_patch.data.sources.media_files import is_within
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import MAX_ROW_SIZE, Row, RowError, Source, Stated, row_too_large
-from megatron_patch.data.sources.splits import split_called, split_of_file
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS, split_called, split_of_file
 from megatron_patch.errors import UserError, did_you_mean
 from megatron_patch.registry import PAYLOADS
 
-_OTHER_FORMATS = {".xlsx", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
+OTHER_FORMATS = {".xlsx", ".pkl", ".zip", ".tar", ".zst", ".bz2", ".xz", ".yaml", ".yml"}
 _TABLE_NAMES = ("data", "rows", "annotations", "samples", "examples", "items", "train")
 _SPLIT_KEYS = ("split", "dataset_split", "dataset_type", "data_subtype")  #: as in DocVQA, TextVQA and VQAv2
 _SHARED_FIELDS = {*PROMPTS, "system", "system_prompt", "tools", "image", "images", "video", "videos"}
@@ -72,7 +72,7 @@ def _joined_sources(inputs: Sequence[Path]) -> dict[Path, Source]:
 def _open(path: Path, reading: Reading) -> Iterator[Row] | dict[str, Any]:
     """A file's rows, or the outline of the one object that holds them."""
     suffix = suffix_of(path)
-    if suffix in _OTHER_FORMATS:
+    if suffix in OTHER_FORMATS:
         raise UserError(f"{path}: {suffix} files cannot be sharded. Save it as CSV, JSON Lines or Parquet.")
     if suffix in tables.SUFFIXES:
         return tables.table_rows(path, reading.columns.names)
@@ -119,7 +119,7 @@ def _split_within(found: dict[str, Any], table: str) -> Stated | None:
     """A file's train says less than a held-out name or folder, since tools write it by default."""
     names = {table: table} | {key: found[key] for key in _SPLIT_KEYS if isinstance(found.get(key), str)}
     for key, name in names.items():
-        if (split := split_called(name)) and split in ("val", "test"):
+        if (split := split_called(name)) and split in HELD_OUT_SPLITS:
             return Stated(split, f"by the key `{key}`")
     return None
 

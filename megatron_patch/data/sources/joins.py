@@ -122,10 +122,10 @@ def _caption_rows(path: Path) -> Iterator[Row]:
             fields: dict[str, Any] = {}
             try:
                 image_id, fields = keyed(row, "image_id")
-                name = (images.take(image_id) or {}).get("file_name")
-                if not name:
+                image = images.take(image_id) or {}
+                if not (name := image.get("file_name")):
                     raise RowError("missing media", f"`images` gives no file_name for the id {image_id}. Add it.")
-                yield row._replace(content={"caption": None, **fields, "image": name})
+                yield row._replace(content={"caption": None, "split": image.get("split"), **fields, "image": name})
             except RowError as error:
                 yield row._replace(content=error, id=as_id(fields.get("id")))
 

@@ -12,7 +12,8 @@ from megatron_patch.errors import UserError
 
 _FORMATS = ("options", "letter", "json", "any")
 # {path} or {path:format}. Outside its square brackets a path has no comma, colon or quote, unlike JSON.
-_FIELD = r"""\{(?P<path>\w[^][{}:,"\n]*(?:\[[^][{}]+\][^][{}:,"\n]*)*)(?::(?P<format>[^\s{}"']+))?\}"""
+_FIELD = r"""\{ *(?P<path>[\w%#$@(][^][{}:,"\n]*(?:\[[^][{}]+\][^][{}:,"\n]*)*)(?::(?P<format>[^\s{}"']+))?\}"""
+_NEWLINE = re.compile(r"\\n(?!(abla|eq?|eg|u|ot|otin|ewline|leq|geq)\b)")  # unless it begins a command of LaTeX
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _is_json(outline: str) -> bool:
 
 def _with_newlines(text: str) -> str:
     r"""A shell passes \n on as two characters. With its backslash doubled, it stays so."""
-    return r"\n".join(run.replace(r"\n", "\n") for run in text.split(r"\\n"))
+    return r"\n".join(_NEWLINE.sub("\n", run) for run in text.split(r"\\n"))
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class Row(NamedTuple):
     id: str | None = None  #: for a row that is rejected as it is read
     part: str | None = None  #: names the dataset within its split, if that is to be kept apart
     settings: Settings | None = None  #: from the meta file that lists its file, if one does
+    split: "Stated | None" = None  #: that of its image, in an image folder
+    number: int | None = None  #: in its file, where rows before it were passed over
 
 
 class Stated(NamedTuple):
@@ -75,6 +77,9 @@ class Source:
     used_as: str | None = None  #: the split that the user has chosen for all its rows
     folder: Path | None = None  #: the dataset's, if it was found in one
     is_downloaded: bool = False  #: its rows may then name no file outside `folder` and the user's media roots
+
+    def numbered(self) -> Iterator[tuple[int, Row]]:
+        return ((row.number or number, row) for number, row in enumerate(self.rows, 1))
 
     @property
     def usual_split(self) -> str:

@@ -6,19 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.data.sources.fields import is_empty, show
-from megatron_patch.data.sources.row import Stated
+from megatron_patch.data.sources.fields import Fields, is_empty, show
+from megatron_patch.data.sources.json_files import parse_row
+from megatron_patch.data.sources.row import Row, RowError, Stated
 
 UNCLEAR = "unclear"  #: in place of a split, for a name such as train_val.json
+HELD_OUT_SPLITS = ("val", "test")
 UNSTATED = "since nothing names a split"
 
 _WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "minival"), "val"),
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "minival", "valset", "holdout", "heldout"), "val"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation", "testmini", "minitest", "testdev"), "test"),
-    **dict.fromkeys(("testa", "testb", "testc"), "test"),
+    **dict.fromkeys(("testa", "testb", "testc", "testset"), "test"),
 }
 _WORD = re.compile(r"[^\W\d_]+")
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
 def split_called(name: object) -> str | None:
@@ -29,46 +32,75 @@ def split_called(name: object) -> str | None:
     return found.pop() if found else None
 
 
+def is_split_word(name: str) -> bool:
+    """And nothing else, but for a number, as in val2014."""
+    return name.lower().rstrip("0123456789") in _WORDS
+
+
+def split_named(name: str, why: str) -> Stated:
+    """For what is known to be a split's name. One that is neither val nor test trains."""
+    kind = split_called(name)
+    return Stated(kind if kind and kind in HELD_OUT_SPLITS else "train", why, name)
+
+
+def strictest(*stated: Stated | None) -> Stated | None:
+    """The first that holds out, or else the first that says train, or else one that is unclear."""
+    given = [each for each in stated if each]
+    return min(given, key=lambda each: (each.split == UNCLEAR, each.split == "train"), default=None)
+
+
 def split_of_file(file: Path, root: Path | None = None) -> Stated | None:
-    """`root` is the folder that was given, if one was. Within it, a held-out split wins over train."""
+    """`root` is the folder that was given, if one was."""
     stated = [Stated(own, "by name")] if (own := split_called(file.name)) else []
+    if shard := _SHARD.match(file.name):
+        stated = [split_named(shard[1], "by name")]
     for folder in reversed(file.relative_to(root).parent.parts if root else ()):
         if split := split_called(folder):
             stated.append(Stated(split, f"by the folder {folder}"))
-    for wanted in (("val", "test"), ("train",), (UNCLEAR,)):
-        if nearest := next((each for each in stated if each.split in wanted), None):
-            return nearest
-    return _split_above(root or file.parent)
+    return strictest(*stated, _split_above(root or file.parent, is_sure=bool(stated)))
 
 
-def _split_above(nearest: Path) -> Stated | None:
-    """These may be anybody's, such as ~/dev. One counts if it has a twin for training, or is called nothing else."""
+def _split_above(nearest: Path, is_sure: bool) -> Stated | None:
+    """These may be anybody's, such as ~/dev. One counts if it has a twin for training.
+
+    The nearest also counts if it is called nothing else, unless the file `is_sure` of its split.
+    """
     nearest = Path(os.path.abspath(nearest))  # noqa: PTH100 (a link's name, not its target's)
     for folder in (nearest, *nearest.parents):
-        if not (split := split_called(folder.name)) or split == UNCLEAR:
-            continue
-        twin = _WORD.sub(lambda word: "train" if word[0].lower() in _WORDS else word[0], folder.name)
-        is_plain = folder.name.lower().rstrip("0123456789") in _WORDS.keys() - {"dev"}
-        if (is_plain and folder == nearest) or folder.with_name(twin).is_dir():
-            return Stated(split, f"by the folder {folder.name}")
+        if (split := split_called(folder.name)) and split in HELD_OUT_SPLITS:
+            is_plain = folder == nearest and is_split_word(folder.name) and folder.name != "dev" and not is_sure
+            if is_plain or _has_twin_for_training(folder):
+                return Stated(split, f"by the folder {folder.name}")
     return None
 
 
-def split_of_row(fields: Mapping[str, Any], file: Path) -> Stated | None:
-    """An image folder's metadata may also list the images of several splits' folders."""
-    if not is_empty(named := fields.get("split")):
-        own = split_called(named)
-        return Stated(own if own and own != UNCLEAR else "", f"by the rows' `split`, {show(named)}")
-    listed = fields.get("file_name") if file.name.lower().startswith("metadata.") else None
-    for folder in listed.replace("\\", "/").split("/")[:-1] if isinstance(listed, str) else ():
-        if own := split_called(folder):
-            return Stated(own, f"by their images' folder, {folder}")
-    return None
+def _has_twin_for_training(folder: Path) -> bool:
+    def other_words(name: str) -> list[str]:
+        return [word for word in _WORD.findall(name.lower()) if word not in _WORDS]
+
+    _, siblings, _ = next(os.walk(folder.parent), ("", [], []))
+    return any(split_called(name) == "train" and other_words(name) == other_words(folder.name) for name in siblings)
+
+
+def split_of_row(read: Row, fields: Mapping[str, Any]) -> Stated | None:
+    """What the row says itself, in its `fields` or by the place of its image."""
+    if is_empty(named := fields.get("split")):
+        return read.split
+    own = split_named(str(named).strip(), f"by the rows' `split`, {show(named)}")
+    is_known = split_called(named) not in (None, UNCLEAR)
+    return strictest(own if is_known else own._replace(split=UNCLEAR), read.split)
 
 
 def settle(of_row: Stated | None, of_file: Stated | None) -> Stated:
     """A row trains only if neither it nor its file is held out."""
-    is_file_held_out = of_file is not None and of_file.split in ("val", "test")
-    if of_row and of_row.split and not (of_row.split == "train" and is_file_held_out):
-        return of_row
-    return of_file or Stated("train", f"{of_row.why}, which is not held out" if of_row else UNSTATED)
+    if of_row and of_row.split == UNCLEAR:  # a split of another name, such as restval
+        return of_file or of_row._replace(split="train", why=f"{of_row.why}, which is not held out")
+    return strictest(of_row, of_file) or Stated("train", UNSTATED)
+
+
+def own_fields(read: Row) -> Mapping[str, Any]:
+    """For a look at a row before it is read. A faulty one has none."""
+    try:
+        return Fields(parse_row(read.content) if isinstance(read.content, str) else read.content, "the row").left
+    except RowError:
+        return {}

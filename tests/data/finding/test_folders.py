@@ -76,6 +76,7 @@ configs:
   data_dir: maps
 ---
 """
+MARKED = {"r.jsonl": ["a", "x", {"text": "c", "split": "test"}, *({"text": t, "split": "val"} for t in "by")]}
 CARDED = {"README.md": CARD, "charts/a-0.parquet": ["a"], "charts/b.jsonl": ["b"], "charts/c.jsonl": ["c"]}
 CARDED |= {"maps/train.jsonl": ["m"], "maps/test.jsonl": ["t"], "load.py": "raise SystemExit"}
 
@@ -119,7 +120,14 @@ CARDED |= {"maps/train.jsonl": ["m"], "maps/test.jsonl": ["t"], "load.py": "rais
         ({"train.jsonl": ["a"], "val.jsonl": ["b"]}, ["d#split=val#as=train"], "b |  | "),
         ({"r#1.jsonl": ["a", "b"]}, ["d/r#1.jsonl#1"], "a |  | "),
         (
-            {"a.txt": "a", "README.md": "x", ".hidden/x.json": ["x"], "run/run.json": "{}", "run/x.json": ["x"]},
+            {
+                "a.txt": "a",
+                "README.md": "x",
+                ".hidden/x.json": ["x"],
+                "run/run.json": "{}",
+                "run/config.yaml": "",
+                "run/x.json": ["x"],
+            },
             [],
             "a |  | ",
         ),
@@ -129,7 +137,22 @@ CARDED |= {"maps/train.jsonl": ["m"], "maps/test.jsonl": ["t"], "load.py": "rais
             [],
             "a |  | c",
         ),
-        (CARDED, ["d#config=charts"], "a c | b | "),
+        (CARDED, ["d#config=charts"], "a | b | "),
+        (CARDED, ["d/charts/*.jsonl"], "c | b | "),
+        (CARDED, ["d/charts/b.jsonl"], " | b | "),
+        ({"train.jsonl": ["a"], "test.jsonl": ["c"], "all.jsonl": ["a", "c"], "labels.json": "{}"}, [], "a |  | c"),
+        (under("validation", saved(["b"], "train[80%:]")), [], " | b | "),
+        (
+            {f"{name}-00000-of-00001.parquet": [name] for name in ("train_a", "train_b")},
+            ["d#split=train_b"],
+            "train_b |  | ",
+        ),
+        ({"Training/p/0.json": ["a"], "Dev/p/train.json": ["b"]}, ["d/Training/p", "d/Dev/p"], "a | b | "),
+        ({"val.json": '{"x": {"annotation": "train.jsonl"}}', "train.jsonl": ["b"]}, ["d/val.json"], " | b | "),
+        (MARKED, ["d/r.jsonl#split=test"], " |  | c"),
+        (MARKED, ["d/r.jsonl#split=train#as=train"], "a x |  | "),
+        (MARKED, ["d/r.jsonl#split=held-out#1"], " | b | "),
+        ({"train.csv": "question,answer\nQ,A\n", "test.csv": "question,answer\nQ,\n"}, [], "user: Q |  | "),
         (CARDED, ["d#config=charts#split=extra"], "c |  | "),
         (CARDED, ["d#config=maps"], "m |  | t"),
     ],
@@ -157,14 +180,14 @@ def test_the_report_says_what_went_where_and_counts_the_overlap(sharded):
 @pytest.mark.parametrize(
     ("files", "given", "message"),
     [
-        ({"train_val.json": ["a"]}, "d", "unclear split.*--split train"),
+        ({"train_val.json": ["a"]}, "d", "unclear split.*train_val.json#as=train"),
         ({"r.jsonl": ["a"], "r.parquet": ["a"]}, "d", "r.jsonl and r.parquet may hold the same rows"),
         ({"1.png": picture(), "1.json": '{"split": "test"}'}, "d", "1.json, is not read.*metadata.jsonl"),
         ({"load.py": "", "images.zip": ""}, "d", "script is never run"),
         ({"r.jsonl": ["a"]}, "d/*.json", "holds no JSON"),
-        ({"r.jsonl": ["a"]}, "d#split=val", "no file in the split val, only in train"),
+        ({"r.jsonl": ["a"]}, "d#split=val", "no rows .rows of other splits"),
         ({"r.jsonl": ["a"]}, "d#rows=1", "Give #N"),
-        (CARDED, "d", "has the configs charts, maps"),
+        (CARDED, "d", "configs .charts, maps"),
         ({"README.md": "---\nconfigs: [1]\n---\n", "r.jsonl": ["a"]}, "d", "`configs` of .* cannot be read"),
     ],
 )
@@ -180,6 +203,39 @@ def test_image_folders(sharded):
     assert [each.answers or each.turns[-1].parts for each in read_records(sharded.out)] == [("test_tube",)]
     listed = "file_name,text\ntrain/test_tube/1.png,x\ntest/cat/2.png,z\n"
     assert sharded({"metadata.csv": listed}) == "[10]x |  | [20]z"
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("train/1 cat/2 test_tube/3", [["cat", "test_tube", "train"], []]),
+        ("cat/train/1 cat/test/2", [["cat"], ["cat"]]),
+        ("cat/9test3kQ cat/test_1", [["cat"], ["cat"]]),
+    ],
+)
+def test_classes_are_told_from_splits(sharded, names, expected):
+    sharded({f"{name}.png": picture(10 + len(name)) for name in names.split()}, columns=Columns("What?", "{label}"))
+    assert [
+        [each.turns[-1].parts[0] for each in read_records(sharded.out, split)] for split in ("train", "test")
+    ] == expected
+
+
+def test_the_rows_of_metadata_and_of_coco_go_where_their_images_do(sharded):
+    card = "---\nconfigs:\n- data_files: [{split: train, path: x/*}, {split: test, path: y/*}]\n---\n"
+    files = {"x/1.png": picture(10), "y/2.png": picture(20), "README.md": card}
+    assert sharded(files | {"metadata.csv": "image_file_name,text\nx/1.png,a\ny/2.png,c\n"}) == "[10]a |  | [20]c"
+    coco = {
+        "images": [{"id": 1, "file_name": "x/1.png", "split": "val"}],
+        "annotations": [{"image_id": 1, "caption": "b"}],
+    }
+    assert sharded({"coco.json": json.dumps(coco)}, "d/coco.json") == " | [10]b | "
+
+
+@pytest.mark.parametrize("answer", ["a", "{a: >5}"])
+def test_a_column_that_would_stay_unfilled_is_refused(sharded, answer):
+    with pytest.raises(UserError, match="would not fill it in"):
+        sharded({"r.jsonl": [{"a": "1"}]}, columns=Columns("Q", answer))
+    assert sharded({}, columns=Columns(r"\nabla f?\n{ a }", "{a}")) == "user: \\nabla f?\n1 | assistant: 1 |  | "
 
 
 def test_media_paths_may_start_from_the_folder_that_was_given(sharded):

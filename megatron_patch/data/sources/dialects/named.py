@@ -24,6 +24,7 @@ _JSON_SCALAR = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|(?i:t
 
 def fill_turns(row: Fields, columns: Columns, media: RowMedia, changes: Counter[str]) -> None:
     """Leaves in the row only what makes its two turns."""
+    _refuse_unfilled_columns(row, columns)
     named = columns.in_templates
     row.left = {name: value for name, value in row.left.items() if name not in named}
     if not (media.images or media.videos or columns.images):
@@ -70,6 +71,17 @@ def _own_answer(row: Fields) -> dict[str, Any]:
         if isinstance(row.left.get("label"), str | list):
             return _moved(row, "label")
     raise RowError("no answer", f"{row.describe()}. Fill in its answer, or name it with --answer or data.answer.")
+
+
+def _refuse_unfilled_columns(row: Fields, columns: Columns) -> None:
+    """A template that means a column but does not fill it in would train the same words on every row."""
+    texts = [text for text in (columns.question, columns.answer) if text and "{{" not in text]
+    plain = [part for text in texts for part in parse_template(text).parts if isinstance(part, str)]
+    braced = [inner for part in plain for inner in re.findall(r"\{([^{}]+)\}", part)]
+    for written in (*texts, *braced, *(inner.partition(":")[0] for inner in braced)):
+        if (name := written.strip().lower()) in row.given:
+            remedy = f"Write {{{name}}}, or rename a column whose name has a colon, a comma or a quote."
+            raise RowError("bad template", f"`{name}` is a column, but the template would not fill it in. {remedy}")
 
 
 def with_system(draft: Draft, system: str, changes: Counter[str]) -> Draft:
