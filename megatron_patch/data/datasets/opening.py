@@ -126,7 +126,7 @@ class _Opener:
         return Head(dataset, member.rows) if dataset and member.rows and member.rows < len(dataset) else dataset
 
     def _split(self, data: str, split: str, trains: bool, takes_any: bool) -> Dataset | None:
-        """What `trains` may hold no sample that is marked as held out. With `takes_any`, held-out tars are all train."""
+        """What `trains` may hold no sample that is marked as held out. With `takes_any`, held-out tars may train."""
         path = resolve(data)
         entries = read_metadataset(path, split) if is_metadataset(path) else [Entry(path, split)]
         parts: dict[str, Dataset] = {}
