@@ -16,6 +16,7 @@ from typing import Any
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.data.packing import balance, best_fit_packs
 from megatron_patch.data.rows import Built, PlannedRow, RowEncoder, RowJobs, count_in_pieces
 from megatron_patch.data.sampler import Exchange, Packing, Planner, Sampler, SamplerState
@@ -44,6 +45,7 @@ class Step[BatchT]:
     counts: dict[str, int] = field(default_factory=dict)  #: the sum of the pieces' own `counts`
     rows: int = 0
     datasets: dict[str, Counter[str]] = field(default_factory=dict)  #: in a mixture, each one's samples and tokens
+    origins: list[tuple[SampleOrigin, ...]] = field(default_factory=list)  #: for each batch, those of its pieces
 
 
 @dataclass(frozen=True)
@@ -124,12 +126,13 @@ class StepLoader[BatchT]:
             counts=dict(count_in_pieces(started.rows)),
             rows=len(started.rows),
             datasets=self._by_dataset(started.rows, {at for each in built for at, skip in each.outcomes if skip}),
+            origins=[each.origins for each in built if each.batch is not None],
         )
 
     def _by_dataset(self, rows: list[PlannedRow], undecoded: set[int]) -> dict[str, Counter[str]]:
         totals: dict[str, Counter[str]] = {}
         for drawn, piece in (each for row in rows for each in row.pieces):
-            if drawn.position not in undecoded and (name := self._jobs.dataset.part_of(drawn.index)):
+            if drawn.position not in undecoded and (name := drawn.origin.dataset):
                 totals.setdefault(name, Counter()).update(samples=1, tokens=piece.length)
         return totals
 
@@ -257,6 +260,11 @@ class BatchLoader[BatchT]:
         self._skip_log = SkipLog()
 
     def __iter__(self) -> Iterator[BatchT]:
+        with closing(self.with_origins()) as batches:
+            yield from (batch for batch, _ in batches)
+
+    def with_origins(self) -> Generator[tuple[BatchT, tuple[SampleOrigin, ...]]]:
+        """Each batch, and where each of its pieces came from."""
         self.skipped, self.counts, self.samples = Counter(), Counter(), 0
         limit = self._limit() if self._limit else None
         with closing(Workers(self._jobs, self._workers)) as workers:
@@ -274,7 +282,7 @@ class BatchLoader[BatchT]:
                         for position, skip in built.outcomes:
                             limit.see(position, skip)
                     if built.batch is not None:
-                        yield built.batch
+                        yield built.batch, built.origins
 
     def _groups(self, rows: Iterator[PlannedRow]) -> Iterator[Sequence[PlannedRow]]:
         if isinstance(self._batch_size, int):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from megatron_patch.data.datasets.base import Dataset, draw_seed
 from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
 
@@ -39,7 +40,7 @@ class RowEncoder[BatchT](Protocol):
     def select_samples_to_pack(self, samples: list[Any]) -> list[list[Any]]: ...
 
     def pack_selected_samples(self, samples: list[Any]) -> Any:
-        """An empty list gives a row without labels."""
+        """An empty list gives a row without labels. Like `collate`, it keeps the order."""
 
     def collate(self, samples: list[Any]) -> BatchT: ...
 
@@ -48,11 +49,18 @@ class RowEncoder[BatchT](Protocol):
 class Drawn:
     """One sample's turn in the order."""
 
-    position: int  #: counts on through the passes
-    index: int  #: in the dataset
+    origin: SampleOrigin
     sample: str  #: for messages
     modality: str
     fetched: Fetched | None = field(default=None, compare=False)
+
+    @property
+    def position(self) -> int:
+        return self.origin.position
+
+    @property
+    def index(self) -> int:
+        return self.origin.index
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,7 @@ def count_in_pieces(rows: Sequence[PlannedRow]) -> Counter[str]:
 class Built[BatchT]:
     batch: BatchT | None
     outcomes: list[tuple[int, Skipped | None]]  #: each piece's position, and why it was left out if it was
+    origins: tuple[SampleOrigin, ...]  #: of each piece that is in the batch, in order
 
 
 class RowJobs[BatchT]:
@@ -99,7 +108,7 @@ class RowJobs[BatchT]:
     def build(self, rows: Sequence[PlannedRow], keep_empty_rows: bool) -> Built[BatchT]:
         """A piece whose media do not decode is left out of its row, since other ranks have planned around it."""
         outcomes: list[tuple[int, Skipped | None]] = []
-        packs = []
+        packs, origins = [], []
         for row in rows:
             samples = []
             for drawn, piece in row.pieces:
@@ -109,19 +118,22 @@ class RowJobs[BatchT]:
                 try:
                     members = {} if drawn.modality == "text" else self.dataset.members(drawn.index)
                     samples.append(self.encoder.add_pixels(piece, members))
+                    origins.append(drawn.origin)
                 except MediaError as error:
                     skip = Skipped.of(error, drawn.modality, drawn.sample)
                 outcomes.append((drawn.position, skip))
             if samples or keep_empty_rows:
                 packs.append(self.encoder.pack_selected_samples(samples))
-        return Built(self.encoder.collate(packs) if packs else None, outcomes)
+        return Built(self.encoder.collate(packs) if packs else None, outcomes, tuple(origins))
 
     def _measure_one(self, position: int) -> Measured:
         index = self.dataset.index_at(position, self.seed if self.shuffle else None)
-        drawn = Drawn(position, index, f"sample {index + 1} of {self.dataset.name}", "unknown")
+        origin = SampleOrigin(position, index, None, None, None, self.dataset.part_of(index))
+        drawn = Drawn(origin, f"sample {index + 1} of {self.dataset.name}", "unknown")
         try:
             key, record = self.dataset.record(index)
-            drawn = Drawn(position, index, describe(record), modality_of(record))
+            origin = replace(origin, id=record.id, source=record.source, row=record.row)
+            drawn = Drawn(origin, describe(record), modality_of(record))
             pieces = self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position)))
             if self.dataset.is_remote and drawn.modality != "text":  # each of several pieces reads all the media
                 drawn = replace(drawn, fetched=self.dataset.fetched(index, whole=len(pieces) > 1))

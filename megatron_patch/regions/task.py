@@ -77,6 +77,7 @@ class RegionTask(Task):
             flops=self._flops(samples),
             kept_values=min(own, RECOMPUTED_REGIONS) * self.architecture.kept_values(),
             recomputable_values=max(own - RECOMPUTED_REGIONS, 0) * self.architecture.kept_values(),
+            owners=tuple(number for number, _, _ in regions for _ in range(self.model.heads)),
         )
 
     def dearest_micro_batch(self) -> MicroBatch:

@@ -10,6 +10,7 @@ from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import BatchLoader, StepLoader
+from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.models.source import ModelSource
 from megatron_patch.registry import resolved
 from megatron_patch.runtime.groups import Groups
@@ -29,6 +30,10 @@ class MicroBatch:
     head_values: int = 0  #: for estimates: a last-stage rank's activations beyond the language model's head
     largest_frame: int = 0  #: for estimates: its patches
     digests: tuple[int, ...] = ()  #: of the frames whose features may serve again within the step
+    #: For each sequence of its `TokenRun`, the number of its piece in the loader's batch, or -1 for a filler.
+    #: Without them, no sample gets a loss of its own.
+    owners: tuple[int, ...] = ()
+    origins: tuple[SampleOrigin, ...] = ()  #: of those pieces; the loop sets them
 
 
 @dataclass(frozen=True)

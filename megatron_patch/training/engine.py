@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.attention import choose_flash
+from megatron_patch.models.common.decoder import Scored
 from megatron_patch.models.common.tower import Tower
 from megatron_patch.models.tuning.layers import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
@@ -21,11 +22,30 @@ from megatron_patch.runtime.process import keep_freed_memory
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.training.memory import GIB, RankMemory
 from megatron_patch.training.profiling import mark
+from megatron_patch.training.scores import Tally
+
+
+class _WithoutGradients(torch.nn.Module):
+    """In place of Megatron's data-parallel wrapper, which allocates them."""
+
+    def __init__(self, stage: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = stage
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self.module(*arguments, **options)
 
 
 class Engine:
-    def __init__(self, task: Task, groups: Groups) -> None:
-        self.task, self.groups = task, groups
+    @classmethod
+    def for_evaluation(cls, task: Task, groups: Groups) -> Self:
+        """With the weights of `task.source` loaded, and no memory for gradients or an optimizer. All ranks call it."""
+        engine = cls(task, groups, trains=False)
+        task.source.weights.fill([block for blocks in engine.placements.values() for block in blocks])
+        return engine
+
+    def __init__(self, task: Task, groups: Groups, trains: bool = True) -> None:
+        self.task, self.groups, self._trains = task, groups, trains
         layout = groups.layout
         if layout.device == "cpu":
             keep_freed_memory()
@@ -40,9 +60,11 @@ class Engine:
             apply_tuning(stage, task.source, self.tuning, groups)
         #: This rank's part of each term and measure in the last run of micro-batches: [numerator, denominator].
         self.ratios: dict[str, list[Any]] = {}
+        self.tally = Tally()  #: likewise, of each sample's loss
         self.wrapped = [self._wrap(stage, later=chunk > 0) for chunk, stage in enumerate(self.stages)]
         self.placements = placements(self.stages, groups.megatron.dp_cp)  # after wrapping, which moves the values
-        self._tell_schedules(self.stages[0].config)
+        if trains:
+            self._tell_schedules(self.stages[0].config)
 
     def forward_backward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """Leaves the gradient of the mean loss over the global batch. Returns this rank's part of that loss,
@@ -62,7 +84,7 @@ class Engine:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        overlap = self.groups.layout.overlap
+        overlap = self._trains and self.groups.layout.overlap
         for stage in self.wrapped:
             stage.eval()
             if overlap:
@@ -104,6 +126,8 @@ class Engine:
         config.param_sync_func = [stage.start_param_sync for stage in self.wrapped]
 
     def _wrap(self, stage: Any, later: bool) -> Any:
+        if not self._trains:
+            return _WithoutGradients(stage)
         overlap = self.groups.layout.overlap
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -139,7 +163,7 @@ class Engine:
         count = self._runnable_count(self.most_micro_batches(len(micro_batches)), forward_only)
         if blanks := count - len(micro_batches):  # at the end, so that they do not change what dropout draws
             micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
-        self.ratios = defaultdict(lambda: [0.0, 0.0])
+        self.ratios, self.tally = defaultdict(lambda: [0.0, 0.0]), Tally()
         if isinstance(tower := getattr(self.stages[0], "tower", None), Tower):
             tower.repeats.expect(digest for each in micro_batches for digest in each.digests)
         # The pixels of this step, and as many of the next, wait on the device.
@@ -160,9 +184,15 @@ class Engine:
             model.module.recomputed = recomputed.decoder
             if tower is not None:
                 tower.recomputed = recomputed.tower
+            scored: list[Scored] = []
+            model.module.scored = scored
             output = self.task.forward(model, micro_batch, self.groups)
+            model.module.scored = None
+            tensor = output.tokens if isinstance(output, Losses) else output
+            if len(scored) == 1:  # of several uses of the head, there is no telling which gave the loss
+                self._note_scores(micro_batch, tensor, scored[0])
             # The schedules look into the output as a tensor, so the rest of it goes round them.
-            return output.tokens if isinstance(output, Losses) else output, lambda _: summed(micro_batch, output)
+            return tensor, lambda _: summed(micro_batch, output)
 
         sums = get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -176,6 +206,14 @@ class Engine:
         mark("collectives")
         nothing = torch.zeros((), dtype=torch.float64, device=self.groups.device)
         return sum(sums, nothing) if self.groups.megatron.tp.rank() == 0 else nothing
+
+    def _note_scores(self, micro_batch: MicroBatch, losses: torch.Tensor, scored: Scored) -> None:
+        if self.groups.megatron.tp.rank() > 0:
+            return
+        self.tally.add(micro_batch, losses, scored)
+        if scored.correct is not None:
+            self.ratios["token_accuracy"][0] += scored.correct.sum()
+            self.ratios["token_accuracy"][1] += len(scored.correct)
 
     def _note_ratios(self, losses: Losses, micro_batch: MicroBatch) -> None:
         megatron = self.groups.megatron

@@ -1,5 +1,6 @@
 """From the one rank of a replica that reads data to all of its ranks, with the next step already on its way."""
 
+import itertools
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import Step
+from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.models.common.attention import to_device
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.runtime.process import StopRequest
@@ -87,16 +89,18 @@ class Feed:
         if self._stream:
             torch.cuda.set_device(self._groups.device)
             torch.cuda.set_stream(self._stream)  # for this thread alone
-        micro_batches = prepare(self._task, step.batches, self._groups.device)
+        micro_batches = prepare(self._task, step.batches, self._groups.device, step.origins)
         if self._stream:
             self._stream.synchronize()
         return replace(step, batches=micro_batches), self._loader.state_dict()
 
 
-def prepare(task: Task, batches: Iterable[Any], device: torch.device) -> list[MicroBatch]:
+def prepare(
+    task: Task, batches: Iterable[Any], device: torch.device, origins: Iterable[tuple[SampleOrigin, ...]] = ()
+) -> list[MicroBatch]:
     return [
-        replace(each, pixels={name: to_device(tensor, device) for name, tensor in each.pixels.items()})
-        for each in map(task.micro_batch, batches)
+        replace(each, pixels={name: to_device(tensor, device) for name, tensor in each.pixels.items()}, origins=its)
+        for each, its in zip(map(task.micro_batch, batches), origins or itertools.repeat(()), strict=False)
     ]
 
 

@@ -18,6 +18,7 @@ from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.base import MicroBatch
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
+from megatron_patch.training.scores import SampleScore, joined
 
 #: Dense bf16 TFLOP/s by the start of the device's name, the more specific first. `runtime.peak_tflops` gives others.
 PEAK_TFLOPS = {
@@ -100,6 +101,13 @@ def add_ratios(own: Iterable[Mapping[str, Sequence[Any]]], groups: Groups) -> di
     return {n: above[n] / below[n] if below[n] and math.isfinite(above[n]) else None for n in sorted(above)}
 
 
+def to_first_rank[T](own: T, groups: Groups) -> list[T]:
+    """Every rank's on rank 0, and nothing on the others."""
+    gathered: list[Any] = [None] * groups.everyone.size() if groups.everyone.rank() == 0 else []
+    dist.gather_object(own, gathered or None, group=groups.everyone, group_dst=0)
+    return gathered
+
+
 def highest(values: list[float], groups: Groups) -> list[float]:
     return _reduced(values, groups, dist.ReduceOp.MAX)
 
@@ -136,8 +144,16 @@ class ValidationDataError(UserError):
     """Every rank raises it at the same point, so that the run can still save."""
 
 
-def evaluate(engine: Engine, sets: Mapping[str, BatchLoader[Any]], max_skipped: float) -> dict[str, Any]:
-    """The metrics of an evaluation line; empty without a validation split. `sets` matter only on reading ranks."""
+def evaluate(
+    engine: Engine,
+    sets: Mapping[str, BatchLoader[Any]],
+    max_skipped: float,
+    scores: dict[str, list[SampleScore]] | None = None,
+) -> dict[str, Any]:
+    """The metrics of an evaluation line; empty without a validation split. `sets` matter only on reading ranks.
+
+    If all ranks give `scores`, rank 0's gets each set's samples, in their order: none if the task cannot tell them.
+    """
     groups = engine.groups
     names = on_first_rank(groups.replica, lambda: list(sets))
     if not names:
@@ -147,19 +163,25 @@ def evaluate(engine: Engine, sets: Mapping[str, BatchLoader[Any]], max_skipped: 
     failures: list[str] = []
     with engine.evaluating():
         for name, total in zip(names, totals, strict=True):
-            batches = _until_failure(sets.get(name, ()), failures)
+            batches = _until_failure(sets[name].with_origins() if name in sets else (), failures)
+            own_scores: list[SampleScore] = []
             at_once = ROUNDS_IN_FLIGHT * groups.layout.pipeline
             while True:
-                some = share(prepare(engine.task, itertools.islice(batches, at_once), groups.device), groups)
+                taken = list(itertools.islice(batches, at_once))
+                own = prepare(engine.task, [batch for batch, _ in taken], groups.device, [its for _, its in taken])
+                some = share(own, groups)
                 if not engine.most_micro_batches(len(some)):
                     break
                 total[0] += engine.forward(some)
                 ratios[name].append(engine.ratios)
+                own_scores += engine.tally.read() if scores is not None else []
                 if groups.reads_data:
                     total[1] += sum(each.labelled for each in some)
                     total[2] += sum(each.samples for each in some)
             if loader := sets.get(name):
                 total[3:] = total.new_tensor([loader.skipped.total(), loader.samples])
+            if scores is not None:
+                scores[name] = joined(itertools.chain(*to_first_rank(own_scores, groups)))
     dist.all_reduce(totals)
     skipped = add_counts(sum((loader.skipped for loader in sets.values()), Counter()), groups)
     try:

@@ -63,8 +63,9 @@ def describe_profile(by_rank: dict[int, dict[str, float]], steps: int) -> str:
 
 def _mark_parts(stage: Any) -> list[Any]:
     def hooks(module: torch.nn.Module, part: Part, following: Part) -> list[Any]:
-        def after(_: Any, __: Any, output: torch.Tensor) -> None:
+        def after(_: Any, __: Any, output: Any) -> None:
             mark(following)
+            output = output[0] if isinstance(output, tuple) else output
             if output.requires_grad:
                 output.register_hook(lambda _: mark(part))
 

@@ -119,7 +119,7 @@ def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
         starts, rows = iter(first_labels), []
         stage.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].label_order + next(starts, 0)))
 
-        def keep(head: LossHead, arguments: tuple[torch.Tensor, ...], _: torch.Tensor) -> None:
+        def keep(head: LossHead, arguments: tuple[torch.Tensor, ...], _: object) -> None:
             hidden, weight = arguments[:2]
             columns = slice(head.first_token, head.first_token + head.real_rows)
             pieces.append(((rows[-1], columns), (hidden.detach() @ weight.detach()[: head.real_rows].T).cpu()))

@@ -30,11 +30,20 @@ from megatron_patch.runtime.groups import Groups
 from megatron_patch.runtime.layout import Layout, stage_ranges
 
 
+@dataclass(frozen=True)
+class Scored:
+    """What the head was given, and found beside the losses."""
+
+    share: RankShare
+    correct: Tensor | None  #: for each label, whether it is the likeliest token; only without gradients
+
+
 class Decoder(LanguageModule):
     """Has GPTModel's module names without building on it: that class is deprecated, and owns its forward pass."""
 
     model_type = ModelType.encoder_or_decoder
     recomputed = 0  #: its layers that the next micro-batch recomputes
+    scored: list[Scored] | None = None  #: if it is a list, each use of the head is added to it
 
     def __init__(self, shape: DecoderShape, groups: Groups, chunk: int) -> None:
         """`chunk` counts this rank's virtual stages."""
@@ -138,7 +147,9 @@ class Decoder(LanguageModule):
 
     def _losses(self, labelled: Tensor, share: RankShare) -> Tensor:
         weight = self.shared_embedding_or_output_weight() if self.shape.tied else self.output_layer.weight
-        losses = self.output_layer(labelled, weight, share.labels)
+        losses, correct = self.output_layer(labelled, weight, share.labels)
+        if self.scored is not None:
+            self.scored.append(Scored(share, correct))
         return losses if share.run.weights is None else losses * share.label_weights
 
     def _split(self, hidden: Tensor) -> Tensor:

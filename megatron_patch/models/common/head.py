@@ -35,14 +35,17 @@ class LossHead(ColumnParallelLinear):
         here = {token - self.first_token: number for number, token in enumerate(ids)}
         self.learnt = rows, {row: number for row, number in here.items() if 0 <= row < self.real_rows}
 
-    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        """[labels, hidden], whole on every tensor-parallel rank -> each label's loss"""
+    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[labels, hidden], whole on every tensor-parallel rank -> each label's loss
+
+        Without gradients, also whether each label is the likeliest token. Of equal ones, that is the first.
+        """
         hidden = copy_to_tensor_model_parallel_region(hidden, self.tp_group)
         rows = None
         if self.learnt:
             rows = copy_to_tensor_model_parallel_region(self.learnt[0](), self.tp_group)
             weight.data[list(self.learnt[1])] = rows.detach()[list(self.learnt[1].values())]
-        return _CrossEntropy.apply(hidden, weight, rows, labels - self.first_token, self)
+        return _CrossEntropy.apply(hidden, weight, rows, labels - self.first_token, self, not torch.is_grad_enabled())
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -50,8 +53,8 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, learnt: Tensor | None, labels: Tensor, head: LossHead
-    ) -> Tensor:
+        ctx: Any, hidden: Tensor, weight: Tensor, learnt: Tensor | None, labels: Tensor, head: LossHead, judges: bool
+    ) -> tuple[Tensor, Tensor | None]:
         """`learnt` only takes the gradient of its rows, which the weight already holds."""
         ctx.head, ctx.learnt, rows, group = head, learnt, head.real_rows, head.tp_group
         width = max(MIN_CHUNK_COLUMNS, GPU_CHUNK_LOGITS // max(len(hidden), 1) if hidden.is_cuda else 0)
@@ -60,6 +63,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.kept, ctx.weight, room = {}, weight, KEPT_BYTES if any(ctx.needs_input_grad) else 0
         normaliser = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
         picked = torch.zeros_like(normaliser)
+        favourite = torch.stack([normaliser, picked])  # the highest logit so far, and 1 if that is the label's
         for chunk in ctx.chunks:
             logits = (hidden @ weight[chunk].T).float()
             columns, here = _columns(labels, chunk)
@@ -67,19 +71,25 @@ class _CrossEntropy(torch.autograd.Function):
             if head.smoothing:
                 picked += logits.sum(dim=1) * (head.smoothing / head.vocab)
             highest = logits.amax(dim=1)
+            if judges:
+                is_label = logits.argmax(dim=1) + chunk.start == labels
+                favourite = _first_highest(torch.stack([favourite, torch.stack([highest, is_label.float()])]))
             exponentials = logits.sub_(highest[:, None]).exp_()
             normaliser = torch.logaddexp(normaliser, highest + exponentials.sum(dim=1).log())
             if (room := room - exponentials.nbytes) >= 0:
                 ctx.kept[chunk.start] = exponentials, highest
         if group.size() > 1:
-            everyone = normaliser.new_empty(group.size(), 2, len(hidden))
-            dist.all_gather(list(everyone), torch.stack([normaliser, picked]), group=group)
+            own = torch.stack([normaliser, picked, *(favourite if judges else ())])
+            everyone = own.new_empty(group.size(), *own.shape)
+            dist.all_gather(list(everyone), own, group=group)
             normaliser, picked = everyone[:, 0].logsumexp(dim=0), everyone[:, 1].sum(dim=0)
+            if judges:
+                favourite = _first_highest(everyone[:, 2:])
         ctx.save_for_backward(hidden, labels, normaliser)
-        return normaliser - picked
+        return normaliser - picked, favourite[1].bool() if judges else None
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
         (hidden, labels, normaliser), weight, head = ctx.saved_tensors, ctx.weight, ctx.head
         learnt_gradient = None if ctx.learnt is None else torch.zeros_like(ctx.learnt)
         # `upstream` scales each token's row. Applying it to the narrow matrices saves a pass over the logits.
@@ -102,7 +112,12 @@ class _CrossEntropy(torch.autograd.Function):
                 numbers, in_chunk = [head.learnt[1][row] for row in rows], [row - chunk.start for row in rows]
                 learnt_gradient[numbers] = gradient[:, in_chunk].T @ scaled
         hidden_gradient = (hidden_gradient * upstream[:, None]).to(hidden.dtype)
-        return hidden_gradient, added_to_buffer(weight), learnt_gradient, None, None
+        return hidden_gradient, added_to_buffer(weight), learnt_gradient, None, None, None
+
+
+def _first_highest(candidates: Tensor) -> Tensor:
+    """[candidates, 2, labels] -> [2, labels], chosen by the first of the two values"""
+    return candidates.take_along_dim(candidates[:, :1].argmax(dim=0, keepdim=True), dim=0)[0]
 
 
 def _columns(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:

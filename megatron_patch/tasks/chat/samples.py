@@ -1,5 +1,6 @@
 """A sample on its way to the model: as stored, tokenised, with pixels, and in a batch."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -118,6 +119,11 @@ class FlatBatch:
     video_patches: torch.Tensor
     patch_format: PatchFormat
     pad_id: int
+
+    def owners(self) -> tuple[int, ...]:
+        """Each sample's number, or -1 for the filler of a row whose media all failed to decode."""
+        numbers, rows = itertools.count(), zip(self.keys, self.sample_lengths, strict=True)
+        return tuple(-1 if (key, lengths) == ("", [1]) else next(numbers) for key, lengths in rows for _ in lengths)
 
     def padded(self) -> Batch:
         run, row_lengths = self.run, [sum(row) for row in self.sample_lengths]

@@ -74,10 +74,9 @@ class ChatTask(Task):
         features = sum(self.source.architecture.tower.frame_tokens(*grid) for grid in frames)
         placeholders = sum(visual.tokens for visual in batch.images + batch.videos)
         assert features == placeholders, f"{placeholders} placeholders for {features} features in {batch.keys}"
-        if not self._reuses_features:
-            return self._described(Description(run, grids), pixels)
-        digests = {name: Frames(pixels[name], grids[name]).compute_digests() for name in pixels}
-        return self._described(Description(run, grids, digests=digests), pixels)
+        reused = pixels if self._reuses_features else ()
+        digests = {name: Frames(pixels[name], grids[name]).compute_digests() for name in reused}
+        return replace(self._described(Description(run, grids, digests=digests), pixels), owners=batch.owners())
 
     def dearest_micro_batch(self) -> MicroBatch:
         """Samples of full length, in which every token has a label and as many as can be are visual."""
