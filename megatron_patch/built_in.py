@@ -29,5 +29,6 @@ import_module("megatron_patch.search.plugin")
 for name in ("text", "parallel_lists", "matched_sentences", "captions", "instruction", "vqa", "conversation"):
     register_dialect(name, f"megatron_patch.data.sources.dialects:{name.upper()}")
 
+register_callback("patience", "megatron_patch.training.patience:Patience")
 register_callback("tensorboard", "megatron_patch.training.callbacks:TensorBoard")
 register_callback("wandb", "megatron_patch.training.callbacks:WeightsAndBiases")

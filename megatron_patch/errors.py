@@ -5,9 +5,17 @@ import os
 import re
 from collections.abc import Iterable
 
+#: Control characters but for tab and newline, changes of the writing direction, and halves of characters.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class UserError(Exception):
     """Bad input or an option that cannot be honoured. The message names the cause and the remedy."""
+
+
+def printable(text: str) -> str:
+    """What a dataset or a model wrote must not steer the terminal."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

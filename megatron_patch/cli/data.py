@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from megatron_patch.cli.options import Answer, ImageColumns, MediaRoots, Question, System, warn_of_repeats, with_options
+from megatron_patch.errors import UserError, printable
 
 
 def shard(
@@ -81,7 +82,7 @@ def index(
 
 
 def inspect(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="Anything that data.path takes.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Anything that data.path takes; with --step, a run.")],
     settings: Annotated[
         list[str] | None,
         typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", help="As for train, such as data.seq_length=2048."),
@@ -97,15 +98,33 @@ def inspect(
     answer: Answer = None,
     image: ImageColumns = None,
     system: System = None,
-    samples: Annotated[int, typer.Option(min=1, metavar="N", help="How many samples to look at.")] = 1000,
+    samples: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many to look at; by default 1000.")
+    ] = None,
     every: Annotated[bool, typer.Option("--all", help="Look at every sample.")] = False,
-    show: Annotated[int, typer.Option(min=0, metavar="N", help="How many samples the page shows.")] = 24,
+    show: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="How many samples the page shows: 24, or 256 of a step.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(min=1, max=10**9, metavar="N", help="Show this step's samples, by the run's keys.")
+    ] = None,
+    listed: Annotated[bool, typer.Option("--list", help="With --step: a JSON line for each, and no page.")] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The page; by default inspect.html, or the next free name.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the page if it exists.")] = False,
 ) -> None:
-    """Show what a model will see of a dataset: a summary, and an HTML page of samples."""
+    """Show what a model will see of a dataset, or saw in a step of a run: a summary, and an HTML page of samples."""
+    options = {"question": question, "answer": answer, "image": image, "system": system, "media_root": media_root}
+    if step is not None:
+        unused: dict[str, object] = {"model": model, "split": split, "all": every, "samples": samples, **options}
+        unused |= {"out": out, "show": show is not None, "overwrite": overwrite} if listed else {}
+        if name := next((name for name, value in unused.items() if value), None):
+            raise UserError(f"--{name.replace('_', '-')} has no effect with --step{' --list' * listed}. Remove it.")
+        _inspect_step(Path(data), step, settings or [], listed, out, overwrite, 256 if show is None else show)
+        return
+    if listed:
+        raise UserError("--list lists the samples of a run's step. Add --step N.")
     from megatron_patch.config.parse import parse_config
     from megatron_patch.config.schema import all_keys
     from megatron_patch.inference.guarding import Inputs
@@ -113,7 +132,6 @@ def inspect(
 
     warn_of_repeats(settings := settings or [])
     config = parse_config([*settings, *([f"model.path={model}"] if model else []), f"data.path={data}"])
-    options = {"question": question, "answer": answer, "image": image, "system": system, "media_root": media_root}
     config.data = with_options(config.data, **options)
     named = [name for name, key in all_keys().items() if "path" in key.traits and name in config.all_added]
     parts = (config.model.vision, config.model.language, *(config[name] for name in named))
@@ -121,8 +139,33 @@ def inspect(
     models = [config.model.path, config.lora.path, *parts]
     inputs = Inputs(files=files, models=models, data=config.data)
     out = free_file(out, overwrite, "inspect.html", inputs)
-    limit, show = None if every else min(samples, sys.maxsize), min(show, sys.maxsize)
+    limit, show = None if every else min(samples or 1000, sys.maxsize), min(24 if show is None else show, sys.maxsize)
     from megatron_patch.inspection.run import run_inspection
 
     summary = run_inspection(config, out, split=split, limit=limit, cards=show)
     typer.echo(f"{summary}\n\nWrote {out}.")
+
+
+def _inspect_step(
+    run_dir: Path, step: int, settings: list[str], listed: bool, out: Path | None, overwrite: bool, show: int
+) -> None:
+    from megatron_patch.inspection.steps import find_step, listing
+
+    if other := next((each for each in settings if not each.strip().lower().startswith("data.path=")), None):
+        raise UserError(f"A step is shown by its run's own keys, so remove {other}. Only data.path may be given.")
+    taken_by, found = find_step(run_dir, step, settings)
+    if listed:
+        for line in listing(found):
+            typer.echo(line)
+        return
+    from megatron_patch.inference.guarding import Inputs
+    from megatron_patch.inference.outputs import free_file
+    from megatron_patch.inspection.step_page import inspect_step
+    from megatron_patch.inspection.stored_run import StoredRun
+    from megatron_patch.training.rollback import rollback_advice
+
+    run = StoredRun(taken_by, settings)
+    out = free_file(out, overwrite, "inspect.html", Inputs(files=[run_dir, taken_by], data=run.config.data))
+    summary = inspect_step(run, found, out, min(show, sys.maxsize))
+    advice = "" if found.skipped else f"\n{rollback_advice(taken_by, step, run.config)}"
+    typer.echo(printable(f"{summary}\n\nWrote {out}.{advice}"))

@@ -156,6 +156,9 @@ class TrainConfig(Section):
     task: Annotated[str, StringConstraints(to_lower=True)] | None = key(
         None, "What is learnt. By default the task that the checkpoint was made for.", affects="rows"
     )
+    skip_steps: list[Count] = key(
+        [], "These steps use up their samples and change no weight. A resume may add steps that are still to come."
+    )
 
     @property
     def fills_steps(self) -> bool:
@@ -294,13 +297,16 @@ class RunConfig(Section):
         None, "`epoch`, or the steps between evaluations; 0 is only at the end. By default at each scheduled save."
     )
     eval_first: bool | None = key(None, "Evaluates before the first step. By default if there are validation rows.")
+    patience: Count | None = key(
+        None, "Ends the run after this many evaluations in a row without a new best.", affects="length"
+    )
     profile: list[Count] | None = key(
         None, "[FIRST,LAST]: traces these steps, and prints where their time went.", affects="place"
     )
     tensorboard: bool = key(True, "Logs to TensorBoard, in the run's folder.")
     wandb_project: str | None = key(None, "Logs to this project of Weights & Biases. Needs `pip install '.[wandb]'`.")
     export: Literal["last", "best"] | None = key(
-        None, "Which step is exported. By default `best` if the task has a measure of its own, or else `last`."
+        None, "Which step is exported. By default `best` with run.patience or a task's own measure, or else `last`."
     )
 
 

@@ -52,6 +52,8 @@ class Sample:
     row: int | None = None  #: in `source`
     id: str | None = None
     columns: Callable[[], dict[str, Any]] = dict  #: those of its row in an annotation file
+    draw_seed: str | None = None  #: like the next, only for a sample as a step of a run had it
+    pieces: tuple[int, ...] = ()  #: if it has several, those that count
 
 
 class Samples(Protocol):
@@ -83,13 +85,15 @@ class DatasetSamples:
 
     def load(self, handle: tuple[str, int]) -> list[Sample]:
         name, index = handle
-        dataset = self._datasets[name]
-        try:
-            _, record = dataset.record(index)
-        except (Skip, MediaError) as error:
-            return [Sample(name, dataset.name, f"sample {index + 1} of {name}", as_skip(error), row=index + 1)]
-        members = lambda: dataset.members(index)  # noqa: E731
-        return [replace(_sample_of(name, record, members), media_checked=dataset.media_checked)]
+        return [sample_at(self._datasets[name], index, name)]
+
+
+def sample_at(dataset: Dataset, index: int, part: str) -> Sample:
+    try:
+        _, record = dataset.record(index)
+    except (Skip, MediaError) as error:
+        return Sample(part, dataset.name, f"sample {index + 1} of {part}", as_skip(error), row=index + 1)
+    return replace(_sample_of(part, record, partial(dataset.members, index)), media_checked=dataset.media_checked)
 
 
 class AnnotationSamples:

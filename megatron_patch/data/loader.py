@@ -84,12 +84,12 @@ class StepLoader[BatchT]:
         each plans the whole step by itself. The steps are the same either way.
         """
         train.check_divides(dp_size)
-        self.samples_per_pass = len(dataset)
+        self.samples_per_pass, self.fingerprint = len(dataset), dataset.fingerprint()
         self._config, self._train, self._rank, self._ranks = config, train, dp_rank, dp_size
         self._cost, self._balances, self._exchange = cost, bool(cost and config.balance), exchange
         self._fixed = {
             "the loader's format": STATE_VERSION,
-            **dict(zip(_ORDER, (dataset.fingerprint(), train.seed, config.shuffle), strict=True)),
+            **dict(zip(_ORDER, (self.fingerprint, train.seed, config.shuffle), strict=True)),
             "train.global_batch_size": train.global_batch_size,
         }
         samplers = _count_samplers(config, train.global_batch_size, len(dataset))
@@ -128,6 +128,16 @@ class StepLoader[BatchT]:
             datasets=self._by_dataset(started.rows, {at for each in built for at, skip in each.outcomes if skip}),
             origins=[each.origins for each in built if each.batch is not None],
         )
+
+    def pass_over(self, steps: int) -> list[int]:
+        """Uses them up without reading a pixel. Returns this rank's `Step.samples` of each."""
+        self._drop_read_ahead()
+        samples = []
+        with closing(self._planner(len(self._states)).steps(self._states, self._depth)) as plans:
+            for rows, states in itertools.islice(plans, steps):
+                samples.append(sum(row.samples for row in rows))
+                self._states = states
+        return samples
 
     def _by_dataset(self, rows: list[PlannedRow], undecoded: set[int]) -> dict[str, Counter[str]]:
         totals: dict[str, Counter[str]] = {}
@@ -181,14 +191,19 @@ class StepLoader[BatchT]:
         self._steps = None
 
     def _start_steps(self, start: list[SamplerState]) -> Iterator[_StartedStep[BatchT]]:
-        samplers, batch_size = len(start), self._train.global_batch_size
-        packing = None
+        with closing(self._planner(len(start)).steps(start, self._depth)) as plans:
+            for rows, states in plans:
+                groups = [[rows[number] for number in numbers] for numbers in self._micro_batches(rows) if numbers]
+                yield _StartedStep(rows, [self.workers.submit("build", group, True) for group in groups], states)
+
+    def _planner(self, samplers: int) -> Planner:
+        batch_size, packing = self._train.global_batch_size, None
         if self._config.packing:
             window_rows = max(self._config.packing_buffer, batch_size // samplers)
             packing = Packing(window_rows * self._config.seq_length, batch_size // samplers)
         # One sampler cannot be shared out, so each rank runs it, unless each would then fetch every sample.
         exchanges = self._ranks > 1 and (samplers > 1 or self._jobs.dataset.is_remote)
-        planner = Planner(
+        return Planner(
             Sampler(self._jobs, self.workers, stride=samplers, packing=packing, limit=self._new_limit),
             rows_per_step=batch_size,
             fills_steps=self._train.fills_steps,
@@ -198,10 +213,6 @@ class StepLoader[BatchT]:
             balances=self._balances,
             exchange=self._exchange if exchanges else None,
         )
-        with closing(planner.steps(start, self._depth)) as plans:
-            for rows, states in plans:
-                groups = [[rows[number] for number in numbers] for numbers in self._micro_batches(rows) if numbers]
-                yield _StartedStep(rows, [self.workers.submit("build", group, True) for group in groups], states)
 
     def _micro_batches(self, rows: list[PlannedRow]) -> list[list[int]]:
         if (size := self._train.micro_batch_size) is None:

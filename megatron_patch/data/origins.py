@@ -11,6 +11,7 @@ class SampleOrigin:
     source: str | None
     row: int | None
     dataset: str | None  #: its name in a mixture or a blend
+    piece: int | None = None  #: from 0, if this stands for one of a sample's several pieces
 
     def named(self) -> dict[str, str | int | None]:
         """For users."""

@@ -69,6 +69,13 @@ class Measured:
     pieces: Sequence[Piece]  #: empty if skipped
     skip: Skipped | None = None
 
+    def numbered(self) -> list[tuple[Drawn, Piece]]:
+        """Each piece, with an origin that says which it is if there are several."""
+        drawn = self.drawn
+        if len(self.pieces) == 1:
+            return [(drawn, self.pieces[0])]
+        return [(replace(drawn, origin=replace(drawn.origin, piece=n)), each) for n, each in enumerate(self.pieces)]
+
 
 @dataclass
 class PlannedRow:

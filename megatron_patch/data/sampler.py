@@ -111,7 +111,7 @@ class Sampler:
             yield from wait()
 
     def _group(self, window: list[Measured]) -> list[PlannedRow]:
-        pieces = [(sample.drawn, piece) for sample in window for piece in sample.pieces]
+        pieces = [piece for sample in window for piece in sample.numbered()]
         packs = self._pack(pieces, len(window), self.packing) if self.packing else [[piece] for piece in pieces]
         rows = [PlannedRow(pack) for pack in packs] or [PlannedRow([])]
         last_row_of = {drawn.position: row for row in rows for drawn, _ in row.pieces}

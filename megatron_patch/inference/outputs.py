@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +12,13 @@ from rich.console import Console
 from rich.progress import track
 
 from megatron_patch.errors import UserError
+from megatron_patch.errors import printable as printable
 from megatron_patch.files import free_path, publish, real_path, require_free, require_room, writing
 
 if TYPE_CHECKING:
     from megatron_patch.inference.guarding import Inputs
 
 logger = logging.getLogger(__name__)
-
-#: Control characters but for tab and newline, changes of the writing direction, and halves of characters.
-_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def free_file(out: Path | None, overwrite: bool, default: str, inputs: "Inputs | None" = None) -> Path:
@@ -79,8 +76,3 @@ def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[s
 def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     console = Console(stderr=True)
     return track(items, label, total, console=console, transient=True, disable=not console.is_terminal)
-
-
-def printable(text: str) -> str:
-    """What a dataset or a model wrote must not steer the terminal."""
-    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -25,7 +25,7 @@ from megatron_patch.files import write_text, writing
 from megatron_patch.inspection.summary import Summary, summarise
 from megatron_patch.inspection.survey import Survey
 from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Shape, Viewer, as_jpeg, shares
-from megatron_patch.models.locate import locate_start
+from megatron_patch.models.locate import Location, locate_start
 from megatron_patch.registry import resolved
 from megatron_patch.runtime.process import select_device
 
@@ -33,21 +33,28 @@ from megatron_patch.runtime.process import select_device
 def run_inspection(config: Config, page: Path, *, split: str | None, limit: int | None, cards: int) -> Summary:
     """Looks at `limit` samples, or at all, and writes a page that shows `cards` of them."""
     select_device("cpu")  # parts, adapters and new tokens import Megatron
-    location = locate_start(config)
-    viewer_class: type[Viewer] | None = resolved(location.choose_task(config).viewer)
-    if viewer_class is None:
-        raise UserError(f"The task {config.train.task or location.task} has no viewer. Give register_task one.")
-    viewer = viewer_class.open(location, config, training=split in (None, "train"))
+    viewer = open_viewer(locate_start(config), config, training=split in (None, "train"))
     survey = Survey(open_samples(config.data, split), viewer)
     survey.run(limit, cards, min(config.data.workers, 2 * available_cores()))
 
     summary = summarise(survey, config.data)
     model = config.lora.path or config.model.path or f"{config.model.vision} with {config.model.language}"
-    html = render_page(survey, summary, data=", ".join(config.data.paths), model=model, cards=cards)
+    write_page(page, survey, summary, data=", ".join(config.data.paths), model=model, cards=cards)
+    return summary
+
+
+def open_viewer(location: Location, config: Config, training: bool) -> Viewer:
+    viewer_class: type[Viewer] | None = resolved(location.choose_task(config).viewer)
+    if viewer_class is None:
+        raise UserError(f"The task {config.train.task or location.task} has no viewer. Give register_task one.")
+    return viewer_class.open(location, config, training=training)
+
+
+def write_page(page: Path, survey: Survey, summary: Summary, *, data: str, model: str, cards: int) -> None:
+    html = render_page(survey, summary, data=data, model=model, cards=cards)
     with writing(page):
         page.parent.mkdir(parents=True, exist_ok=True)
         write_text(page, html)
-    return summary
 
 
 def open_samples(config: DataConfig, split: str | None) -> Samples:

@@ -97,7 +97,7 @@ class Survey:
         if isinstance(sample.record, Skip):
             raise sample.record
         try:
-            pieces = self.encoder.tokenize(sample.label, sample.record, random.Random(sample.label))
+            pieces = self.encoder.tokenize(sample.label, sample.record, random.Random(sample.draw_seed or sample.label))
             if not sample.media_checked and modality_of(sample.record) != "text":
                 members = sample.members()
                 for piece in pieces:

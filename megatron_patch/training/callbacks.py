@@ -24,6 +24,7 @@ class Run:
     total_steps: int  #: an estimate, if samples are packed or skipped
     stop_reason: str | None = None
     export: Path | None = None  #: set at the end, if the run is complete
+    best_by: str | None = None  #: the measure whose highest value marks the best evaluation; else the lowest loss
 
     def stop(self, reason: str) -> None:
         """Ends the run at this step, as if that were its last: it is saved, evaluated and exported."""
@@ -118,7 +119,7 @@ def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
     numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
     for name, dataset in metrics.get("datasets", {}).items():
         numbers |= {
-            f"{kind}/{name}": dataset[kind] for kind in ("eval_loss", "tokens") if dataset.get(kind) is not None
+            f"{kind}/{name}": dataset[kind] for kind in ("loss", "eval_loss", "tokens") if dataset.get(kind) is not None
         }
     return numbers
 

@@ -40,7 +40,8 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
     with TemporaryShards(None if checkpoint else FIRST_ROWS, to_train=not checkpoint) as shards:
         data = mixture_of(config.data, lambda listed: _already_there(listed, folder, origin) or shards.member(listed))
         data = replace(data, stated_splits=folder.stated_splits(bool(checkpoint)))
-        expects_validation = config.run.eval_every or config.run.eval_first or config.run.export == "best"
+        run = config.run
+        expects_validation = run.eval_every or run.eval_first or run.patience or run.export == "best"
         validates = bool(task.validation(data, 0, 1) or (shards.cut and expects_validation))
         task.loader(data, 0, layout.data).close()  # for its checks of the sizes
         with closing(task.loader(data, 0, 1)) as loader:

@@ -37,6 +37,7 @@ class Feed:
         self.samples_per_pass, self.validates = on_first_rank(
             groups.replica, lambda: (loader.samples_per_pass if loader else 0, bool(self.validation))
         )
+        self.fingerprint = loader.fingerprint if loader else ""  #: of the training data, on reading ranks
         self.positions: dict[int, bytes] = {}  #: as of the last step handed out
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="feeder")
         self._stream = torch.cuda.Stream(groups.device) if loader and groups.device.type == "cuda" else None

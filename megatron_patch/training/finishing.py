@@ -34,7 +34,7 @@ def finish_alone(config: Config) -> None:
         if not (ending := read_ending(run_dir)):
             raise UserError(f"{run_dir} has been started again. Export it when its training has ended.")
         log.open(run_dir)
-        run = Run(run_dir, folder.run_id, config.flat(), ending.step, ending.step)
+        run = Run(run_dir, folder.run_id, config.flat(), ending.step, ending.step, best_by=ending.best_by)
         for callback in wanted_callbacks(run):
             callback.on_start(run)
             stack.callback(callback.on_end, run)

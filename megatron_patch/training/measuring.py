@@ -87,6 +87,14 @@ def add_up(loss: torch.Tensor, step: Step[MicroBatch], groups: Groups) -> StepTo
     )
 
 
+def dataset_losses(scores: Iterable[SampleScore]) -> dict[str | None, float | None]:
+    losses, labels = defaultdict[str | None, float](float), Counter[str | None]()
+    for score in scores:
+        losses[score.origin.dataset] += score.summed_loss
+        labels[score.origin.dataset] += score.labels
+    return {name: loss / labels[name] if math.isfinite(loss) else None for name, loss in losses.items()}
+
+
 def add_counts[Name](own: Mapping[Name, int], groups: Groups) -> dict[Name, int]:
     return dict(sum(from_all_ranks(groups.everyone, Counter(own)), Counter()))
 

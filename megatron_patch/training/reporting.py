@@ -12,10 +12,12 @@ from statistics import fmean
 from typing import Any
 
 from megatron_patch.checkpoint.runs import METRICS, read_metrics
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, printable
 from megatron_patch.files import write_text
+from megatron_patch.training import step_samples
 from megatron_patch.training.callbacks import Callback, Run, wanted_callbacks
 from megatron_patch.training.saving import best_step
+from megatron_patch.training.spikes import SpikeWatch
 from megatron_patch.training.start import Start
 
 logger = logging.getLogger(__name__)
@@ -51,7 +53,9 @@ class RunLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._end_line()
-        print(record.getMessage(), file=sys.stderr if record.levelno > logging.INFO else sys.stdout, flush=True)
+        print(
+            printable(record.getMessage()), file=sys.stderr if record.levelno > logging.INFO else sys.stdout, flush=True
+        )
         self.record(record.getMessage())
 
     def show(self, progress: str) -> None:
@@ -62,7 +66,7 @@ class RunLog(logging.Handler):
     def record(self, message: str) -> None:
         """In the file alone."""
         now = time.strftime("%Y-%m-%d %H:%M:%S")
-        self._waiting += [f"{now}  {line}\n" for line in message.splitlines()]
+        self._waiting += [f"{now}  {line}\n" for line in printable(message).splitlines()]
         self._flush()
 
     def _flush(self) -> None:
@@ -86,16 +90,25 @@ class Reporter:
         # Later steps will be taken again.
         kept = [] if resumed_step is None else [line for line in read_metrics(folder) if line["step"] <= resumed_step]
         write_text(self._path, "".join(json.dumps(line) + "\n" for line in kept))
+        step_samples.cut_back(folder, resumed_step or 0)
+        parent = start.origin.run_dir if start.origin.kind == "branch" else None
+        inherited = [line for line in read_metrics(parent) if line["step"] <= state.step] if parent else []
+        self._spikes = SpikeWatch(folder, inherited + kept)
         self.evaluated_steps = {line["step"] for line in kept if "eval_loss" in line}
         self._logged_at = float("-inf")
         self._losses: list[float] = []  #: since the last line of the log
-        self.run = Run(folder, str(state.run_id), dict(state.keys), state.step, total_steps)
+        self.run = Run(folder, str(state.run_id), dict(state.keys), state.step, total_steps, best_by=best_by)
         self._callbacks = wanted_callbacks(self.run, given)
         for callback in self._callbacks:
             callback.on_start(self.run)
 
-    def training_step(self, metrics: dict[str, Any], total_steps: int) -> None:
+    def training_step(self, metrics: dict[str, Any], samples: step_samples.StepSamples, total_steps: int) -> None:
+        step_samples.append(self.run.dir, samples)
         self._record(metrics)
+        if warning := self._spikes.warning(metrics):
+            logger.warning("%s", warning)
+        if samples.skipped:
+            logger.info("Step %d was skipped, as train.skip_steps asks.", samples.step)
         self.run.step, self.run.total_steps = metrics["step"], total_steps
         for callback in self._callbacks:
             callback.on_step(self.run, dict(metrics))

@@ -46,6 +46,13 @@ class Origin:
         """The keys that were in force at its checkpoint."""
         return None if self.kind == "new" else build_config(self.state.keys)
 
+    @property
+    def run_dir(self) -> Path | None:
+        """Of the run that took the steps so far, unless its checkpoint has been moved out of it."""
+        folder = self.source.location.folder
+        is_in_place = self.kind != "new" and folder == checkpoint_path(folder.parent.parent, self.state.step)
+        return folder.parent.parent if is_in_place else None
+
 
 def newest_whole_checkpoint(run_dir: Path, everyone: dist.ProcessGroup | None) -> tuple[Path | None, dict[Path, str]]:
     """And what is wrong with each later one. The ranks share the checksums out; without ranks none is read."""
@@ -79,18 +86,21 @@ def open_origin(request: Request, checkpoint: Path | None, reads_weights: bool =
         return _new(config, reads_weights)
     if "model.path" in request.given and config.model.path:
         _check_same_model(origin, reads_weights)
-    config = _with_first_start(config, build_config(origin.state.keys))
+    config = _with_first_start(config, build_config(origin.state.keys), origin.state.step)
     check_keys_fit(origin.source, config)
     return replace(origin, config=config, given=request.given)
 
 
-def _with_first_start(config: Config, before: Config) -> Config:
+def _with_first_start(config: Config, before: Config, last_step: int) -> Config:
     """A run's record goes on saying what it began from."""
     config = copy.deepcopy(config)
     config.model.path = before.model.path
     for name, key in all_keys().items():
         if key.affects == "start" and config[name] == key.default:
             config[name] = before[name]
+    # Likewise which steps it has skipped.
+    skipped = [step for step in before.train.skip_steps if step <= last_step]
+    config.train.skip_steps = [*skipped, *config.train.skip_steps]
     return config
 
 
@@ -115,8 +125,8 @@ def _check_same_model(origin: Origin, reads_weights: bool) -> None:
     named = Path(path).resolve()
     if named.parent == (run_dir / "checkpoints").resolve() and named != checkpoint_path(run_dir, state.step).resolve():
         raise UserError(
-            f"model.path={path} is not this run's newest checkpoint, which is at step {state.step}. To roll back, "
-            f"move the later checkpoints away. To branch off, give run.from={path} and a new run.dir."
+            f"model.path={path} is not this run's newest checkpoint, which is at step {state.step}. To roll back "
+            f"to it, give run.from={path} and a new run.dir."
         )
     is_gone = path == state.keys.get("model.path") and not named.exists()  # it would look like a hub id
     if not (is_gone or named.is_relative_to(run_dir.resolve())) and _is_another_model(path, state, reads_weights):

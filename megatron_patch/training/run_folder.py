@@ -25,25 +25,22 @@ from megatron_patch.data.listing import Listed, mixture_of
 from megatron_patch.data.run_shards import current_shards, run_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
+from megatron_patch.training import step_samples
 from megatron_patch.training.saving import remove
 from megatron_patch.training.start import Start
-from megatron_patch.training.starts import Ending, latest_start
+from megatron_patch.training.starts import Ending, latest_start, stamp_key
 from megatron_patch.version import __version__
 
 logger = logging.getLogger(__name__)
 
 LOCK = ".lock"
-OUTPUTS = (RECIPE, METRICS, "checkpoints", "hf", "adapter", "tensorboard")
+OUTPUTS = (RECIPE, METRICS, "checkpoints", "hf", "adapter", "tensorboard", step_samples.FOLDER)
 #: What a run that was killed may have left half done.
 _UNFINISHED = (
     "checkpoints/.step_*.partial-*",
     ".shards*.partial-*",
     *(f"{dots}{name}.partial-export*" for name in ("hf", "adapter") for dots in (".", "..")),
 )
-
-
-def _stamp_key(listed: Listed) -> str:
-    return listed.folder.replace("shards", "sharded")
 
 
 class RunFolder:
@@ -82,14 +79,14 @@ class RunFolder:
 
     def current(self, listed: Listed, resuming: bool) -> Member | None:
         """One member of `dataset`, without writing anything: None if it has to be sharded."""
-        return current_shards(listed, self.path / listed.folder, self._stamp.get(_stamp_key(listed)), resuming)
+        return current_shards(listed, self.path / listed.folder, self._stamp.get(stamp_key(listed.folder)), resuming)
 
     def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> Mixture:
         """It shards any annotations. `origin` is the run that this branches from."""
         inherited = (origin and read_stamp(origin)) or {}
 
         def member(listed: Listed) -> Member:
-            key = _stamp_key(listed)
+            key = stamp_key(listed.folder)
             note = lambda made: self.note(**{key: made})  # noqa: E731
             return run_dataset(
                 listed, self.path / listed.folder, self._stamp.get(key), note, resuming, inherited.get(key)
@@ -128,8 +125,17 @@ class RunFolder:
             "commits": start.state.commits,
             "stated_splits": self.stated_splits(start.origin.kind == "resume"),
         }
+        if start.origin.kind != "resume":
+            entry["origin"] = self._origin(start.origin.run_dir)
         self.note(starts=[*self._stamp.get("starts", []), entry], working_directory=str(Path.cwd()))
         write_text(self.path / RECIPE, yaml.safe_dump(start.config.nested(), sort_keys=False, allow_unicode=True))
+
+    def _origin(self, parent: Path | None) -> dict[str, Any] | None:
+        """Whose record has the steps before a branch's first, and how to tell that it still has."""
+        if not (parent and (stamp := read_stamp(parent))):
+            return None
+        place = os.path.relpath(parent.resolve(), self.path.resolve())
+        return {"dir": place, "id": stamp["id"], "starts": len(stamp.get("starts", []))}
 
     def note(self, **facts: object) -> None:
         self._stamp |= facts

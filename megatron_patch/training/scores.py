@@ -56,6 +56,7 @@ def joined(parts: Iterable[SampleScore]) -> list[SampleScore]:
     """One for each sample, in the data's order, from its pieces and from the ranks that shared its tokens."""
     whole: dict[int, SampleScore] = {}
     for part in parts:
+        part = replace(part, origin=replace(part.origin, piece=None)) if part.origin.piece is not None else part
         if seen := whole.get(part.origin.position):
             part = replace(
                 seen,

@@ -13,6 +13,7 @@ from megatron_patch.data.loader import StepLoader
 from megatron_patch.errors import UserError
 from megatron_patch.tasks.base import Task
 from megatron_patch.training.resuming import Origin
+from megatron_patch.training.rollback import rollback_advice
 from megatron_patch.training.saving import best_line
 from megatron_patch.training.starts import latest_start, read_ending
 from megatron_patch.training.state import TrainingState, learning_rate, phases, total_steps
@@ -46,8 +47,9 @@ class Start:
         elif origin.kind == "branch":
             check_can_branch(changes, str(config.run.from_))
         start = cls(origin, config, before, changes, replace(origin.state, keys=config.flat()))
+        start._check_skips_are_to_come()
         if not validates:
-            inherited = ["run.export", "run.eval_every"] if origin.kind == "branch" else []
+            inherited = ["run.export", "run.eval_every", "run.patience"] if origin.kind == "branch" else []
             check_validation_keys(config, [*start.new_keys, *inherited])
         if origin.kind == "resume" and config.run.export == "best" and "run.export" in start.new_keys:
             _check_best_is_saved(Path(config.run.dir), task.best_by)
@@ -58,6 +60,19 @@ class Start:
         """What a run has trained under is not refused later."""
         return [change.key for change in self.changes] if self.before else list(self.state.keys)
 
+    @property
+    def new_skips(self) -> list[int]:
+        return sorted({*self.config.train.skip_steps} - {*(self.before.train.skip_steps if self.before else ())})
+
+    def _check_skips_are_to_come(self) -> None:
+        if taken := [step for step in self.new_skips if step <= self.state.step]:
+            run_dir = self.origin.run_dir
+            advice = rollback_advice(run_dir, taken[0], self.config) if run_dir else "Give run.from an earlier one."
+            raise UserError(
+                f"train.skip_steps names step {taken[0]}, but the checkpoint to go on from, of step {self.state.step}, "
+                f"has already trained on it. {advice}"
+            )
+
     def position(self, loader: StepLoader[Any]) -> TrainingState:
         """Sets the loader to where the run stands. Returns the state, which a branch under other keys has set back."""
         state = self.state
@@ -67,6 +82,12 @@ class Start:
         elif self.origin.kind == "branch":
             same_rows = not changes_rows(self.changes)
             if (samples := loader.follow(streams, same_rows)) is not None:
+                if ahead := [step for step in self.config.train.skip_steps if step > state.step]:
+                    raise UserError(
+                        f"train.skip_steps names step {ahead[0]}, which would have other samples than in "
+                        f"{self.config.run.from_}: the data, or keys that shape or order the rows, differ. Go back to "
+                        "those of that run, or set train.skip_steps=[]."
+                    )
                 rows = state.rows * samples // max(state.samples, 1) if self.config.data.packing else samples
                 return replace(state, samples=samples, rows=rows, skipped=0, skipped_reasons={})
         return state
@@ -99,6 +120,7 @@ class Start:
         later = replace(state, step=state.step + 1, samples=state.samples + first_samples, rows=state.rows + first_rows)
         total, size = total_steps(config.train, later, samples_per_pass), config.train.global_batch_size
         check_schedule(config, total, self.new_keys)
+        check_patience(config, total, samples_per_pass / max(later.samples / later.step, 1), self.new_keys)
         per_step = f"{min(size, samples_per_pass):,}" if not config.train.fills_steps else f"{size:,}"
         if config.data.packing:
             per_step = f"about {size * later.samples / max(later.rows, size):,.0f}"
@@ -107,6 +129,7 @@ class Start:
         if self.origin.kind == "new":
             lines += [f"{name} is at commit {commit}" for name, commit in state.commits.items()]
         lines += [f"From step {later.step}, {change}" for change in self.changes]
+        lines += self._notes_on_skips(total)
         if self.before:
             old_total = max(state.step, total_steps(self.before.train, self.origin.state, samples_per_pass))
             old = learning_rate(self.before.optimizer, state.step, old_total)
@@ -114,6 +137,13 @@ class Start:
             if self.changes and not old / 2 <= new <= old * 2:
                 lines.append(f"The learning rate jumps from {old:.3g} at step {state.step} to {new:.3g}.")
         return lines + self._notes_on_position()
+
+    def _notes_on_skips(self, total: int) -> list[str]:
+        if not (beyond := [step for step in self.new_skips if step > total]):
+            return []
+        if self.config.train.steps is not None:
+            raise UserError(f"train.skip_steps names step {beyond[0]}, but the run ends at step {total}. Correct it.")
+        return [f"The run will probably end before step {beyond[0]}, which train.skip_steps names."]
 
     def _notes_on_position(self) -> list[str]:
         model = Path(self.state.model_path)
@@ -144,7 +174,7 @@ def resolve(config: Config, task: Task, device: str, validates: bool) -> Config:
         config,
         lora=lora or config.lora,
         train=_filled(
-            train,
+            replace(train, skip_steps=sorted({*train.skip_steps})),
             epochs=None if train.steps else 1.0,
             precision="bf16" if device == "cuda" else "fp32",
             task=task.source.location.task,
@@ -156,7 +186,9 @@ def resolve(config: Config, task: Task, device: str, validates: bool) -> Config:
             warmup_steps=WARMUP_SHARE,
             decay_steps=DECAY_SHARE if optimizer.schedule == "wsd" else None,
         ),
-        run=_filled(run, eval_first=validates, export="best" if task.best_by and validates else "last"),
+        run=_filled(
+            run, eval_first=validates, export="best" if (task.best_by or run.patience) and validates else "last"
+        ),
     )
 
 
@@ -209,7 +241,8 @@ def check_nothing_is_ignored(found: list[Change], config: Config, step: int, exp
 def check_validation_keys(config: Config, keys: Collection[str]) -> None:
     """For data without validation rows. Only `keys` are judged: those that are new at this start."""
     run = config.run
-    asked = {"run.eval_every": run.eval_every, "run.eval_first": run.eval_first, "run.export": run.export == "best"}
+    asked = {"run.patience": run.patience, "run.eval_every": run.eval_every, "run.eval_first": run.eval_first}
+    asked["run.export"] = run.export == "best"
     if key := next((key for key in asked if asked[key] and key in keys), None):
         raise UserError(
             f"{key}={as_typed(config.flat()[key])} has no effect, because {as_typed(config.data.path)} has no "
@@ -227,6 +260,21 @@ def check_schedule(config: Config, total_steps: int, keys: Collection[str]) -> N
             f"{lengths} is longer than the run, which has {total_steps} step(s), so the rate would never reach "
             "optimizer.lr. Give a share of the run, such as optimizer.warmup_steps=0.03."
         )
+
+
+def check_patience(config: Config, total_steps: int, steps_per_pass: float, keys: Collection[str]) -> None:
+    run = config.run
+    if run.patience and {"run.patience", "run.eval_every", "run.save_every"}.intersection(keys):
+        interval = run.save_every if run.eval_every is None else run.eval_every
+        if interval == "epoch":
+            evaluates = config.train.epochs > 1 if config.train.epochs else total_steps > steps_per_pass
+        else:
+            evaluates = 0 < interval < total_steps
+        if not evaluates:
+            raise UserError(
+                f"run.patience={run.patience} has no effect, because no evaluation is scheduled before the last of the "
+                f"run's {total_steps} step(s). Set run.eval_every to fewer steps, or remove the key."
+            )
 
 
 def _effect(key: str) -> Effect:

@@ -17,6 +17,11 @@ class Ending:
     has_adapter: bool
 
 
+def stamp_key(shards: str) -> str:
+    """Under which the run notes what its folder of this name was sharded from."""
+    return shards.replace("shards", "sharded")
+
+
 def latest_start(run_dir: Path) -> dict[str, Any]:
     return ((read_stamp(run_dir) or {}).get("starts") or [{}])[-1]
 

@@ -1,6 +1,7 @@
 """One rank's state in a run, and the loop that trains, evaluates and saves it."""
 
 import gc
+import itertools
 import logging
 import math
 import time
@@ -16,6 +17,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron_patch.checkpoint.descriptions import merge_patches, without_videos
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.config.schema import Interval
+from megatron_patch.data.loader import Step
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, check_skipped
 from megatron_patch.data.waiting import giving_up_when
 from megatron_patch.errors import UserError
@@ -32,8 +34,10 @@ from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.training.profiling import Profile, describe_profile, mark
 from megatron_patch.training.reporting import Reporter
 from megatron_patch.training.saving import Saver
+from megatron_patch.training.scores import SampleScore, joined
 from megatron_patch.training.start import Start, sets_budgets
 from megatron_patch.training.state import TrainingState, learning_rate, total_steps
+from megatron_patch.training.step_samples import StepSamples, samples_of
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +73,7 @@ class Trainer:
         self.ends_early = False  #: a callback has asked for it
         self._waited = 0.0
         self._outcome: tuple[bool, list[MicroBatch]] | None = None  #: of the last step, unless it had no labels
+        self.samples = StepSamples(self.state.step, feed.fingerprint, [])  #: of the last step; only rank 0 has them
 
     @property
     def total_steps(self) -> int:
@@ -125,12 +130,19 @@ class Trainer:
         place = groups.everyone.rank() // groups.layout.tensor
         model_parallel_cuda_manual_seed((train.seed + self.state.step + 1 + place * SEED_STRIDE) % 2**32)
         data = self._feed.next_step(last=self.state.step + 1 == train.steps)
-        micro_batches = share(data.batches, groups)
-        totals = measuring.add_up(self.engine.forward_backward(micro_batches), data, groups)
-        state = self._advance(totals)
+        # A skipped step is not even tried, since it may be one that runs out of memory.
+        is_skipped = self.state.step + 1 in train.skip_steps
+        micro_batches = [] if is_skipped else share(data.batches, groups)
+        no_loss = torch.full((), math.nan, dtype=torch.float64, device=groups.device)
+        totals = measuring.add_up(no_loss if is_skipped else self.engine.forward_backward(micro_batches), data, groups)
+        own_scores = [] if is_skipped else self.engine.tally.read()
+        state = self._advance(replace(totals, has_video=False) if is_skipped else totals)
         lr = learning_rate(self.config.optimizer, state.step, self.total_steps)
         norm = self.optimizer.step(lr) if totals.loss is not None else math.nan
-        self._outcome = (math.isfinite(norm), micro_batches) if totals.labelled else None
+        self._outcome = (math.isfinite(norm), micro_batches) if totals.labelled and not is_skipped else None
+        scores = self._collect_samples(data, own_scores, is_skipped)
+        losses, worst = measuring.dataset_losses(scores), self.samples.worst
+        datasets = {name: {**counts, "loss": losses.get(name)} for name, counts in totals.datasets.items()}
         if groups.device.type == "cuda":
             torch.cuda.synchronize()
         mark("collectives")
@@ -138,6 +150,7 @@ class Trainer:
         own = [time.perf_counter() - started, self._waited, measuring.peak_memory_bytes(groups.layout.device), cost]
         seconds, waited, memory, cost = measuring.highest(own, groups)
         self._recent_seconds.append(seconds)
+        pace = 0.0 if is_skipped else 1 / seconds
         return {
             "step": state.step,
             "loss": totals.loss,
@@ -152,13 +165,15 @@ class Trainer:
             "skipped_reasons": totals.skipped,
             "shrunk": totals.shrunk,
             **totals.counts,
-            **({"datasets": totals.datasets} if totals.datasets else {}),
-            **(measuring.add_ratios([self.engine.ratios], groups) if self.task.terms else {}),
+            "worst_sample": worst and worst.named(),
+            **({"skipped_step": True} if is_skipped else {}),
+            **({"datasets": datasets} if datasets else {}),
+            **(measuring.add_ratios([self.engine.ratios], groups) if self.task.terms and not is_skipped else {}),
             "imbalance": cost * groups.layout.data / totals.flops if totals.flops else 1.0,
             "step_seconds": seconds,
             "data_seconds": waited,
-            "tokens_per_second": totals.tokens / seconds,
-            "mfu": self._peak_flops and totals.flops / (seconds * self._peak_flops * groups.layout.ranks),
+            "tokens_per_second": totals.tokens * pace,
+            "mfu": self._peak_flops and totals.flops * pace / (self._peak_flops * groups.layout.ranks),
             "peak_memory_gib": memory / 2**30,
             "seconds_left": fmean(self._recent_seconds) * (self.total_steps - state.step),
         }
@@ -207,6 +222,15 @@ class Trainer:
         self.saver.save(step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
         self._saved_step = step
 
+    def _collect_samples(self, data: Step[MicroBatch], own: list[SampleScore], is_skipped: bool) -> list[SampleScore]:
+        """Sets `samples` on rank 0, and returns their scores there."""
+        ranks = measuring.to_first_rank((data.origins, own), self.groups)
+        scores = joined(score for _, some in ranks for score in some)
+        pieces = itertools.chain.from_iterable(batch for origins, _ in ranks for batch in origins)
+        samples = samples_of(pieces, {score.origin.position: score.loss for score in scores})
+        self.samples = StepSamples(self.state.step, self._feed.fingerprint, samples, is_skipped)
+        return scores
+
     def _check_skips(self) -> None:
         """Each loader judges what it has skipped since this start. All ranks and starts together may still be over."""
         passes, in_this_pass = divmod(self.state.samples, size := self._feed.samples_per_pass)
@@ -251,6 +275,7 @@ def run_loop(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, sta
     """Returns 0 if the run is complete, or else the signal that stopped it, or OUT_OF_TIME. Its last step is saved."""
     run, saved_at, by_the_clock = trainer.config.run, time.monotonic(), False
     evaluated = on_first_rank(trainer.groups.everyone, lambda: reporter.evaluated_steps if reporter else set())
+    trainer.ends_early |= on_first_rank(trainer.groups.everyone, lambda: _is_asked_to_stop(reporter))
     while True:
         # After the step's save, so that a long or failing evaluation loses nothing. A resumed run makes up for it.
         if trainer.state.step not in evaluated and _is_evaluation_due(trainer, by_the_clock):
@@ -270,7 +295,7 @@ def run_loop(trainer: Trainer, reporter: Reporter | None, stop: StopRequest, sta
             return signalled
         metrics = trainer.step()
         if reporter:
-            reporter.training_step(metrics, trainer.total_steps)
+            reporter.training_step(metrics, trainer.samples, trainer.total_steps)
             reporter.saved(trainer.saver.newly_written())
         trainer.check_step()
 

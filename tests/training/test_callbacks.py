@@ -4,6 +4,7 @@ import pytest
 
 import megatron_patch
 from megatron_patch.checkpoint.manifest import Manifest, saved_checkpoints
+from megatron_patch.checkpoint.runs import exported_step
 from tests.support import run_python, run_settings, write_shards
 
 pytestmark = pytest.mark.timeout(120)
@@ -68,3 +69,16 @@ def test_a_script_that_has_used_torchs_threads_can_train(keys, monkeypatch):
     """
     result = run_python("-c", textwrap.dedent(script), timeout=100)
     assert result.stdout.splitlines()[-1].endswith("hf"), result.stderr
+
+
+def test_patience_counts_across_resumes_and_exports_the_best(keys, chat_shards):
+    keys |= {"run.patience": 2, "optimizer.lr": 0, "train.steps": 9}  # so no evaluation beats the first
+    for change, message in [({"run.eval_every": 0}, "no evaluation is"), ({"data.path": chat_shards}, "no validation")]:
+        with pytest.raises(megatron_patch.UserError, match=f"run.patience=2 has no effect.*{message}"):
+            megatron_patch.train(keys=keys | change)
+    first = megatron_patch.train(keys=keys, callbacks=[Listener(stop_at=2)])
+    result = megatron_patch.train(first.dir, {"train.steps": 10})
+    assert [line["step"] for line in result.metrics if "eval_loss" in line] == [0, 2, 4]
+    assert exported_step(result.dir) == 0
+    assert megatron_patch.train(result.dir, {"train.steps": 11}).metrics == result.metrics
+    assert megatron_patch.train(result.dir, {"run.patience": 3}).metrics[-1]["step"] == 6
