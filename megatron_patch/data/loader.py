@@ -16,6 +16,7 @@ from typing import Any
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import TrainConfig
 from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.data.packing import balance, best_fit_packs
 from megatron_patch.data.rows import Built, PlannedRow, RowEncoder, RowJobs, count_in_pieces
 from megatron_patch.data.sampler import Exchange, Packing, Planner, Sampler, SamplerState
@@ -44,6 +45,7 @@ class Step[BatchT]:
     counts: dict[str, int] = field(default_factory=dict)  #: the sum of the pieces' own `counts`
     rows: int = 0
     datasets: dict[str, Counter[str]] = field(default_factory=dict)  #: in a mixture, each one's samples and tokens
+    origins: list[tuple[SampleOrigin, ...]] = field(default_factory=list)  #: for each batch, those of its pieces
 
 
 @dataclass(frozen=True)
@@ -82,12 +84,12 @@ class StepLoader[BatchT]:
         each plans the whole step by itself. The steps are the same either way.
         """
         train.check_divides(dp_size)
-        self.samples_per_pass = len(dataset)
+        self.samples_per_pass, self.fingerprint = len(dataset), dataset.fingerprint()
         self._config, self._train, self._rank, self._ranks = config, train, dp_rank, dp_size
         self._cost, self._balances, self._exchange = cost, bool(cost and config.balance), exchange
         self._fixed = {
             "the loader's format": STATE_VERSION,
-            **dict(zip(_ORDER, (dataset.fingerprint(), train.seed, config.shuffle), strict=True)),
+            **dict(zip(_ORDER, (self.fingerprint, train.seed, config.shuffle), strict=True)),
             "train.global_batch_size": train.global_batch_size,
         }
         samplers = _count_samplers(config, train.global_batch_size, len(dataset))
@@ -124,12 +126,23 @@ class StepLoader[BatchT]:
             counts=dict(count_in_pieces(started.rows)),
             rows=len(started.rows),
             datasets=self._by_dataset(started.rows, {at for each in built for at, skip in each.outcomes if skip}),
+            origins=[each.origins for each in built if each.batch is not None],
         )
+
+    def pass_over(self, steps: int) -> list[int]:
+        """Uses them up without reading a pixel. Returns this rank's `Step.samples` of each."""
+        self._drop_read_ahead()
+        samples = []
+        with closing(self._planner(len(self._states)).steps(self._states, self._depth)) as plans:
+            for rows, states in itertools.islice(plans, steps):
+                samples.append(sum(row.samples for row in rows))
+                self._states = states
+        return samples
 
     def _by_dataset(self, rows: list[PlannedRow], undecoded: set[int]) -> dict[str, Counter[str]]:
         totals: dict[str, Counter[str]] = {}
         for drawn, piece in (each for row in rows for each in row.pieces):
-            if drawn.position not in undecoded and (name := self._jobs.dataset.part_of(drawn.index)):
+            if drawn.position not in undecoded and (name := drawn.origin.dataset):
                 totals.setdefault(name, Counter()).update(samples=1, tokens=piece.length)
         return totals
 
@@ -178,14 +191,19 @@ class StepLoader[BatchT]:
         self._steps = None
 
     def _start_steps(self, start: list[SamplerState]) -> Iterator[_StartedStep[BatchT]]:
-        samplers, batch_size = len(start), self._train.global_batch_size
-        packing = None
+        with closing(self._planner(len(start)).steps(start, self._depth)) as plans:
+            for rows, states in plans:
+                groups = [[rows[number] for number in numbers] for numbers in self._micro_batches(rows) if numbers]
+                yield _StartedStep(rows, [self.workers.submit("build", group, True) for group in groups], states)
+
+    def _planner(self, samplers: int) -> Planner:
+        batch_size, packing = self._train.global_batch_size, None
         if self._config.packing:
             window_rows = max(self._config.packing_buffer, batch_size // samplers)
             packing = Packing(window_rows * self._config.seq_length, batch_size // samplers)
         # One sampler cannot be shared out, so each rank runs it, unless each would then fetch every sample.
         exchanges = self._ranks > 1 and (samplers > 1 or self._jobs.dataset.is_remote)
-        planner = Planner(
+        return Planner(
             Sampler(self._jobs, self.workers, stride=samplers, packing=packing, limit=self._new_limit),
             rows_per_step=batch_size,
             fills_steps=self._train.fills_steps,
@@ -195,10 +213,6 @@ class StepLoader[BatchT]:
             balances=self._balances,
             exchange=self._exchange if exchanges else None,
         )
-        with closing(planner.steps(start, self._depth)) as plans:
-            for rows, states in plans:
-                groups = [[rows[number] for number in numbers] for numbers in self._micro_batches(rows) if numbers]
-                yield _StartedStep(rows, [self.workers.submit("build", group, True) for group in groups], states)
 
     def _micro_batches(self, rows: list[PlannedRow]) -> list[list[int]]:
         if (size := self._train.micro_batch_size) is None:
@@ -257,6 +271,11 @@ class BatchLoader[BatchT]:
         self._skip_log = SkipLog()
 
     def __iter__(self) -> Iterator[BatchT]:
+        with closing(self.with_origins()) as batches:
+            yield from (batch for batch, _ in batches)
+
+    def with_origins(self) -> Generator[tuple[BatchT, tuple[SampleOrigin, ...]]]:
+        """Each batch, and where each of its pieces came from."""
         self.skipped, self.counts, self.samples = Counter(), Counter(), 0
         limit = self._limit() if self._limit else None
         with closing(Workers(self._jobs, self._workers)) as workers:
@@ -274,7 +293,7 @@ class BatchLoader[BatchT]:
                         for position, skip in built.outcomes:
                             limit.see(position, skip)
                     if built.batch is not None:
-                        yield built.batch
+                        yield built.batch, built.origins
 
     def _groups(self, rows: Iterator[PlannedRow]) -> Iterator[Sequence[PlannedRow]]:
         if isinstance(self._batch_size, int):
