@@ -44,5 +44,6 @@ for name, function, title in (
 ):
     register_metric(name, f"megatron_patch.inference.{function}", title=title)
 
+register_callback("patience", "megatron_patch.training.patience:Patience")
 register_callback("tensorboard", "megatron_patch.training.callbacks:TensorBoard")
 register_callback("wandb", "megatron_patch.training.callbacks:WeightsAndBiases")

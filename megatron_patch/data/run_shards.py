@@ -18,6 +18,8 @@ from megatron_patch.checkpoint.hub import dataset_at, open_dataset_repository
 from megatron_patch.config.data import READING_KEYS
 from megatron_patch.config.keys import as_typed
 from megatron_patch.data.datasets.mixture import Member
+from megatron_patch.data.finding.address import Address
+from megatron_patch.data.finding.opening import open_sources
 from megatron_patch.data.listing import Listed, holds_annotations, require_training_rows
 from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker, written_paths
 from megatron_patch.data.shards.media import digest_of, digest_of_frames
@@ -25,8 +27,6 @@ from megatron_patch.data.shards.report import is_failed_run
 from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.shards.tars import MediaFile
 from megatron_patch.data.shards.write import write_dataset
-from megatron_patch.data.sources.address import Address
-from megatron_patch.data.sources.inputs import open_sources
 from megatron_patch.data.sources.media_files import frames_in
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import RowError, Source
@@ -86,6 +86,11 @@ def run_dataset(
         same_samples = (None, stamp["content"], content_of(fresh, format_version=1))  # which earlier releases wrote
         if resuming and before and before.get("content") not in same_samples:
             cause = f"{shards} is gone, and the media or the rows of {address.place} are not as they were"
+            if is_unstated:
+                raise UserError(
+                    f"This run cannot resume: {cause}, or this release reads them otherwise. "
+                    "Restore the shards, or branch off with run.from and a new run.dir."
+                )
             raise UserError(_OTHER_DATA.format(cause))
         if not is_first:
             shutil.rmtree(place, ignore_errors=True)  # `current_shards` found nothing in it that the run did not write
@@ -95,6 +100,10 @@ def run_dataset(
         if not is_first:
             shutil.rmtree(fresh, ignore_errors=True)
     logger.info(listed.describe(report))
+    if origin and not resuming and "reading" not in origin and (report.val or report.test) and report.names_splits:
+        logger.warning(
+            "warning: the origin ignored these splits, so it may have trained on rows that are now held out."
+        )
     return listed.member(str(shards))
 
 
@@ -145,7 +154,7 @@ def _change(listed: Listed, shards: Path, before: Stamp, is_gone: bool, resuming
         if was.get(name) != now.get(name):
             return f"{name} changed since {listed.address.place} was sharded, from {as_typed(was.get(name))}"
     if not is_gone and _identity(listed, _pinned(listed, before)) != before["identity"]:
-        return f"{listed.address.place} changed since it was sharded, or a file that goes with it did"
+        return f"{listed.address.place} changed since it was sharded, or is other data, or a file of it changed"
     if _is_vacant(shards):
         return None
     if "content" in before and content_of(shards) != before["content"]:
@@ -240,7 +249,7 @@ def _changed_in_rows(shards: Path, sources: Sequence[Source], maker: SampleMaker
     copies = heapq.merge(*(_stored_media(shards, split) for split in SPLITS))
     last, stored = "", dict[str, bytes]()
     for index, source in enumerate(sources):
-        for number, row in enumerate(source.rows, 1):
+        for number, row in source.numbered():
             for key, files in maker.named_files(ShardJob(index, number, row)):
                 while last < key:
                     last, stored = next(copies, ("~", {}))

@@ -103,8 +103,9 @@ class Survey:
         if isinstance(sample.record, Skip):
             raise sample.record
         try:
+            chance = random.Random(sample.draw_seed or sample.label)
             with skipping_failures():
-                pieces = self.encoder.tokenize(sample.label, sample.record, random.Random(sample.label))
+                pieces = self.encoder.tokenize(sample.label, sample.record, chance)
             if not sample.media_checked and modality_of(sample.record) != "text":
                 members = sample.members()
                 for piece in pieces:

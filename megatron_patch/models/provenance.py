@@ -12,7 +12,7 @@ from megatron_patch.checkpoint.descriptions import CARD_FILE, PROVENANCE_FILE
 from megatron_patch.checkpoint.hub import dataset_name
 from megatron_patch.config.keys import Key
 from megatron_patch.config.schema import all_keys
-from megatron_patch.data.sources.address import Address
+from megatron_patch.data.finding.address import Address
 from megatron_patch.files import write_json, write_text
 from megatron_patch.models.card import Facts, model_card
 from megatron_patch.models.source import ModelSource

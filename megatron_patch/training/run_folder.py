@@ -21,29 +21,26 @@ from megatron_patch.checkpoint.manifest import checksums, saved_checkpoints
 from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step, read_stamp
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.mixture import Member, Mixture
-from megatron_patch.data.listing import Listed, mixture_of
+from megatron_patch.data.listing import Listed, check_new_run, mixture_of
 from megatron_patch.data.run_shards import Stamp, current_shards, run_dataset
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
+from megatron_patch.training import step_samples
 from megatron_patch.training.saving import remove
 from megatron_patch.training.start import Start
-from megatron_patch.training.starts import Ending, latest_start
+from megatron_patch.training.starts import Ending, latest_start, stamp_key
 from megatron_patch.version import __version__
 
 logger = logging.getLogger(__name__)
 
 LOCK = ".lock"
-OUTPUTS = (RECIPE, METRICS, "checkpoints", "hf", "adapter", "tensorboard")
+OUTPUTS = (RECIPE, METRICS, "checkpoints", "hf", "adapter", "tensorboard", step_samples.FOLDER)
 #: What a run that was killed may have left half done.
 _UNFINISHED = (
     "checkpoints/.step_*.partial-*",
     ".shards*.partial-*",
     *(f"{dots}{name}.partial-export*" for name in ("hf", "adapter") for dots in (".", "..")),
 )
-
-
-def _stamp_key(listed: Listed) -> str:
-    return listed.folder.replace("shards", "sharded")
 
 
 class RunFolder:
@@ -82,23 +79,30 @@ class RunFolder:
 
     def current(self, listed: Listed, resuming: bool) -> Member | None:
         """One member of `dataset`, without writing anything: None if it has to be sharded."""
-        return current_shards(listed, self.path / listed.folder, self._stamp.get(_stamp_key(listed)), resuming)
+        return current_shards(listed, self.path / listed.folder, self._stamp.get(stamp_key(listed.folder)), resuming)
 
     def stamp_of(self, listed: Listed) -> Stamp:
-        return self._stamp.get(_stamp_key(listed)) or {}
+        return self._stamp.get(stamp_key(listed.folder)) or {}
 
     def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> Mixture:
         """It shards any annotations. `origin` is the run that this branches from."""
+        if not resuming:
+            check_new_run(config)
         inherited = (origin and read_stamp(origin)) or {}
 
         def member(listed: Listed) -> Member:
-            key = _stamp_key(listed)
+            key = stamp_key(listed.folder)
             note = lambda made: self.note(**{key: made})  # noqa: E731
             return run_dataset(
                 listed, self.path / listed.folder, self._stamp.get(key), note, resuming, inherited.get(key)
             )
 
         return replace(mixture_of(config, member), stated_splits=self.stated_splits(resuming))
+
+    def remade(self, listed: Listed, scratch: Path) -> Member:
+        """Shards that are lost, as a resume would make them again, but elsewhere."""
+        before = self._stamp.get(stamp_key(listed.folder))
+        return run_dataset(listed, scratch / listed.folder, before, lambda _: None, resuming=True)
 
     def stated_splits(self, resuming: bool) -> bool:
         """A resumed run keeps the rows that it began with."""
@@ -131,8 +135,17 @@ class RunFolder:
             "commits": start.state.commits,
             "stated_splits": self.stated_splits(start.origin.kind == "resume"),
         }
+        if start.origin.kind != "resume":
+            entry["origin"] = self._origin(start.origin.run_dir)
         self.note(starts=[*self._stamp.get("starts", []), entry], working_directory=str(Path.cwd()))
         write_text(self.path / RECIPE, yaml.safe_dump(start.config.nested(), sort_keys=False, allow_unicode=True))
+
+    def _origin(self, parent: Path | None) -> dict[str, Any] | None:
+        """Whose record has the steps before a branch's first, and how to tell that it still has."""
+        if not (parent and (stamp := read_stamp(parent))):
+            return None
+        place = os.path.relpath(parent.resolve(), self.path.resolve())
+        return {"dir": place, "id": stamp["id"], "starts": len(stamp.get("starts", []))}
 
     def note(self, **facts: object) -> None:
         self._stamp |= facts

@@ -29,14 +29,7 @@ _IMAGE_PATH_FIELDS = (
 )
 _VIDEO_PATH_FIELDS = ("video_path", "video_paths", "video_file", "video_url")
 _FILE_FIELDS = ("file_name", "file_names", "filename", "filepath", "file_path")
-MEDIA_FIELDS = (
-    *_IMAGE_FIELDS,
-    *_VIDEO_FIELDS,
-    *_IMAGE_PATH_FIELDS,
-    *_VIDEO_PATH_FIELDS,
-    *_FILE_FIELDS,
-    "decoded_image",
-)
+MEDIA_FIELDS = (*_IMAGE_FIELDS, *_VIDEO_FIELDS, *_IMAGE_PATH_FIELDS, *_VIDEO_PATH_FIELDS, *_FILE_FIELDS)
 _NUMBERED_FIELD = re.compile(r"(image|video)_?\d+")
 _MEDIA_NAME = re.compile(r"(image|img|photo|picture|video)s?_?(id|name|file_?name|file|path|ur[il]|list|data|b64)?s?")
 _SEGMENT_FIELDS = (
@@ -80,21 +73,14 @@ SLOWEST_RATE = 0.0001  #: frames a second; time positions grow with its inverse
 
 
 def take_media(row: Fields) -> RowMedia:
-    if any(map(_NUMBERED_FIELD.fullmatch, row.left)):
-        numbered = sorted(filter(_NUMBERED_FIELD.fullmatch, row.names), key=lambda name: (len(name), name))
-        options = image_options([name for name in (*_IMAGE_FIELDS, *_VIDEO_FIELDS) if row.has(name)] + numbered)
-        row.refuse(numbered, "media in an unknown field", f"List the media in `images` or `videos`, or add {options}.")
-    images = _filled(row.take(*_IMAGE_FIELDS))
-    if len(images) < 2 and all(isinstance(image, str) for image in images):  # MathVista's `image` is only a name
-        images = _filled(row.take("decoded_image")) or images
-    images = images or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
+    numbered = filter(_NUMBERED_FIELD.fullmatch, row.left)
+    row.refuse(numbered, "media in an unknown field", "List them in `images` or `videos`, or name each with --image.")
+    images = _filled(row.take(*_IMAGE_FIELDS)) or _filled(row.take_first(*_IMAGE_PATH_FIELDS))
     videos = _filled(row.take(*_VIDEO_FIELDS)) or _filled(row.take_first(*_VIDEO_PATH_FIELDS))
     if not images and not videos:
         if isinstance(row.left.get("frames"), list):
             videos = [row.take("frames")]
-        # As in the metadata of Hugging Face's image and video folders. Of several, some may be masks or targets.
-        prefixed = [name for name in row.left if name.endswith(("_file_name", "_file_names"))]
-        for name in (*_FILE_FIELDS, *prefixed) if len(prefixed) == 1 and not row.has(*_FILE_FIELDS) else _FILE_FIELDS:
+        for name in _file_fields(row):
             first = next(iter(_filled(row.column(name))), None) if row.has(name) else None
             if not images and _has_suffix(first, IMAGE_SUFFIXES):
                 images = _filled(row.take(name))
@@ -103,24 +89,26 @@ def take_media(row: Fields) -> RowMedia:
     return RowMedia(tuple(image_ref(image, row) for image in images), _video_refs(videos, row))
 
 
+def _file_fields(row: Fields) -> Sequence[str]:
+    """As in the metadata of Hugging Face's image and video folders. Of several, some may be masks or targets."""
+    prefixed = [name for name in row.left if name.endswith(("_file_name", "_file_names"))]
+    return prefixed if len(prefixed) == 1 and not row.has(*_FILE_FIELDS) else _FILE_FIELDS
+
+
 def take_named_media(row: Fields, columns: Sequence[str]) -> RowMedia:
-    """A video is known by its suffix, or else by its column's name."""
     images, videos = list[Any](), list[Any]()
     for name in (column.strip().lower() for column in columns):
         for entry in _filled(unpack(row.column(name), name)):
-            path = entry.get("path") if isinstance(entry, dict) else entry
-            is_video = (
-                _has_suffix(path, VIDEO_SUFFIXES) or isinstance(entry, list) or name in (*_VIDEO_FIELDS, "frames")
-            )
-            (videos if is_video or ("video" in name and not _has_suffix(path, IMAGE_SUFFIXES)) else images).append(
-                entry
-            )
+            (videos if _is_video(entry, name) else images).append(entry)
         row.left.pop(name, None)
     return RowMedia(tuple(image_ref(image, row) for image in images), _video_refs(videos, row))
 
 
-def image_options(columns: Sequence[str]) -> str:
-    return " ".join(f"--image {shlex.quote(name)}" for name in columns[:20])
+def _is_video(entry: Any, column: str) -> bool:
+    path = entry.get("path") if isinstance(entry, dict) else entry
+    if isinstance(entry, list) or column in (*_VIDEO_FIELDS, "frames"):
+        return True
+    return _has_suffix(path, VIDEO_SUFFIXES) or ("video" in column and not _has_suffix(path, IMAGE_SUFFIXES))
 
 
 def image_ref(value: Any, parent: Fields) -> ImageRef:
@@ -176,7 +164,7 @@ def require_no_stray_media(row: Fields) -> None:
             raise RowError(
                 "media in an unknown field",
                 f"`{name}` holds {show(value)}, but the row has no `image` or `video`. "
-                f"If it holds the media, add {image_options([name])} (for `train`, the key data.image). "
+                f"If it holds the media, add --image {shlex.quote(name)} (for `train`, the key data.image). "
                 f"Or remove `{name}` to train on the text alone.",
             )
 

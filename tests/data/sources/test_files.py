@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_patch.data.sources import batches, json_files
+from megatron_patch.data.sources import arrow, json_files
 from megatron_patch.data.sources.json_files import JsonStream
 from megatron_patch.errors import UserError
 from tests.data.shards.sharding import (
@@ -111,7 +111,7 @@ def test_a_bad_line_costs_only_its_row(tmp_path, line, cause):
         ("a.json", LIST.replace('"Q2",', '"Q2"'), "line 8.*Expecting ','"),
         ("a.json", LIST.encode("utf-16"), "Save the file as UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Cannot read"),
-        ("a.json", {"data": ROWS, "test": ROWS}, "under data and test"),
+        ("a.json", {"train": ROWS, "test": ROWS}, "under train and test"),
         ("a.json", {"system": "S", "data": ROWS}, "`system` once for all its rows"),
         ("a.json", {"mllm": {"file_name": "a.json"}}, "no rows in a known dialect.*mllm"),
         ("a.txt", LINES, "looks like JSON"),
@@ -169,7 +169,7 @@ def test_parquet_with_embedded_images(tmp_path, monkeypatch):
     images += [[{"bytes": b"junk", "path": None}], [{"bytes": bytes(12_000), "path": None}]]
     path = tmp_path / "a.parquet"
     pyarrow.parquet.write_table(pyarrow.table({"images": images, "texts": [turns] * 5}), path, row_group_size=3)
-    monkeypatch.setattr(batches, "MAX_ROW_SIZE", 10_000)
+    monkeypatch.setattr(arrow, "MAX_ROW_SIZE", 10_000)
     out, report = shard_files(tmp_path, path, max_rejected=1)
     assert [spell(r) for r in read_records(out)] == [f"user: {image}Q | assistant: A" for image in ("[10]", "", "[20]")]
     assert read_samples(out)[0]["image0.png"] == picture(10)
