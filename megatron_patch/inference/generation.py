@@ -1,43 +1,30 @@
-"""From rows to answers, in batches and in order."""
+"""From a batch of rows to their answers and scores."""
 
-import hashlib
 import itertools
-import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from megatron_patch.data.browsing import Sample, Samples
+from megatron_patch.data.browsing import Sample
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record, Slot
 from megatron_patch.data.skips import Skip, as_skip
 from megatron_patch.errors import UserError
-from megatron_patch.inference.chat_model import Answer, ChatModel, check_answer_length
-from megatron_patch.inference.decoding import Decoding
-from megatron_patch.inference.outputs import json_lines, printable, progress
-from megatron_patch.inference.placement import enough_memory
-from megatron_patch.inference.questions import Question, Wording, question_of
+from megatron_patch.inference.chat_model import Answer, ChatModel
+from megatron_patch.inference.journal import digest
+from megatron_patch.inference.placement import WHOLE_MODEL, enough_memory
+from megatron_patch.inference.questions import Asking, Question, first_fields, question_of
 from megatron_patch.inference.scoring import Scores, judge
 from megatron_patch.tasks.chat.samples import EncodedSample
 
 
 @dataclass(frozen=True)
-class Job:
-    model: ChatModel
-    decoding: Decoding
-    wording: Wording
-    batch_size: int = 1
-
-
-@dataclass
-class AskedRow:
-    sample: Sample
+class AnsweredRow:
     line: dict[str, Any]  #: of the output
-    question: Question | None = None  #: this and the prompt are None for a row that cannot be asked
-    prompt: EncodedSample | None = None
-    captioned: bytes | None = None  #: for a caption, a digest of its prompt and media
+    label: str  #: where the user finds it
+    prompt: str | None = None  #: a digest of all that the model was given; None for a row that cannot be asked
+    captioned: bytes | None = None  #: for a caption, a digest of its prompt and media alone
 
 
 @dataclass
@@ -48,20 +35,26 @@ class Report:
     examples: dict[str, str] = field(default_factory=dict)  #: the first of each fault
     scores: dict[str, Scores] = field(default_factory=lambda: defaultdict(Scores))  #: by dataset
 
-    def add(self, row: AskedRow) -> None:
-        if row.question is None:
-            self.faults[row.line["error"]] += 1
-            self.examples.setdefault(row.line["error"], f"{row.sample.label}: {row.line['detail']}")
-        else:
-            self.answered += 1
-            self.cut += not row.line["finished"]
-            self.scores[row.sample.part].add(row.line, row.captioned)
+    @classmethod
+    def of(cls, rows: Iterable[AnsweredRow]) -> Self:
+        report = cls()
+        for row in rows:
+            if row.prompt is None:
+                report.faults[row.line["error"]] += 1
+                report.examples.setdefault(row.line["error"], f"{row.label}: {row.line['detail']}")
+            else:
+                report.answered += 1
+                report.cut += not row.line["finished"]
+                report.scores[row.line["dataset"]].add(row.line, row.captioned)
+        return report
 
-    def __str__(self) -> str:
+    def counts(self) -> list[str]:
         lines = [f"Answered {self.answered:,} of {self.answered + self.faults.total():,} rows."]
         lines += [f"  {reason} ({count:,}): {self.examples[reason]}" for reason, count in self.faults.most_common()]
-        if self.cut:
-            lines.append(f"Answers cut at --max-new-tokens: {self.cut:,}.")
+        return lines + [f"Answers cut at --max-new-tokens: {self.cut:,}."] * bool(self.cut)
+
+    def __str__(self) -> str:
+        lines = self.counts()
         for name, scores in self.scores.items():
             if means := scores.means():
                 lines += ["", name] if len(self.scores) > 1 else [""]
@@ -69,62 +62,62 @@ class Report:
         return "\n".join(lines)
 
 
-def answer_dataset(job: Job, samples: Samples, out: Path, limit: int | None = None, overwrite: bool = False) -> Report:
-    """Writes one line for each of the first `limit` rows, also for those that cannot be asked."""
-    limit = limit and min(limit, sys.maxsize)
-    report, handles = Report(), itertools.islice(samples.choose(None), limit)
-    with json_lines(out, overwrite) as write:
-        for row in answers(job, map(samples.load, progress(handles, "Answering", limit or samples.known_size))):
-            write(row.line)
-            report.add(row)
-        if not report.answered:
-            raise UserError(printable(str(report)))
-    return report
+@dataclass(frozen=True)
+class _Asked:
+    row: AnsweredRow  #: still without its answer
+    question: Question
+    prompt: EncodedSample
 
 
-def answers(job: Job, rows: Iterable[Sequence[Sample]]) -> Iterator[AskedRow]:
-    check_answer_length(job.model, job.decoding.max_new_tokens)
-    prepared = (_prepare(job, samples) for samples in rows)
-    # Not itertools.batched, which allocates a whole batch first.
-    while batch := list(itertools.islice(prepared, min(job.batch_size, sys.maxsize))):
-        asked = [(row, row.prompt) for row in batch if row.prompt is not None]
-        for (row, _), answer in zip(asked, _generate(job, [prompt for _, prompt in asked]), strict=True):
-            row.line |= _fields(row, answer, job.model)
-        yield from batch
+def answer_batch(
+    model: ChatModel, asking: Asking, rows: Iterable[Sequence[Sample]], known: Mapping[str, Answer] = {}
+) -> list[AnsweredRow]:
+    """The `known` answers, by the digests of their prompts, are scored but not generated again."""
+    prepared = [_prepare(model, asking, samples) for samples in rows]
+    asked = [each for each in prepared if isinstance(each, _Asked)]
+    new = iter(_generate(model, asking, [each.prompt for each in asked if each.row.prompt not in known]))
+    for each in asked:
+        answer = known.get(str(each.row.prompt)) or next(new)
+        each.row.line.update(_fields(each, answer, model, asking))
+    return [each.row if isinstance(each, _Asked) else each for each in prepared]
 
 
-def _generate(job: Job, prompts: list[EncodedSample]) -> list[Answer]:
+def load_weights(model: ChatModel) -> None:
+    with enough_memory(WHOLE_MODEL):
+        _ = model.model
+
+
+def _generate(model: ChatModel, asking: Asking, prompts: list[EncodedSample]) -> list[Answer]:
+    if not prompts:
+        return []
+    load_weights(model)
     with enough_memory("Lower --batch-size or data.seq_length."):
-        return job.model.generate(prompts, job.decoding) if prompts else []
+        return model.generate(prompts, asking.decoding)
 
 
-def _prepare(job: Job, samples: Sequence[Sample]) -> AskedRow:
+def _prepare(model: ChatModel, asking: Asking, samples: Sequence[Sample]) -> _Asked | AnsweredRow:
     sample = samples[0]
-    line: dict[str, Any] = {"id": sample.id, "source": sample.source, "row": sample.row}
-    line |= {"columns": columns} if (columns := sample.columns()) else {}
+    line = first_fields(sample)
     try:
         if isinstance(sample.record, Skip):
             raise sample.record
-        question = question_of([each.record for each in samples if isinstance(each.record, Record)], job.wording)
+        question = question_of([each.record for each in samples if isinstance(each.record, Record)], asking.wording)
         record, parts = question.record, itertools.chain.from_iterable(question.references)
         if any(isinstance(part, Box | Point) and part.image >= len(record.images) for part in parts):
             raise Skip("bad_record", "its answer has a box or point on an image that its question does not show")
         members = sample.members()
-        prompt = job.model.prompt(f"{record.source} {record.row}", record, members)
-        return AskedRow(sample, line, question, prompt, _digest(prompt, members) if question.is_caption else None)
+        prompt = model.prompt(f"{record.source} {record.row}", record, members)
+        visuals = [visual for visual, _ in prompt.visuals]
+        shown = digest(prompt.text.tobytes(), *(members[name] for each in visuals for name in each.members)).encode()
     except (Skip, MediaError) as error:
-        return AskedRow(sample, line | {"error": as_skip(error).reason, "detail": as_skip(error).detail})
+        return AnsweredRow(line | {"error": as_skip(error).reason, "detail": as_skip(error).detail}, sample.label)
     except UserError as error:
-        return AskedRow(sample, line | {"error": "refused_by_template", "detail": str(error)})
+        return AnsweredRow(line | {"error": "refused_by_template", "detail": str(error)}, sample.label)
+    given = digest(shown, ascii((prompt.__key__, visuals)).encode())  # the key seeds its sampling
+    return _Asked(AnsweredRow(line, sample.label, given, shown if question.is_caption else None), question, prompt)
 
 
-def _digest(prompt: EncodedSample, members: Mapping[str, bytes]) -> bytes:
-    media = (members[name] for visual, _ in prompt.visuals for name in visual.members)
-    return hashlib.sha256(b"".join([prompt.text.tobytes(), *media])).digest()
-
-
-def _fields(row: AskedRow, answer: Answer, model: ChatModel) -> dict[str, Any]:
-    assert row.question and row.prompt
+def _fields(row: _Asked, answer: Answer, model: ChatModel, asking: Asking) -> dict[str, Any]:
     grounding, images = model.inputs.grounding, [each for each, _ in row.prompt.visuals if each.modality == "image"]
     asked = grounding.write(row.question.record.turns[-1].parts, images)
     return {

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from megatron_patch.errors import UserError
-from megatron_patch.files import free_path, publish, real_path, require_free, require_room, writing
+from megatron_patch.files import free_path, publish, real_path, require_free, require_room, write_bytes, writing
 
 if TYPE_CHECKING:
     from megatron_patch.inference.guarding import Inputs
@@ -47,6 +47,22 @@ def free_folder(out: Path | None, default: str) -> Path:
     return folder
 
 
+def json_line(line: dict[str, Any]) -> bytes:
+    return json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def require_still_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} was written by something else meanwhile. Move it away, and run the command again.")
+
+
+def write_lines(path: Path, lines: Iterable[dict[str, Any]], overwrite: bool) -> None:
+    require_still_free(path, overwrite)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(path, b"".join(map(json_line, lines)))
+
+
 @contextmanager
 def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yields a function that writes one line. The file takes its name at the end; an interrupted one is kept."""
@@ -54,7 +70,7 @@ def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[s
 
     def write(line: dict[str, Any]) -> None:
         nonlocal whole
-        file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        file.write(json_line(line))
         file.flush()
         whole = file.tell()
 

@@ -1,9 +1,11 @@
 """The rows that `generate` answers, and the question that each one asks."""
 
 import itertools
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples, mixed
@@ -11,11 +13,13 @@ from megatron_patch.data.datasets.mixture import Mixture
 from megatron_patch.data.datasets.opening import held_out_split, require_dataset
 from megatron_patch.data.listing import Listed, check_keys, holds_annotations, listed_in
 from megatron_patch.data.record import TEXT_KINDS, Part, Record, Slot, Turn
+from megatron_patch.data.shards.samples import ShardJob
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.address import HELD_OUT
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Row, Source
 from megatron_patch.errors import UserError
+from megatron_patch.inference.decoding import Decoding
 
 
 def rows_of(config: DataConfig, split: str | None) -> Samples:
@@ -39,17 +43,47 @@ def rows_of(config: DataConfig, split: str | None) -> Samples:
     return mixed({each: of_one(each) for each in listed_in(config)})
 
 
-def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_roots: Sequence[Path]) -> list[Sample]:
+@dataclass(frozen=True)
+class Selection:
+    """The rows of one command. Every rank opens them for itself, as often as it needs."""
+
+    config: DataConfig
+    split: str | None = None
+    limit: int | None = None
+    sharded: Mixture | None = None  #: a run's own, in place of what `config` lists
+
+    def open(self) -> tuple[Samples, Iterator[Any]]:
+        """With the handle of each row, in order."""
+        if self.sharded:
+            dataset = require_dataset(self.sharded, self.split or "val", self.config.swap_red_blue)
+            samples: Samples = DatasetSamples(dataset)
+        else:
+            samples = rows_of(self.config, self.split)
+        return samples, itertools.islice(samples.choose(None), self.limit and min(self.limit, sys.maxsize))
+
+    def most(self, samples: Samples) -> int | None:
+        return min(filter(None, (self.limit and min(self.limit, sys.maxsize), samples.known_size)), default=None)
+
+
+def first_fields(sample: Sample) -> dict[str, Any]:
+    """Those with which a row's line begins."""
+    line = {"id": sample.id, "dataset": sample.part, "source": sample.source, "row": sample.row}
+    return line | ({"columns": columns} if (columns := sample.columns()) else {})
+
+
+def typed_row(content: dict[str, Any], media_roots: Sequence[Path] = (), number: int = 1) -> list[Sample]:
     """Read like a row of a file, so that its markers and media mean the same."""
+    row = Row(content, 0, 1.0)
+    samples = AnnotationSamples("prompt", [Source(Path("prompt"), iter([row]))], Reading(media_roots), needs_answers=False)
+    return [replace(sample, columns=dict) for sample in samples.load(ShardJob(0, number, row))]
+
+
+def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_roots: Sequence[Path]) -> list[Sample]:
     media = {"images": list(map(str, images)), "videos": list(map(str, videos))}
-    content = {"messages": [{"role": "user", "content": prompt}], **media}
-    source = Source(Path("prompt"), iter([Row(content, 0, 1.0)]))
-    samples = AnnotationSamples("prompt", [source], Reading(media_roots), needs_answers=False)
-    (handle,) = samples.choose(None)
-    row = samples.load(handle)
+    row = typed_row({"messages": [{"role": "user", "content": prompt}], **media}, media_roots)
     if isinstance(fault := row[0].record, Skip):
         raise UserError(f"Cannot ask this: {fault}")
-    return [replace(sample, columns=dict) for sample in row]
+    return row
 
 
 type Reference = tuple[Part, ...]
@@ -61,6 +95,14 @@ class Wording:
 
     prompt: str | None = None  #: follows the last question, and is the question about a captioned picture
     system: str | None = None  #: replaces the row's own
+
+
+@dataclass(frozen=True)
+class Asking:
+    decoding: Decoding = Decoding()
+    wording: Wording = Wording()
+    batch_size: int = 8
+    metrics: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +129,17 @@ def question_of(records: Sequence[Record], wording: Wording) -> Question:
     if not turns or turns[-1].role != "user":
         raise Skip("bad_record", "it does not end with a question, or with a question and its answer")
     return Question(_worded(record, turns, wording), references, votes=_votes(record))
+
+
+def reworded(record: Record, wording: Wording) -> Record:
+    """With its answer, after the question that `question_of` asks."""
+    if wording == Wording():
+        return record
+    question = question_of([record], wording)
+    asked = replace(question.record, images=record.images, videos=record.videos)
+    if record.answers:
+        return replace(asked, kind="vqa")
+    return replace(asked, turns=(*asked.turns, *(Turn("assistant", parts) for parts in question.references)))
 
 
 def _about_document(records: Sequence[Record], wording: Wording) -> Question:
