@@ -18,7 +18,7 @@ from megatron_patch.registry import (
 from megatron_patch.version import __version__
 
 if TYPE_CHECKING:
-    from megatron_patch.api import open_loader, train
+    from megatron_patch.api import evaluate, load_model, open_loader, train
     from megatron_patch.config.keys import Keys, key
     from megatron_patch.data.record import Payload
     from megatron_patch.models.attachment import Attachment
@@ -47,8 +47,10 @@ __all__ = [
     "Task",
     "UserError",
     "__version__",
+    "evaluate",
     "key",
     "load_captioner",
+    "load_model",
     "load_plugins",
     "open_loader",
     "register_callback",
@@ -74,8 +76,10 @@ _HOMES = {
     "Payload": "data.record",
     "Run": "training.callbacks",
     "Task": "tasks.base",
+    "evaluate": "api",
     "key": "config.keys",
     "load_captioner": "regions.captioning.loading",
+    "load_model": "api",
     "open_loader": "api",
     "train": "api",
 }

@@ -11,14 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from megatron_patch.checkpoint.runs import exported_step, read_metrics
 from megatron_patch.config.data import READING_KEYS
-from megatron_patch.config.parse import parse_config
+from megatron_patch.config.keys import Limit, checked
+from megatron_patch.config.parse import build_config, parse_config, read_keys
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
+from megatron_patch.inference.decoding import Asking, Decoding, Wording
 from megatron_patch.registry import TASKS, resolved
 from megatron_patch.runtime.gpus import order_kernel_launches, require_compiler
 from megatron_patch.runtime.process import collector_paused, launcher_ranks, select_device, silence_expected_warnings
@@ -27,6 +29,8 @@ from megatron_patch.training.request import Request, read_request
 from megatron_patch.training.starts import export_status, read_ending
 
 if TYPE_CHECKING:
+    from megatron_patch.evaluation.results import Evaluation
+    from megatron_patch.inference.loaded import LoadedModel
     from megatron_patch.runtime.launch import Launch
     from megatron_patch.tasks.chat.samples import Batch
     from megatron_patch.verification.run import Verdict
@@ -161,6 +165,98 @@ def verify(
     from megatron_patch.verification.run import run_verification
 
     return run_ranks(launch, functools.partial(run_verification, config, launch.device, layers, tolerance))
+
+
+def evaluate(
+    models: str | Path | Sequence[str | Path],
+    data: str | Path | Sequence[str | Path] | None = None,
+    keys: Mapping[str, Any] | None = None,
+    *,
+    metrics: str | Sequence[str] = (),
+    split: str | None = None,
+    limit: int | None = None,
+    all_checkpoints: bool = False,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+    nproc: int | None = None,
+    prompt: str | None = None,
+    system: str | None = None,
+    batch_size: int = Asking.batch_size,
+    base: str | Path | None = None,
+    **decoding: Any,
+) -> "Evaluation":
+    """`megatron-patch evaluate`, from Python. `keys` maps dotted keys to values, and `decoding` takes the command's
+    options, such as `max_new_tokens`. Without `out`, nothing is written, and a stopped call cannot go on.
+    """
+    from megatron_patch.inference.scoring import choose_metrics
+
+    for name, count in {"limit": limit, "nproc": nproc, "batch_size": batch_size}.items():
+        checked(Limit | None, count, f"{name}={count}")
+    given = {**(keys or {}), **({} if data is None else {"data.path": data})}
+    return evaluate_command(
+        [str(models)] if isinstance(models, str | Path) else list(map(str, models)),
+        read_keys([f"{key}={_as_argument(value)}" for key, value in given.items()]),
+        Asking(Decoding.of(decoding), Wording(prompt, system), batch_size, choose_metrics(metrics)),
+        split=split,
+        limit=limit,
+        base=None if base is None else str(base),
+        all_checkpoints=all_checkpoints,
+        writes=out is not None,
+        out=None if out is None else Path(out),
+        overwrite=overwrite,
+        nproc=nproc,
+    )
+
+
+def evaluate_command(
+    models: Sequence[str],
+    keys: Mapping[str, Any],
+    asking: Asking,
+    *,
+    split: str | None,
+    limit: int | None,
+    base: str | None,
+    all_checkpoints: bool,
+    writes: bool,
+    out: Path | None,
+    overwrite: bool,
+    nproc: int | None,
+) -> "Evaluation":
+    """`keys` have been read. If it `writes` without `out`, it takes a free name."""
+    if not models:
+        raise UserError("Name a model: a hub id, an export, an adapter, a checkpoint or a run.")
+    with collector_paused():
+        from megatron_patch.runtime.launch import run_ranks
+
+        launch = _plan_launch(build_config(keys), nproc)
+        from megatron_patch.evaluation import request as requests
+        from megatron_patch.evaluation.run import run_evaluation
+
+    request = requests.read_request(models, keys, asking, split, limit, base, all_checkpoints)
+    request = request.writing(out, overwrite) if writes else request
+    return run_ranks(launch, functools.partial(run_evaluation, request, launch.device))
+
+
+def load_model(
+    path: str | Path, *, base: str | Path | None = None, device: str = "auto", dtype: str | None = None, **keys: Any
+) -> "LoadedModel":
+    """A hub id, export, adapter, checkpoint or run, in transformers in this process, for its `generate`.
+
+    `keys` are `data.*` keys without the prefix, such as `max_pixels`.
+    """
+    from megatron_patch.inference.placement import placement
+
+    silence_expected_warnings()
+    device = checked(Literal["auto", "cpu", "cuda"], str(device), f"device={device}")
+    dtype = dtype and str(dtype).removeprefix("torch.")
+    where = placement(device, checked(Literal["bfloat16", "float16", "float32"] | None, dtype, f"dtype={dtype}"))
+    from megatron_patch.inference.chat_model import open_chat_model
+    from megatron_patch.inference.loaded import LoadedModel
+
+    if name := next((name for name in keys if name in READING_KEYS), None):
+        raise UserError(f"{name} is for annotation files. Give `generate` the prompt, its media and any system prompt.")
+    settings = [f"data.{name}={_as_argument(value)}" for name, value in keys.items()]
+    return LoadedModel(open_chat_model(str(path), *where, base=None if base is None else str(base), settings=settings))
 
 
 def convert(

@@ -14,8 +14,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import megatron_patch
+from megatron_patch.cli.answers import evaluate, generate
 from megatron_patch.cli.data import index, inspect, shard
-from megatron_patch.cli.models import convert, generate
+from megatron_patch.cli.models import convert
 from megatron_patch.cli.options import keys_and_defaults
 from megatron_patch.cli.training import demo, export, train, verify
 from megatron_patch.errors import UserError, os_error_in, storage_error
@@ -39,7 +40,8 @@ PLUGIN_OPTION = Parameter(
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_program)
-    commands: list[Callable[..., None]] = [demo, shard, index, inspect, train, export, convert, verify, generate]
+    commands: list[Callable[..., None]] = [demo, shard, index, inspect, train, export, convert, verify]
+    commands += [generate, evaluate]
     own = {command.__name__: command for command in commands}
     if twice := own.keys() & set(COMMANDS):
         raise UserError(f"The command {min(twice)} is registered twice. Rename the plugin's.")

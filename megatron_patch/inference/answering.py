@@ -12,13 +12,15 @@ import torch
 from megatron_patch.checkpoint.hub import fetching_together
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel, check_answer_length, open_chat_model
+from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.generation import AnsweredRow, Report, answer_batch
 from megatron_patch.inference.journal import Journal, job_digest, journal_for
 from megatron_patch.inference.outputs import printable, progress, write_lines
 from megatron_patch.inference.placement import require_room_for
-from megatron_patch.inference.questions import Asking, Selection
+from megatron_patch.inference.questions import Selection
 from megatron_patch.inference.team import Team
 from megatron_patch.runtime.groups import long_timeout_group
+from megatron_patch.runtime.launch import plan_launch, run_ranks
 
 
 def open_journal(
@@ -66,8 +68,13 @@ class DatasetJob:
     out: Path
     overwrite: bool
 
-    def run(self, team: Team) -> str | None:
-        """The first rank returns the report."""
+    def run(self, ranks: int) -> str | None:
+        """Returns the report, but not on a launcher's other ranks. One rank is this process."""
+        if ranks == 1:
+            return self._run(Team())
+        return run_ranks(plan_launch(self.device.type, ranks, replica_size=1), self._run_on_rank)
+
+    def _run(self, team: Team) -> str | None:
         with fetching_together(team.rank, team.gather):
             model = open_chat_model(self.model, self.dtype, self.device, base=self.base, settings=self.settings)
         check_answer_length(model, self.asking.decoding.max_new_tokens)
@@ -77,13 +84,13 @@ class DatasetJob:
             answered = answer_rows(model, self.asking, self.rows, team, journal)
             if team.rank > 0:
                 return None
-            report = Report.of(answered)
+            report = Report.of(answered, self.asking.metrics)
             if not report.answered:
                 raise UserError(printable(str(report)))
             write_lines(self.out, (row.line for row in answered), self.overwrite)
         return str(report)
 
-    def run_on_rank(self) -> str | None:
-        report = self.run(team := Team(long_timeout_group()))
+    def _run_on_rank(self) -> str | None:
+        report = self._run(team := Team(long_timeout_group()))
         team.gather(None)  # the first may write for longer than the default group waits
         return report

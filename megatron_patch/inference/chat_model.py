@@ -187,10 +187,15 @@ _SHARED_KEYS = (
 )
 
 
-def check_settings(settings: Sequence[str]) -> None:
+def showing_keys() -> list[str]:
+    """The `data.*` keys that apply outside training, without the prefix."""
     added = [key for entry in FAMILIES.values() for group in entry.keys for key in declared(group).values()]
     of_families = [key.field for key in added if key.group.section == "data" and "random" not in key.traits]
-    names = list(dict.fromkeys([*_SHARED_KEYS, *of_families]))
+    return list(dict.fromkeys([*_SHARED_KEYS, *of_families]))
+
+
+def check_settings(settings: Sequence[str]) -> None:
+    names = showing_keys()
     for setting in settings:
         key, equals, _ = setting.partition("=")
         if not equals:

@@ -12,9 +12,10 @@ from megatron_patch.data.record import Box, Point, Record, Slot
 from megatron_patch.data.skips import Skip, as_skip
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import Answer, ChatModel
+from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.journal import digest
 from megatron_patch.inference.placement import WHOLE_MODEL, enough_memory
-from megatron_patch.inference.questions import Asking, Question, first_fields, question_of
+from megatron_patch.inference.questions import Question, first_fields, question_of
 from megatron_patch.inference.scoring import Scores, judge
 from megatron_patch.tasks.chat.samples import EncodedSample
 
@@ -33,11 +34,11 @@ class Report:
     cut: int = 0
     faults: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  #: the first of each fault
-    scores: dict[str, Scores] = field(default_factory=lambda: defaultdict(Scores))  #: by dataset
+    scores: dict[str, Scores] = field(default_factory=dict)  #: by dataset
 
     @classmethod
-    def of(cls, rows: Iterable[AnsweredRow]) -> Self:
-        report = cls()
+    def of(cls, rows: Iterable[AnsweredRow], metrics: Sequence[str] = ()) -> Self:
+        report = cls(scores=defaultdict(lambda: Scores(metrics)))
         for row in rows:
             if row.prompt is None:
                 report.faults[row.line["error"]] += 1
@@ -127,5 +128,5 @@ def _fields(row: _Asked, answer: Answer, model: ChatModel, asking: Asking) -> di
         "finished": answer.finished,
         "prompt_tokens": len(row.prompt.text),
         "answer_tokens": answer.tokens,
-        **judge(answer.text, row.question, images, grounding),
+        **judge(answer.text, row.question, images, grounding, asking.metrics),
     }

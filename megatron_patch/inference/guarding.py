@@ -19,6 +19,7 @@ from megatron_patch.data.listing import holds_annotations, listed_in
 from megatron_patch.data.media.image import is_image
 from megatron_patch.data.media.video import is_video
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from megatron_patch.data.sources.folders import EVALUATED
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, real_path
 
@@ -109,10 +110,10 @@ def _same(out: Path, other: Path) -> bool:
 
 
 def _is_result(file: Path) -> bool:
-    """Whether `inspect` or `generate` wrote it."""
+    """Whether `inspect`, `generate` or `evaluate` wrote it."""
     with suppress(OSError, ValueError, AttributeError, RecursionError), file.open("rb") as opened:
         start = opened.read(1 << 20)
-        if PAGE_MARK in start[:1000]:
+        if PAGE_MARK in start[:1000] or EVALUATED.match(start):
             return True
         keys = json.loads(start.partition(b"\n")[0]).keys()
         return keys >= {"id", "source", "row"} and bool(keys & {"answer_tokens", "error"})

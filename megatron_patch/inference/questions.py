@@ -19,7 +19,7 @@ from megatron_patch.data.sources.address import HELD_OUT
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Row, Source
 from megatron_patch.errors import UserError
-from megatron_patch.inference.decoding import Decoding
+from megatron_patch.inference.decoding import Wording
 
 
 def rows_of(config: DataConfig, split: str | None) -> Samples:
@@ -87,22 +87,6 @@ def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_r
 
 
 type Reference = tuple[Part, ...]
-
-
-@dataclass(frozen=True)
-class Wording:
-    """What is added to every row."""
-
-    prompt: str | None = None  #: follows the last question, and is the question about a captioned picture
-    system: str | None = None  #: replaces the row's own
-
-
-@dataclass(frozen=True)
-class Asking:
-    decoding: Decoding = Decoding()
-    wording: Wording = Wording()
-    batch_size: int = 8
-    metrics: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,9 @@ from megatron_patch.data.rows import RowEncoder, RowJobs
 from megatron_patch.data.sampler import between_loaders
 from megatron_patch.data.waiting import fit_waiting_into
 
+#: In an evaluation's forward pass, unless one sample has more. There, a row may be as long as the model's context.
+_MOST_JOINED_TOKENS = 8192
+
 
 def training_loader[BatchT](
     data: Data, encoder: RowEncoder[BatchT], config: Config, cost: Callable[[Any], float], rank: int, ranks: int
@@ -41,7 +44,7 @@ def validation_loaders[BatchT](
     return {
         name: BatchLoader(
             RowJobs(part, encoder, seed=0, shuffle=False),
-            batch_size=config.train.micro_batch_size or Tokens(config.data.seq_length),
+            batch_size=config.train.micro_batch_size or Tokens(min(config.data.seq_length, _MOST_JOINED_TOKENS)),
             workers=0,
             repeat=False,
             max_skipped=None,  # an evaluation judges all ranks' skips together

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_patch.data.datasets.base import Dataset
+
 
 @dataclass(frozen=True)
 class Member:
@@ -30,4 +32,4 @@ class Mixture:
         return " + ".join(member.name for member in self.members)
 
 
-type Data = str | Path | Mixture
+type Data = str | Path | Mixture | Dataset  #: one that is open already stands for any split

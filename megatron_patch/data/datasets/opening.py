@@ -74,6 +74,8 @@ def open_dataset(
     """
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
+    if isinstance(data, Dataset):
+        return data
     mixture = data if isinstance(data, Mixture) else Mixture((Member(str(data), str(data)),))
     opener = _Opener(swap_red_blue, resampling and split == "train", to_inspect, mixture.stated_splits)
     members = mixture.validation if split == "val" and mixture.validation else mixture.members

@@ -62,11 +62,13 @@ def _walk(top: Path) -> Iterator[str]:
 
 
 def _is_generated(file: Path) -> bool:
-    """By `generate`. Its lines would pass for questions with answers."""
-    if file.suffix != ".jsonl" or not file.is_file():
+    """By `generate` or `evaluate`. Their lines would pass for questions with answers."""
+    if file.suffix not in (".json", ".jsonl") or not file.is_file():
         return False
-    with open_text(file) as (text, _):
-        return '"prompt_tokens"' in (start := text.read(2**16)) and '"answer_tokens"' in start
+    with file.open("rb") as opened:
+        if EVALUATED.match(start := opened.read(2**16)):
+            return True
+    return file.suffix == ".jsonl" and b'"prompt_tokens"' in start and b'"answer_tokens"' in start
 
 
 def could_give_rows(name: str) -> bool:

@@ -1,0 +1,71 @@
+"""One model's loss and token accuracy in Megatron: in all, for each dataset, and for each row."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megatron_patch.data.skips import check_skipped
+from megatron_patch.evaluation.models import Candidate
+from megatron_patch.evaluation.request import Request
+from megatron_patch.evaluation.rows import SurveyedRow, as_dataset, places_in
+from megatron_patch.inference.placement import enough_memory
+from megatron_patch.runtime.groups import Groups
+from megatron_patch.tasks.base import make_task
+from megatron_patch.training import measuring
+from megatron_patch.training.engine import Engine
+from megatron_patch.training.scores import SampleScore
+
+_NOTHING = {"eval_loss": None, "eval_token_accuracy": None, "eval_labelled_tokens": 0, "eval_samples": 0}
+_LESS_MEMORY = "Split the model with parallel.tensor or parallel.pipeline, or lower data.seq_length."
+
+
+@dataclass(frozen=True)
+class Measured:
+    figures: dict[str, Any]  #: as in a run's evaluation line, with the reasons for its skips
+    rows: list[dict[str, Any]]  #: the fields of each row's line; true only on the first rank
+
+
+def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow], groups: Groups) -> Measured:
+    """All ranks call it. Nothing refers to the model afterwards."""
+    groups, places = replace(groups, layout=candidate.layout), places_in(surveyed)
+    skipped: dict[str, Counter[str]] = {row.dataset: Counter() for row in surveyed}
+    for row in surveyed:
+        skipped[row.dataset].update([row.fault.reason] if row.fault else [])
+    scores: dict[str, list[SampleScore]] = {}
+    figures: dict[str, Any] = {}
+    if places:
+        task, sets = make_task(candidate.source, candidate.config), {}
+        if groups.reads_data:
+            dataset = as_dataset(request.rows, surveyed, request.asking.wording)
+            sets = dict(task.validation(dataset, groups.megatron.dp.rank(), groups.layout.data))
+        with enough_memory(_LESS_MEMORY):
+            figures = measuring.evaluate(Engine.for_evaluation(task, groups), sets, 1.0, scores)
+        own = {(name, kind): count for name, loader in sets.items() for kind, count in loader.skipped.items()}
+        for (name, kind), count in measuring.add_counts(own, groups).items():
+            skipped[name][kind.partition("/")[0]] += count
+    everywhere = sum(skipped.values(), Counter[str]())
+    if "data.max_skipped" in request.keys:
+        judged = sum(row.samples or 1 for row in surveyed)
+        check_skipped(everywhere, judged, candidate.config.data.max_skipped, "validation")
+    of_datasets = figures.pop("datasets", {})
+    datasets = {name: _with_skips(of_datasets.get(name, {}), own) for name, own in skipped.items()}
+    return Measured(_with_skips(figures, everywhere) | {"datasets": datasets}, _by_row(surveyed, scores))
+
+
+def _with_skips(figures: dict[str, Any], skipped: Counter[str]) -> dict[str, Any]:
+    return _NOTHING | figures | {"eval_skipped": skipped.total(), "skipped": dict(skipped.most_common())}
+
+
+def _by_row(surveyed: list[SurveyedRow], scores: dict[str, list[SampleScore]]) -> list[dict[str, Any]]:
+    places, of_row = places_in(surveyed), defaultdict(list)
+    for name, own in scores.items():
+        for score in own:
+            of_row[places[name][score.origin.index][0]].append(score)
+    return [
+        {
+            "loss": sum(score.summed_loss for score in of_row[number]) if of_row[number] else None,
+            "labels": sum(score.labels for score in of_row[number]),
+            "correct": sum(score.correct for score in of_row[number]),
+        }
+        for number in range(len(surveyed))
+    ]

@@ -1,0 +1,90 @@
+"""The models of an evaluation, opened and checked before any of their weights load."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from megatron_patch.checkpoint.descriptions import PROVENANCE_FILE
+from megatron_patch.checkpoint.hub import fetch, is_hub_id
+from megatron_patch.checkpoint.huggingface import is_adapter
+from megatron_patch.config.parse import build_config
+from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
+from megatron_patch.evaluation.request import Entry, Request
+from megatron_patch.files import read_json
+from megatron_patch.inference.chat_model import ChatModel, check_answer_length
+from megatron_patch.inference.placement import require_room_for
+from megatron_patch.models.assembly import as_exported
+from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.common.stack import DTYPES
+from megatron_patch.models.locate import Location, context_length
+from megatron_patch.models.source import ModelSource
+from megatron_patch.models.start import open_model
+from megatron_patch.runtime.layout import Layout
+from megatron_patch.tasks.base import make_task
+
+
+@dataclass(frozen=True)
+class Candidate:
+    entry: Entry
+    name: str  #: in the table; no two share one
+    step: int | None
+    commit: str | None  #: of a hub id
+    source: ModelSource
+    config: Config
+    layout: Layout
+    held: Location  #: keeps a run from pruning the checkpoint
+
+    def chat_model(self) -> ChatModel:
+        return ChatModel(self.source, DTYPES[self.layout.precision], torch.device(self.layout.device), self.config.data)
+
+    def keys(self, request: Request) -> dict[str, Any]:
+        resolved = {"data.seq_length": self.config.data.seq_length, "train.precision": self.layout.precision}
+        return self.entry.keys | request.keys | resolved
+
+
+def open_candidates(request: Request, device: str, ranks: int) -> list[Candidate]:
+    """All ranks call it."""
+    adapters = [is_adapter(fetch(entry.path, weights=False)) for entry in request.entries]
+    if request.base and not any(adapters):
+        raise UserError("--base is for a PEFT adapter, and none of the models is one. Leave it out.")
+    candidates: list[Candidate] = []
+    for entry, adapts in zip(request.entries, adapters, strict=True):
+        candidate = _open(request, entry, request.base if adapts else None, device, ranks)
+        if any(each.name == candidate.name for each in candidates):
+            candidate = replace(candidate, name=f"{candidate.name} #{len(candidates) + 1}")
+        candidates.append(candidate)
+    return candidates
+
+
+def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: int) -> Candidate:
+    stored, folder = open_model(entry.path, base, together=True), fetch(entry.path, weights=False)
+    source = as_exported(stored)
+    length = min(filter(None, [context_length(source.location), source.architecture.decoder.sliding_window]))
+    config = build_config({"data.seq_length": length} | entry.keys | request.keys)
+    config.train.global_batch_size = ranks * (config.train.micro_batch_size or 1)  # there is no step to divide
+    layout = plan_layout(config, source.architecture, device, ranks)
+
+    manifest = None if is_adapter(folder) else stored.location.manifest
+    described = folder if is_adapter(folder) or stored.in_memory else stored.location.folder
+    if manifest:
+        step = (manifest.training or {}).get("step")
+    else:
+        step = read_json(file).get("step") if (file := described / PROVENANCE_FILE).is_file() else None
+    name = entry.path if step is None or f"step_{step:07}" in entry.path else f"{entry.path} (step {step})"
+    commit = folder.name if is_hub_id(entry.path) and folder.parent.name == "snapshots" else None
+    candidate = Candidate(entry, name, step, commit, source, config, layout, stored.location)
+
+    if source.location.choose_task(config).attachment is not source.location.attachment:
+        raise UserError(f"train.task={config.train.task} adds to the model, and {entry.path} has not been trained so.")
+    make_task(source, config)  # for its refusals, and its imports before the CPU's stand-ins are installed
+    if request.asking.metrics:
+        if source.location.family.task != "chat":
+            raise UserError(
+                f"--metric scores a chat model's answers, and {entry.path} is a model for the "
+                f"{source.location.own_task} task. Leave it out for the loss, or use that task's own command."
+            )
+        check_answer_length(model := candidate.chat_model(), request.asking.decoding.max_new_tokens)
+        require_room_for(source, model.dtype, model.device)
+    return candidate

@@ -1,0 +1,149 @@
+"""From the words after `evaluate` to the models, the rows and each model's keys."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from megatron_patch.checkpoint.manifest import saved_checkpoints
+from megatron_patch.checkpoint.runs import read_stamp
+from megatron_patch.config.data import READING_KEYS
+from megatron_patch.config.parse import build_config
+from megatron_patch.data.datasets.opening import open_dataset
+from megatron_patch.errors import UserError
+from megatron_patch.evaluation.runs import OwnRun, task_keys
+from megatron_patch.inference.chat_model import showing_keys
+from megatron_patch.inference.decoding import Asking
+from megatron_patch.inference.guarding import Inputs
+from megatron_patch.inference.outputs import free_file
+from megatron_patch.inference.questions import Selection
+
+DEFAULT_OUT = Path("evaluation.json")
+_OTHER_KEYS = ("data.path", "data.max_skipped", "train.precision", "train.micro_batch_size", "train.task")
+#: These choose and read the rows, for all models alike.
+_OF_ROWS = tuple(f"data.{name}" for name in ("path", "swap_red_blue", *READING_KEYS))
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    keys: dict[str, Any] = field(default_factory=dict)  #: that it takes from its run
+
+
+@dataclass(frozen=True)
+class Outputs:
+    summary: Path
+    models: int
+    overwrite: bool
+
+    @property
+    def predictions(self) -> list[Path]:
+        numbers = [f"-{number}" for number in range(1, self.models + 1)] if self.models > 1 else [""]
+        return [self.beside(f".predictions{number}.jsonl") for number in numbers]
+
+    @property
+    def page(self) -> Path | None:
+        return self.beside(".html") if self.models > 1 else None
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.summary, *self.predictions, *filter(None, [self.page])]
+
+    def beside(self, ending: str) -> Path:
+        name = self.summary.name
+        return self.summary.parent / f"{name[: -len('.json')] if name.lower().endswith('.json') else name}{ending}"
+
+
+@dataclass(frozen=True)
+class Request:
+    entries: list[Entry]
+    keys: dict[str, Any]  #: the user's, but for those of the rows
+    rows: Selection
+    asking: Asking  #: without metrics, nothing is generated
+    base: str | None
+    notes: list[str]
+    outputs: Outputs | None = None
+
+    def writing(self, out: Path | None, overwrite: bool) -> "Request":
+        """Without `out`, under the first name that is free for all of its files."""
+        numbered = (DEFAULT_OUT.with_stem(f"{DEFAULT_OUT.stem}-{number}") for number in itertools.count(2))
+        choices = (Outputs(name, len(self.entries), overwrite) for name in itertools.chain([DEFAULT_OUT], numbered))
+        if out is None:
+            outputs = next(each for each in choices if overwrite or not any(map(os.path.lexists, each.files)))
+        else:
+            outputs = Outputs(out, len(self.entries), overwrite)
+        inputs = Inputs(models=[*(entry.path for entry in self.entries), self.base], data=self.rows.config)
+        for file in outputs.files:
+            free_file(file, overwrite, DEFAULT_OUT.name, inputs)
+        return replace(self, outputs=outputs)
+
+
+def read_request(
+    models: Sequence[str],
+    keys: Mapping[str, Any],
+    asking: Asking,
+    split: str | None,
+    limit: int | None,
+    base: str | None,
+    all_checkpoints: bool,
+) -> Request:
+    """On its run's own data, which are the default, a model takes the keys that the run validated with."""
+    _check_keys(keys)
+    if not asking.metrics and asking.decoding != Asking().decoding:
+        raise UserError("The decoding options apply to answers. Add --metric, such as exact_match, or leave them out.")
+    keys = dict(keys)
+    if (system := keys.pop("data.system", None)) is not None and asking.wording.system is None:
+        asking = replace(asking, wording=replace(asking.wording, system=system))
+    of_rows = {name: keys.pop(name) for name in _OF_ROWS if name in keys}
+    paths = _with_checkpoints(models) if all_checkpoints else list(models)
+    runs = [OwnRun.of(path) for path in paths]
+    given = build_config(of_rows).data
+    if given.paths:
+        own = [run if run and run.has_data(given) else None for run in runs]
+        first = next(filter(None, own), None)
+        rows = Selection(build_config((first.reading_keys(given) if first else {}) | of_rows).data, split, limit)
+        notes = [
+            f"{run} trained on rows of {path}. Without --data, only its validation rows count."
+            for run, path in dict.fromkeys((run.folder, path) for run in filter(None, own) for path in run.trained_on(given))
+            if not split
+        ]
+    else:
+        rows, notes = _validation_rows(first := next(filter(None, runs), None), of_rows, split, limit), []
+        own = [run if run and (run == first or run.has_data(rows.config)) else None for run in runs]
+    entries = []
+    for path, run, shown_by in zip(paths, runs, own, strict=True):
+        inherited = (run.task_keys() if run else {}) | (shown_by.showing_keys() if shown_by else {})
+        entries.append(Entry(path, {name: value for name, value in inherited.items() if name not in keys}))
+    return Request(entries, keys, rows, asking, base, notes)
+
+
+def _check_keys(keys: Mapping[str, Any]) -> None:
+    shown = [f"data.{name}" for name in showing_keys()]
+    for name in keys:
+        if name not in (*shown, *_OTHER_KEYS, *task_keys()) and not name.startswith(("parallel.", "runtime.")):
+            raise UserError(
+                f"{name} is for training. The keys that apply here are parallel.*, runtime.*, a task's own, "
+                f"{', '.join(_OTHER_KEYS)} and data.{{{', '.join(showing_keys())}}}."
+            )
+
+
+def _with_checkpoints(models: Sequence[str]) -> list[str]:
+    """Each run's folder gives way to its checkpoints, oldest first."""
+    saved = {model: saved_checkpoints(Path(model)) if read_stamp(Path(model)) else {} for model in models}
+    if not any(saved.values()):
+        raise UserError(f"--all-checkpoints needs the folder of a run with checkpoints, and {models[0]} is none.")
+    return [str(path) for model in models for path in saved[model].values() or [model]]
+
+
+def _validation_rows(run: OwnRun | None, of_rows: Mapping[str, Any], split: str | None, limit: int | None) -> Selection:
+    if run is None:
+        raise UserError("Name the rows with --data. Only a model in a run's folder has validation rows of its own.")
+    if reading := [name for name in READING_KEYS if of_rows.get(f"data.{name}")]:
+        raise UserError(f"data.{reading[0]} is for annotations, and a run's own rows are read already. Add --data.")
+    data, shards = run.config.data, run.shards()
+    if not split and open_dataset(shards, "val", data.swap_red_blue) is None:
+        raise UserError(f"{run.folder} has no validation rows. Name some with --data, or another split with --split.")
+    named = {"data.path": data.val_path if data.val_path and split in (None, "val") else data.path}
+    return Selection(build_config({"data.swap_red_blue": data.swap_red_blue, **of_rows} | named).data, split, limit, shards)

@@ -1,0 +1,148 @@
+"""What an evaluation hands back, prints and writes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from megatron_patch.config.data import READING_KEYS
+from megatron_patch.config.keys import as_typed
+from megatron_patch.evaluation.comparison import LOSS, TOKEN_ACCURACY, Evaluated, compare
+from megatron_patch.evaluation.losses import Measured
+from megatron_patch.evaluation.models import Candidate
+from megatron_patch.evaluation.request import Outputs, Request
+from megatron_patch.evaluation.rows import SurveyedRow
+from megatron_patch.files import write_json, writing
+from megatron_patch.inference.generation import AnsweredRow, Report
+from megatron_patch.inference.outputs import printable, require_still_free, write_lines
+from megatron_patch.version import __version__
+
+_IN_EVERY_TASK = (LOSS, TOKEN_ACCURACY, "eval_labelled_tokens", "eval_samples", "eval_skipped")
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Mapping[str, Any]):
+    """Reads like the JSON file, and prints as the command does."""
+
+    summary: dict[str, Any]
+    predictions: list[list[dict[str, Any]]]  #: for each model, a line for each row
+    files: list[Path]
+    text: str
+
+    def __getitem__(self, name: str) -> Any:
+        return self.summary[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.summary)
+
+    def __len__(self) -> int:
+        return len(self.summary)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one model."""
+
+    evaluated: Evaluated
+    summary: dict[str, Any]
+    remarks: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        candidate: Candidate,
+        request: Request,
+        surveyed: list[SurveyedRow],
+        measured: Measured,
+        answered: list[AnsweredRow],
+    ) -> Self:
+        origin = {"model": candidate.entry.path, "step": candidate.step}
+        lines = [origin | row.fields | losses for row, losses in zip(surveyed, measured.rows, strict=True)]
+        for line, row in zip(lines, surveyed, strict=True):
+            if row.fault and not answered:
+                line |= {"error": row.fault.reason, "detail": row.fault.detail}
+        for line, answer in zip(lines, answered, strict=bool(answered)):
+            line |= answer.line | ({"captioned": answer.captioned.decode()} if answer.captioned else {})
+        evaluated, metrics = Evaluated(candidate.name, lines), request.asking.metrics
+
+        (alone,) = compare([evaluated], metrics).to_json()["models"]
+        figures = dict(measured.figures)
+        datasets = {
+            name: own | {"scores": _scores(alone["datasets"].get(name, {}) if "datasets" in alone else alone, metrics)}
+            for name, own in figures.pop("datasets").items()
+        }
+        summary = figures | {"scores": _scores(alone, metrics), "datasets": datasets} | origin
+        summary |= {"commit": candidate.commit, "keys": candidate.keys(request)}
+        remarks = list(_remarks(candidate, measured.figures, surveyed))
+        if answered:
+            report = Report.of(answered)
+            summary["answers"] = {"answered": report.answered, "cut": report.cut, "errors": dict(report.faults)}
+            remarks += report.counts()
+        return cls(evaluated, summary, remarks)
+
+
+def conclude(request: Request, outcomes: list[Outcome]) -> Evaluation:
+    """The figures at the top are the first model's. A model's own cover all its rows, and the comparison's only those
+    that all models have."""
+    asking, rows, outputs = request.asking, request.rows, request.outputs
+    evaluated = [each.evaluated for each in outcomes]
+    comparison, models = compare(evaluated, asking.metrics), [each.summary for each in outcomes]
+    if outputs:
+        models = [each | {"predictions": path.name} for each, path in zip(models, outputs.predictions, strict=True)]
+    reading = {name: value for name in READING_KEYS if (value := getattr(rows.config, name))}
+    data = {"path": rows.config.path, "split": rows.split or ("val" if rows.sharded else None), "limit": rows.limit}
+    summary = models[0] | {
+        "data": data | {"rows": len(evaluated[0].lines)} | reading,
+        "wording": asdict(asking.wording),
+        "decoding": asdict(asking.decoding) | {"batch_size": asking.batch_size} if asking.metrics else None,
+        "models": models,
+        "comparison": comparison.to_json() if len(models) > 1 else None,
+        "version": __version__,
+    }
+    predictions = [list(map(_finite, each.lines)) for each in evaluated]
+    if outputs:
+        _write(outputs, summary, predictions)
+    remarks = ["\n  ".join([each.evaluated.name, *each.remarks]) for each in outcomes]
+    files = outputs.files if outputs else []
+    wrote = f"Wrote {', '.join(map(str, files))}." if files else ""
+    text = "\n\n".join(filter(None, ["\n".join([*remarks, *request.notes]), str(comparison), wrote]))
+    return Evaluation(summary, predictions, files, printable(text))
+
+
+def _write(outputs: Outputs, summary: dict[str, Any], predictions: list[list[dict[str, Any]]]) -> None:
+    """If one file fails, those written before it are removed, or they would be in the way of the same command."""
+    for path in outputs.files:
+        require_still_free(path, outputs.overwrite)
+    try:
+        for path, lines in zip(outputs.predictions, predictions, strict=True):
+            write_lines(path, lines, outputs.overwrite)
+        with writing(outputs.summary):
+            write_json(outputs.summary, summary)
+    except BaseException:
+        raise
+
+
+def _scores(figures: Mapping[str, Any], metrics: tuple[str, ...]) -> dict[str, float | None]:
+    return {name: figures.get(name) for name in metrics}
+
+
+def _finite(line: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no other numbers."""
+    return line if line["loss"] is None or math.isfinite(line["loss"]) else line | {"loss": None}
+
+
+def _remarks(candidate: Candidate, figures: dict[str, Any], surveyed: list[SurveyedRow]) -> Iterator[str]:
+    if keys := candidate.entry.keys:
+        yield f"As in its run: {' '.join(f'{name}={as_typed(value)}' for name, value in keys.items())}"
+    if measures := [name for name in figures if name.startswith("eval_") and name not in _IN_EVERY_TASK]:
+        named = (name for name in (LOSS, *measures) if figures[name] is not None)
+        yield f"With its task's own terms and measures: {', '.join(f'{name} {figures[name]:.4f}' for name in named)}"
+    for name, own in figures["datasets"].items():
+        for reason, count in own["skipped"].items():
+            faulty = (row for row in surveyed if row.dataset == name and row.fault and row.fault.reason == reason)
+            example = next((f", such as {row.label}: {row.fault}" for row in faulty), "")
+            yield f"The loss skips {count:,} of {name} as {reason}{example}"
