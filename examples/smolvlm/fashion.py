@@ -1,4 +1,4 @@
-"""Scores SmolVLM-256M-Instruct on Fashion-MNIST, fine-tunes it with LoRA, and scores the export.
+"""Fine-tunes SmolVLM-256M-Instruct on Fashion-MNIST with LoRA, and compares the export with the released model.
 
 Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf of Zalando Research, under the MIT licence.
 """
@@ -16,22 +16,16 @@ import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import torch
-import transformers
 from PIL import Image, ImageOps
-from rich.progress import track
 from torchvision.datasets import FashionMNIST
 
 from megatron_patch import UserError
-from megatron_patch.checkpoint.hub import fetch
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.raw import cache_folder
-from megatron_patch.files import free_path, require_free, write_json
-from megatron_patch.runtime.process import keep_freed_memory
+from megatron_patch.files import free_path, require_free
 
-RECIPE = Path(__file__).with_name("fashion.yaml")
+RECIPE, METRICS = Path(__file__).with_name("fashion.yaml"), Path(__file__).with_name("fashion_metrics.py")
 PACKAGE, PACKAGED = "dataset-fashion-mnist", Path("usr/share/datasets/fashion-mnist")
 TRAINING_ROWS, HELD_OUT_ROWS = 240, 100
 #: In the order of the set's labels: the answer that is trained, and the words that also count as it.
@@ -99,34 +93,18 @@ def classes_named(answer: str) -> set[str]:
     return {name for name, words in CLASSES.items() if re.search(rf"\b(?:{words})s?\b", answer, re.IGNORECASE)}
 
 
-def score(folder: Path, rows: Path, **processor_settings: Any) -> dict[str, Any]:
-    """With transformers alone. An answer is right if the true class is among those that it names."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    processor = transformers.AutoProcessor.from_pretrained(folder, **processor_settings)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).to(device)
-    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
-    prompt, pairs = processor.apply_chat_template(question, add_generation_prompt=True), []
-    for batch in track(list(itertools.batched(read_rows(rows), 10)), "Scoring", transient=True):
-        inputs = processor(text=[prompt] * len(batch), images=[[image] for image, _ in batch], return_tensors="pt")
-        written = model.generate(**inputs.to(device), max_new_tokens=24, do_sample=False)
-        answers = processor.batch_decode(written[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        pairs += [(truth, answer.strip()) for (_, truth), answer in zip(batch, answers, strict=True)]
-    return {
-        "accuracy": 100 * sum(truth in classes_named(answer) for truth, answer in pairs) / len(pairs),
-        "named_a_class": 100 * sum(bool(classes_named(answer)) for _, answer in pairs) / len(pairs),
-        "answers": pairs,
-    }
-
-
-def describe(scores: dict[str, Any]) -> str:
-    return f"{scores['accuracy']:.0f}% right, and {scores['named_a_class']:.0f}% of the answers name a class"
-
-
 def run(*arguments: object) -> None:
     words = list(map(str, arguments))
     print(f"\n$ megatron-patch {shlex.join(words)}", flush=True)
     if subprocess.run([sys.executable, "-m", "megatron_patch", *words], check=False).returncode:
         raise UserError(f"The example stopped, because `megatron-patch {words[0]}` failed.")
+
+
+def score(models: list[object], rows: Path, out: Path, *settings: str) -> None:
+    """On one tile, as in training. An answer is right if the true class is among those that it names."""
+    metrics = ("--plugin", METRICS, "--metric", "right_class", "--metric", "any_class", "--max-new-tokens", 24)
+    keys = ("data.max_tiles=1", "train.precision=fp32", *settings)
+    run("evaluate", *models, "--data", rows, *metrics, "--out", out, "--nproc", 1, *keys)
 
 
 def fine_tune(options: argparse.Namespace) -> None:
@@ -135,24 +113,15 @@ def fine_tune(options: argparse.Namespace) -> None:
     config = parse_config([str(RECIPE), *options.settings])
     if config.data.max_tiles != 1:
         raise UserError("The example scores both models on one tile. Leave data.max_tiles out.")
-    base = fetch(str(config.model.path), weights=True)
     training = write_rows(out / "data", True, options.rows, options.shuffle_images)
     held_out = write_rows(out / "data", False, options.held_out)
     print(f"Fashion-MNIST, by Zalando Research: {options.rows} pictures to train on, and {options.held_out} held out.")
 
-    report = {}
-    if not options.shuffle_images:
-        report["before"] = score(base, held_out, do_image_splitting=False)
-        print(f"Before: {describe(report['before'])}.")
-        torch.cuda.empty_cache()
     run("shard", training, "--out", out / "shards")
     run("train", RECIPE, f"data.path={out / 'shards'}", f"run.dir={out / 'run'}", *options.settings, "--nproc", 1)
-    report["after"] = score(out / "run/hf", held_out)
-
-    write_json(out / "report.json", report | {"seconds": round(time.monotonic() - started)})
-    print(f"\nHeld-out pictures, as transformers answers them (see {out / 'report.json'}):")
-    for moment, scores in report.items():
-        print(f"  {moment + ' fine-tuning':<20}{describe(scores)}")
+    before = [] if options.shuffle_images else [config.model.path]
+    score([*before, out / "run/hf"], held_out, out / "report.json", f"runtime.device={config.runtime.device}")
+    print(f"\nThe example took {(time.monotonic() - started) / 60:.0f} minutes.")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -165,8 +134,6 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     if not (0 < options.rows <= 60_000 and 0 < options.held_out <= 10_000):
         parser.error("--rows must be from 1 to 60,000, and --held-out from 1 to 10,000")
-    transformers.logging.disable_progress_bar()
-    keep_freed_memory()  # scoring on a CPU is faster for it
     try:
         fine_tune(options)
     except UserError as error:

@@ -1,6 +1,8 @@
 """The models of an evaluation, opened and checked before any of their weights load."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from megatron_patch.checkpoint.descriptions import PROVENANCE_FILE
 from megatron_patch.checkpoint.hub import fetch, is_hub_id
 from megatron_patch.checkpoint.huggingface import is_adapter
 from megatron_patch.config.parse import build_config
-from megatron_patch.config.schema import Config
+from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError
 from megatron_patch.evaluation.request import Entry, Request
 from megatron_patch.files import read_json
@@ -21,6 +23,7 @@ from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.locate import Location, context_length
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.start import open_model
+from megatron_patch.registry import TASKS
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import make_task
 
@@ -31,6 +34,7 @@ class Candidate:
     name: str  #: in the table; no two share one
     step: int | None
     commit: str | None  #: of a hub id
+    task: str
     source: ModelSource
     config: Config
     layout: Layout
@@ -41,7 +45,7 @@ class Candidate:
 
     def keys(self, request: Request) -> dict[str, Any]:
         resolved = {"data.seq_length": self.config.data.seq_length, "train.precision": self.layout.precision}
-        return self.entry.keys | request.keys | resolved
+        return self.entry.keys | request.keys | resolved | {"train.task": self.task}
 
 
 def open_candidates(request: Request, device: str, ranks: int) -> list[Candidate]:
@@ -61,20 +65,17 @@ def open_candidates(request: Request, device: str, ranks: int) -> list[Candidate
 def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: int) -> Candidate:
     stored, folder = open_model(entry.path, base, together=True), fetch(entry.path, weights=False)
     source = as_exported(stored)
+    task = request.keys.get("train.task") or entry.keys.get("train.task") or source.location.task
+    entry = replace(entry, keys={name: value for name, value in entry.keys.items() if _applies(name, task)})
     length = min(filter(None, [context_length(source.location), source.architecture.decoder.sliding_window]))
     config = build_config({"data.seq_length": length} | entry.keys | request.keys)
     config.train.global_batch_size = ranks * (config.train.micro_batch_size or 1)  # there is no step to divide
     layout = plan_layout(config, source.architecture, device, ranks)
 
-    manifest = None if is_adapter(folder) else stored.location.manifest
-    described = folder if is_adapter(folder) or stored.in_memory else stored.location.folder
-    if manifest:
-        step = (manifest.training or {}).get("step")
-    else:
-        step = read_json(file).get("step") if (file := described / PROVENANCE_FILE).is_file() else None
+    step = _step(stored, folder)
     name = entry.path if step is None or f"step_{step:07}" in entry.path else f"{entry.path} (step {step})"
     commit = folder.name if is_hub_id(entry.path) and folder.parent.name == "snapshots" else None
-    candidate = Candidate(entry, name, step, commit, source, config, layout, stored.location)
+    candidate = Candidate(entry, name, step, commit, task, source, config, layout, stored.location)
 
     if source.location.choose_task(config).attachment is not source.location.attachment:
         raise UserError(f"train.task={config.train.task} adds to the model, and {entry.path} has not been trained so.")
@@ -88,3 +89,21 @@ def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: 
         check_answer_length(model := candidate.chat_model(), request.asking.decoding.max_new_tokens)
         require_room_for(source, model.dtype, model.device)
     return candidate
+
+
+def _applies(name: str, task: str) -> bool:
+    group = all_keys()[name].group
+    return group in TASKS[task].keys or not any(group in entry.keys for entry in TASKS.values())
+
+
+def _step(stored: ModelSource, named: Path) -> int | None:
+    if is_adapter(named) or stored.in_memory:
+        folder = named
+    elif manifest := stored.location.manifest:
+        return (manifest.training or {}).get("step")
+    else:
+        folder = stored.location.folder
+    with suppress(UserError):  # the model is not one of ours
+        if isinstance(step := read_json(folder / PROVENANCE_FILE).get("step"), int):
+            return step
+    return None

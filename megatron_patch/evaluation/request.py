@@ -1,6 +1,7 @@
 """From the words after `evaluate` to the models, the rows and each model's keys."""
 
 import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.guarding import Inputs
 from megatron_patch.inference.outputs import free_file
 from megatron_patch.inference.questions import Selection
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_OUT = Path("evaluation.json")
 _OTHER_KEYS = ("data.path", "data.max_skipped", "train.precision", "train.micro_batch_size", "train.task")
@@ -98,15 +101,17 @@ def read_request(
         asking = replace(asking, wording=replace(asking.wording, system=system))
     of_rows = {name: keys.pop(name) for name in _OF_ROWS if name in keys}
     paths = _with_checkpoints(models) if all_checkpoints else list(models)
-    runs = [OwnRun.of(path) for path in paths]
     given = build_config(of_rows).data
+    runs = [_run_of(path, is_needed=not given.paths) for path in paths]
     if given.paths:
         own = [run if run and run.has_data(given) else None for run in runs]
         first = next(filter(None, own), None)
         rows = Selection(build_config((first.reading_keys(given) if first else {}) | of_rows).data, split, limit)
         notes = [
             f"{run} trained on rows of {path}. Without --data, only its validation rows count."
-            for run, path in dict.fromkeys((run.folder, path) for run in filter(None, own) for path in run.trained_on(given))
+            for run, path in dict.fromkeys(
+                (run.folder, path) for run in filter(None, own) for path in run.trained_on(given)
+            )
             if not split
         ]
     else:
@@ -114,7 +119,7 @@ def read_request(
         own = [run if run and (run == first or run.has_data(rows.config)) else None for run in runs]
     entries = []
     for path, run, shown_by in zip(paths, runs, own, strict=True):
-        inherited = (run.task_keys() if run else {}) | (shown_by.showing_keys() if shown_by else {})
+        inherited = (run.task_keys() if run else {}) | (shown_by.validation_keys() if shown_by else {})
         entries.append(Entry(path, {name: value for name, value in inherited.items() if name not in keys}))
     return Request(entries, keys, rows, asking, base, notes)
 
@@ -127,6 +132,16 @@ def _check_keys(keys: Mapping[str, Any]) -> None:
                 f"{name} is for training. The keys that apply here are parallel.*, runtime.*, a task's own, "
                 f"{', '.join(_OTHER_KEYS)} and data.{{{', '.join(showing_keys())}}}."
             )
+
+
+def _run_of(model: str, is_needed: bool) -> OwnRun | None:
+    try:
+        return OwnRun.of(model)
+    except UserError as error:  # such as for want of a plugin, which the run's export can do without
+        if is_needed:
+            raise
+        logger.warning("warning: %s takes no keys from its run. %s", model, error)
+        return None
 
 
 def _with_checkpoints(models: Sequence[str]) -> list[str]:
@@ -146,4 +161,6 @@ def _validation_rows(run: OwnRun | None, of_rows: Mapping[str, Any], split: str 
     if not split and open_dataset(shards, "val", data.swap_red_blue) is None:
         raise UserError(f"{run.folder} has no validation rows. Name some with --data, or another split with --split.")
     named = {"data.path": data.val_path if data.val_path and split in (None, "val") else data.path}
-    return Selection(build_config({"data.swap_red_blue": data.swap_red_blue, **of_rows} | named).data, split, limit, shards)
+    return Selection(
+        build_config({"data.swap_red_blue": data.swap_red_blue, **of_rows} | named).data, split, limit, shards
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from megatron_patch.config.keys import as_typed
 from megatron_patch.evaluation.comparison import LOSS, TOKEN_ACCURACY, Evaluated, compare
 from megatron_patch.evaluation.losses import Measured
 from megatron_patch.evaluation.models import Candidate
+from megatron_patch.evaluation.pictures import write_illustrated_page
 from megatron_patch.evaluation.request import Outputs, Request
 from megatron_patch.evaluation.rows import SurveyedRow
 from megatron_patch.files import write_json, writing
@@ -62,11 +64,12 @@ class Outcome:
     ) -> Self:
         origin = {"model": candidate.entry.path, "step": candidate.step}
         lines = [origin | row.fields | losses for row, losses in zip(surveyed, measured.rows, strict=True)]
-        for line, row in zip(lines, surveyed, strict=True):
-            if row.fault and not answered:
-                line |= {"error": row.fault.reason, "detail": row.fault.detail}
-        for line, answer in zip(lines, answered, strict=bool(answered)):
-            line |= answer.line | ({"captioned": answer.captioned.decode()} if answer.captioned else {})
+        if answered:
+            for line, answer in zip(lines, answered, strict=True):
+                line |= answer.line | ({"captioned": answer.captioned.decode()} if answer.captioned else {})
+        else:
+            for line, row in zip(lines, surveyed, strict=True):
+                line |= {"error": row.fault.reason, "detail": row.fault.detail} if row.fault else row.texts
         evaluated, metrics = Evaluated(candidate.name, lines), request.asking.metrics
 
         (alone,) = compare([evaluated], metrics).to_json()["models"]
@@ -105,24 +108,35 @@ def conclude(request: Request, outcomes: list[Outcome]) -> Evaluation:
     }
     predictions = [list(map(_finite, each.lines)) for each in evaluated]
     if outputs:
-        _write(outputs, summary, predictions)
+        with _all_or_none(outputs):
+            if outputs.page:
+                write_illustrated_page(outputs.page, evaluated, asking.metrics, rows)
+            for path, lines in zip(outputs.predictions, predictions, strict=True):
+                write_lines(path, lines, outputs.overwrite)
+            write_json(outputs.summary, summary)
     remarks = ["\n  ".join([each.evaluated.name, *each.remarks]) for each in outcomes]
+    if len(tasks := dict.fromkeys(each["keys"]["train.task"] for each in models)) > 1:
+        remarks.append(
+            f"The losses are those of different tasks, {' and '.join(tasks)}. train.task chooses one for all."
+        )
     files = outputs.files if outputs else []
     wrote = f"Wrote {', '.join(map(str, files))}." if files else ""
     text = "\n\n".join(filter(None, ["\n".join([*remarks, *request.notes]), str(comparison), wrote]))
     return Evaluation(summary, predictions, files, printable(text))
 
 
-def _write(outputs: Outputs, summary: dict[str, Any], predictions: list[list[dict[str, Any]]]) -> None:
-    """If one file fails, those written before it are removed, or they would be in the way of the same command."""
+@contextmanager
+def _all_or_none(outputs: Outputs) -> Iterator[None]:
+    """Some of the files would be in the way of the same command."""
     for path in outputs.files:
         require_still_free(path, outputs.overwrite)
+    new = [path for path in outputs.files if not path.exists()]
     try:
-        for path, lines in zip(outputs.predictions, predictions, strict=True):
-            write_lines(path, lines, outputs.overwrite)
         with writing(outputs.summary):
-            write_json(outputs.summary, summary)
+            yield
     except BaseException:
+        for path in new:
+            path.unlink(missing_ok=True)
         raise
 
 

@@ -2,18 +2,19 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_patch.data.browsing import DatasetSamples, Sample
 from megatron_patch.data.datasets.base import Dataset, RepeatedBlend
-from megatron_patch.data.record import Record
+from megatron_patch.data.record import Box, Part, Point, Record, Slot
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 from megatron_patch.inference.decoding import Wording
 from megatron_patch.inference.outputs import progress
-from megatron_patch.inference.questions import Selection, first_fields, reworded
+from megatron_patch.inference.questions import Selection, first_fields, question_of, reworded
 from megatron_patch.inference.team import Team
 
 
@@ -22,14 +23,15 @@ class SurveyedRow:
     fields: dict[str, Any]  #: the first of its line
     label: str
     samples: int  #: its places in the dataset
-    fault: Skip | None = None  #: why it has none
+    fault: Skip | None  #: why it has none
+    texts: dict[str, Any]  #: its question and references, for a line without an answer
 
     @property
     def dataset(self) -> str:
         return self.fields["dataset"]
 
 
-def survey(rows: Selection, team: Team) -> list[SurveyedRow]:
+def survey(rows: Selection, wording: Wording, team: Team) -> list[SurveyedRow]:
     """Each rank reads a share, and all get the whole.
 
     A sample gets the place that it would have in shards, since that draws its answer from several.
@@ -39,15 +41,17 @@ def survey(rows: Selection, team: Team) -> list[SurveyedRow]:
         handles = iter(progress(handles, "Reading", rows.most(samples)))
     own = []
     for handle in itertools.islice(handles, team.rank, None, team.size):
-        first, *others = samples.load(handle)
+        first = (loaded := samples.load(handle))[0]
         fault = None if isinstance(samples, DatasetSamples) else _rejection(first.record)
-        own.append(SurveyedRow(first_fields(first), first.label, 0 if fault else 1 + len(others), fault))
+        own.append(
+            SurveyedRow(first_fields(first), first.label, 0 if fault else len(loaded), fault, _texts(loaded, wording))
+        )
     return [row for turn in itertools.zip_longest(*team.gather(own)) for row in turn if row]
 
 
 def places_in(surveyed: list[SurveyedRow]) -> dict[str, list[tuple[int, int]]]:
     """By dataset, each sample's row, and its number within that."""
-    places = defaultdict(list)
+    places: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for number, row in enumerate(surveyed):
         if row.samples:
             places[row.dataset] += [(number, sample) for sample in range(row.samples)]
@@ -66,6 +70,27 @@ def _rejection(record: Record | Skip) -> Skip | None:
     if record.kind in ("chat", "vqa") and not (record.answers or any(t.role == "assistant" for t in record.turns)):
         return Skip("no_labels", "it has no answer")
     return None
+
+
+def _texts(samples: list[Sample], wording: Wording) -> dict[str, Any]:
+    records = [each.record for each in samples if isinstance(each.record, Record)]
+    with suppress(Skip):
+        if records:
+            question = question_of(records, wording)
+            asked = _as_text(question.record.turns[-1].parts)
+            return {"question": asked, "references": list(map(_as_text, question.references))}
+    return {}
+
+
+def _as_text(parts: Sequence[Part]) -> str:
+    """Whatever the model, so shapes are in the source's pixels."""
+
+    def written(part: Part) -> str:
+        if isinstance(part, Box | Point):
+            return str([round(value) for value in (part.xyxy if isinstance(part, Box) else part.xy)])
+        return part if isinstance(part, str) else f"<{part.modality}>" if isinstance(part, Slot) else part.text
+
+    return "".join(map(written, parts))
 
 
 class _Reader:

@@ -27,7 +27,7 @@ def run_evaluation(request: Request, device: str) -> Evaluation:
     team = Team(everyone := long_timeout_group())
     with fetching_together(team.rank, team.gather):
         candidates = open_candidates(request, device, team.size)
-    surveyed = survey(request.rows, team)
+    surveyed = survey(request.rows, request.asking.wording, team)
     groups = init_groups(candidates[0].layout, everyone, candidates[0].config.runtime.timeout_minutes)
     outcomes = []
     with ExitStack() as journals:  # a finished model's answers stay until all are written
@@ -49,7 +49,8 @@ def run_evaluation(request: Request, device: str) -> Evaluation:
 
 def _answer(candidate: Candidate, request: Request, team: Team, journals: ExitStack) -> list[AnsweredRow]:
     model, asking, rows = candidate.chat_model(), request.asking, request.rows
-    journal = request.outputs and open_journal(model, asking, rows, request.outputs.beside(".jsonl"), team, journals)
+    out = request.outputs.beside(".jsonl") if request.outputs else None
+    journal = open_journal(model, asking, rows, out, team, journals) if out else None
     return answer_rows(model, asking, rows, team, journal)
 
 

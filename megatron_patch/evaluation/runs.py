@@ -59,9 +59,10 @@ class OwnRun:
         reads_annotations = any(holds_annotations(Address.of(path)) for path in data.paths)
         return self._set([f"data.{name}" for name in ("swap_red_blue", *(READING_KEYS if reads_annotations else ()))])
 
-    def showing_keys(self) -> dict[str, Any]:
+    def validation_keys(self) -> dict[str, Any]:
         names = [f"data.{name}" for name in showing_keys() if name not in ("swap_red_blue", *READING_KEYS)]
-        return {"data.seq_length": self.config.data.seq_length} | self._set(names)
+        task = {} if self.config.train.task in (None, "chat") else {"train.task": self.config.train.task}
+        return {"data.seq_length": self.config.data.seq_length} | self._set(names) | task
 
     def task_keys(self) -> dict[str, Any]:
         """They define its loss, on any data."""
@@ -77,7 +78,9 @@ def task_keys() -> list[str]:
     return [
         name
         for name, key in all_keys().items()
-        if key.group.section not in SECTIONS and key.affects not in ("start", "model") and "random" not in key.traits
+        if key.group.section not in SECTIONS
+        and key.affects not in ("start", "model")
+        and not {"random", "path"}.intersection(key.traits)
     ]
 
 

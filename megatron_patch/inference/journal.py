@@ -9,12 +9,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 import transformers
 
-from megatron_patch.checkpoint.descriptions import copy_descriptions
+from megatron_patch.checkpoint.descriptions import left_out
 from megatron_patch.files import free_path, writing
 from megatron_patch.inference.chat_model import Answer, ChatModel
 from megatron_patch.inference.outputs import json_line
@@ -33,9 +32,9 @@ def digest(*parts: bytes) -> str:
 def job_digest(model: ChatModel, *settings: object, together: bool) -> str:
     """Of all that decides an answer, beside its prompt. With `together`, all ranks call it."""
     source = model.source
-    with TemporaryDirectory(prefix="megatron-patch-") as scratch:
-        copy_descriptions(source.location.files, Path(scratch), {})
-        files = [file.read_bytes() for file in sorted(Path(scratch).rglob("*")) if file.is_file()]
+    folder, needless = source.location.files, left_out(source.location.files)
+    settings_files = (file for file in sorted(folder.iterdir()) if file.suffix in (".json", ".jinja", ".txt"))
+    files = [file.read_bytes() for file in settings_files if file.is_file() and file.name not in needless]
     weights = fingerprint(source, together=together), source.adapter, model.dtype, model.device.type
     return digest(ascii((weights, model.data, settings, __version__, transformers.__version__)).encode(), *files)
 

@@ -6,9 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from megatron_patch.config.keys import Limit, checked
+from megatron_patch.data.media.image import upright_rgb
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel, check_answer_length
 from megatron_patch.inference.decoding import Asking, Decoding, Wording
@@ -90,9 +91,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if isinstance(value, Image.Image):
-        upright = ImageOps.exif_transpose(value)
-        fits = upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-        (upright if fits else upright.convert("RGB")).save(encoded := io.BytesIO(), "PNG", compress_level=0)
+        upright_rgb(value).save(encoded := io.BytesIO(), "PNG", compress_level=0)
         return encoded.getvalue()
     if not isinstance(value, str | bytes | int | float | os.PathLike | None):
         raise UserError(f"A prompt cannot hold a {type(value).__name__}. Give media as paths, bytes or Pillow images.")

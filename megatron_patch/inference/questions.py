@@ -74,7 +74,9 @@ def first_fields(sample: Sample) -> dict[str, Any]:
 def typed_row(content: dict[str, Any], media_roots: Sequence[Path] = (), number: int = 1) -> list[Sample]:
     """Read like a row of a file, so that its markers and media mean the same."""
     row = Row(content, 0, 1.0)
-    samples = AnnotationSamples("prompt", [Source(Path("prompt"), iter([row]))], Reading(media_roots), needs_answers=False)
+    samples = AnnotationSamples(
+        "prompt", [Source(Path("prompt"), iter([row]))], Reading(media_roots), needs_answers=False
+    )
     return [replace(sample, columns=dict) for sample in samples.load(ShardJob(0, number, row))]
 
 

@@ -1,12 +1,14 @@
 """`make example`, with a tiny model and made-up pictures in Fashion-MNIST's files."""
 
 import json
+import re
 import struct
 
 import numpy as np
 import pytest
 
 from examples.smolvlm import fashion
+from tests.inference.peers import read_lines
 from tests.support import run_python
 
 
@@ -54,10 +56,12 @@ def test_answers_are_read_leniently(answer, named):
     assert fashion.classes_named(answer) == named
 
 
-def test_it_scores_trains_and_scores_the_export(noisy_models, tmp_path):
+def test_it_trains_and_compares_the_export_with_its_base(noisy_models, tmp_path):
     sizes = ["--out", tmp_path / "out", "--rows", 8, "--held-out", 3]
     result = run_python(fashion.__file__, *sizes, f"model.path={noisy_models('idefics3')}", "optimizer.lr=0.1")
     assert result.returncode == 0, result.stderr
     report = json.loads((tmp_path / "out/report.json").read_text())
-    assert len(report["after"]["answers"]) == 3 and report["after"]["answers"] != report["before"]["answers"]
-    assert "before fine-tuning" in result.stdout and "after fine-tuning" in result.stdout
+    before, after = (read_lines(tmp_path / "out" / model["predictions"]) for model in report["models"])
+    assert len(after) == 3 and [line["answer"] for line in after] != [line["answer"] for line in before]
+    assert [line["prompt_tokens"] for line in after] == [line["prompt_tokens"] for line in before]
+    assert re.search(r"Model +Loss +Token accuracy +Right +Names a class\n.*\n.*run/hf.*\n +difference", result.stdout)

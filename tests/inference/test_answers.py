@@ -1,5 +1,6 @@
 """`generate` against transformers and PEFT. The models are noisy, so any change of the input changes the answer."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import peft
 import pytest
 from transformers.video_utils import VideoMetadata, load_video
 
+from megatron_patch import UserError, load_model
 from megatron_patch.inference.outputs import printable
 from tests.data.families import NATIVE_TEMPLATE, patch
 from tests.data.samples import exchange, picture, write_video
@@ -79,6 +81,36 @@ def test_a_padded_batch_equals_transformers_row_by_row(lively, answer_rows, fami
     wanted = expected(load(lively(family)), lively(family))
     assert len({text for text, _ in wanted}) == len(ROWS)
     assert answer_rows(lively(family), "--batch-size", 3) == wanted
+
+
+@pytest.mark.parametrize(("family", "rows"), [("idefics3", [*ROWS[:3], ROWS[4]]), ("internvl_chat", ROWS)])
+def test_a_batch_equals_single_rows_in_the_other_formats(lively, answer_rows, family, rows):
+    alone = answer_rows(lively(family), "--batch-size", 1, rows=rows)
+    assert answer_rows(lively(family), rows=rows) == alone and len({text for text, _ in alone}) == len(rows)
+
+
+def test_a_loaded_model_takes_paths_pictures_messages_and_batches(lively, tmp_path):
+    wanted = [text for text, _ in expected(load(lively()), lively())]
+    ask = functools.partial(load_model(lively()).generate, max_new_tokens=TOKENS)
+    assert ask("What?", WIDE) == ask("What?", images=[tmp_path / "wide.png"]) == wanted[0]
+    assert ask("Who?", videos=[FRAMES], details=True)["question"] == "<video>Who?"
+    assert ask(messages=ASKED[4][0][1:], images=TALL, system="Be brief.") == wanted[4]
+    parts = [{"type": "image", "image": TALL}, {"type": "text", "text": " or "}, {"type": "image", "image": WIDE}]
+    batch = [
+        {"prompt": "What?", "images": [WIDE]},
+        ROWS[1]["messages"][0]["content"],
+        [{"role": "user", "content": [*parts, {"type": "text", "text": "?"}]}],
+        {"prompt": "Who?", "videos": [FRAMES], "fps": 2},
+    ]
+    assert ask(batch, batch_size=3) == wanted[:4] and ask([]) == []
+    for arguments, options, complaint in [
+        ((["A", "B"], [WIDE, TALL]), {}, "Give each row"),
+        ((["A", {"prompt": "B", "image": "gone.png"}],), {}, "prompt 2: gone.png"),
+        (("A", np.zeros((8, 8, 3))), {}, "ndarray"),
+        (("A",), {"max_tokens": 1}, "Did you mean max_new_tokens"),
+    ]:
+        with pytest.raises(UserError, match=complaint):
+            ask(*arguments, **options)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -55,6 +55,7 @@ def test_tokens_are_drawn_by_their_chances(temperature):
         (f"caption MODEL a.png --point 1,1 --beams {HUGE[0]}", "at most 256"),
         ("search MODEL a.png --object cup --cue-threshold inf", "finite"),
         ("search MODEL a.png --object cup --max-zoom nan", "finite"),
+        ("generate MODEL --prompt Q --metric anls", "are for --data"),
         (f"index tars --workers {HUGE[0]}", "--workers"),
     ],
 )

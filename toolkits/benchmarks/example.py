@@ -162,4 +162,4 @@ def _train_with_peft(config: Config, folder: Path, device: str) -> None:
         print(f"PEFT step {step}/{steps}  loss {loss:.4f}", flush=True)
     peer.model.merge_and_unload().save_pretrained(folder / "merged")
     peer.processor.save_pretrained(folder / "merged")
-    print(f"\n{PEER}, held out: {fashion.describe(fashion.score(folder / 'merged', folder / 'held_out.jsonl'))}.")
+    fashion.score([folder / "merged"], folder / "held_out.jsonl", folder / "report.json")

@@ -1,6 +1,7 @@
 """Finds the files of a dataset in a folder, or by a pattern, as Hugging Face lays them out."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ _NOT_DATA = (
 )
 #: A folder with one of these holds shards, a run or a model.
 _OUTPUT_MARKS = {"megatron_patch.json", ".nv-meta", "run.json", "tokenizer_config.json", "adapter_config.json"}
+#: How the summary and the predictions of `evaluate` begin.
+EVALUATED = re.compile(
+    rb'\{\n  "eval_loss": \S+\n  "eval_token_accuracy": |\{"model": ".*?", "step": \w+, "id": .*?, "dataset": "'
+)
 
 
 @dataclass
