@@ -59,6 +59,7 @@ def open_loader(
 
     keys |= {"max_pixels": max_pixels, "seq_length": seq_length, "decode": decode}
     of_data = {name: keys.pop(name) for name in ("weights", "val_path", *READING_KEYS) if name in keys}
+    of_data["bit_depth"] = keys.get("bit_depth")  # which also serves datasets that are read in place
     listing = parse_config([f"data.{name}={_as_argument(value)}" for name, value in {"path": data, **of_data}.items()])
     inputs, config = encoder.open_inputs(model, keys)
     config = replace(config, shuffle=shuffle, packing=False, workers=workers)

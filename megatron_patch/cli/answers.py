@@ -117,7 +117,7 @@ def generate(
             typer.echo(printable(f"{report}\n\nWrote {out}."))
         return
 
-    row = one_row(prompt or "", image or [], video or [], list(map(Path, rows.media_root)))
+    row = one_row(prompt or "", image or [], video or [], rows)
     chat = open_chat_model(model, *where, base=base, settings=settings)
     check_answer_length(chat, max_new_tokens)
     (line,) = (each.line for each in answer_batch(chat, Asking(decoding, Wording(system=system)), [row]))

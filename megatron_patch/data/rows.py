@@ -11,7 +11,7 @@ from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.data.record import Record
-from megatron_patch.data.skips import Skip, Skipped, describe, modality_of
+from megatron_patch.data.skips import Skip, Skipped, describe, modality_of, skipping_failures
 
 
 class Piece(Protocol):
@@ -117,9 +117,10 @@ class RowJobs[BatchT]:
                     drawn.fetched.hand_over()
                 try:
                     members = {} if drawn.modality == "text" else self.dataset.members(drawn.index)
-                    samples.append(self.encoder.add_pixels(piece, members))
+                    with skipping_failures():
+                        samples.append(self.encoder.add_pixels(piece, members))
                     origins.append(drawn.origin)
-                except MediaError as error:
+                except (Skip, MediaError) as error:
                     skip = Skipped.of(error, drawn.modality, drawn.sample)
                 outcomes.append((drawn.position, skip))
             if samples or keep_empty_rows:
@@ -134,7 +135,8 @@ class RowJobs[BatchT]:
             key, record = self.dataset.record(index)
             origin = replace(origin, id=record.id, source=record.source, row=record.row)
             drawn = Drawn(origin, describe(record), modality_of(record))
-            pieces = self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position)))
+            with skipping_failures():
+                pieces = self.encoder.tokenize(key, record, random.Random(draw_seed(self.seed, position)))
             if self.dataset.is_remote and drawn.modality != "text":  # each of several pieces reads all the media
                 drawn = replace(drawn, fetched=self.dataset.fetched(index, whole=len(pieces) > 1))
             return Measured(drawn, pieces)

@@ -128,7 +128,7 @@ def _pinned(listed: Listed, before: Stamp | None) -> Address:
 
 def _reading(listed: Listed) -> dict[str, Any]:
     address = listed.address
-    keys = {f"data.{name}": getattr(listed.config, name) for name in READING_KEYS}
+    keys = {f"data.{name}": getattr(listed.config, name) for name in (*READING_KEYS, "bit_depth")}
     endings = {"#N": address.rows, "#config": address.config, "#split": address.split, "#as": address.used_as}
     return {name: value for name, value in (keys | endings).items() if value}
 

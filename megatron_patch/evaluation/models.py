@@ -22,7 +22,7 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.locate import Location, context_length
 from megatron_patch.models.source import ModelSource
-from megatron_patch.models.start import open_model
+from megatron_patch.models.start import open_model, with_template
 from megatron_patch.registry import TASKS
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import make_task
@@ -64,7 +64,7 @@ def open_candidates(request: Request, device: str, ranks: int) -> list[Candidate
 
 def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: int) -> Candidate:
     stored, folder = open_model(entry.path, base, together=True), fetch(entry.path, weights=False)
-    source = as_exported(stored)
+    source = with_template(as_exported(stored), request.keys.get("model.chat_template"))
     task = request.keys.get("train.task") or entry.keys.get("train.task") or source.location.task
     entry = replace(entry, keys={name: value for name, value in entry.keys.items() if _applies(name, task)})
     length = min(filter(None, [context_length(source.location), source.architecture.decoder.sliding_window]))

@@ -36,10 +36,10 @@ def _pictures(sample: Sample) -> Iterator[Image.Image]:
     if isinstance(record := sample.record, Skip):
         raise record
     members = sample.members()
-    yield from (decode_image(members[image.member], any_aspect=True) for image in record.images)
+    yield from (decode_image(members[image.member], True, image.bit_depth) for image in record.images)
     for video in record.videos:
         middle = video.shown[len(video.shown) // 2]
         if video.container:
             yield from map(Image.fromarray, decode_frames(members[video.members[0]], [middle], video.frames))
         else:
-            yield decode_image(members[video.members[middle]])
+            yield decode_image(members[video.members[middle]], True, video.bit_depth)

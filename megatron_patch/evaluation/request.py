@@ -14,7 +14,7 @@ from megatron_patch.config.data import READING_KEYS
 from megatron_patch.config.parse import build_config
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.errors import UserError
-from megatron_patch.evaluation.runs import OwnRun, task_keys
+from megatron_patch.evaluation.runs import OF_MEDIA, OwnRun, task_keys
 from megatron_patch.inference.chat_model import showing_keys
 from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.guarding import Inputs
@@ -24,9 +24,9 @@ from megatron_patch.inference.questions import Selection
 logger = logging.getLogger(__name__)
 
 DEFAULT_OUT = Path("evaluation.json")
-_OTHER_KEYS = ("data.path", "data.max_skipped", "train.precision", "train.micro_batch_size", "train.task")
+_OTHER_KEYS = ("data.path", "data.max_skipped", "model.chat_template", "train.precision", "train.micro_batch_size", "train.task")
 #: These choose and read the rows, for all models alike.
-_OF_ROWS = tuple(f"data.{name}" for name in ("path", "swap_red_blue", *READING_KEYS))
+_OF_ROWS = tuple(f"data.{name}" for name in ("path", *OF_MEDIA, *READING_KEYS))
 
 
 @dataclass(frozen=True)
@@ -158,9 +158,8 @@ def _validation_rows(run: OwnRun | None, of_rows: Mapping[str, Any], split: str 
     if reading := [name for name in READING_KEYS if of_rows.get(f"data.{name}")]:
         raise UserError(f"data.{reading[0]} is for annotations, and a run's own rows are read already. Add --data.")
     data, shards = run.config.data, run.shards()
-    if not split and open_dataset(shards, "val", data.swap_red_blue) is None:
+    if not split and open_dataset(shards, "val", data.swap_red_blue, bit_depth=data.bit_depth) is None:
         raise UserError(f"{run.folder} has no validation rows. Name some with --data, or another split with --split.")
     named = {"data.path": data.val_path if data.val_path and split in (None, "val") else data.path}
-    return Selection(
-        build_config({"data.swap_red_blue": data.swap_red_blue, **of_rows} | named).data, split, limit, shards
-    )
+    stored = {f"data.{name}": getattr(data, name) for name in OF_MEDIA}
+    return Selection(build_config({**stored, **of_rows, **named}).data, split, limit, shards)

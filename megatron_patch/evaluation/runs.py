@@ -15,6 +15,8 @@ from megatron_patch.files import real_path
 from megatron_patch.inference.chat_model import showing_keys
 from megatron_patch.training.request import read_request
 
+OF_MEDIA = ("swap_red_blue", "bit_depth")  #: the keys that say how any dataset's media are stored
+
 
 @dataclass(frozen=True)
 class OwnRun:
@@ -57,10 +59,10 @@ class OwnRun:
 
     def reading_keys(self, data: DataConfig) -> dict[str, Any]:
         reads_annotations = any(holds_annotations(Address.of(path)) for path in data.paths)
-        return self._set([f"data.{name}" for name in ("swap_red_blue", *(READING_KEYS if reads_annotations else ()))])
+        return self._set([f"data.{name}" for name in (*OF_MEDIA, *(READING_KEYS if reads_annotations else ()))])
 
     def validation_keys(self) -> dict[str, Any]:
-        names = [f"data.{name}" for name in showing_keys() if name not in ("swap_red_blue", *READING_KEYS)]
+        names = [f"data.{name}" for name in showing_keys() if name not in (*OF_MEDIA, *READING_KEYS)]
         task = {} if self.config.train.task in (None, "chat") else {"train.task": self.config.train.task}
         return {"data.seq_length": self.config.data.seq_length} | self._set(names) | task
 

@@ -9,8 +9,7 @@ from typing import Any, Self
 from megatron_patch.data.browsing import Sample
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Box, Point, Record, Slot
-from megatron_patch.data.skips import Skip, as_skip
-from megatron_patch.errors import UserError
+from megatron_patch.data.skips import Skip, as_skip, skipping_failures
 from megatron_patch.inference.chat_model import Answer, ChatModel
 from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.journal import digest
@@ -107,13 +106,12 @@ def _prepare(model: ChatModel, asking: Asking, samples: Sequence[Sample]) -> _As
         if any(isinstance(part, Box | Point) and part.image >= len(record.images) for part in parts):
             raise Skip("bad_record", "its answer has a box or point on an image that its question does not show")
         members = sample.members()
-        prompt = model.prompt(f"{record.source} {record.row}", record, members)
+        with skipping_failures():
+            prompt = model.prompt(f"{record.source} {record.row}", record, members)
         visuals = [visual for visual, _ in prompt.visuals]
         shown = digest(prompt.text.tobytes(), *(members[name] for each in visuals for name in each.members)).encode()
     except (Skip, MediaError) as error:
         return AnsweredRow(line | {"error": as_skip(error).reason, "detail": as_skip(error).detail}, sample.label)
-    except UserError as error:
-        return AnsweredRow(line | {"error": "refused_by_template", "detail": str(error)}, sample.label)
     given = digest(shown, ascii((prompt.__key__, visuals)).encode())  # the key seeds its sampling
     return _Asked(AnsweredRow(line, sample.label, given, shown if question.is_caption else None), question, prompt)
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from megatron_patch.config.keys import Limit, checked
 from megatron_patch.data.media.image import upright_rgb
+from megatron_patch.data.sources.reading import Reading
 from megatron_patch.errors import UserError
 from megatron_patch.inference.chat_model import ChatModel, check_answer_length
 from megatron_patch.inference.decoding import Asking, Decoding, Wording
@@ -55,7 +56,8 @@ class LoadedModel:
         size = checked(Limit, batch_size, f"batch_size={batch_size}")
         asking = Asking(Decoding.of(decoding), Wording(system=system), size)
         check_answer_length(self._model, asking.decoding.max_new_tokens)
-        rows = (typed_row(content, number=number) for number, content in enumerate(contents, 1))
+        reading = Reading(bit_depth=self._model.data.bit_depth)
+        rows = (typed_row(content, reading, number) for number, content in enumerate(contents, 1))
         lines = []
         while batch := list(itertools.islice(rows, min(size, len(contents)))):
             for line in (row.line for row in answer_batch(self._model, asking, batch)):
@@ -91,7 +93,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if isinstance(value, Image.Image):
-        upright_rgb(value).save(encoded := io.BytesIO(), "PNG", compress_level=0)
+        kept = value if value.mode == "I;16" else upright_rgb(value)  # its depth is judged as a file's would be
+        kept.save(encoded := io.BytesIO(), "PNG", compress_level=0)
         return encoded.getvalue()
     if not isinstance(value, str | bytes | int | float | os.PathLike | None):
         raise UserError(f"A prompt cannot hold a {type(value).__name__}. Give media as paths, bytes or Pillow images.")

@@ -31,13 +31,12 @@ def rows_of(config: DataConfig, split: str | None) -> Samples:
             sources = listed.sources(address if split else replace(address, split=address.split or HELD_OUT))
             return AnnotationSamples(listed.name, sources, Reading.of(config), split=split, needs_answers=False)
         data = Mixture((listed.member(),))
-        if (
-            own := split or next(iter(data.members[0].splits), None) or held_out_split(data, config.swap_red_blue)
-        ) is None:
+        own = split or next(iter(data.members[0].splits), None) or held_out_split(data, config.swap_red_blue)
+        if own is None:
             raise UserError(
                 f"{listed.written} has no val or test split. To answer its training samples, add --split train."
             )
-        return DatasetSamples(require_dataset(data, own, config.swap_red_blue))
+        return DatasetSamples(require_dataset(data, own, config.swap_red_blue, bit_depth=config.bit_depth))
 
     check_keys(config)
     return mixed({each: of_one(each) for each in listed_in(config)})
@@ -55,7 +54,8 @@ class Selection:
     def open(self) -> tuple[Samples, Iterator[Any]]:
         """With the handle of each row, in order."""
         if self.sharded:
-            dataset = require_dataset(self.sharded, self.split or "val", self.config.swap_red_blue)
+            swap, depth = self.config.swap_red_blue, self.config.bit_depth
+            dataset = require_dataset(self.sharded, self.split or "val", swap, bit_depth=depth)
             samples: Samples = DatasetSamples(dataset)
         else:
             samples = rows_of(self.config, self.split)
@@ -71,18 +71,19 @@ def first_fields(sample: Sample) -> dict[str, Any]:
     return line | ({"columns": columns} if (columns := sample.columns()) else {})
 
 
-def typed_row(content: dict[str, Any], media_roots: Sequence[Path] = (), number: int = 1) -> list[Sample]:
+def typed_row(content: dict[str, Any], reading: Reading, number: int = 1) -> list[Sample]:
     """Read like a row of a file, so that its markers and media mean the same."""
     row = Row(content, 0, 1.0)
     samples = AnnotationSamples(
-        "prompt", [Source(Path("prompt"), iter([row]))], Reading(media_roots), needs_answers=False
+        "prompt", [Source(Path("prompt"), iter([row]))], reading, needs_answers=False
     )
     return [replace(sample, columns=dict) for sample in samples.load(ShardJob(0, number, row))]
 
 
-def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], media_roots: Sequence[Path]) -> list[Sample]:
+def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], config: DataConfig) -> list[Sample]:
     media = {"images": list(map(str, images)), "videos": list(map(str, videos))}
-    row = typed_row({"messages": [{"role": "user", "content": prompt}], **media}, media_roots)
+    reading = Reading(list(map(Path, config.media_root)), bit_depth=config.bit_depth)
+    row = typed_row({"messages": [{"role": "user", "content": prompt}], **media}, reading)
     if isinstance(fault := row[0].record, Skip):
         raise UserError(f"Cannot ask this: {fault}")
     return row
