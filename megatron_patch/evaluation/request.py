@@ -24,7 +24,14 @@ from megatron_patch.inference.questions import Selection
 logger = logging.getLogger(__name__)
 
 DEFAULT_OUT = Path("evaluation.json")
-_OTHER_KEYS = ("data.path", "data.max_skipped", "model.chat_template", "train.precision", "train.micro_batch_size", "train.task")
+_OTHER_KEYS = (
+    "data.path",
+    "data.max_skipped",
+    "model.chat_template",
+    "train.precision",
+    "train.micro_batch_size",
+    "train.task",
+)
 #: These choose and read the rows, for all models alike.
 _OF_ROWS = tuple(f"data.{name}" for name in ("path", *OF_MEDIA, *READING_KEYS))
 
