@@ -159,4 +159,4 @@ def _remarks(candidate: Candidate, figures: dict[str, Any], surveyed: list[Surve
         for reason, count in own["skipped"].items():
             faulty = (row for row in surveyed if row.dataset == name and row.fault and row.fault.reason == reason)
             example = next((f", such as {row.label}: {row.fault}" for row in faulty), "")
-            yield f"The loss skips {count:,} of {name} as {reason}{example}"
+            yield f"The loss skips {count:,} sample(s) of {name} as {reason}{example}"

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -20,6 +19,11 @@ from megatron_patch.inference.generation import AnsweredRow
 from megatron_patch.inference.outputs import printable
 from megatron_patch.inference.team import Team
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
+
+_ADVICE = {
+    "no_labels": " Name the answers' column with --answer, or get the model's own with `generate --data`.",
+    "too_long": " Raise data.seq_length.",
+}
 
 
 def run_evaluation(request: Request, device: str) -> Evaluation:
@@ -39,7 +43,7 @@ def run_evaluation(request: Request, device: str) -> Evaluation:
             answered = _answer(candidate, request, team, journals) if request.asking.metrics else []
             _free_memory()
             if team.rank == 0:
-                _require_results(candidate, request, surveyed, measured, answered)
+                _require_results(candidate, surveyed, measured, answered)
                 outcomes.append(Outcome.of(candidate, request, surveyed, measured, answered))
         own = conclude(request, outcomes) if team.rank == 0 else None
     shared = team.on_first(lambda: own and replace(own, predictions=[]))
@@ -60,16 +64,11 @@ def _free_memory() -> None:
 
 
 def _require_results(
-    candidate: Candidate, request: Request, surveyed: list[SurveyedRow], measured: Measured, answered: list[AnsweredRow]
+    candidate: Candidate, surveyed: list[SurveyedRow], measured: Measured, answered: list[AnsweredRow]
 ) -> None:
     if measured.figures["eval_labelled_tokens"] or any(row.prompt for row in answered):
         return
-    reason = next(iter(Counter(measured.figures["skipped"]).most_common(1)), ("no_labels",))[0]
-    example = next((f" {row.label}: {row.fault}" for row in surveyed if row.fault and row.fault.reason == reason), "")
-    advice = ""
-    if reason == "no_labels" and not request.asking.metrics:
-        advice = " Name the answers' column with --answer, or get the model's own with `generate --data`."
-    raise UserError(
-        printable(f"{candidate.name} has no result for any row. The commonest cause is {reason}.{example}".rstrip("."))
-        + f".{advice}"
-    )
+    reason = next(iter(measured.figures["skipped"]), "no_labels")  # they are sorted by count
+    examples = (f", as in {row.label}: {row.fault}" for row in surveyed if row.fault and row.fault.reason == reason)
+    cause = f"The commonest cause is {reason}{next(examples, '').rstrip('.')}.{_ADVICE.get(reason, '')}"
+    raise UserError(printable(f"{candidate.name} has no result for any row. {cause}"))

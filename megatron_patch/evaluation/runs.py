@@ -41,8 +41,8 @@ class OwnRun:
     def trained_on(self, data: DataConfig) -> list[str]:
         """Those listed files of annotations that it took its training rows from."""
         own = set(map(_place, self.config.data.paths))
-        files = (path for path in data.paths if Address.of(path).is_file and holds_annotations(Address.of(path)))
-        return [path for path in files if _place(path) in own]
+        whole = (path for path in data.paths if (at := Address.of(path)).is_file and not at.split)
+        return [path for path in whole if _place(path) in own and holds_annotations(Address.of(path))]
 
     def shards(self) -> Mixture:
         """Its data as it read them, whatever has become of the annotations."""

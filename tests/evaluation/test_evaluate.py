@@ -83,7 +83,7 @@ def test_the_loss_is_transformers_and_the_answers_are_generates(folder, referenc
 
     monkeypatch.setattr(ChatModel, "generate", without_megatrons_model)
     printed = command("evaluate", model, "--data", data, *SHORT, *layout.split())
-    assert "skips 1 of rows.jsonl as no_labels" in printed and "row 4: gone.png" in printed
+    assert "skips 1 sample(s) of rows.jsonl as no_labels" in printed and "row 4: gone.png" in printed
 
     result, lines = json.loads(Path("evaluation.json").read_text()), read_lines(Path("evaluation.predictions.jsonl"))
     loss, labels, correct = map(sum, zip(*reference, strict=True))
