@@ -15,6 +15,7 @@ from megatron_patch.data.datasets.energon import read_description, resolve
 from megatron_patch.data.datasets.metadataset import is_metadataset
 from megatron_patch.data.datasets.raw import find_tars
 from megatron_patch.data.energon.internals import EPath
+from megatron_patch.data.finding.folders import EVALUATED
 from megatron_patch.data.listing import holds_annotations, listed_in
 from megatron_patch.data.media.image import is_image
 from megatron_patch.data.media.video import is_video
@@ -109,10 +110,10 @@ def _same(out: Path, other: Path) -> bool:
 
 
 def _is_result(file: Path) -> bool:
-    """Whether `inspect` or `generate` wrote it."""
+    """Whether `inspect`, `generate` or `evaluate` wrote it."""
     with suppress(OSError, ValueError, AttributeError, RecursionError), file.open("rb") as opened:
         start = opened.read(1 << 20)
-        if PAGE_MARK in start[:1000]:
+        if PAGE_MARK in start[:1000] or EVALUATED.match(start):
             return True
         keys = json.loads(start.partition(b"\n")[0]).keys()
         return keys >= {"id", "source", "row"} and bool(keys & {"answer_tokens", "error"})

@@ -103,9 +103,9 @@ class Survey:
         if isinstance(sample.record, Skip):
             raise sample.record
         try:
-            chance = random.Random(sample.draw_seed or sample.label)
+            rng = random.Random(sample.draw_seed or sample.label)
             with skipping_failures():
-                pieces = self.encoder.tokenize(sample.label, sample.record, chance)
+                pieces = self.encoder.tokenize(sample.label, sample.record, rng)
             if not sample.media_checked and modality_of(sample.record) != "text":
                 members = sample.members()
                 for piece in pieces:

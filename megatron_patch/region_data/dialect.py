@@ -17,6 +17,7 @@ from megatron_patch.data.sources.fields import (
     take_normalised,
     take_size,
 )
+from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.row import RowError
 from megatron_patch.region_data.masks import read_mask
 from megatron_patch.region_data.records import Phrasing, Region, Regions, RegionTask
@@ -49,7 +50,7 @@ def read_regions(row: Fields, media: RowMedia) -> list[Draft]:
             tuple(regions),
             task=_choice(row, _TASKS, "task", "task_type") or "caption",
             phrasing=_choice(row, _PHRASINGS, "phrasing") or "descriptions",
-            absent=_texts(row.take("absent"), "an entry of `absent`"),
+            absent=_texts(_take_list(row, "absent"), "an entry of `absent`"),
         ),
         normalised=take_normalised(row),
         stated_size=next(iter(stated), None),
@@ -83,9 +84,9 @@ def whole_image_regions(row: Fields, captions: Sequence[Draft]) -> Draft:
 
 
 def _entries(row: Fields) -> list[Any]:
-    entries = as_list(row.take("regions"))
+    entries = as_list(_take_list(row, "regions"))
     if not entries:
-        boxes, phrases = as_list(row.take("boxes")), as_list(row.take("phrases"))
+        boxes, phrases = as_list(_take_list(row, "boxes")), as_list(_take_list(row, "phrases"))
         if len(boxes) != len(phrases):
             raise RowError("ambiguous row", f"there are {len(boxes)} boxes and {len(phrases)} phrases. Pair them up.")
         entries = [{"box": box, "phrases": each} for box, each in zip(boxes, phrases, strict=True)]
@@ -130,6 +131,11 @@ def _corners(entry: Fields, what: str) -> Corners:
 def _texts(value: Any, what: str) -> tuple[str, ...]:
     texts = (as_text(each, what) for each in as_list(value) if not is_empty(each))
     return tuple(text for text in texts if text.strip())
+
+
+def _take_list(row: Fields, name: str) -> Any:
+    """A table may hold it as text."""
+    return unpack(row.take(name), name)
 
 
 def _choice[T](holder: Fields, choices: Mapping[str, T], *names: str) -> T | None:

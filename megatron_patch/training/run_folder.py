@@ -98,7 +98,7 @@ class RunFolder:
 
     def remade(self, listed: Listed, scratch: Path) -> Member:
         """Shards that are lost, as a resume would make them again, but elsewhere."""
-        before = self._stamp.get(stamp_key(listed))
+        before = self._stamp.get(stamp_key(listed.folder))
         return run_dataset(listed, scratch / listed.folder, before, lambda _: None, resuming=True)
 
     def stated_splits(self, resuming: bool) -> bool:

@@ -49,7 +49,7 @@ def _has_turns(names: Set[str], row: Fields) -> bool:
 def _is_conversation(names: Set[str], row: Fields) -> bool:
     # An object with `questions` and no media is a whole file's list of rows.
     lists_questions = any(isinstance(row.left.get(name), list | dict) for name in QUESTION_LISTS)
-    is_otherwise_read = _has(names, *PROMPTS, *documents.CAPTIONS, *documents.TEXTS, "texts", "regions")
+    is_otherwise_read = _has(names, *PROMPTS, *documents.CAPTIONS, *documents.TEXTS, "texts")
     return _has_turns(names, row) or (lists_questions and _has(row.names, *MEDIA_FIELDS) and not is_otherwise_read)
 
 
