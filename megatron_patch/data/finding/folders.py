@@ -14,7 +14,6 @@ from megatron_patch.data.finding.image_folders import ImageFolder
 from megatron_patch.data.sources import tables
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from megatron_patch.data.sources.inputs import OTHER_FORMATS, suffix_of
-from megatron_patch.data.sources.json_files import open_text
 from megatron_patch.data.sources.row import Stated
 from megatron_patch.data.sources.splits import split_called, split_named, split_of_file
 from megatron_patch.errors import UserError
@@ -30,6 +29,10 @@ _NOT_DATA = (
 _OUTPUT_MARKS = (
     *({name} for name in ("megatron_patch.json", ".nv-meta", "tokenizer_config.json", "adapter_config.json")),
     *({"run.json", name} for name in ("config.yaml", ".lock")),
+)
+#: How the summary and the predictions of `evaluate` begin.
+EVALUATED = re.compile(
+    rb'\{\n  "eval_loss": \S+\n  "eval_token_accuracy": |\{"model": ".*?", "step": \w+, "id": .*?, "dataset": "'
 )
 
 
@@ -62,11 +65,13 @@ def _walk(top: Path) -> Iterator[str]:
 
 
 def _is_generated(file: Path) -> bool:
-    """By `generate`. Its lines would pass for questions with answers."""
-    if file.suffix != ".jsonl" or not file.is_file():
+    """By `generate` or `evaluate`. Their lines would pass for questions with answers."""
+    if file.suffix not in (".json", ".jsonl") or not file.is_file():
         return False
-    with open_text(file) as (text, _):
-        return '"prompt_tokens"' in (start := text.read(2**16)) and '"answer_tokens"' in start
+    with file.open("rb") as opened:
+        if EVALUATED.match(start := opened.read(2**16)):
+            return True
+    return file.suffix == ".jsonl" and b'"prompt_tokens"' in start and b'"answer_tokens"' in start
 
 
 def could_give_rows(name: str) -> bool:
