@@ -18,7 +18,7 @@ from megatron_patch.data.record import ImageEntry, Record, Settings, Slot, Turn
 from megatron_patch.errors import UserError
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.search.keys import LocatorConfig
-from megatron_patch.search.locator.shape import FILE, SIZE_KEYS, TOKEN, LocatorShape
+from megatron_patch.search.locator.shape import FILE, SIZE_KEYS, TOKEN, LocatorShape, as_stored
 from megatron_patch.search.queries import Query, Target, build_target, token_grid, training_queries, validation_queries
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.samples import EncodedSample, FlatBatch, TokenizedSample
@@ -137,7 +137,8 @@ def check_fit(shape: LocatorShape, inputs: ChatInputs, config: Config) -> None:
             "The search task has no context parallelism, since its samples are short. Set parallel.context=1."
         )
     for key in SIZE_KEYS:
-        if (value := getattr(LocatorConfig.of(config), key)) not in (None, getattr(shape, key)):
+        value = getattr(LocatorConfig.of(config), key)
+        if value is not None and getattr(shape, key) not in (value, as_stored(value)):
             raise UserError(
                 f"locator.{key}={value}, but this model's locator was built with {getattr(shape, key)}. "
                 "Remove the key, or start from a model that has no locator."

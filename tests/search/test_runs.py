@@ -250,6 +250,7 @@ def test_damaged_owl_vit_sizes_are_refused(damage, owl, base, locators, tmp_path
     with pytest.raises(UserError, match=f"config.json is damaged.*{key}"):
         open_start(parse_config([f"model.path={base}", *SMALL, f"locator.encoder={config.parent}"]))
     stored = shutil.copytree(locators("owl"), tmp_path / "hf") / "locator.json"
+    assert str(owl.parent) not in stored.read_text()
     edit_json(stored, encoder_config=read_json(stored)["encoder_config"] | damage)
     with pytest.raises(UserError, match=f"locator.json is damaged.*{key}"):
         load_locator(str(stored.parent), torch.float32, CPU)

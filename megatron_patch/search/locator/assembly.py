@@ -19,7 +19,7 @@ from megatron_patch.models.tuning.adapter import linear_modules
 from megatron_patch.models.tuning.tokens import add_tokens
 from megatron_patch.search.keys import LocatorConfig
 from megatron_patch.search.locator.module import PRETRAINED, Locator, read_owl_sizes
-from megatron_patch.search.locator.shape import FILE, SIZE_KEYS, TOKEN, LocatorShape, read_shape
+from megatron_patch.search.locator.shape import FILE, SIZE_KEYS, TOKEN, LocatorShape, as_stored, read_shape
 
 NAME = "locator"  #: of the module in the last stage, and the start of its tensors' names
 
@@ -45,7 +45,7 @@ def extend(mapping: Mapping, architecture: Architecture, files: Path) -> Mapping
 
 def attach(source: ModelSource, config: Config) -> ModelSource:
     keys = LocatorConfig.of(config)
-    sizes: dict[str, Any] = {key: value for key in SIZE_KEYS if (value := getattr(keys, key)) is not None}
+    sizes: dict[str, Any] = {key: as_stored(value) for key in SIZE_KEYS if (value := getattr(keys, key)) is not None}
     if keys.encoder:
         sizes["encoder_config"], sizes["query_size"] = read_owl_sizes(fetch(keys.encoder, weights=False))
     source = add_tokens(source, [TOKEN])

@@ -1,5 +1,6 @@
 """What locator.json holds: enough to build a locator without its weights."""
 
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,6 +14,13 @@ FILE = "locator.json"
 FORMAT = 1
 TOKEN = "[LOC]"
 SIZE_KEYS = ("encoder", "query_size", "heat_width", "heat_heads")  #: the `locator.*` keys that it stores
+
+
+def as_stored[T](value: T) -> T | str:
+    """Exports hold this file, so an absolute path leaves only its end, and a checksum that tells it from others."""
+    if isinstance(value, str) and Path(value).is_absolute():
+        return f"{Path(value).name} ({zlib.crc32(bytes(Path(value))):08x})"
+    return value
 
 
 @with_config({"extra": "forbid"})
