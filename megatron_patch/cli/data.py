@@ -8,6 +8,7 @@ import typer
 
 from megatron_patch.cli.options import Answer, ImageColumns, MediaRoots, Question, System, warn_of_repeats, with_options
 from megatron_patch.errors import UserError, printable
+from megatron_patch.training.starts import latest_start
 
 
 def shard(
@@ -123,8 +124,8 @@ def inspect(
             raise UserError(f"--{name.replace('_', '-')} has no effect with --step{' --list' * listed}. Remove it.")
         _inspect_step(Path(data), step, settings or [], listed, out, overwrite, 256 if show is None else show)
         return
-    if listed:
-        raise UserError("--list lists the samples of a run's step. Add --step N.")
+    if listed or (not (model or settings) and latest_start(Path(data))):
+        raise UserError("To see the samples of a run, name one of its steps: inspect RUN --step N.")
     from megatron_patch.config.parse import parse_config
     from megatron_patch.config.schema import all_keys
     from megatron_patch.inference.guarding import Inputs

@@ -109,7 +109,8 @@ def test_each_step_lists_what_it_trained_on_with_the_losses_of_transformers(mode
         samples = listed(run, line["step"])
         assert set(ids(samples)) == seen[line["step"]]
         worst = max(samples, key=lambda sample: sample["loss"])
-        assert line["worst_sample"] == pytest.approx({key: worst[key] for key in worst if key != "pieces"}, rel=1e-5)
+        named = {key: worst[key] for key in ("id", "source", "row", "dataset")}
+        assert line["worst_sample"] == named | {"loss": pytest.approx(worst["loss"], rel=1e-5)}
         if chat := [sample for sample in samples if sample["dataset"] == "chat.jsonl"]:
             losses, labels, _ = zip(*(expected[sample["row"]] for sample in chat), strict=True)
             assert [each["loss"] for each in chat] == pytest.approx(
