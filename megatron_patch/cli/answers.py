@@ -92,8 +92,9 @@ def generate(
         raise UserError("The rows of --data name their own media. Leave out --image and --video, or name a column.")
     metrics = _metrics(metric)
 
+    from megatron_patch.errors import printable
     from megatron_patch.inference.guarding import Inputs
-    from megatron_patch.inference.outputs import free_file, json_lines, printable
+    from megatron_patch.inference.outputs import free_file, json_lines
     from megatron_patch.inference.placement import placement
 
     warn_of_repeats(settings := settings or [])

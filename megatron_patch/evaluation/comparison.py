@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from megatron_patch.errors import printable
 from megatron_patch.evaluation.intervals import Interval, agresti_min, jackknife
 from megatron_patch.inference.metrics import ratio
-from megatron_patch.inference.outputs import printable
 from megatron_patch.inference.scoring import corpus_of
 from megatron_patch.registry import METRICS
 

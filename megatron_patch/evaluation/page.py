@@ -13,6 +13,7 @@ from PIL import Image
 
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.skips import Skip
+from megatron_patch.errors import printable
 from megatron_patch.evaluation.comparison import (
     LOSS,
     Evaluated,
@@ -29,7 +30,6 @@ from megatron_patch.evaluation.comparison import (
     title_of,
 )
 from megatron_patch.files import write_text, writing
-from megatron_patch.inference.outputs import printable
 
 type Pictures = Callable[[Line], Iterable[Image.Image]]
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from megatron_patch.config.data import READING_KEYS
 from megatron_patch.config.keys import as_typed
+from megatron_patch.errors import printable
 from megatron_patch.evaluation.comparison import LOSS, TOKEN_ACCURACY, Evaluated, compare
 from megatron_patch.evaluation.losses import Measured
 from megatron_patch.evaluation.models import Candidate
@@ -17,7 +18,7 @@ from megatron_patch.evaluation.request import Outputs, Request
 from megatron_patch.evaluation.rows import SurveyedRow
 from megatron_patch.files import write_json, writing
 from megatron_patch.inference.generation import AnsweredRow, Report
-from megatron_patch.inference.outputs import printable, require_still_free, write_lines
+from megatron_patch.inference.outputs import require_still_free, write_lines
 from megatron_patch.version import __version__
 
 _IN_EVERY_TASK = (LOSS, TOKEN_ACCURACY, "eval_labelled_tokens", "eval_samples", "eval_skipped")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from megatron_patch.checkpoint.hub import fetching_together
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, printable
 from megatron_patch.evaluation.losses import Measured, measure
 from megatron_patch.evaluation.models import Candidate, open_candidates
 from megatron_patch.evaluation.request import Request
@@ -16,7 +16,6 @@ from megatron_patch.evaluation.results import Evaluation, Outcome, conclude
 from megatron_patch.evaluation.rows import SurveyedRow, survey
 from megatron_patch.inference.answering import answer_rows, open_journal
 from megatron_patch.inference.generation import AnsweredRow
-from megatron_patch.inference.outputs import printable
 from megatron_patch.inference.team import Team
 from megatron_patch.runtime.groups import init_groups, long_timeout_group
 

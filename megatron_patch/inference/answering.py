@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from megatron_patch.checkpoint.hub import fetching_together
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, printable
 from megatron_patch.inference.chat_model import ChatModel, check_answer_length, open_chat_model
 from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.generation import AnsweredRow, Report, answer_batch
 from megatron_patch.inference.journal import Journal, job_digest, journal_for
-from megatron_patch.inference.outputs import printable, progress, write_lines
+from megatron_patch.inference.outputs import progress, write_lines
 from megatron_patch.inference.placement import require_room_for
 from megatron_patch.inference.questions import Selection
 from megatron_patch.inference.team import Team

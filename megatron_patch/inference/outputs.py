@@ -12,7 +12,6 @@ from rich.console import Console
 from rich.progress import track
 
 from megatron_patch.errors import UserError
-from megatron_patch.errors import printable as printable
 from megatron_patch.files import free_path, publish, real_path, require_free, require_room, write_bytes, writing
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import numpy as np
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.skips import BAD_TEMPLATE
-from megatron_patch.inference.outputs import printable
+from megatron_patch.errors import printable
 from megatron_patch.inspection.survey import Survey, Tally
 
 

@@ -60,7 +60,8 @@ def caption(
         raise UserError("--two-pass is an option of the baseline. Add --baseline CAPTIONER, or remove it.")
     if baseline and (task or dtype):
         raise UserError(f"--{'task' if task else 'dtype'} does not apply to the baseline. Remove it.")
-    from megatron_patch.inference.outputs import free_folder, printable
+    from megatron_patch.errors import printable
+    from megatron_patch.inference.outputs import free_folder
     from megatron_patch.inference.placement import enough_memory, placement
 
     folder, (kind, where) = free_folder(out, "captions"), placement(device, dtype)

@@ -72,7 +72,8 @@ def search(
         if wrong:
             raise UserError(message)
 
-    from megatron_patch.inference.outputs import free_folder, printable
+    from megatron_patch.errors import printable
+    from megatron_patch.inference.outputs import free_folder
     from megatron_patch.inference.placement import enough_memory, placement
 
     out, where = free_folder(out, "search"), placement(device, dtype)

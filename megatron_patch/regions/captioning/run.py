@@ -16,10 +16,10 @@ from megatron_patch.data.finding.address import Address
 from megatron_patch.data.listing import holds_annotations, temporary_data
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.skips import Skip, SkipLog, Skipped, as_skip, describe
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, printable
 from megatron_patch.files import staged_folder, write_json
 from megatron_patch.inference.metrics import score
-from megatron_patch.inference.outputs import printable, progress
+from megatron_patch.inference.outputs import progress
 from megatron_patch.inference.pictures import read_picture
 from megatron_patch.region_data.records import regions_of
 from megatron_patch.regions.captioning.baseline import Baseline, CropCaptioner, load_segmenter

@@ -14,10 +14,9 @@ from megatron_patch.data.record import Corners
 from megatron_patch.data.sources.draft import IMAGE_SUFFIXES
 from megatron_patch.data.sources.fields import Fields, as_list, as_text, show
 from megatron_patch.data.sources.row import RowError
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, printable
 from megatron_patch.files import read_json
 from megatron_patch.inference.metrics import iou
-from megatron_patch.inference.outputs import printable
 from megatron_patch.search.searching.answering import Answerer, Find, lowest
 from megatron_patch.search.searching.results import losses_json, reply_json, search_json
 

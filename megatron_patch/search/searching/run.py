@@ -8,9 +8,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, printable
 from megatron_patch.files import staged_folder, write_json, writing
-from megatron_patch.inference.outputs import json_lines, printable, progress
+from megatron_patch.inference.outputs import json_lines, progress
 from megatron_patch.inference.pictures import read_picture
 from megatron_patch.search.searching.algorithm import Ask, Locate, SearchResult, search
 from megatron_patch.search.searching.answering import Answerer
