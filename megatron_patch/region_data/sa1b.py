@@ -1,6 +1,9 @@
 """SA-1B with machine captions: its tars of images, and TSV files with one region on each line.
 
 A line is `{image}-{count}-{region}`, a tab, and JSON. The files of annotations, captions and CLIP scores are aligned.
+
+The JSON is the annotation with `image_size`, `[{"caption", "conf"}]`, or `[{"clip_score"}]`. Regions under 0.03% of
+their image, with a confidence under 0.012 or with a CLIP score under 0.21 are left out.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""What the training loop asks of a task."""
+"""What the training loop asks of a task.
+
+Most tasks subclass `ChatTask`. A frozen tower encodes a repeated frame once in a step, but for a subclass only if it
+sets `keeps_pixels = True`. One that adds to `micro_batch` should add the same to `dearest_micro_batch`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

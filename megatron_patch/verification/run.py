@@ -1,4 +1,14 @@
-"""`verify` on one rank."""
+"""`verify` on one rank.
+
+A new adapter gets noise in place of its zeros, and dropout is off.
+
+A trained tower magnifies fp32's rounding on some pictures. So an error between the tolerance and 2e-3 is judged again
+against fp64. If transformers' own fp32 result is then off by half the tolerance and a fifth of our error, those rows
+cannot tell a fault from noise, and the next rows are taken, up to three batches in all. The tolerance never changes.
+
+In bf16, a miss is judged again against fp32, without the gradients on which transformers' own bf16 error is at least
+half of ours.
+"""
 
 import gc
 from contextlib import ExitStack

@@ -2,6 +2,15 @@
 
 A `.crc` file has two little-endian CRC-32s for each sample, since records are read without their media. The first is
 of its JSON. The second is of a text with a line for each other member, sorted by name, as in `image0.jpg 0a1b2c3d`.
+
+`megatron_patch.json` holds the `format_version`, the `samples` in each split, any `parts` of a split with their
+`repeats`, and the `checksums` of the `*.tar.crc` files.
+
+In a sample's JSON, `kind` is `chat`, `vqa`, `document` or `regions`. A video has `members`, `container` (false for
+frames), `width`, `height`, `frames` and `fps`. Shards have the lowest format that holds them, from 2. Format 2 adds,
+where they are set, a name `{"text"}`, a box `{"image", "xyxy"}` or a point `{"image", "xy"}` among the parts, a turn's
+`reasoning`, a video's `clip`, a meta file's `settings`, and the region fields (docs/regions.md). Format 3 adds a turn's
+`context`, a video's `times` and a `bit_depth`.
 """
 
 import json

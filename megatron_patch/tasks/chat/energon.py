@@ -1,4 +1,13 @@
-"""What Energon's loaders call on their way to the methods that our loader calls directly."""
+"""What Energon's loaders call on their way to the methods that our loader calls directly.
+
+`encoder.skipped` and `encoder.counts` count skipped and shrunk samples, including those that workers read ahead. A
+worker raises `UserError` when it skips too many, which can happen to its share of a tiny dataset; use fewer workers
+then.
+
+One encoder can serve `get_val_dataset` too, where it never augments and always draws the same answers. In training,
+draws follow from the `seed_offset`, the epoch and the sample's place, so they equal our loader's only where that does
+not shuffle or blend.
+"""
 
 import copy
 import random

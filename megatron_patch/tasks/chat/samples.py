@@ -72,14 +72,15 @@ class EncodedSample(Sample):
 class Batch(EnergonBatch):
     """Padded rows, for users' own loops and for transformers.
 
-    Media come in the order of their placeholders, row by row. Absent media are empty tensors.
+    Media come in the order of their placeholders, row by row. Absent media are empty tensors. Patches are not
+    normalised, and a grid counts patches along time, height and width, which are also the axes of `position_ids`.
     """
 
     imgs: torch.Tensor  #: uint8 [patches, 3 * p * p], without the temporal copy
     videos: torch.Tensor  #: uint8 [patches, 3 * t * p * p]
     image_thw_grids: torch.Tensor  #: int64 [images, 3]
     video_thw_grids: torch.Tensor  #: int64 [videos, 3]
-    second_per_grid_ts: torch.Tensor  #: float32 [videos]
+    second_per_grid_ts: torch.Tensor  #: float32 [videos]: each one's seconds per time step
     image_input_mask: torch.Tensor  #: bool [rows, s]
     video_input_mask: torch.Tensor  #: bool [rows, s]
     text: torch.Tensor  #: int64 [rows, s], padded on the right
