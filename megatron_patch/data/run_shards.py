@@ -38,7 +38,8 @@ logger = logging.getLogger(__name__)
 #: What the shards were made from, as JSON. `path` is as it was typed, and `identity` is the digests of the annotations
 #: followed by the validation fraction. Early releases stored no more. `file` is the absolute path, and `content`
 #: identifies the shards themselves. `reading` has the keys and the endings of the path that chose or shaped the rows;
-#: shards without it ignored the splits that files and rows name. `commit` is that of a hub dataset.
+#: shards without it ignored the splits that files and rows name. `commit` is that of a hub dataset. Without
+#: `distinct_names`, the records of files of one name have the same source.
 Stamp = dict[str, Any]
 
 _OTHER_DATA = "This run cannot resume on other data: {}. Change it back, or use a new run.dir."
@@ -69,8 +70,12 @@ def run_dataset(
     fresh = place if is_first else staging_path(place)
     is_early = bool(resuming and before and "content" not in before)
     earlier = before if resuming else origin
-    if earlier and earlier["identity"] == stamp["identity"] and ("content" not in earlier or earlier.get("by_row")):
+    if earlier and earlier["identity"] != stamp["identity"]:
+        earlier = None
+    if earlier and ("content" not in earlier or earlier.get("by_row")):
         stamp["by_row"] = True  # as the release that began the run split them
+    if not earlier or "distinct_names" in earlier:  # the fingerprint, and so the place in the data, covers the names
+        stamp["distinct_names"] = True
     try:
         report = write_dataset(
             [address],
@@ -79,6 +84,7 @@ def run_dataset(
             reading=Reading.of(listed.config),
             split_by_row="by_row" in stamp,
             stated_splits=not is_unstated,
+            distinct_names="distinct_names" in stamp,
             lists_media=True,
             keeps_rejections=is_first,
         )
@@ -204,9 +210,8 @@ def _identity(listed: Listed, address: Address) -> list[str | float]:
     files = dict.fromkeys(file for each in sources for file in (each.path, *each.companions))
     if address.is_file:
         return [*map(_digest, dict.fromkeys([Path(address.place), *files])), listed.val_fraction]
-    digest = hashlib.sha256(
-        ascii([(source.name if source.path.is_file() else "", source.usual_split) for source in sources]).encode()
-    )
+    names = [(source.plain_name if source.path.is_file() else "", source.usual_split) for source in sources]
+    digest = hashlib.sha256(ascii(names).encode())
     for source in sources:
         for row in source.rows if source.path.is_dir() else ():  # a folder of media
             digest.update(ascii(row.content).encode())

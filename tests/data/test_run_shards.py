@@ -8,12 +8,12 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.listing import listed_in
 from megatron_patch.data.record import Record
-from megatron_patch.data.run_shards import current_shards, run_dataset
+from megatron_patch.data.run_shards import content_of, current_shards, run_dataset
 from megatron_patch.data.shards.format import MEDIA_LIST
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
 from tests.data.samples import exchange, picture
-from tests.data.shards.sharding import write_rows
+from tests.data.shards.sharding import write_json, write_rows
 
 MEDIA = ("0.bmp", "2.bmp", "frames/1.bmp")
 
@@ -175,6 +175,29 @@ def test_a_run_that_began_without_regard_to_splits_keeps_its_rows_only_if_it_has
     assert run.resumes_untouched(path)
     renamed = path.rename(run.data / "other.jsonl")
     assert rows_in(run.start(False, renamed), "train") == [1]
+
+
+def sources_in(shards):
+    dataset = open_dataset(shards, "train")
+    return [dataset.record(index)[1].source for index in range(len(dataset))]
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_shards_that_are_made_again_name_their_files_as_the_run_began(run, early):
+    for name in ("en", "de"):
+        (run.data / name).mkdir()
+        write_rows(run.data / name / "a.jsonl", [{"text": name}])
+    meta = write_json(run.data / "meta.json", {name: {"annotation": f"{name}/a.jsonl"} for name in ("en", "de")})
+    run.start(False, meta)
+    if early:
+        shutil.rmtree(run.shards)
+        write_dataset([meta], run.shards, workers=0, distinct_names=False)
+        run.stamp = {key: run.stamp[key] for key in ("path", "identity", "file")} | {"content": content_of(run.shards)}
+    names = ["a.jsonl", "a.jsonl"] if early else ["en/a.jsonl", "de/a.jsonl"]
+    shutil.rmtree(run.shards)
+    assert sources_in(run.start(True, meta)) == names
+    branch = run_dataset(run.listed(meta), run.folder / "branch", None, run.note, False, run.stamp)
+    assert sources_in(branch.path) == names
 
 
 def test_a_resume_refuses_another_reading_or_a_changed_folder(run):

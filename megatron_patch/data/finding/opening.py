@@ -1,9 +1,10 @@
 """From the addresses that a user gives to the sources that they bring."""
 
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from megatron_patch.data.finding.address import HELD_OUT, Address
@@ -29,7 +30,36 @@ def open_sources(
     def reread(place: int) -> Iterator[Row]:
         return sources()[place].rows
 
-    return [replace(source, reread=partial(reread, place)) for place, source in enumerate(sources())]
+    return [replace(source, reread=partial(reread, place)) for place, source in enumerate(_told_apart(sources()))]
+
+
+def _told_apart(sources: list[Source]) -> list[Source]:
+    """Files of one name get as much of their path as no other has. A file that is listed twice keeps one name."""
+    paths = [lasting_name(source.path) for source in sources]
+    files: dict[str, set[Path]] = defaultdict(set)
+    for source, path in zip(sources, paths, strict=True):
+        files[source.plain_name].add(path)
+    kept = {name for name, own in files.items() if len(own) == 1}
+    uses = Counter(ending for path in set(paths) for ending in _endings(path))
+
+    @cache
+    def common_folder(name: str) -> str:
+        return os.path.commonpath([path.parent for path in paths if path.name == name])
+
+    def longer_name(source: Source, path: Path) -> str | None:
+        if source.plain_name in kept:
+            return None
+        within = str(path.relative_to(common_folder(path.name)))  # that folder tells nothing, and may be renamed
+        endings = _endings(path)[source.plain_name.count("/") :]
+        free = (each for each in endings if each not in kept and (uses[each] == 1 or len(each) >= len(within)))
+        return next(free, within).encode(errors="replace").decode()
+
+    return [replace(each, longer_name=longer_name(each, path)) for each, path in zip(sources, paths, strict=True)]
+
+
+def _endings(path: Path) -> list[str]:
+    """Of an absolute path, the shortest first. Each is relative."""
+    return ["/".join(path.parts[-count:]) for count in range(1, len(path.parts))]
 
 
 def _sources(addresses: Sequence[Address], reading: Reading, as_kind: str | None) -> list[Source]:

@@ -48,6 +48,7 @@ def write_dataset(
     payload_task: str | None = None,
     split_by_row: bool = False,
     stated_splits: bool = True,
+    distinct_names: bool = True,
     lists_media: bool = False,
     keeps_rejections: bool = True,
 ) -> ShardReport:
@@ -56,8 +57,8 @@ def write_dataset(
     `split` and `payload_task` replace what the inputs say. `as_kind` converts rows to that kind of record.
     If more than the share `max_rejected` of the rows is rejected, this fails, and `out` holds only their list,
     or nothing without `keeps_rejections`. `lists_media` notes the files that the media came from.
-    `split_by_row` holds out rows whatever their media, and without `stated_splits` only a task's own rows choose their
-    split; runs of early releases began that way.
+    `split_by_row` holds out rows whatever their media, without `stated_splits` only a task's own rows choose their
+    split, and without `distinct_names` files may share a name; runs of early releases began that way.
     """
     workers = available_cores() if workers is None else workers
     _check_options(val_fraction, max_rejected, workers)
@@ -77,6 +78,8 @@ def write_dataset(
         sources = open_sources(inputs, reading, as_kind)
         if split or not stated_splits:
             sources = [replace(source, split=None, used_as=split) for source in sources]
+        if not distinct_names:
+            sources = [replace(source, longer_name=None) for source in sources]
         maker = SampleMaker(sources, reading, as_kind=as_kind, payload_task=payload_task, needs_split=True)
         if retry:
             if any(map((out / REJECTED_NAME).samefile, (source.path for source in sources))):

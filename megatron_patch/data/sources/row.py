@@ -77,6 +77,7 @@ class Source:
     used_as: str | None = None  #: the split that the user has chosen for all its rows
     folder: Path | None = None  #: the dataset's, if it was found in one
     is_downloaded: bool = False  #: its rows may then name no file outside `folder` and the user's media roots
+    longer_name: str | None = None  #: if another input has the same plain name
 
     def numbered(self) -> Iterator[tuple[int, Row]]:
         return ((row.number or number, row) for number, row in enumerate(self.rows, 1))
@@ -89,6 +90,10 @@ class Source:
     @property
     def name(self) -> str:
         """As records give it."""
+        return self.longer_name or self.plain_name
+
+    @property
+    def plain_name(self) -> str:
         in_folder = self.folder in self.path.parents
         name = self.path.relative_to(self.folder) if self.folder and in_folder else self.path.name
         return str(name).encode(errors="replace").decode()

@@ -55,6 +55,25 @@ def sharded(tmp_path, monkeypatch):
     return shard
 
 
+@pytest.mark.parametrize(
+    ("inputs", "names"),
+    [
+        ("x/en/a.jsonl x/de/a.jsonl x/de/b.jsonl", "en/a.jsonl de/a.jsonl b.jsonl"),
+        ("x/en x/de", "en/a.jsonl de/a.jsonl b.jsonl"),
+        ("x/en/a.jsonl y/en/a.jsonl x/de/a.jsonl", "x/en/a.jsonl y/en/a.jsonl de/a.jsonl"),
+        ("x/en/a.jsonl x/de/a.jsonl y", "x/en/a.jsonl de/a.jsonl en/a.jsonl"),
+        ("a.jsonl x/en/a.jsonl", "a.jsonl en/a.jsonl"),
+        ("meta.json", "en/a.jsonl de/a.jsonl b.jsonl b.jsonl"),
+    ],
+)
+def test_files_of_one_name_get_as_much_of_their_path_as_tells_them_apart(inputs, names, tmp_path):
+    files = ("x/en/a.jsonl", "x/de/a.jsonl", "x/de/b.jsonl", "y/en/a.jsonl", "a.jsonl")
+    meta = {f"set{number}": {"annotation": files[index]} for number, index in enumerate((0, 1, 2, 2))}
+    lay_out(tmp_path, {name: ["a"] for name in files} | {"meta.json": json.dumps(meta)})
+    out, _ = shard_files(tmp_path, *(tmp_path / each for each in inputs.split()))
+    assert [record.source for record in read_records(out, "train")] == names.split()
+
+
 def saved(rows, split=None):
     state = {"_data_files": [{"filename": "data-00000-of-00001.arrow"}], "_split": split}
     files = {"state.json": json.dumps(state), "dataset_info.json": "{}"}
