@@ -31,7 +31,7 @@ from megatron_patch.data.sources.media_files import frames_in
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import RowError, Source
 from megatron_patch.errors import UserError
-from megatron_patch.files import staging_path
+from megatron_patch.files import staged_folder, staging_path
 
 logger = logging.getLogger(__name__)
 
@@ -116,11 +116,8 @@ def run_dataset(
 def current_shards(listed: Listed, shards: Path, before: Stamp | None, resuming: bool) -> Member | None:
     """None if `run_dataset` has to shard first. It refuses alike, and writes nothing."""
     address = listed.address
-    is_annotated = holds_annotations(address)
-    # The hub is not asked again: a run keeps the commit that it began with.
-    is_absent = address.on_hub or not (is_annotated or os.path.lexists(address.place))
-    is_gone = bool(before and is_absent and _names_the_same(address.place, before) and not _is_vacant(shards))
-    if not is_gone and not is_annotated:
+    is_gone = bool(before and _is_gone(address, before) and not _is_vacant(shards))
+    if not is_gone and not holds_annotations(address):
         return listed.member()
     if before is None and resuming and not listed.validates:
         raise UserError(_OTHER_DATA.format(f"it did not begin on the annotations {listed.written}"))
@@ -132,6 +129,55 @@ def current_shards(listed: Listed, shards: Path, before: Stamp | None, resuming:
             return listed.member(str(shards))
     _require_replaceable(shards, before, Path(address.place))
     return None
+
+
+def can_take_over(listed: Listed, shards: Path, stamp: Stamp | None) -> bool:
+    """Whether a branch can go on with its origin's `shards`, of which `stamp` tells."""
+    if not stamp or _is_vacant(shards):
+        return False
+    address = listed.address
+    is_gone = _is_gone(address, stamp)
+    if not is_gone and (address.on_hub or "commit" in stamp or not holds_annotations(address)):
+        return False
+    try:  # while the annotations are there, another media root or splits that were ignored are reason to shard again
+        change = _change(listed, shards, stamp, is_gone, resuming=is_gone and not address.on_hub)
+    except UserError as error:
+        change = str(error).rstrip(".")
+    if change and is_gone and not address.on_hub:
+        logger.warning("warning: %s is gone, and %s cannot stand in for it: %s.", address.place, shards, change)
+    return not change
+
+
+def take_over(
+    listed: Listed, shards: Path, before: Stamp | None, note: Callable[[Stamp], None], theirs: Path, origin: Stamp
+) -> Member:
+    """Fills `shards` with the files of `theirs`, so that the branch stands alone."""
+    stamp = origin | {"path": listed.address.place}  # `file` stays, since the list of media goes with it
+    if before != stamp or _is_vacant(shards) or content_of(shards) != content_of(theirs):
+        _require_replaceable(shards, before, Path(listed.address.place))
+        shutil.rmtree(shards.resolve(), ignore_errors=True)
+        note(stamp)
+        with staged_folder(shards) as staging:
+            for file in filter(Path.is_file, theirs.rglob("*")):
+                _link_or_copy(file, staging / file.relative_to(theirs))
+    logger.info("%s: its shards are those of %s.", listed.written, theirs.parent)
+    if "reading" not in stamp:
+        logger.warning("warning: they were made without regard to any splits that its files or rows name.")
+    return listed.member(str(shards))
+
+
+def _link_or_copy(file: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(file.resolve())
+    except OSError:  # other storage, or one without links
+        shutil.copyfile(file, target)
+
+
+def _is_gone(address: Address, before: Stamp) -> bool:
+    """The hub is not asked again: a run keeps the commit that it began with."""
+    is_absent = address.on_hub or not (os.path.lexists(address.place) or holds_annotations(address))
+    return is_absent and _names_the_same(address.place, before)
 
 
 def _pinned(listed: Listed, before: Stamp | None) -> Address:

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Member
 from megatron_patch.data.listing import Listed, TemporaryShards, check_new_run, mixture_of
-from megatron_patch.errors import UserError
+from megatron_patch.data.run_shards import can_take_over
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
@@ -23,6 +24,7 @@ from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, op
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.shrinking import describe_shrinking
 from megatron_patch.training.start import Start
+from megatron_patch.training.starts import stamp_key
 
 SAMPLED_ROWS = 64
 FIRST_ROWS = 1000  #: of each split of annotations that are not sharded yet
@@ -83,12 +85,12 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
 
 
 def _already_there(listed: Listed, folder: RunFolder, origin: Origin) -> Member | None:
-    """A branch would write the same shards as its origin has, if those are up to date."""
-    member = folder.current(listed, resuming=origin.kind == "resume")
-    if member is None and origin.kind == "branch":
-        with suppress(UserError):
-            return RunFolder(origin.source.location.folder.parent.parent).current(listed, resuming=False)
-    return member
+    """A branch would take over its origin's shards, if those are up to date."""
+    if origin.kind == "branch":
+        parent = origin.source.location.folder.parent.parent
+        if can_take_over(listed, parent / listed.folder, (read_stamp(parent) or {}).get(stamp_key(listed.folder))):
+            return listed.member(str(parent / listed.folder))
+    return folder.current(listed, resuming=origin.kind == "resume")
 
 
 def _rank_line(memory: RankMemory, micro_batch: MicroBatch, count: int) -> str:

@@ -22,7 +22,7 @@ from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.listing import Listed, check_new_run, mixture_of
-from megatron_patch.data.run_shards import Stamp, current_shards, run_dataset
+from megatron_patch.data.run_shards import Stamp, can_take_over, current_shards, run_dataset, take_over
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
 from megatron_patch.training import step_samples
@@ -93,9 +93,10 @@ class RunFolder:
         def member(listed: Listed) -> Member:
             key = stamp_key(listed.folder)
             note = lambda made: self.note(**{key: made})  # noqa: E731
-            return run_dataset(
-                listed, self.path / listed.folder, self._stamp.get(key), note, resuming, inherited.get(key)
-            )
+            shards, before = self.path / listed.folder, self._stamp.get(key)
+            if origin and can_take_over(listed, origin / listed.folder, inherited.get(key)):
+                return take_over(listed, shards, before, note, origin / listed.folder, inherited[key])
+            return run_dataset(listed, shards, before, note, resuming, inherited.get(key))
 
         return replace(mixture_of(config, member), stated_splits=self.stated_splits(resuming))
 

@@ -1,6 +1,8 @@
+import errno
 import json
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,7 +10,7 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.listing import listed_in
 from megatron_patch.data.record import Record
-from megatron_patch.data.run_shards import content_of, current_shards, run_dataset
+from megatron_patch.data.run_shards import can_take_over, content_of, current_shards, run_dataset, take_over
 from megatron_patch.data.shards.format import MEDIA_LIST
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
@@ -175,6 +177,35 @@ def test_a_run_that_began_without_regard_to_splits_keeps_its_rows_only_if_it_has
     assert run.resumes_untouched(path)
     renamed = path.rename(run.data / "other.jsonl")
     assert rows_in(run.start(False, renamed), "train") == [1]
+
+
+def test_a_branch_takes_over_only_shards_that_are_up_to_date(run, tmp_path):
+    def can(*path, **keys):
+        return can_take_over(run.listed(*path, **keys), run.shards, run.stamp)
+
+    run.start(False)
+    copy = shutil.copytree(run.data, tmp_path / "copy")
+    assert can() and can(copy / "rows.jsonl")
+    picture(32, 32, 99).save(copy / "1.bmp")
+    assert not (can(copy / "rows.jsonl") or can(val_fraction=0.3) or can(media_root=[str(copy)]) or can("typo.jsonl"))
+    del run.stamp["reading"]
+    assert not can()
+    run.path.unlink()
+    assert can() and not can(val_fraction=0.3) and not can("typo.jsonl")
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_shards_that_were_taken_over_stand_alone(run, tmp_path, monkeypatch, has_links):
+    fingerprint = open_dataset(run.start(False), "train").fingerprint()
+    run.path.unlink()
+    if not has_links:
+        monkeypatch.setattr(os, "link", Mock(side_effect=OSError(errno.EXDEV, "other storage")))
+    theirs, origin = run.shards.rename(tmp_path / "theirs"), run.stamp
+    for before in (None, origin):  # a start that failed is repeated
+        take_over(run.listed(), run.shards, before, run.note, theirs, origin)
+    assert (run.shards / "train-000000.tar").samefile(theirs / "train-000000.tar") == has_links
+    shutil.rmtree(theirs)
+    assert run.resumes_untouched() and open_dataset(run.shards, "train").fingerprint() == fingerprint
 
 
 def sources_in(shards):

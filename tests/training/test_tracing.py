@@ -143,8 +143,15 @@ def test_the_page_has_the_steps_own_part_of_a_document_and_needs_no_annotations(
 def test_the_advised_rollback_skips_the_step_and_changes_nothing_else(traced, command, listed, tmp_path):
     run = shutil.copytree(traced[0], tmp_path / "a run")
     refusal = command("train", run, "train.skip_steps=[6]")
-    command(*shlex.split(refusal.partition("run: megatron-patch ")[2]), "optimizer.lr=1e-3")
+    rollback = shlex.split(refusal.partition("run: megatron-patch ")[2])
+    (annotations := traced[0].parent / "chat.jsonl").rename(tmp_path / "away")
+    try:
+        assert "Would branch off at step 5" in command(*rollback, "--dry-run")
+        command(*rollback, "optimizer.lr=1e-3")
+    finally:
+        (tmp_path / "away").rename(annotations)
     branch = tmp_path / "a run-2"
+    assert all((branch / name).samefile(run / name) for name in (f"shards{n}/train-000000.tar" for n in ("", "-2")))
     skipped, last = read_metrics(branch)
     assert (skipped["step"], skipped["loss"], skipped["skipped_step"]) == (6, None, True)
     assert last["loss"] == read_metrics(run)[-1]["loss"], "the weights are still the same"
