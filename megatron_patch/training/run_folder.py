@@ -26,6 +26,7 @@ from megatron_patch.data.run_shards import Stamp, can_take_over, current_shards,
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
 from megatron_patch.training import step_samples
+from megatron_patch.training.lineage import evaluations_to_inherit
 from megatron_patch.training.saving import remove
 from megatron_patch.training.start import Start
 from megatron_patch.training.starts import Ending, latest_start, stamp_key
@@ -138,6 +139,7 @@ class RunFolder:
         }
         if start.origin.kind != "resume":
             entry["origin"] = self._origin(start.origin.run_dir)
+            entry["evaluations"] = evaluations_to_inherit(start)
         self.note(starts=[*self._stamp.get("starts", []), entry], working_directory=str(Path.cwd()))
         write_text(self.path / RECIPE, yaml.safe_dump(start.config.nested(), sort_keys=False, allow_unicode=True))
 

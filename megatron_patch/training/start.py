@@ -41,6 +41,8 @@ class Start:
     def judge(cls, origin: Origin, task: Task, device: str, validates: bool) -> "Start":
         config = resolve(origin.config, task, device, validates)
         before = origin.before and resolve(origin.before, task, device, validates)
+        if validates and _adds_patience(origin) and not _unsaved_best(origin, task.best_by):
+            config = replace(config, run=replace(config.run, export="best"))
         changes = changed_keys(before, config) if before else []
         if origin.kind == "resume":
             check_can_resume(changes, config.run.dir)
@@ -52,8 +54,8 @@ class Start:
         if not validates:
             inherited = ["run.export", "run.eval_every", "run.patience"] if origin.kind == "branch" else []
             check_validation_keys(config, [*start.new_keys, *inherited])
-        if origin.kind == "resume" and config.run.export == "best" and "run.export" in start.new_keys:
-            _check_best_is_saved(Path(config.run.dir), task.best_by)
+        if config.run.export == "best" and "run.export" in start.new_keys:
+            _check_best_is_saved(origin, task.best_by)
         return start
 
     @property
@@ -130,6 +132,8 @@ class Start:
         if self.origin.kind == "new":
             lines += [f"{name} is at commit {commit}" for name, commit in state.commits.items()]
         lines += [f"From step {later.step}, {change}" for change in self.changes]
+        if _adds_patience(self.origin) and config.run.export == "last":
+            lines.append("run.export stays last, because the best step so far has no checkpoint.")
         lines += self._notes_on_skips(total)
         if self.before:
             old_total = max(state.step, total_steps(self.before.train, self.origin.state, samples_per_pass))
@@ -167,9 +171,25 @@ def _check_same_validation(before: Config, now: Config) -> None:
         )
 
 
-def _check_best_is_saved(run_dir: Path, measure: str | None) -> None:
-    best = best_line(read_metrics(run_dir), measure)
-    if best and best["step"] not in saved_checkpoints(run_dir):
+def _adds_patience(origin: Origin) -> bool:
+    """And leaves run.export open. The stored value is then one that was chosen without patience."""
+    before, run = origin.before, origin.config.run
+    latest = latest_start(Path(run.dir)).get("changes", {}) if origin.kind == "resume" else {}
+    if latest.get("run.patience") == [None, run.patience]:
+        return False  # that start has decided, though it may have saved nothing
+    return bool(before and run.patience and not before.run.patience and "run.export" not in origin.given)
+
+
+def _unsaved_best(origin: Origin, measure: str | None) -> dict[str, Any] | None:
+    """A resumed run's best evaluation so far, if that step has no checkpoint."""
+    run_dir = Path(origin.config.run.dir)
+    lines = read_metrics(run_dir) if origin.kind == "resume" else []
+    best = best_line((line for line in lines if line["step"] <= origin.state.step), measure)
+    return best if best and best["step"] not in saved_checkpoints(run_dir) else None
+
+
+def _check_best_is_saved(origin: Origin, measure: str | None) -> None:
+    if best := _unsaved_best(origin, measure):
         raise UserError(
             f"run.export=best cannot be set now: the best step so far, {best['step']}, has no checkpoint. "
             "Leave the key out, and export another checkpoint with `convert`."

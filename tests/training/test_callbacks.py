@@ -1,11 +1,15 @@
+import shlex
 import textwrap
+from pathlib import Path
 
 import pytest
 
 import megatron_patch
+from megatron_patch import api
 from megatron_patch.checkpoint.manifest import Manifest, saved_checkpoints
 from megatron_patch.checkpoint.runs import exported_step
-from tests.support import run_python, run_settings, write_shards
+from megatron_patch.training import trainer
+from tests.support import assert_same_tensors, read_tensors, run_python, run_settings, write_shards
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -82,3 +86,30 @@ def test_patience_counts_across_resumes_and_exports_the_best(keys, chat_shards):
     assert exported_step(result.dir) == 0
     assert megatron_patch.train(result.dir, {"train.steps": 11}).metrics == result.metrics
     assert megatron_patch.train(result.dir, {"run.patience": 3}).metrics[-1]["step"] == 6
+
+
+def test_patience_that_is_added_later_or_rolled_back_keeps_the_best_in_sight(keys, tmp_path, monkeypatch, capfd):
+    def evaluate(self):
+        step = self.state.step
+        return {"step": step, "eval_loss": 1.0 + abs(step - 1), "eval_samples": 1, "eval_skipped": 0}
+
+    def branch(origin, step, name, more):
+        given = {"run.from": saved_checkpoints(origin.dir)[step], "run.dir": tmp_path / name, "train.steps": 9}
+        return megatron_patch.train(keys=given | more), capfd.readouterr().out
+
+    monkeypatch.setattr(trainer.Trainer, "evaluate", evaluate)
+    first = megatron_patch.train(keys=keys | {"train.steps": 2, "run.eval_every": 1, "train.global_batch_size": 2})
+    second, printed = branch(first, 2, "second", {"run.patience": 2, "train.skip_steps": [3]})
+    assert second.metrics[-1]["step"] == 4, "steps 2 and 4 count, each once"
+    assert "run.export: last -> best" in printed and "of step 2, the best of this branch" in printed
+    third, printed = branch(second, 4, "third", {})
+    assert third.metrics[-1]["step"] == 4
+    checkpoint, converted = shlex.split(printed.partition("run: megatron-patch convert ")[2].splitlines()[0])
+    api.convert(checkpoint, Path(converted))
+    other, printed = branch(second, 4, "other", {"data.val_path": keys["data.path"] + "#1", "run.patience": 1})
+    assert other.metrics[-1]["step"] == 5 and "convert" not in printed
+
+    megatron_patch.train(first.dir, {"train.steps": 9, "run.patience": 1})
+    assert exported_step(first.dir) == 1 and "run.export: last -> best" in capfd.readouterr().out
+    assert_same_tensors(read_tensors(Path(converted)), read_tensors(first.dir / "hf"))
+    assert megatron_patch.train(first.dir).export
