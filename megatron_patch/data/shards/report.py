@@ -42,7 +42,7 @@ class ShardReport:
     remarks: Remarks = field(default_factory=Remarks)  #: on written rows
     placed: Counter[Stated] = field(default_factory=Counter)  #: rows, by their split and the reason for it
     files: dict[Stated, dict[str, None]] = field(default_factory=dict)  #: the first few that those came from
-    test_rows: Counter[bool] = field(default_factory=Counter)  #: by whether they were rejected
+    rejected_tests: int = 0  #: of the rejected rows, those of the test split
     overlaps: list[str] = field(default_factory=list)
     share_read: float = 1.0  #: of the training files' bytes
 
@@ -64,6 +64,7 @@ class ShardReport:
         assert outcome.error
         cause, line = outcome.error.cause, job.row.line
         self.rejected += 1
+        self.rejected_tests += outcome.split.split == "test"
         self.causes[cause] += 1
         place = f"{path}, row {job.number}" + (f" (line {line})" if line not in (None, 1, job.number) else "")
         self.examples.setdefault(cause, f"{place}: {outcome.error.detail}")
@@ -72,10 +73,9 @@ class ShardReport:
 
     @property
     def share_rejected(self) -> float:
-        """Published test sets often lack their answers, so those count only if there is nothing else."""
-        if self.read == self.test_rows.total():
-            return self.rejected / self.read
-        return (self.rejected - self.test_rows[True]) / (self.read - self.test_rows.total())
+        """Published test sets often lack their answers, so their rows count only if there is nothing else."""
+        has_others = any(stated.split != "test" for stated in self.placed)
+        return (self.rejected - self.rejected_tests * has_others) / self.read
 
     @property
     def names_splits(self) -> bool:

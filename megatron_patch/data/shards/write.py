@@ -144,8 +144,6 @@ class _Run:
             closing(Workers(make, workers, arena=False)) as pool,
         ):
             for job, outcome in self._outcomes(make, pool):
-                if outcome.split.split == "test":
-                    self.report.test_rows[bool(outcome.error)] += 1
                 if outcome.error:
                     self.report.count_rejected(self._sources[job.source].path, job, outcome, log)
                 else:
