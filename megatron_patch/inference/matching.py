@@ -1,10 +1,9 @@
 """The scores of a short answer, each by the reference that suits it best."""
 
-import itertools
 import re
 from typing import TYPE_CHECKING
 
-from megatron_patch.inference.vqa import ARTICLES, LEAST_REFERENCES, respelt, vqa_accuracy
+from megatron_patch.inference.vqa import LEAST_REFERENCES, respelt, vqa_accuracy
 
 if TYPE_CHECKING:
     from megatron_patch.inference.scoring import Answered
@@ -12,10 +11,24 @@ if TYPE_CHECKING:
 ANLS_THRESHOLD = 0.5
 RELAXED_TOLERANCE = 0.05
 
-_PLAIN = str.maketrans("\u2212\u2013\u2018\u2019\u201c\u201d_", "--''\"\" ")
+_PLAIN = str.maketrans(
+    "\u2212\u2013\u2014\u2018\u2019\u201c\u201d_\uff08\uff09\uff1a\u2022", "---''\"\" ():*"
+) | str.maketrans(
+    # Other scripts' stops, commas and quotes, and the ellipsis.
+    dict.fromkeys("\u3002\u3001\uff0c\uff01\uff1f\uff1b\u0964\u060c\u061f\u00bf\u00a1\u2026", ";")
+    | dict.fromkeys("\u00ab\u00bb\u201e\u300a\u300b\u300c\u300d\u300e\u300f", '"')
+)
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-#: As in "t-shirt" and "2-year-old", but not in "x-y" or "5-3".
-_HYPHEN = re.compile(r"(?<=[^\W\d]{2})-(?=\w)|(?<=\w)-(?=[^\W\d]{2})|(?<=[^\W\d]{2}) -+ (?=[^\W\d]{2})")
+_QUOTED = re.compile(r"(?<![a-z\d*)])('|\*{1,3})(?![\s*])(.{1,200}?)(?<![\s*])\1(?![a-z\d*(])")
+_BULLET = re.compile(r"^[ \t]*[-*][ \t]+(?:an? )?(?=([^\W\d]+))", re.MULTILINE)
+_JOINED = re.compile(r"(?<!\w)(\w+)(-|/| -+ | / )(?=(\w+))")
+_FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot)h?|log|exp|sqrt|abs")
+#: Not the letter in "a > b", "vitamin a", "a, c", "a or c" or "a b c".
+_ARTICLE = re.compile(
+    r"""(?<![\w'])(?:the|an|a(?!\s+(?:and\b|or\b|[a-z](?![\w']|\s+(?!and\b|or\b)\w\w))))\s+(?=["`(\[]*[\w$#])"""
+)
+#: Not the colon of "3:4" or "x:y".
+_COLON = re.compile(r"(?<=[^\W\d]{2}):|:(?!\s*\d|\w)")
 _TOKEN = re.compile(r"""(?:[\w']|\.(?=\d))+|!=|[^\s,;?!"`]""")
 _FORMULA = re.compile(r"[-+*/^=<>\u00d7\u00f7]|\d, ?\d")
 
@@ -46,12 +59,27 @@ def relaxed_accuracy(row: "Answered") -> float:
 def normalised(text: str) -> str:
     """Like the VQA challenge's normalisation, but signs, operators and the brackets of a formula stay."""
     text = _THOUSANDS.sub(lambda found: found[0].replace(",", ""), text.lower().translate(_PLAIN))
-    text = _HYPHEN.sub(" ", re.sub(r"\.(?!\d)", "", text))
-    if not _FORMULA.search(text):
-        text = re.sub(r"[()\[\]{}]", " ", text)
-    pairs = itertools.pairwise([*_TOKEN.findall(text), ""])
-    # In "a > b" and in "vitamin a" it is no article.
-    return " ".join(respelt(word) for word, after in pairs if not (word in ARTICLES and re.match(r"[\w$#]", after)))
+    plain = _BULLET.sub(lambda found: "" if _is_word(found[1]) else found[0], _QUOTED.sub(r"\2", text))
+    plain = _ARTICLE.sub("", _JOINED.sub(_parted, plain))
+    plain = _COLON.sub(" ", re.sub(r"\.(?!\d)", "", plain))
+    if not _FORMULA.search(plain):
+        plain = re.sub(r"[()\[\]{}]", " ", plain)
+    return " ".join(map(respelt, _TOKEN.findall(plain))) or text.strip()  # "?" is not the empty answer
+
+
+def _parted(found: re.Match[str]) -> str:
+    """The mark goes from "t-shirt", "2-year-old" and "black/white", but stays in "xy-1", "2-sin(x)" and "1/2"."""
+    left, mark, right = found.groups()
+    sides = (left, right)
+    has_word = all(map(_is_word, sides)) or any(len(side) > 2 and _is_word(side) for side in sides)
+    is_formula = any(map(_FUNCTION.fullmatch, sides)) or (mark != "-" and not (left + right).isalpha())
+    return f"{left} " if has_word and not is_formula else found[0]
+
+
+def _is_word(text: str) -> bool:
+    """Rather than a number, a function or a product of variables."""
+    can_be_spoken = len(text) > 3 or not text.isascii() or bool(re.search(r".[aeiou]|[aeiou].|..y$", text))
+    return text.isalpha() and can_be_spoken and not _FUNCTION.fullmatch(text)
 
 
 def _similarity(first: str, second: str) -> float:
