@@ -26,7 +26,7 @@ from megatron_patch.inference.decoding import Asking, Decoding, Wording
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
 Split = Annotated[str | None, typer.Option(metavar="NAME", help="By default val, else test, or all rows of a file.")]
-Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first rows.")]
+Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only each dataset's first rows.")]
 BatchSize = Annotated[int, typer.Option(min=1, metavar="N", help="Rows that a rank answers at a time.")]
 MaxNewTokens = Annotated[int, typer.Option(metavar="N", help="The longest answer.")]
 Temperature = Annotated[float, typer.Option(metavar="T", help="0 is greedy.")]
@@ -109,7 +109,8 @@ def generate(
     from megatron_patch.inference.answering import DatasetJob
     from megatron_patch.inference.chat_model import check_answer_length, open_chat_model
     from megatron_patch.inference.generation import answer_batch
-    from megatron_patch.inference.questions import Selection, one_row
+    from megatron_patch.inference.questions import one_row
+    from megatron_patch.inference.selection import Selection
 
     if data is not None and out is not None:
         asking = Asking(decoding, Wording(prompt, system), batch_size, metrics)

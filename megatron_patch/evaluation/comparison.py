@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,25 @@ import numpy as np
 from megatron_patch.errors import printable
 from megatron_patch.evaluation.intervals import Interval, agresti_min, jackknife
 from megatron_patch.inference.metrics import ratio
-from megatron_patch.inference.scoring import corpus_of
+from megatron_patch.inference.scoring import Line, counts_of, coverage, draws_of, is_scored, sums_to_score
 from megatron_patch.registry import METRICS
 
 LOSS, TOKEN_ACCURACY = "eval_loss", "eval_token_accuracy"
 _PER_LABEL = {LOSS: "loss", TOKEN_ACCURACY: "correct"}
+_UNBOUNDED = (LOSS, "cider_d")
 
-type Line = dict[str, Any]
-type Row = list[Line]  #: one model's lines about one row, such as one for each of its captions
-type Paired = list[Row]  #: a row as each model saw it; empty for a model that lacks it
+type Paired = tuple[Line, ...]  #: a row as each model saw it
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    """A line names its `dataset`, `source` and `row`. It may have a summed `loss` with `labels` and `correct`, and the
-    fields of `generate --data`. Lines with the same `captioned`, any text, are about one picture: they pool their
-    references as in `generate`, and count as one draw in an interval.
+    """All models have a line for each row, in one order. It may have a summed `loss` with `labels` and `correct`, and
+    the fields of `generate --data`. Lines that are `captioned` alike count as one draw in an interval.
     """
 
     name: str
     lines: Sequence[Line]
+    overall: Mapping[str, Any] = field(default_factory=dict)  #: as in a run's evaluation line
 
 
 @dataclass(frozen=True)
@@ -102,21 +100,29 @@ class Comparison:
 
 def compare(evaluated: Sequence[Evaluated], metrics: Sequence[str] = ()) -> Comparison:
     """Each measure covers only the rows that all models have it for. `metrics` are names from `choose_metrics`."""
-    rows, names, models = pair(evaluated), (LOSS, TOKEN_ACCURACY, *metrics), [each.name for each in evaluated]
-    by_dataset = defaultdict(list)
+    rows, by_dataset = pair(evaluated), defaultdict(list)
     for paired in rows:
-        by_dataset[str(_any_line(paired).get("dataset"))].append(paired)
-    datasets = {dataset: _columns(own, names) for dataset, own in by_dataset.items()} if len(by_dataset) > 1 else {}
-    return Comparison(models, _columns(rows, names), datasets, list(_notes(rows, models, metrics)))
+        by_dataset[str(paired[0].get("dataset"))].append(paired)
+    # Some tasks cannot tell one sample's loss from another's.
+    as_a_whole = any(
+        each.overall.get(LOSS) is not None and not any(_has(LOSS, line) for line in each.lines) for each in evaluated
+    )
+
+    def columns(own: Sequence[Paired], dataset: str | None = None) -> list[Column]:
+        names = metrics if as_a_whole else (LOSS, TOKEN_ACCURACY, *metrics)
+        by_row = [_column(name, usable) for name in names if (usable := shared(name, own))]
+        return [*_overall_loss(evaluated, dataset), *by_row] if as_a_whole else by_row
+
+    datasets = {dataset: columns(own, dataset) for dataset, own in by_dataset.items()} if len(by_dataset) > 1 else {}
+    models = [each.name for each in evaluated]
+    notes = list(_notes(rows, models, metrics if as_a_whole else (LOSS, *metrics)))
+    if as_a_whole and len(models) > 1:
+        notes.append("The task gives rows no loss of their own, so each model's covers all its rows, with no interval.")
+    return Comparison(models, columns(rows), datasets, notes)
 
 
 def pair(evaluated: Sequence[Evaluated]) -> list[Paired]:
-    rows: dict[Hashable, Paired] = defaultdict(lambda: [[] for _ in evaluated])
-    for number, model in enumerate(evaluated):
-        for line in model.lines:
-            place = line.get("id") if line.get("row") is None else line["row"]
-            rows[line.get("dataset"), line.get("source"), place][number].append(line)
-    return list(rows.values())
+    return list(zip(*(each.lines for each in evaluated), strict=True))
 
 
 def title_of(name: str) -> str:
@@ -127,69 +133,67 @@ def formatted(name: str, value: float, sign: str = "") -> str:
     return f"{value:{sign}z.4f}" if name == LOSS else f"{100 * value:{sign}z.2f}"
 
 
-def lines_with(name: str, row: Row) -> Row:
-    """Those that the measure can be taken from."""
-    needed = _PER_LABEL.get(name) or ("references" if corpus_of(name) else name)
-    return [line for line in row if line.get(needed) is not None and (name not in _PER_LABEL or line.get("labels"))]
-
-
 def shared(name: str, rows: Sequence[Paired]) -> list[Paired]:
-    """The rows that every model has the measure for, with only the lines that have it."""
-    usable = ([lines_with(name, row) for row in paired] for paired in rows)
-    # A loss over some of a row's captions is not a loss over the same text.
-    return [own for own in usable if all(own) and (name not in _PER_LABEL or len(set(map(len, own))) == 1)]
+    """The rows that every model has the measure for."""
+    return [paired for paired in rows if all(_has(name, line) for line in paired)]
 
 
-def draws_of(rows: Sequence[Paired]) -> list[list[Paired]]:
-    """The rows about one captioned picture together, and any other row alone."""
-    draws = defaultdict(list)
-    for number, paired in enumerate(rows):
-        picture = next((line["captioned"] for line in paired[0] if line.get("captioned")), number)
-        draws[paired[0][0].get("dataset"), picture].append(paired)
-    return list(draws.values())
+def draws_in(rows: Sequence[Paired]) -> list[list[Paired]]:
+    return [[rows[number] for number in draw] for draw in draws_of([paired[0] for paired in rows])]
 
 
-def counts_of(name: str, draws: Sequence[Sequence[Paired]], model: int) -> np.ndarray:
-    """[draws, counts], whose sums give the measure."""
+def counts_for(name: str, draws: Sequence[Sequence[Paired]], model: int) -> np.ndarray:
+    """[draws, counts], from whose sums `of_sums(name)` gives the measure."""
     own = [[paired[model] for paired in draw] for draw in draws]
-    if field := _PER_LABEL.get(name):
-        counts = [[sum(line[key] for row in rows for line in row) for key in (field, "labels")] for rows in own]
-    elif corpus := corpus_of(name):
-        references = [[text for row in rows for text in _references(row)] for rows in own]
-        counts = corpus.counts([rows[0][0]["answer"] for rows in own], references)
-    else:
-        counts = [[sum(fmean(line[name] for line in row) for row in rows), len(rows)] for rows in own]
-    return np.array(counts, float)
+    if name not in _PER_LABEL:
+        return counts_of(name, own)
+    return np.array([[sum(line[key] for line in draw) for key in (_PER_LABEL[name], "labels")] for draw in own], float)
 
 
-def sums_to_score(name: str) -> Callable[[Sequence[float]], float]:
-    return corpus.of_sums if name not in _PER_LABEL and (corpus := corpus_of(name)) else ratio
+def of_sums(name: str) -> Callable[[Sequence[float]], float]:
+    return ratio if name in _PER_LABEL else sums_to_score(name)
 
 
 def have_same_labels(rows: Sequence[Paired], model: int) -> bool:
-    return all(_labels(paired[0]) == _labels(paired[model]) for paired in rows)
+    return all(paired[0]["labels"] == paired[model]["labels"] for paired in rows)
 
 
-def _columns(rows: Sequence[Paired], names: Sequence[str]) -> list[Column]:
-    return [_column(name, own) for name in names if (own := shared(name, rows))]
+def _has(name: str, line: Line) -> bool:
+    if name in _PER_LABEL:
+        return line.get(_PER_LABEL[name]) is not None and bool(line.get("labels"))
+    return is_scored(name, line)
+
+
+def _overall_loss(evaluated: Sequence[Evaluated], dataset: str | None) -> list[Column]:
+    first, *others = (each.overall if dataset is None else each.overall["datasets"][dataset] for each in evaluated)
+    if any(each[LOSS] is None for each in (first, *others)):
+        return []
+    estimates = [Estimate(first[LOSS])]
+    for own in others:
+        is_comparable = own["eval_labelled_tokens"] == first["eval_labelled_tokens"]
+        estimates.append(Estimate(own[LOSS], own[LOSS] - first[LOSS] if is_comparable else None))
+    return [Column(LOSS, first["eval_samples"], estimates)]
 
 
 def _column(name: str, rows: Sequence[Paired]) -> Column:
-    of_sums, draws = sums_to_score(name), draws_of(rows)
-    first, *others = (counts_of(name, draws, model) for model in range(len(rows[0])))
-    estimates = [Estimate(of_sums(first.sum(0).tolist()))]
+    score, draws = of_sums(name), draws_in(rows)
+    first, *others = (counts_for(name, draws, model) for model in range(len(rows[0])))
+    estimates = [Estimate(score(first.sum(0).tolist()))]
     for model, own in enumerate(others, 1):
-        value = of_sums(own.sum(0).tolist())
+        value = score(own.sum(0).tolist())
         difference = value - estimates[0].value
         if not math.isfinite(difference) or (name in _PER_LABEL and not have_same_labels(rows, model)):
             estimates.append(Estimate(value))
         elif _are_alike(name, rows, model):
             estimates.append(Estimate(value, difference, (0.0, 0.0)))
-        elif name != LOSS and of_sums is ratio and _is_binary(first) and _is_binary(own):
+        elif name != LOSS and score is ratio and _is_binary(first) and _is_binary(own):
             changes = Counter((own - first)[:, 0].tolist())
             estimates.append(Estimate(value, difference, agresti_min(changes[1], changes[-1], len(own))))
         else:
-            estimates.append(Estimate(value, difference, jackknife(first, own, of_sums)))
+            is_share = name not in _UNBOUNDED and all(
+                0 <= score(each) <= 1 for each in np.vstack([first, own]).tolist()
+            )
+            estimates.append(Estimate(value, difference, jackknife(first, own, score, 1.0 if is_share else math.inf)))
     return Column(name, len(rows), estimates)
 
 
@@ -200,36 +204,21 @@ def _is_binary(counts: np.ndarray) -> bool:
 def _are_alike(name: str, rows: Sequence[Paired], model: int) -> bool:
     """Whether it did just what the first did. Equal scores for other answers could be chance."""
     fields = _PER_LABEL.values() if name in _PER_LABEL else ("answer", "references", name)
-    first, own = (
-        [line.get(field) for paired in rows for line in paired[each] for field in fields] for each in (0, model)
-    )
-    return first == own
+    return all(paired[0].get(key) == paired[model].get(key) for paired in rows for key in fields)
 
 
-def _labels(row: Row) -> int:
-    return sum(line["labels"] for line in row)
-
-
-def _references(row: Row) -> list[str]:
-    """Once, if each of the row's lines repeats them."""
-    return [text for texts in dict.fromkeys(tuple(line["references"]) for line in row) for text in texts]
-
-
-def _any_line(paired: Paired) -> Line:
-    return next(line for row in paired for line in row)
-
-
-def _notes(rows: Sequence[Paired], models: Sequence[str], metrics: Sequence[str]) -> Iterator[str]:
+def _notes(rows: Sequence[Paired], models: Sequence[str], names: Sequence[str]) -> Iterator[str]:
     for number, model in enumerate(models):
-        faults = Counter(fault for paired in rows if (fault := _fault(paired[number])))
+        faults = Counter(fault for paired in rows if (fault := paired[number].get("error")))
         if faults:
             causes = ", ".join(f"{fault}: {count:,}" for fault, count in faults.most_common())
             yield f"{model} has no full result for {faults.total():,} of {len(rows):,} rows ({causes})."
-    for name in (LOSS, *metrics):
-        measured = sum(any(lines_with(name, row) for row in paired) for paired in rows)
-        if not measured:
-            yield f"{title_of(name)} applies to none of the rows."
-        elif dropped := measured - len(shared(name, rows)):
+    answered = sum(not all(line.get("error") for line in paired) for paired in rows)
+    for name in names:
+        measured = sum(any(_has(name, line) for line in paired) for paired in rows)
+        if name != LOSS or not measured:  # the loss's skips are named with their causes
+            yield from coverage(title_of(name), measured, answered)
+        if dropped := measured - len(shared(name, rows)):
             yield f"{title_of(name)} leaves out {dropped:,} of {measured:,} rows for every model, since some lack it."
     for number, model in enumerate(models):
         if not have_same_labels(shared(LOSS, rows), number):
@@ -237,10 +226,6 @@ def _notes(rows: Sequence[Paired], models: Sequence[str], metrics: Sequence[str]
                 f"{model} has other label counts than {models[0]}, as with another tokenizer or template. "
                 "Their losses and token accuracies cannot be compared."
             )
-
-
-def _fault(row: Row) -> str | None:
-    return next((line["error"] for line in row if line.get("error")), None) if row else "missing"
 
 
 def _figures(columns: Sequence[Column], model: int) -> dict[str, Any]:

@@ -11,10 +11,13 @@ type Interval = tuple[float, float]
 _QUANTILE = 0.975
 
 
-def jackknife(first: np.ndarray, second: np.ndarray, of_sums: Callable[[Sequence[float]], float]) -> Interval | None:
+def jackknife(
+    first: np.ndarray, second: np.ndarray, of_sums: Callable[[Sequence[float]], float], bound: float
+) -> Interval | None:
     """For a score that is a function of sums, from each model's [rows, counts]. None if the rows show no spread.
 
     This is the delta method with each row's influence found by leaving the row out. For a mean, it is the paired t.
+    No difference lies beyond `bound`, either way.
     """
     if (rows := len(first)) < 2:
         return None
@@ -22,7 +25,7 @@ def jackknife(first: np.ndarray, second: np.ndarray, of_sums: Callable[[Sequence
     difference = of_sums(second.sum(0).tolist()) - of_sums(first.sum(0).tolist())
     error = math.sqrt((rows - 1) * (after - before).var())
     reach = float(stdtrit(rows - 1, _QUANTILE)) * error
-    return (difference - reach, difference + reach) if error > 1e-12 else None
+    return (max(difference - reach, -bound), min(difference + reach, bound)) if error > 1e-12 else None
 
 
 def agresti_min(gained: int, lost: int, rows: int) -> Interval:

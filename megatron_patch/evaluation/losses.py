@@ -4,13 +4,15 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from megatron_patch.data.skips import check_skipped
 from megatron_patch.evaluation.models import Candidate
 from megatron_patch.evaluation.request import Request
 from megatron_patch.evaluation.rows import SurveyedRow, as_dataset, places_in
 from megatron_patch.inference.placement import enough_memory
 from megatron_patch.runtime.groups import Groups
-from megatron_patch.tasks.base import make_task
+from megatron_patch.tasks.base import MicroBatch, make_task
 from megatron_patch.training import measuring
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.scores import SampleScore
@@ -23,6 +25,15 @@ _LESS_MEMORY = "Split the model with parallel.tensor or parallel.pipeline, or lo
 class Measured:
     figures: dict[str, Any]  #: as in a run's evaluation line, with the reasons for its skips
     rows: list[dict[str, Any]]  #: the fields of each row's line; true only on the first rank
+    input_tokens: int
+
+
+class _CountingEngine(Engine):
+    tokens = 0  #: that this rank has read
+
+    def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
+        self.tokens += sum(each.tokens for each in micro_batches) if self.groups.reads_data else 0
+        return super().forward(micro_batches)
 
 
 def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow], groups: Groups) -> Measured:
@@ -33,13 +44,15 @@ def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow],
         skipped[row.dataset].update([row.fault.reason] if row.fault else [])
     scores: dict[str, list[SampleScore]] = {}
     figures: dict[str, Any] = {}
+    tokens = 0
     if places:
         task, sets = make_task(candidate.source, candidate.config), {}
         if groups.reads_data:
             dataset = as_dataset(request.rows, surveyed, request.asking.wording)
             sets = dict(task.validation(dataset, groups.megatron.dp.rank(), groups.layout.data))
         with enough_memory(_LESS_MEMORY):
-            figures = measuring.evaluate(Engine.for_evaluation(task, groups), sets, 1.0, scores)
+            figures = measuring.evaluate(engine := _CountingEngine.for_evaluation(task, groups), sets, 1.0, scores)
+        tokens = int(measuring.add_sums([engine.tokens], groups)[0])
         own = {(name, kind): count for name, loader in sets.items() for kind, count in loader.skipped.items()}
         for (name, kind), count in measuring.add_counts(own, groups).items():
             skipped[name][kind.partition("/")[0]] += count
@@ -49,7 +62,7 @@ def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow],
         check_skipped(everywhere, judged, candidate.config.data.max_skipped, "validation")
     of_datasets = figures.pop("datasets", {})
     datasets = {name: _with_skips(of_datasets.get(name, {}), own) for name, own in skipped.items()}
-    return Measured(_with_skips(figures, everywhere) | {"datasets": datasets}, _by_row(surveyed, scores))
+    return Measured(_with_skips(figures, everywhere) | {"datasets": datasets}, _by_row(surveyed, scores), tokens)
 
 
 def _with_skips(figures: dict[str, Any], skipped: Counter[str]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class Candidate:
 
     def keys(self, request: Request) -> dict[str, Any]:
         resolved = {"data.seq_length": self.config.data.seq_length, "train.precision": self.layout.precision}
-        return self.entry.keys | request.keys | resolved | {"train.task": self.task}
+        return self.entry.lent | self.entry.keys | request.keys | resolved | {"train.task": self.task}
 
 
 def open_candidates(request: Request, device: str, ranks: int) -> list[Candidate]:
@@ -68,18 +68,33 @@ def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: 
     task = request.keys.get("train.task") or entry.keys.get("train.task") or source.location.task
     entry = replace(entry, keys={name: value for name, value in entry.keys.items() if _applies(name, task)})
     length = min(filter(None, [context_length(source.location), source.architecture.decoder.sliding_window]))
-    config = build_config({"data.seq_length": length} | entry.keys | request.keys)
-    config.train.global_batch_size = ranks * (config.train.micro_batch_size or 1)  # there is no step to divide
-    layout = plan_layout(config, source.architecture, device, ranks)
+
+    def planned(lent: dict[str, Any]) -> tuple[Config, Layout]:
+        config = build_config({"data.seq_length": length} | lent | entry.keys | request.keys)
+        config.train.global_batch_size = ranks * (config.train.micro_batch_size or 1)  # there is no step to divide
+        layout = plan_layout(config, source.architecture, device, ranks)
+        if source.location.choose_task(config).attachment is not source.location.attachment:
+            raise UserError(
+                f"train.task={config.train.task} adds to the model, and {entry.path} has not been trained so."
+            )
+        make_task(source, config)  # for its refusals, and its imports before the CPU's stand-ins are installed
+        return config, layout
+
+    try:
+        config, layout = planned(entry.lent)
+    except UserError:  # another family has other budgets
+        (config, layout), accepted = planned({}), dict[str, Any]()
+        for key, value in entry.lent.items():
+            with suppress(UserError):
+                config, layout = planned(accepted | {key: value})
+                accepted[key] = value
+        entry = replace(entry, lent=accepted)
 
     step = _step(stored, folder)
     name = entry.path if step is None or f"step_{step:07}" in entry.path else f"{entry.path} (step {step})"
     commit = folder.name if is_hub_id(entry.path) and folder.parent.name == "snapshots" else None
     candidate = Candidate(entry, name, step, commit, task, source, config, layout, stored.location)
 
-    if source.location.choose_task(config).attachment is not source.location.attachment:
-        raise UserError(f"train.task={config.train.task} adds to the model, and {entry.path} has not been trained so.")
-    make_task(source, config)  # for its refusals, and its imports before the CPU's stand-ins are installed
     if request.asking.metrics:
         if source.location.family.task != "chat":
             raise UserError(

@@ -1,8 +1,6 @@
-"""The page of a comparison, with the pictures of the rows that it shows."""
+"""The pictures of the rows that a comparison's page shows."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Iterator
 
 from PIL import Image
 
@@ -10,25 +8,15 @@ from megatron_patch.data.browsing import Sample
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.skips import Skip
-from megatron_patch.evaluation.comparison import Evaluated, Line
-from megatron_patch.evaluation.page import write_page
-from megatron_patch.inference.questions import Selection
+from megatron_patch.evaluation.page import Pictures
+from megatron_patch.inference.selection import Selection
 
 
-def write_illustrated_page(path: Path, evaluated: Sequence[Evaluated], metrics: Sequence[str], rows: Selection) -> None:
-    """The rows can only be read in order, so a draft without pictures tells which of them are wanted."""
-    numbers = {id(line): number for each in evaluated for number, line in enumerate(each.lines)}
-    wanted: set[int] = set()
-
-    def note(line: Line) -> list[Image.Image]:
-        wanted.add(numbers[id(line)])
-        return []
-
-    with TemporaryDirectory(prefix="megatron-patch-") as scratch:
-        write_page(Path(scratch, "draft.html"), evaluated, metrics, note)
+def open_pictures(rows: Selection, wanted: set[int]) -> Pictures:
+    """The rows can only be read in order, so the positions that are `wanted` must be known first."""
     samples, handles = rows.open()
-    kept = {number: handle for number, handle in enumerate(handles) if number in wanted}
-    write_page(path, evaluated, metrics, lambda line: _pictures(samples.load(kept[numbers[id(line)]])[0]))
+    kept = {position: handle for position, handle in enumerate(handles) if position in wanted}
+    return lambda position: _pictures(samples.load(kept[position])[0])
 
 
 def _pictures(sample: Sample) -> Iterator[Image.Image]:

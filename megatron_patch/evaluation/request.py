@@ -3,23 +3,31 @@
 import itertools
 import logging
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_patch.checkpoint.manifest import saved_checkpoints
+from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG
+from megatron_patch.checkpoint.manifest import MANIFEST, saved_checkpoints
 from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.data import READING_KEYS
+from megatron_patch.config.keys import as_typed
 from megatron_patch.config.parse import build_config
 from megatron_patch.data.datasets.opening import open_dataset
+from megatron_patch.data.finding.address import HUB, Address
+from megatron_patch.data.finding.folders import could_give_rows
+from megatron_patch.data.listing import holds_annotations
 from megatron_patch.errors import UserError
+from megatron_patch.evaluation.outputs import Outputs
+from megatron_patch.evaluation.overlap import overlap_notes
 from megatron_patch.evaluation.runs import OF_MEDIA, OwnRun, task_keys
 from megatron_patch.inference.chat_model import showing_keys
 from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.guarding import Inputs
 from megatron_patch.inference.outputs import free_file
-from megatron_patch.inference.questions import Selection
+from megatron_patch.inference.selection import Selection
 
 logger = logging.getLogger(__name__)
 
@@ -40,30 +48,7 @@ _OF_ROWS = tuple(f"data.{name}" for name in ("path", *OF_MEDIA, *READING_KEYS))
 class Entry:
     path: str
     keys: dict[str, Any] = field(default_factory=dict)  #: that it takes from its run
-
-
-@dataclass(frozen=True)
-class Outputs:
-    summary: Path
-    models: int
-    overwrite: bool
-
-    @property
-    def predictions(self) -> list[Path]:
-        numbers = [f"-{number}" for number in range(1, self.models + 1)] if self.models > 1 else [""]
-        return [self.beside(f".predictions{number}.jsonl") for number in numbers]
-
-    @property
-    def page(self) -> Path | None:
-        return self.beside(".html") if self.models > 1 else None
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.summary, *self.predictions, *filter(None, [self.page])]
-
-    def beside(self, ending: str) -> Path:
-        name = self.summary.name
-        return self.summary.parent / f"{name[: -len('.json')] if name.lower().endswith('.json') else name}{ending}"
+    lent: dict[str, Any] = field(default_factory=dict)  #: by the run whose rows these are, if that is not its own
 
 
 @dataclass(frozen=True)
@@ -85,7 +70,7 @@ class Request:
         else:
             outputs = Outputs(out, len(self.entries), overwrite)
         inputs = Inputs(models=[*(entry.path for entry in self.entries), self.base], data=self.rows.config)
-        for file in outputs.files:
+        for file in (*outputs.files, *outputs.leftovers()):
             free_file(file, overwrite, DEFAULT_OUT.name, inputs)
         return replace(self, outputs=outputs)
 
@@ -99,7 +84,10 @@ def read_request(
     base: str | None,
     all_checkpoints: bool,
 ) -> Request:
-    """On its run's own data, which are the default, a model takes the keys that the run validated with."""
+    """On its run's own data, which are the default, a model takes the keys that the run validated with.
+
+    The first such run says how the rows are read, and lends its row length and budgets to models without one.
+    """
     _check_keys(keys)
     if not asking.metrics and asking.decoding != Asking().decoding:
         raise UserError("The decoding options apply to answers. Add --metric, such as exact_match, or leave them out.")
@@ -109,26 +97,61 @@ def read_request(
     of_rows = {name: keys.pop(name) for name in _OF_ROWS if name in keys}
     paths = _with_checkpoints(models) if all_checkpoints else list(models)
     given = build_config(of_rows).data
+    if not given.paths and (rows_file := next(filter(_looks_like_rows, models[1:]), None)):
+        raise UserError(f"{rows_file} is no model. If it holds the rows, write --data {shlex.quote(rows_file)}.")
     runs = [_run_of(path, is_needed=not given.paths) for path in paths]
     if given.paths:
         own = [run if run and run.has_data(given) else None for run in runs]
         first = next(filter(None, own), None)
-        rows = Selection(build_config((first.reading_keys(given) if first else {}) | of_rows).data, split, limit)
-        notes = [
-            f"{run} trained on rows of {path}. Without --data, only its validation rows count."
-            for run, path in dict.fromkeys(
-                (run.folder, path) for run in filter(None, own) for path in run.trained_on(given)
-            )
-            if not split
-        ]
+        of_annotations = any(holds_annotations(Address.of(path)) for path in given.paths)
+        reading = first.reading_keys(of_annotations) if first else {}
+        rows = Selection(build_config(reading | of_rows).data, split, limit)
+        of_annotations |= bool(first and any(map(first.sharded_from, given.paths)))  # they hold what its keys read
     else:
-        rows, notes = _validation_rows(first := next(filter(None, runs), None), of_rows, split, limit), []
+        rows = _validation_rows(first := next(filter(None, runs), None), of_rows, split, limit)
         own = [run if run and (run == first or run.has_data(rows.config)) else None for run in runs]
+        of_annotations = True
+    distinct = list({run.folder: run for run in runs if run}.values())
+    settled = {*of_rows, *(() if asking.wording.system is None else ["data.system"])}
+    notes = _reading_notes(first, distinct, own, of_annotations, settled) if first else []
+
+    def unless_given(offered: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in offered.items() if name not in keys}
+
     entries = []
     for path, run, shown_by in zip(paths, runs, own, strict=True):
         inherited = (run.task_keys() if run else {}) | (shown_by.validation_keys() if shown_by else {})
-        entries.append(Entry(path, {name: value for name, value in inherited.items() if name not in keys}))
-    return Request(entries, keys, rows, asking, base, notes)
+        lent = first.showing_keys() if first and not shown_by else {}
+        entries.append(Entry(path, unless_given(inherited), unless_given(lent)))
+    return Request(entries, keys, rows, asking, base, [*notes, *overlap_notes(distinct, rows, first)])
+
+
+def as_words(keys: Mapping[str, Any]) -> str:
+    return shlex.join(f"{name}={as_typed(value)}" for name, value in keys.items())
+
+
+def _reading_notes(
+    first: OwnRun, runs: Sequence[OwnRun], own: Sequence[OwnRun | None], of_annotations: bool, settled: set[str]
+) -> list[str]:
+    """Refuses runs that read their rows differently, since the first would win for being asked as it was trained.
+
+    Of a run on other data, only the system prompt counts.
+    """
+    wanted = first.reading_keys(of_annotations)
+    for run in runs:
+        its = run.reading_keys(of_annotations)
+        names = sorted((wanted | its).keys() - settled)
+        if differing := [
+            name for name in names if wanted.get(name) != its.get(name) and (run in own or name == "data.system")
+        ]:
+            one, other = (as_words({name: keys.get(name) for name in differing}) for keys in (wanted, its))
+            remedy = "--system" if differing == ["data.system"] else f"{' and '.join(differing)}, with --data,"
+            raise UserError(
+                f"{first.folder} was trained with {one}, and {run.folder} with {other}. All models get the same rows, "
+                f"so give {remedy} to say how they are read, or evaluate each run alone."
+            )
+    taken = {name: value for name, value in wanted.items() if name not in settled}
+    return [f"The rows are read as in {first.folder}: {as_words(taken)}"] if taken else []
 
 
 def _check_keys(keys: Mapping[str, Any]) -> None:
@@ -139,6 +162,18 @@ def _check_keys(keys: Mapping[str, Any]) -> None:
                 f"{name} is for training. The keys that apply here are parallel.*, runtime.*, a task's own, "
                 f"{', '.join(_OTHER_KEYS)} and data.{{{', '.join(showing_keys())}}}."
             )
+
+
+def _looks_like_rows(word: str) -> bool:
+    """A file or a folder of annotations or tars, without the files of a model or a run."""
+    if (address := Address.of(word)).on_hub or not os.path.lexists(address.place):
+        return word.startswith(f"{HUB}datasets/")
+    if address.is_file:
+        return address.place.endswith((".tar", ".yaml")) or could_give_rows(address.place)
+    folder = Path(address.place)
+    is_model = any((folder / name).exists() for name in ("config.json", ADAPTER_CONFIG, MANIFEST))
+    is_in_run = folder.name == "checkpoints" or read_stamp(folder)
+    return not (is_model or is_in_run) and (any(folder.glob("*.tar")) or holds_annotations(address))
 
 
 def _run_of(model: str, is_needed: bool) -> OwnRun | None:

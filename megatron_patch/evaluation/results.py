@@ -4,17 +4,19 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from megatron_patch.config.data import READING_KEYS
-from megatron_patch.config.keys import as_typed
 from megatron_patch.errors import printable
 from megatron_patch.evaluation.comparison import LOSS, TOKEN_ACCURACY, Evaluated, compare
 from megatron_patch.evaluation.losses import Measured
 from megatron_patch.evaluation.models import Candidate
-from megatron_patch.evaluation.pictures import write_illustrated_page
-from megatron_patch.evaluation.request import Outputs, Request
+from megatron_patch.evaluation.outputs import Outputs
+from megatron_patch.evaluation.page import write_page
+from megatron_patch.evaluation.pictures import open_pictures
+from megatron_patch.evaluation.request import Request, as_words
 from megatron_patch.evaluation.rows import SurveyedRow
 from megatron_patch.files import write_json, writing
 from megatron_patch.inference.generation import AnsweredRow, Report
@@ -67,11 +69,11 @@ class Outcome:
         lines = [origin | row.fields | losses for row, losses in zip(surveyed, measured.rows, strict=True)]
         if answered:
             for line, answer in zip(lines, answered, strict=True):
-                line |= answer.line | ({"captioned": answer.captioned.decode()} if answer.captioned else {})
+                line |= answer.to_score
         else:
             for line, row in zip(lines, surveyed, strict=True):
                 line |= {"error": row.fault.reason, "detail": row.fault.detail} if row.fault else row.texts
-        evaluated, metrics = Evaluated(candidate.name, lines), request.asking.metrics
+        evaluated, metrics = Evaluated(candidate.name, lines, measured.figures), request.asking.metrics
 
         (alone,) = compare([evaluated], metrics).to_json()["models"]
         figures = dict(measured.figures)
@@ -80,7 +82,7 @@ class Outcome:
             for name, own in figures.pop("datasets").items()
         }
         summary = figures | {"scores": _scores(alone, metrics), "datasets": datasets} | origin
-        summary |= {"commit": candidate.commit, "keys": candidate.keys(request)}
+        summary |= {"input_tokens": measured.input_tokens, "commit": candidate.commit, "keys": candidate.keys(request)}
         remarks = list(_remarks(candidate, measured.figures, surveyed))
         if answered:
             report = Report.of(answered)
@@ -111,15 +113,18 @@ def conclude(request: Request, outcomes: list[Outcome]) -> Evaluation:
     if outputs:
         with _all_or_none(outputs):
             if outputs.page:
-                write_illustrated_page(outputs.page, evaluated, asking.metrics, rows)
+                write_page(outputs.page, evaluated, asking.metrics, partial(open_pictures, rows))
             for path, lines in zip(outputs.predictions, predictions, strict=True):
                 write_lines(path, lines, outputs.overwrite)
             write_json(outputs.summary, summary)
+            for path in outputs.leftovers():
+                path.unlink()
     remarks = ["\n  ".join([each.evaluated.name, *each.remarks]) for each in outcomes]
     if len(tasks := dict.fromkeys(each["keys"]["train.task"] for each in models)) > 1:
         remarks.append(
             f"The losses are those of different tasks, {' and '.join(tasks)}. train.task chooses one for all."
         )
+    remarks += _unequal_inputs(outcomes)
     files = outputs.files if outputs else []
     wrote = f"Wrote {', '.join(map(str, files))}." if files else ""
     text = "\n\n".join(filter(None, ["\n".join([*remarks, *request.notes]), str(comparison), wrote]))
@@ -141,6 +146,21 @@ def _all_or_none(outputs: Outputs) -> Iterator[None]:
         raise
 
 
+def _unequal_inputs(outcomes: list[Outcome]) -> Iterator[str]:
+    """A model that is shown more of an image has a lower loss for that alone."""
+    first, *others = outcomes
+    for other in others:
+        counts, keys = ([each.summary[name] for each in (first, other)] for name in ("input_tokens", "keys"))
+        if counts[0] != counts[1]:
+            names = [name for name in keys[0] | keys[1] if name.startswith("data.")]
+            differing = " and ".join(name for name in names if keys[0].get(name) != keys[1].get(name))
+            yield (
+                f"{other.evaluated.name} read {counts[1]:,} input tokens, and {first.evaluated.name} {counts[0]:,}. "
+                f"To show them the same, set {differing or 'a media budget, such as data.max_pixels or data.max_tiles'}"
+                f"{'' if differing else ', unless their tokenizers or templates differ'}."
+            )
+
+
 def _scores(figures: Mapping[str, Any], metrics: tuple[str, ...]) -> dict[str, float | None]:
     return {name: figures.get(name) for name in metrics}
 
@@ -152,7 +172,9 @@ def _finite(line: dict[str, Any]) -> dict[str, Any]:
 
 def _remarks(candidate: Candidate, figures: dict[str, Any], surveyed: list[SurveyedRow]) -> Iterator[str]:
     if keys := candidate.entry.keys:
-        yield f"As in its run: {' '.join(f'{name}={as_typed(value)}' for name, value in keys.items())}"
+        yield f"As in its run: {as_words(keys)}"
+    if keys := candidate.entry.lent:
+        yield f"As in the run whose data these are: {as_words(keys)}"
     if measures := [name for name in figures if name.startswith("eval_") and name not in _IN_EVERY_TASK]:
         named = (name for name in (LOSS, *measures) if figures[name] is not None)
         yield f"With its task's own terms and measures: {', '.join(f'{name} {figures[name]:.4f}' for name in named)}"

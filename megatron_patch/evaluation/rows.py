@@ -14,7 +14,8 @@ from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
 from megatron_patch.inference.decoding import Wording
 from megatron_patch.inference.outputs import progress
-from megatron_patch.inference.questions import Selection, first_fields, question_of, reworded
+from megatron_patch.inference.questions import first_fields, question_of, reworded
+from megatron_patch.inference.selection import Selection
 from megatron_patch.inference.team import Team
 
 

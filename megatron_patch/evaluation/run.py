@@ -21,7 +21,7 @@ from megatron_patch.runtime.groups import init_groups, long_timeout_group
 
 _ADVICE = {
     "no_labels": " Name the answers' column with --answer, or get the model's own with `generate --data`.",
-    "too_long": " Raise data.seq_length.",
+    "too_long": " Raise data.seq_length, which is {length}.",
 }
 
 
@@ -69,5 +69,6 @@ def _require_results(
         return
     reason = next(iter(measured.figures["skipped"]), "no_labels")  # they are sorted by count
     examples = (f", as in {row.label}: {row.fault}" for row in surveyed if row.fault and row.fault.reason == reason)
-    cause = f"The commonest cause is {reason}{next(examples, '').rstrip('.')}.{_ADVICE.get(reason, '')}"
+    advice = _ADVICE.get(reason, "").format(length=candidate.config.data.seq_length)
+    cause = f"The commonest cause is {reason}{next(examples, '').rstrip('.')}.{advice}"
     raise UserError(printable(f"{candidate.name} has no result for any row. {cause}"))

@@ -1,5 +1,6 @@
 """What a model's run knows: its checkpoints, the data that it validated on, and the keys that it did so with."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.schema import SECTIONS, Config, all_keys
 from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.finding.address import Address
+from megatron_patch.data.finding.folders import files_of
 from megatron_patch.data.listing import Listed, holds_annotations, listed_in, mixture_of
 from megatron_patch.errors import UserError
 from megatron_patch.files import real_path
 from megatron_patch.inference.chat_model import showing_keys
 from megatron_patch.training.request import read_request
+from megatron_patch.training.starts import stamp_key
 
 OF_MEDIA = ("swap_red_blue", "bit_depth")  #: the keys that say how any dataset's media are stored
 
@@ -34,37 +37,39 @@ class OwnRun:
 
     def has_data(self, data: DataConfig) -> bool:
         """Whether all that is listed is among what the run was given, or the shards that it made of that."""
-        listed = listed_in(self.config.data)
-        own = [*(each.written for each in listed), *(str(self.folder / each.folder) for each in listed)]
-        return set(map(_place, data.paths)) <= set(map(_place, own))
+        written = [each.written for each in listed_in(self.config.data)]
+        own = set(map(place_of, written))
+        others = [path for path in data.paths if place_of(path) not in own and not self.sharded_from(path)]
+        files = set().union(*map(_files, written)) if others else set()
+        return all((named := _files(path)) and named <= files for path in others)
 
-    def trained_on(self, data: DataConfig) -> list[str]:
-        """Those listed files of annotations that it took its training rows from."""
-        own = set(map(_place, self.config.data.paths))
-        whole = (path for path in data.paths if (at := Address.of(path)).is_file and not at.split)
-        return [path for path in whole if _place(path) in own and holds_annotations(Address.of(path))]
+    def sharded_from(self, shards: str) -> Listed | None:
+        """If they are shards that it made."""
+        listed = listed_in(self.config.data)
+        return next((each for each in listed if place_of(str(self.folder / each.folder)) == place_of(shards)), None)
 
     def shards(self) -> Mixture:
         """Its data as it read them, whatever has become of the annotations."""
-        stamp = read_stamp(self.folder) or {}
+        return mixture_of(self.config.data, self.member)
 
-        def member(listed: Listed) -> Member:
-            if not stamp.get(listed.folder.replace("shards", "sharded")):
-                return listed.member()
-            if not (shards := self.folder / listed.folder).is_dir():
-                raise UserError(f"{shards} is gone, and with it the run's validation rows. Name rows with --data.")
-            return listed.member(str(shards))
+    def member(self, listed: Listed) -> Member:
+        if not (read_stamp(self.folder) or {}).get(stamp_key(listed.folder)):
+            return listed.member()
+        if not (shards := self.folder / listed.folder).is_dir():
+            raise UserError(f"{shards} is gone, and with it the run's validation rows. Name rows with --data.")
+        return listed.member(str(shards))
 
-        return mixture_of(self.config.data, member)
+    def reading_keys(self, of_annotations: bool) -> dict[str, Any]:
+        return self._set([f"data.{name}" for name in (*OF_MEDIA, *(READING_KEYS if of_annotations else ()))])
 
-    def reading_keys(self, data: DataConfig) -> dict[str, Any]:
-        reads_annotations = any(holds_annotations(Address.of(path)) for path in data.paths)
-        return self._set([f"data.{name}" for name in (*OF_MEDIA, *(READING_KEYS if reads_annotations else ()))])
+    def showing_keys(self) -> dict[str, Any]:
+        """Its row length and its media budgets."""
+        names = [f"data.{name}" for name in showing_keys() if name not in (*OF_MEDIA, *READING_KEYS)]
+        return {"data.seq_length": self.config.data.seq_length} | self._set(names)
 
     def validation_keys(self) -> dict[str, Any]:
-        names = [f"data.{name}" for name in showing_keys() if name not in (*OF_MEDIA, *READING_KEYS)]
         task = {} if self.config.train.task in (None, "chat") else {"train.task": self.config.train.task}
-        return {"data.seq_length": self.config.data.seq_length} | self._set(names) | task
+        return self.showing_keys() | task
 
     def task_keys(self) -> dict[str, Any]:
         """They define its loss, on any data."""
@@ -86,6 +91,14 @@ def task_keys() -> list[str]:
     ]
 
 
-def _place(path: str) -> str:
+def place_of(path: str) -> str:
     address = Address.of(path)
     return address.place if "://" in address.place else str(real_path(Path(address.place)))
+
+
+def _files(path: str) -> set[Path]:
+    """Of local annotations."""
+    with suppress(UserError):  # whoever reads them says what is wrong with them
+        if not (address := Address.of(path)).on_hub and holds_annotations(address):
+            return set(map(real_path, files_of(address)))
+    return set()

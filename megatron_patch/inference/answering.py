@@ -17,7 +17,7 @@ from megatron_patch.inference.generation import AnsweredRow, Report, answer_batc
 from megatron_patch.inference.journal import Journal, job_digest, journal_for
 from megatron_patch.inference.outputs import progress, write_lines
 from megatron_patch.inference.placement import require_room_for
-from megatron_patch.inference.questions import Selection
+from megatron_patch.inference.selection import Selection
 from megatron_patch.inference.team import Team
 from megatron_patch.runtime.groups import long_timeout_group
 from megatron_patch.runtime.launch import plan_launch, run_ranks

@@ -15,7 +15,8 @@ from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.journal import digest
 from megatron_patch.inference.placement import WHOLE_MODEL, enough_memory
 from megatron_patch.inference.questions import Question, first_fields, question_of
-from megatron_patch.inference.scoring import Scores, judge
+from megatron_patch.inference.scoring import Line, coverage, is_scored, judge, means
+from megatron_patch.registry import METRICS
 from megatron_patch.tasks.chat.samples import EncodedSample
 
 
@@ -24,7 +25,11 @@ class AnsweredRow:
     line: dict[str, Any]  #: of the output
     label: str  #: where the user finds it
     prompt: str | None = None  #: a digest of all that the model was given; None for a row that cannot be asked
-    captioned: bytes | None = None  #: for a caption, a digest of its prompt and media alone
+    captioned: str | None = None  #: for a caption, a digest of its prompt and media alone
+
+    @property
+    def to_score(self) -> Line:
+        return self.line | ({"captioned": self.captioned} if self.captioned else {})
 
 
 @dataclass
@@ -33,11 +38,12 @@ class Report:
     cut: int = 0
     faults: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  #: the first of each fault
-    scores: dict[str, Scores] = field(default_factory=dict)  #: by dataset
+    lines: dict[str, list[Line]] = field(default_factory=lambda: defaultdict(list))  #: the answered, by dataset
+    metrics: Sequence[str] = ()
 
     @classmethod
     def of(cls, rows: Iterable[AnsweredRow], metrics: Sequence[str] = ()) -> Self:
-        report = cls(scores=defaultdict(lambda: Scores(metrics)))
+        report = cls(metrics=metrics)
         for row in rows:
             if row.prompt is None:
                 report.faults[row.line["error"]] += 1
@@ -45,7 +51,7 @@ class Report:
             else:
                 report.answered += 1
                 report.cut += not row.line["finished"]
-                report.scores[row.line["dataset"]].add(row.line, row.captioned)
+                report.lines[row.line["dataset"]].append(row.to_score)
         return report
 
     def counts(self) -> list[str]:
@@ -55,10 +61,12 @@ class Report:
 
     def __str__(self) -> str:
         lines = self.counts()
-        for name, scores in self.scores.items():
-            if means := scores.means():
-                lines += ["", name] if len(self.scores) > 1 else [""]
-                lines += [f"{title:<20}{value:7.2f}  over {count:,}" for title, value, count in means]
+        for name, own in self.lines.items():
+            scores = [f"{title:<20}{value:7.2f}  over {count:,}" for title, value, count in means(own, self.metrics)]
+            for metric in self.metrics:
+                scores += coverage(METRICS[metric].title, sum(is_scored(metric, line) for line in own), len(own))
+            if scores:
+                lines += ["", name, *scores] if len(self.lines) > 1 else ["", *scores]
         return "\n".join(lines)
 
 
@@ -109,22 +117,23 @@ def _prepare(model: ChatModel, asking: Asking, samples: Sequence[Sample]) -> _As
         with skipping_failures():
             prompt = model.prompt(f"{record.source} {record.row}", record, members)
         visuals = [visual for visual, _ in prompt.visuals]
-        shown = digest(prompt.text.tobytes(), *(members[name] for each in visuals for name in each.members)).encode()
+        shown = digest(prompt.text.tobytes(), *(members[name] for each in visuals for name in each.members))
     except (Skip, MediaError) as error:
         return AnsweredRow(line | {"error": as_skip(error).reason, "detail": as_skip(error).detail}, sample.label)
-    given = digest(shown, ascii((prompt.__key__, visuals)).encode())  # the key seeds its sampling
+    given = digest(shown.encode(), ascii((prompt.__key__, visuals)).encode())  # the key seeds its sampling
     return _Asked(AnsweredRow(line, sample.label, given, shown if question.is_caption else None), question, prompt)
 
 
 def _fields(row: _Asked, answer: Answer, model: ChatModel, asking: Asking) -> dict[str, Any]:
     grounding, images = model.inputs.grounding, [each for each, _ in row.prompt.visuals if each.modality == "image"]
-    asked = grounding.write(row.question.record.turns[-1].parts, images)
+    parts = grounding.write(row.question.record.turns[-1].parts, images)
+    asked = "".join(f"<{part.modality}>" if isinstance(part, Slot) else part for part in parts)
     return {
-        "question": "".join(f"<{part.modality}>" if isinstance(part, Slot) else part for part in asked),
+        "question": asked,
         **({} if answer.reasoning is None else {"reasoning": answer.reasoning}),
         "answer": answer.text,
         "finished": answer.finished,
         "prompt_tokens": len(row.prompt.text),
         "answer_tokens": answer.tokens,
-        **judge(answer.text, row.question, images, grounding, asking.metrics),
+        **judge(answer.text, asked, row.question, images, grounding, asking.metrics),
     }

@@ -109,6 +109,16 @@ def _same(out: Path, other: Path) -> bool:
     return False
 
 
+def is_evaluation(file: Path) -> bool:
+    """Whether `evaluate` wrote it."""
+    if not file.is_file():
+        return False
+    with suppress(OSError), file.open("rb") as opened:
+        start = opened.read(1 << 16)
+        return bool(EVALUATED.match(start)) or (PAGE_MARK in start and b"megatron-patch evaluate</title>" in start)
+    return False
+
+
 def _is_result(file: Path) -> bool:
     """Whether `inspect`, `generate` or `evaluate` wrote it."""
     with suppress(OSError, ValueError, AttributeError, RecursionError), file.open("rb") as opened:

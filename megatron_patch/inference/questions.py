@@ -1,18 +1,13 @@
-"""The rows that `generate` answers, and the question that each one asks."""
+"""The question that a row asks."""
 
 import itertools
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples, mixed
-from megatron_patch.data.datasets.mixture import Mixture
-from megatron_patch.data.datasets.opening import held_out_split, require_dataset
-from megatron_patch.data.finding.address import HELD_OUT
-from megatron_patch.data.listing import Listed, check_keys, holds_annotations, listed_in
+from megatron_patch.data.browsing import AnnotationSamples, Sample
 from megatron_patch.data.record import TEXT_KINDS, Part, Record, Slot, Turn
 from megatron_patch.data.shards.samples import ShardJob
 from megatron_patch.data.skips import Skip
@@ -20,51 +15,6 @@ from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Row, Source
 from megatron_patch.errors import UserError
 from megatron_patch.inference.decoding import Wording
-
-
-def rows_of(config: DataConfig, split: str | None) -> Samples:
-    """Without a `split`: all rows of a file, or a folder's or a dataset's val split, or else its test split."""
-
-    def of_one(listed: Listed) -> Samples:
-        address = listed.address
-        if holds_annotations(address):
-            sources = listed.sources(
-                address if split or address.is_file else replace(address, split=address.split or HELD_OUT)
-            )
-            return AnnotationSamples(listed.name, sources, Reading.of(config), split=split, needs_answers=False)
-        data = Mixture((listed.member(),))
-        own = split or next(iter(data.members[0].splits), None) or held_out_split(data, config.swap_red_blue)
-        if own is None:
-            raise UserError(
-                f"{listed.written} has no val or test split. To answer its training samples, add --split train."
-            )
-        return DatasetSamples(require_dataset(data, own, config.swap_red_blue, bit_depth=config.bit_depth))
-
-    check_keys(config)
-    return mixed(listed_in(config), of_one)
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The rows of one command. Every rank opens them for itself, as often as it needs."""
-
-    config: DataConfig
-    split: str | None = None
-    limit: int | None = None
-    sharded: Mixture | None = None  #: a run's own, in place of what `config` lists
-
-    def open(self) -> tuple[Samples, Iterator[Any]]:
-        """With the handle of each row, in order."""
-        if self.sharded:
-            swap, depth = self.config.swap_red_blue, self.config.bit_depth
-            dataset = require_dataset(self.sharded, self.split or "val", swap, bit_depth=depth)
-            samples: Samples = DatasetSamples(dataset)
-        else:
-            samples = rows_of(self.config, self.split)
-        return samples, itertools.islice(samples.choose(None), self.limit and min(self.limit, sys.maxsize))
-
-    def most(self, samples: Samples) -> int | None:
-        return min(filter(None, (self.limit and min(self.limit, sys.maxsize), samples.known_size)), default=None)
 
 
 def first_fields(sample: Sample) -> dict[str, Any]:

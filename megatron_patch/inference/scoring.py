@@ -3,16 +3,16 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from megatron_patch.data.record import Box, Point, Slot
+from megatron_patch.data.record import Box, Point
 from megatron_patch.errors import UserError, did_you_mean
-from megatron_patch.inference.metrics import Corpus, iou
+from megatron_patch.inference.metrics import Corpus, iou, ratio
 from megatron_patch.registry import INSTALL_IT, METRICS, resolved
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 #: Given wherever they apply, chosen or not.
 USUAL = ("exact_match", "normalized_match", "vqa_accuracy", "box_iou", "box_accuracy")
 USUAL_FOR_CAPTIONS = ("cider_d", "bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l")
+
+type Line = dict[str, Any]  #: about one row
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,12 @@ def corpus_of(name: str) -> Corpus | None:
 
 
 def judge(
-    answer: str, question: "Question", images: Sequence["Visual"], grounding: "Grounding", metrics: Sequence[str] = ()
+    answer: str,
+    asked: str,
+    question: "Question",
+    images: Sequence["Visual"],
+    grounding: "Grounding",
+    metrics: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The fields that follow an answer in its line: its shapes, its references, and each score that applies."""
     given = [part for part in (question.references or [()])[0] if isinstance(part, Box | Point)]
@@ -78,8 +85,6 @@ def judge(
     overlaps: list[float] = []
     if images and (boxes := [part for part in given if isinstance(part, Box)] or _typed(texts[0], images, grounding)):
         overlaps = _overlaps(boxes, answer, images, grounding)
-    parts = grounding.write(question.record.turns[-1].parts, images)
-    asked = "".join(f"<{part.modality}>" if isinstance(part, Slot) else part for part in parts)
     row = Answered(answer, tuple(texts), asked, question.votes, overlaps)
     scores = {name: _score(name, row) for name in dict.fromkeys((*USUAL, *metrics))}
     return fields | {"references": texts} | {name: value for name, value in scores.items() if value is not None}
@@ -93,33 +98,52 @@ def box_accuracy(row: Answered) -> float | None:
     return fmean(overlap > 0.5 for overlap in row.overlaps) if row.overlaps else None
 
 
-@dataclass
-class Scores:
-    """Of one dataset."""
+def is_scored(name: str, line: Line) -> bool:
+    return line.get("references" if corpus_of(name) else name) is not None
 
-    metrics: Sequence[str] = ()  #: a caption score among these also covers rows that are not captions
-    values: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    captions: dict[bytes | int, tuple[str, list[str]]] = field(default_factory=dict)  #: an answer, and all references
 
-    def add(self, line: dict[str, Any], captioned: bytes | None) -> None:
-        """Rows that are `captioned` alike pool their references, since COCO gives each caption a row of its own."""
-        for name in METRICS.keys() & line.keys():
-            self.values[name].append(line[name])
-        if "references" in line and (captioned or any(map(corpus_of, self.metrics))):
-            pooled = self.captions.setdefault(captioned or len(self.captions), (line["answer"], []))
-            pooled[1].extend(line["references"])
+def draws_of(lines: Sequence[Line]) -> list[list[int]]:
+    """Their positions. Those that are `captioned` alike go together, since COCO gives each caption a row of its own."""
+    draws = defaultdict(list)
+    for number, line in enumerate(lines):
+        draws[line.get("dataset"), line.get("captioned") or number].append(number)
+    return list(draws.values())
 
-    def means(self) -> list[tuple[str, float, int]]:
-        """Each score's title, its value times 100, and how many answers it covers."""
-        means = []
-        usual = USUAL_FOR_CAPTIONS if any(isinstance(key, bytes) for key in self.captions) else ()
-        for name, entry in METRICS.items():
-            if own := self.values.get(name):
-                means.append((entry.title, 100 * fmean(own), len(own)))
-            elif self.captions and name in (*usual, *self.metrics) and (corpus := corpus_of(name)):
-                value = corpus.score(*zip(*self.captions.values(), strict=True))
-                means.append((entry.title, 100 * value, len(self.captions)))
-        return means
+
+def counts_of(name: str, draws: Sequence[Sequence[Line]]) -> np.ndarray:
+    """[draws, counts], whose sums give the score. For a caption score, the lines of a draw pool their references."""
+    if corpus := corpus_of(name):
+        references = [[text for line in draw for text in line["references"]] for draw in draws]
+        return np.array(corpus.counts([draw[0]["answer"] for draw in draws], references), float)
+    return np.array([[sum(line[name] for line in draw), len(draw)] for draw in draws], float)
+
+
+def sums_to_score(name: str) -> Callable[[Sequence[float]], float]:
+    return corpus.of_sums if (corpus := corpus_of(name)) else ratio
+
+
+def means(lines: Sequence[Line], metrics: Sequence[str] = ()) -> list[tuple[str, float, int]]:
+    """Of one dataset: each score's title, its value times 100, and how many answers it covers.
+
+    Caption scores cover rows that are not captions only if one of them is among the `metrics`.
+    """
+    captions = [line for line in lines if line.get("captioned") and "references" in line]
+    found = []
+    for name, entry in METRICS.items():
+        if name not in (*USUAL, *metrics, *(USUAL_FOR_CAPTIONS if captions else ())):
+            continue
+        offered = captions if corpus_of(name) and not any(map(corpus_of, metrics)) else lines
+        if own := [line for line in offered if is_scored(name, line)]:
+            counts = counts_of(name, [[own[number] for number in draw] for draw in draws_of(own)])
+            value = sums_to_score(name)(counts.sum(0).tolist())
+            found.append((entry.title, 100 * value, len(counts) if corpus_of(name) else len(own)))
+    return found
+
+
+def coverage(title: str, scored: int, rows: int) -> list[str]:
+    """A note, unless a score covers all rows."""
+    share = f"only {scored:,} of the {rows:,}" if scored else "none of the"
+    return [f"{title} applies to {share} rows."] if scored < rows or not scored else []
 
 
 def _bare(name: str) -> str:

@@ -31,12 +31,13 @@ def test_the_table():
     ]
     lines = [line.split() for line in str(compare([base, tuned], ["anls"])).splitlines()]
     assert lines[2:4] == [["tuned", "1.0000", "40.00", "76.67"], ["difference", "-1.4000", "+0.00", "+40.00"]]
-    assert lines[4][-3:] == ["-91.45", "to", "+171.45"]  # 40 ± 4.303 * 52.92 / √3
+    assert lines[4][-3:] == ["-91.45", "to", "+100.00"]  # 40 ± 4.303 * 52.92 / √3, but no score gains more than all
+    assert change("eval_loss", base, tuned)["interval"][0] < -1
 
 
-def test_a_mean_gets_the_paired_t_interval_in_any_order_of_lines():
+def test_a_mean_gets_the_paired_t_interval():
     before, after = np.random.default_rng(0).random((2, 20))
-    found = change("anls", model(anls=before), Evaluated("m", model(anls=after).lines[::-1]))
+    found = change("anls", model(anls=before), model(anls=after))
     assert found["interval"] == pytest.approx(stats.ttest_rel(after, before).confidence_interval())
 
 
@@ -80,10 +81,12 @@ def test_few_rows_prove_nothing_and_a_model_equals_itself():
 
 
 def test_rows_that_a_model_lacks_count_for_none_and_are_named():
-    first, second = model("a", choice=[1, 0, 0, 1]), model("b", choice=[1, None, 1], error=[None, "too_long", None])
+    first = model("a", choice=[1, 0, 0, 1, None])
+    second = model("b", choice=[1, None, 1, None, None], error=[None, "too_long", None, "bad_image", None])
     comparison = compare([first, second], ["choice"])
     assert [each["choice"] for each in comparison.to_json()["models"]] == [0.5, 1]
-    assert "b has no full result for 2 of 4 rows (too_long: 1, missing: 1)" in str(comparison)
+    assert "b has no full result for 2 of 5 rows (too_long: 1, bad_image: 1)" in str(comparison)
+    assert "Choice accuracy applies to only 4 of the 5 rows" in str(comparison)
     assert "Choice accuracy leaves out 2 of 4 rows for every model" in str(comparison)
 
 
@@ -97,14 +100,23 @@ def test_losses_over_other_labels_or_not_finite_have_no_difference():
     assert [note[:24] for note in comparison.notes] == ["b has other label counts"]
 
 
-def test_each_dataset_has_its_figures_and_a_repeated_row_counts_once():
-    repeated = model(dataset="x", row=[0, 0, 1], loss=[1, 2, 3], labels=[1, 1, 2], correct=[1, 1, 1], anls=[1, 1, 0])
+def test_each_dataset_has_its_figures_and_rows_of_one_name_stay_apart():
+    namesakes = model(dataset="x", row=[0, 0, 1], loss=[1, 2, 3], labels=[1, 1, 2], correct=[1, 1, 1], anls=[1, 1, 0])
     other = model(dataset="y", row=[None, None], id="pq", loss=[4, 4], labels=[1, 2], correct=[0, 0])
-    comparison = compare([Evaluated("m", [*repeated.lines, *other.lines])], ["anls"])
+    comparison = compare([Evaluated("m", [*namesakes.lines, *other.lines])], ["anls"])
     (figures,) = comparison.to_json()["models"]
-    assert (figures["eval_loss"], figures["anls"], figures["rows"]["eval_loss"]) == (2, 0.5, 4)
+    assert (figures["eval_loss"], figures["anls"], figures["rows"]["eval_loss"]) == (2, 2 / 3, 5)
     assert [each["eval_loss"] for each in figures["datasets"].values()] == [1.5, 8 / 3]
     assert "y m 2.6667 0.00 Rows 2 2 0" in " ".join(str(comparison).split())
+
+
+def test_a_task_without_a_loss_for_each_row_shows_its_overall_loss():
+    lines, counts = model(loss=[None] * 2, labels=[0, 0]).lines, {"eval_samples": 2, "eval_labelled_tokens": 9}
+    printed = str(
+        compare([Evaluated(name, lines, counts | {"eval_loss": loss}) for name, loss in (("a", 4), ("b", 3))])
+    )
+    assert "a 4.0000 b 3.0000 difference -1.0000 95% interval n/a Rows 2" in " ".join(printed.split())
+    assert "none of the rows" not in printed
 
 
 def test_caption_scores_are_of_the_whole_set_with_each_pictures_references_pooled():

@@ -9,10 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from torch.nn.functional import cross_entropy
 
 import megatron_patch
+from megatron_patch.evaluation.request import read_request
 from megatron_patch.inference.chat_model import ChatModel
+from megatron_patch.inference.decoding import Asking
 from megatron_patch.models.common.decoder import Decoder
 from tests.data.samples import exchange, picture
 from tests.inference.peers import message, processed, read_lines
@@ -109,22 +112,78 @@ def test_a_runs_checkpoints_have_the_losses_that_it_recorded(folder, command):
         assert model["skipped"] == {"too_long": 1} and len(read_lines(Path(model["predictions"]))) == 7
     page = Path("all.html").read_text()
     assert "data:image/jpeg" in page and "No. 3?" in page
+    assert "data.question={ask}?" in printed and "trained on" not in printed and "input tokens" not in printed
+
+    Path("all.predictions-3.jsonl").write_text("mine")
+    command("evaluate", folder / "run", "--limit", 1, "--out", "all.json", "--overwrite")
+    assert files_here() == ["all.json", "all.predictions-3.jsonl", "all.predictions.jsonl"]
 
 
-def test_a_runs_keys_hold_for_its_own_file_and_its_own_models(folder, command):
-    copy = shutil.copytree(folder / "run/hf", "copy")
-    result = megatron_patch.evaluate([folder / "run/adapter", copy], folder / "check.jsonl")
-    own, copied = result["models"]
-    assert result["eval_loss"] == pytest.approx(read_metrics(folder / "run", "eval_loss")[-1]["eval_loss"], abs=1e-6)
-    assert (own["eval_samples"], copied["eval_samples"]) == (6, 7) and "data.seq_length=128" in str(result)
-    assert [len(lines) for lines in result.predictions] == [7, 7] and files_here() == ["copy"]
+def test_on_a_runs_own_file_its_base_has_the_loss_of_step_0(folder, noisy_models, command):
+    models = [folder / "run/adapter", noisy_models("qwen2_5_vl")]
+    result = megatron_patch.evaluate(models, folder / "check.jsonl")
+    first, *_, last = (line["eval_loss"] for line in read_metrics(folder / "run", "eval_loss"))
+    assert [each["eval_loss"] for each in result["models"]] == pytest.approx([last, first], abs=1e-6)
+    assert "As in the run whose data these are: data.seq_length=128" in str(result)
+    assert [len(lines) for lines in result.predictions] == [7, 7] and files_here() == []
+
+
+def rerun(folder, name, **data):
+    """A copy of the run, as if it had had these keys."""
+    recipe = shutil.copytree(folder / "run", Path(name)) / "config.yaml"
+    keys = yaml.safe_load(recipe.read_text())
+    recipe.write_text(yaml.safe_dump(keys | {"data": keys["data"] | data}))
+    return name
+
+
+def notes(*models, **keys):
+    keys = {f"data.{name}": str(value) for name, value in keys.items()}
+    return "\n".join(read_request(list(map(str, models)), keys, Asking(), None, None, None, False).notes)
+
+
+def test_unequal_inputs_are_named_and_another_family_takes_the_keys_that_it_has(folder, noisy_models, command):
+    models = [rerun(folder, "small", max_pixels=3136, video_max_frames=8), noisy_models("internvl_chat")]
+    result = megatron_patch.evaluate(models, keys={"data.seq_length": 512}, limit=1)
+    assert [each["keys"].get("data.max_pixels") for each in result["models"]] == [3136, None]
+    assert "whose data these are: data.video_max_frames=8\n" in str(result)
+    assert "To show them the same, set data.max_pixels." in str(result)
+
+
+def test_runs_that_read_their_rows_differently_are_refused(folder, command):
+    run, kind, other = (
+        folder / "run",
+        rerun(folder, "kind", system="Be kind."),
+        rerun(folder, "other", question="{ask}"),
+    )
+    assert "'data.system=Be kind.'. All models get the same rows, so give --system" in command("evaluate", run, kind)
+    assert "give --system" in command("evaluate", run, kind, "--data", run / "shards-val")
+    assert "give data.question" in command("evaluate", run, other, "--data", folder / "check.jsonl")
+    assert "data.system" not in notes(kind, run, system="Hi") and "data.system=Be kind." in notes(kind)
+    assert "data.question" not in notes(run, other, path=folder / "check.jsonl", question="{ask}!")
+
+
+def test_rows_that_a_run_trained_on_are_named(folder, command):
+    run, wide = folder / "run", rerun(folder, "wide", path=str(folder / "[lc]*.jsonl"), val_path=None)
+    Path("link.jsonl").symlink_to(folder / "learn.jsonl")
+    for path in ("link.jsonl", folder / "lea*.jsonl", f"{run / 'shards'}#split=train"):
+        assert "run trained on rows of" in notes(run, path=path)
+    for keys in ({}, {"path": folder / "check.jsonl"}, {"path": run / "shards-val"}):
+        assert f"wide trained on rows of {folder / 'check.jsonl'}" in (found := notes(run, wide, **keys))
+        assert "run trained" not in found
+
+    rows = write_rows(Path("rows.jsonl").absolute(), [exchange(f"No. {number}?", "ab") for number in range(8)])
+    for name, fraction in (("one", 0.5), ("same", 0.5), ("fewer", 0.1)):
+        rerun(folder, name, path=str(rows), val_path=None, val_fraction=fraction, question=None, answer=None, image=[])
+        shutil.rmtree(f"{name}/shards")
+        command("shard", rows, "--out", f"{name}/shards", "--val-fraction", fraction, "--system", name, "--workers", 0)
+    assert [note.split()[0] for note in notes("one", "same", "fewer").splitlines()] == [str(Path("fewer").resolve())]
 
 
 def test_wording_counts_in_the_loss_and_datasets_are_kept_apart(folder):
     plain, worded = exchange("Q", "ab"), exchange("Q\nBriefly.", "ab", system="Be kind.")
     asked = {"prompt": "Briefly.", "system": "Be kind."}
     files = [write_rows(folder / "one.jsonl", [plain]), write_rows(folder / "two.jsonl", [plain, {"text": "Once"}])]
-    result = megatron_patch.evaluate(folder / "run/hf", files, limit=2, **asked)
+    result = megatron_patch.evaluate(folder / "run/hf", files, limit=1, **asked)
     wanted = megatron_patch.evaluate(folder / "run/hf", write_rows(folder / "worded.jsonl", [worded]))["eval_loss"]
     assert [each["eval_loss"] for each in result["datasets"].values()] == pytest.approx([wanted] * 2, abs=1e-6)
 
@@ -167,6 +226,7 @@ def test_another_task_has_a_loss_but_no_answers(command, tmp_path):
     [
         ("parallel.tensor=1", "Name a model"),
         ("MODEL", "Name the rows with --data"),
+        ("MODEL open.jsonl", "write --data open.jsonl"),
         ("MODEL --data open.jsonl", "Name the answers' column with --answer"),
         ("MODEL --data open.jsonl --all-checkpoints", "needs the folder of a run"),
         ("MODEL --data open.jsonl optimizer.lr=1", "is for training"),

@@ -118,6 +118,11 @@ def test_captions_of_one_image_are_its_references_in_either_layout(dictate, tmp_
     assert f"BLEU-1 {100 * 12 / 13:.2f} over 2" in printed  # no reference has a second "a"
     assert printed.partition("CIDEr")[2] == again.partition("CIDEr")[2]
 
+    shards = shard(tmp_path, together)
+    printed, lines, prompts = dictate(shards, ["a cat", "no"], "--split", "train", "--limit", 2, "--metric", "choice")
+    assert [line["references"] for line in lines] == list(captions.values()) and len(prompts) == 2
+    assert "Exact match 50.00 over 2" in printed and "Choice accuracy applies to none of the rows" in printed
+
 
 def test_reasoning_is_kept_apart_and_not_scored(dictate):
     rows = [exchange("Q", "<think>\nHm\n</think>\n\n4")]
@@ -170,6 +175,8 @@ def test_a_datasets_split_and_a_meta_files_parts(dictate, tmp_path):
     (tmp_path / "meta.json").write_text(json.dumps(meta))
     printed = dictate(tmp_path / "meta.json", "AAAAABBB")[0]
     assert "one\nExact match 100.00 over 4" in printed and "two\nExact match 25.00 over 4" in printed
+    lines = dictate(tmp_path / "meta.json", "AAAA", "--limit", 2)[1]
+    assert [(line["dataset"], line["row"]) for line in lines] == [("one", 1), ("one", 2), ("two", 1), ("two", 2)]
 
 
 def test_an_interrupted_run_keeps_its_lines_and_the_earlier_file(dictate, tmp_path):
