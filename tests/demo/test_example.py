@@ -1,15 +1,17 @@
 """`make example`, with a tiny model and made-up pictures in Fashion-MNIST's files."""
 
 import json
+import multiprocessing
 import re
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from examples.smolvlm import fashion
+from megatron_patch.cli.main import main
 from tests.inference.peers import read_lines
-from tests.support import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -56,12 +58,19 @@ def test_answers_are_read_leniently(answer, named):
     assert fashion.classes_named(answer) == named
 
 
-def test_it_trains_and_compares_the_export_with_its_base(noisy_models, tmp_path):
-    sizes = ["--out", tmp_path / "out", "--rows", 8, "--held-out", 3]
-    result = run_python(fashion.__file__, *sizes, f"model.path={noisy_models('idefics3')}", "optimizer.lr=0.1")
-    assert result.returncode == 0, result.stderr
+def test_it_trains_and_compares_the_export_with_its_base(noisy_models, tmp_path, monkeypatch, capfd):
+    def forked(command, check):
+        """A new interpreter for each command would spend most of the test on imports."""
+        (child := multiprocessing.get_context("fork").Process(target=main, args=(command[3:],))).start()
+        child.join()
+        return SimpleNamespace(returncode=child.exitcode)
+
+    monkeypatch.setattr(fashion, "subprocess", SimpleNamespace(run=forked))
+    sizes = ["--out", str(tmp_path / "out"), "--rows", "8", "--held-out", "3"]
+    fashion.main([*sizes, f"model.path={noisy_models('idefics3')}", "optimizer.lr=0.1"])
+    printed = capfd.readouterr().out
     report = json.loads((tmp_path / "out/report.json").read_text())
     before, after = (read_lines(tmp_path / "out" / model["predictions"]) for model in report["models"])
     assert len(after) == 3 and [line["answer"] for line in after] != [line["answer"] for line in before]
     assert [line["prompt_tokens"] for line in after] == [line["prompt_tokens"] for line in before]
-    assert re.search(r"Model +Loss +Token accuracy +Right +Names a class\n.*\n.*run/hf.*\n +difference", result.stdout)
+    assert re.search(r"Model +Loss +Token accuracy +Right +Names a class\n.*\n.*run/hf.*\n +difference", printed)
