@@ -16,6 +16,7 @@ register_task(
 register_family("qwen2_vl", "megatron_patch.families.qwen2_vl.family:Qwen2VL")
 register_family("qwen2_5_vl", "megatron_patch.families.qwen2_vl.family:Qwen25VL")
 register_family("qwen3_vl", "megatron_patch.families.qwen3_vl.family:Qwen3VL")
+register_family("qwen3_vl_moe", "megatron_patch.families.qwen3_vl.family:Qwen3VLMoe")
 register_family("internvl", "megatron_patch.families.internvl.family:InternVL", keys=[InternVLKeys, TileKeys])
 register_family("internvl_chat", "megatron_patch.families.internvl.family:InternVL", keys=[InternVLKeys, TileKeys])
 register_family("idefics3", "megatron_patch.families.smolvlm.family:SmolVLM")

@@ -45,13 +45,13 @@ def noisy_model(folder, family="qwen2_5_vl", dtype=torch.float32, **settings):
     settings = {"num_hidden_layers": 4, "torch_dtype": str(dtype).removeprefix("torch."), **settings}
     WRITERS.get(family, write_tiny_model)(folder, family, **settings)
     generator = torch.Generator().manual_seed(1)
-    rewrite_tensors(
-        folder,
-        lambda tensors: {
-            name: (value + (0.2 if value.ndim == 1 else 0.04) * torch.randn(value.shape, generator=generator)).to(dtype)
-            for name, value in tensors.items()
-        },
-    )
+
+    def noisy(name, value):
+        is_router = name.endswith("mlp.gate.weight")  # its choices should be far from ties
+        spread = 0.2 if value.ndim == 1 or is_router else 0.04
+        return (value + spread * torch.randn(value.shape, generator=generator)).to(dtype)
+
+    rewrite_tensors(folder, lambda tensors: {name: noisy(name, value) for name, value in tensors.items()})
     return folder
 
 

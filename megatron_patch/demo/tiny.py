@@ -24,13 +24,21 @@ CHAT_TEMPLATE = (
     "{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-CLASS_PREFIXES = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}
+CLASS_PREFIXES = {
+    "qwen2_vl": "Qwen2VL",
+    "qwen2_5_vl": "Qwen2_5_VL",
+    "qwen3_vl": "Qwen3VL",
+    "qwen3_vl_moe": "Qwen3VLMoe",
+}
+TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 #: Qwen3-VL reads these only at the top of config.json, and all else in its `text_config`.
 OUTER_KEYS = ("architectures", "model_type", "vision_config")
 
 
 def tiny_sizes(family: str) -> dict[str, Any]:
     """The keys of a flat config.json that make a model small."""
+    if family.endswith("_moe"):
+        return tiny_sizes(family.removesuffix("_moe")) | TINY_EXPERTS
     towers: dict[str, dict[str, Any]] = {
         "qwen2_vl": {"embed_dim": 64, "mlp_ratio": 2, "hidden_size": 64},
         "qwen2_5_vl": {
@@ -98,9 +106,9 @@ def write_tiny_model(
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],
         "image_processor_type": "Qwen2VLImageProcessor",
-        "processor_class": f"{prefix}Processor",
+        "processor_class": f"{prefix.removesuffix('Moe')}Processor",
     }
-    if family == "qwen3_vl":
+    if family.startswith("qwen3_vl"):
         config, processor = _nested(config), _write_qwen3_video_processor(folder, processor)
     generation = {"eos_token_id": ids["<|im_end|>"], "pad_token_id": ids["<|endoftext|>"]}
     write_random_weights(folder, config, seed)

@@ -13,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from megatron_patch.checkpoint.mapping import Rule, rename
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import DecoderShape, RotaryScaling
+from megatron_patch.models.common.layers import Experts, LayerKind
 from megatron_patch.models.common.mapping import HEAD, LayerNames, norm_rules, stack_rules
 
 type RopeAxes = tuple[int, ...] | None  #: for each rotary frequency its position axis; None is the first for all
@@ -154,6 +155,34 @@ def _read_qwen3(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
     return read_llama_like(config, tied, rope_axes, qkv_bias=bias, output_bias=bias, bias=False, qk_norm="head")
 
 
+def _read_qwen3_moe(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
+    refuse({"use_sliding_window": getattr(config, "sliding_window", None)})
+    return _with_experts(_read_qwen3(config, tied, rope_axes), config, config.norm_topk_prob)
+
+
+def _read_qwen3_vl_moe(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
+    """transformers normalises its choices, whatever `norm_topk_prob` says."""
+    return _with_experts(_read_qwen3(config, tied, rope_axes), config, normalised=True)
+
+
+def _with_experts(dense: DecoderShape, config: Any, normalised: bool) -> DecoderShape:
+    experts = Experts(config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, normalised)
+    step = config.decoder_sparse_step
+    refuse(
+        {
+            f"{experts.per_token} of {experts.count} experts for each token": not 0
+            < experts.per_token
+            <= experts.count,
+            f"decoder_sparse_step={step}": step < 1,
+            # The grouped multiplication needs rows of whole 16 bytes.
+            f"moe_intermediate_size={experts.ffn} (no multiple of 8)": experts.ffn % 8,
+            f"experts with hidden_size={dense.hidden} (no multiple of 8)": dense.hidden % 8,
+        }
+    )
+    sparse = [layer not in config.mlp_only_layers and (layer + 1) % step == 0 for layer in range(dense.layers)]
+    return replace(dense, pattern=tuple(LayerKind(mlp=experts) if each else LayerKind() for each in sparse))
+
+
 def _read_phi3(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
     refuse({f"resid_pdrop={config.resid_pdrop}": config.resid_pdrop})
     return read_llama_like(
@@ -232,6 +261,8 @@ def _read_internlm2(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShap
 LLAMA = LanguageModel(_read_llama)  #: also SmolLM and Yi
 QWEN2 = LanguageModel(_read_qwen2)
 QWEN3 = LanguageModel(_read_qwen3)
+QWEN3_MOE = LanguageModel(_read_qwen3_moe)
+QWEN3_VL_MOE = LanguageModel(_read_qwen3_vl_moe)
 PHI3 = LanguageModel(_read_phi3, replace(LLAMA_LAYER, qkv=("self_attn.qkv_proj",), mlp_input=("mlp.gate_up_proj",)))
 INTERNLM2 = LanguageModel(
     _read_internlm2,

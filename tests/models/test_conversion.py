@@ -121,9 +121,7 @@ def test_every_released_name_is_mapped_with_its_size(fixtures, name, width):
     assert width * sum(torch.Size(shape).numel() for shape in shapes.values()) == index["metadata"]["total_size"]
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("Qwen2-VL-2B-Instruct-AWQ", "AWQ"), ("Qwen3-VL-30B-A3B-Instruct", "qwen3_vl_moe")]
-)
+@pytest.mark.parametrize(("name", "reason"), [("Qwen2-VL-2B-Instruct-AWQ", "AWQ"), ("Qwen3.5-35B-A3B", "qwen3_5_moe")])
 def test_other_released_models_are_refused_by_name(fixtures, tmp_path, name, reason):
     with pytest.raises(UserError, match=f"(quantised with|model_type) {reason}"):
         api.convert(str(fixtures / "models" / name), tmp_path / "out")

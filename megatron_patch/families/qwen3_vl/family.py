@@ -13,7 +13,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.families.qwen2_vl import family as qwen2_vl
 from megatron_patch.models.common.architecture import Architecture, TowerShape
 from megatron_patch.models.common.mapping import Mapping, merger_rules, renamed, stack_rules
-from megatron_patch.models.decoders import QWEN3
+from megatron_patch.models.decoders import QWEN3, QWEN3_VL_MOE
 from megatron_patch.models.family import Family
 from megatron_patch.models.serving import Serving, Videos
 
@@ -38,6 +38,8 @@ MERGER = ("norm", "linear_fc1", "linear_fc2")
 
 
 class Qwen3VL(Family):
+    language = QWEN3
+
     def read_architecture(self, config: Any) -> Architecture:
         text, vision = config.text_config, config.vision_config
         taps, side = tuple(vision.deepstack_visual_indexes), math.isqrt(vision.num_position_embeddings)
@@ -64,12 +66,13 @@ class Qwen3VL(Family):
         # The axes take turns: time, height, width. Once height or width has had its share, time takes its turns too.
         sections = text.rope_parameters.get("mrope_section", [24, 20, 20])
         rope_axes = tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(text.head_dim // 2))
-        return Architecture(QWEN3.read_shape(text, tied=config.tie_word_embeddings, rope_axes=rope_axes), tower)
+        decoder = self.language.read_shape(text, tied=config.tie_word_embeddings, rope_axes=rope_axes)
+        return Architecture(decoder, tower)
 
     def build_mapping(self, architecture: Architecture) -> Mapping:
         assert isinstance(architecture.tower, DeepStackShape)
-        rules = renamed([*_tower_rules(architecture.tower), *QWEN3.rules(architecture.decoder)], qwen2_vl.live_name)
-        return Mapping(rules, qwen2_vl.live_name(QWEN3.embedding), str)
+        rules = [*_tower_rules(architecture.tower), *self.language.rules(architecture.decoder)]
+        return Mapping(renamed(rules, qwen2_vl.live_name), qwen2_vl.live_name(self.language.embedding), str)
 
     def build_tower(self, architecture: Any, groups: "Groups", inputs: "ChatInputs", config: Config) -> "Tower":
         from megatron_patch.families.qwen3_vl.vision import DeepStackTower
@@ -94,6 +97,10 @@ class Qwen3VL(Family):
         # The released towers are first tapped at layer 5 or later; a cut should exercise DeepStack all the same.
         taps = list(vision.deepstack_visual_indexes)[: min(vision.depth, text.num_hidden_layers)]
         vision.deepstack_visual_indexes = taps if all(n < vision.depth for n in taps) else list(range(len(taps)))
+
+
+class Qwen3VLMoe(Qwen3VL):
+    language = QWEN3_VL_MOE
 
 
 def _tower_rules(tower: DeepStackShape) -> Iterator[Rule]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
-from megatron_patch.models.common.layers import LayerKind
+from megatron_patch.models.common.layers import Experts, LayerKind
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -46,6 +46,11 @@ class StackShape:
     @cached_property
     def layer_kinds(self) -> list[LayerKind]:
         return [self.pattern[layer % len(self.pattern)] for layer in range(self.layers)]
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        """They are alike in all layers that have any."""
+        return next((kind.mlp for kind in self.layer_kinds if isinstance(kind.mlp, Experts)), None)
 
     @cached_property
     def layer_weights(self) -> list[int]:

@@ -111,6 +111,41 @@ class DenseMLP(Sublayer):
 
 
 @dataclass(frozen=True)
+class Experts(Sublayer):
+    """Gated MLPs without biases, of which a router picks a few for each token. Tensor parallelism leaves them whole.
+
+    The rules are for the tensors of a loaded model, whatever the layout of the files: one row for each expert.
+    """
+
+    count: int
+    per_token: int
+    ffn: int  #: the width of one
+    normalised: bool  #: whether the chosen experts' probabilities are scaled to add up to 1
+
+    def spec(self, shape: StackShape, backend: Backend) -> Any:
+        return backend.experts(shape, self)
+
+    def rules(self, shape: StackShape, key: str, layer: str, names: LayerNames) -> Iterator[Rule]:
+        yield rename(f"{key}.router.weight", f"{layer}.{names.router}.weight", (self.count, shape.hidden))
+        experts = f"{layer}.{names.experts}"
+        yield rename(f"{key}.experts.weight1", f"{experts}.gate_up_proj", (self.count, 2 * self.ffn, shape.hidden))
+        yield rename(f"{key}.experts.weight2", f"{experts}.down_proj", (self.count, shape.hidden, self.ffn))
+
+    def weights(self, shape: StackShape) -> int:
+        return (self.count + 3 * self.per_token * self.ffn) * shape.hidden
+
+    def pair_flops(self, shape: StackShape) -> int:
+        return 0
+
+    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
+        """Each choice keeps a copy of the token, gate and up, the activation, and their product twice."""
+        return self.per_token * (shape.hidden + 5 * self.ffn)
+
+    def can_shard(self, shape: StackShape, ranks: int) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
 class LayerKind:
     attention: Sublayer = Attention()
     mlp: Sublayer = DenseMLP()

@@ -43,6 +43,8 @@ class LayerNames:
     mlp_output: str
     qk_norms: tuple[str, ...] = ()  #: for a stack that has them
     grouped_qkv: bool = False  #: the one QKV module already has Megatron's order
+    router: str = "mlp.gate"  #: in a layer that has experts
+    experts: str = "mlp.experts"
 
 
 CLIP_LAYER = LayerNames(

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from megatron_patch import UserError, api
+from megatron_patch import UserError
 from megatron_patch.config.parse import parse_config
 from megatron_patch.models.common.sequence import rank_share
 from megatron_patch.models.common.tower import Frames
@@ -149,11 +149,6 @@ def test_the_released_config_maps_every_tensor_of_transformers(fixtures):
     rotary = model.model.language_model.rotary_emb
     axes = rotary.recomposition_frequencies(torch.arange(3)[:, None].repeat(1, 64))[:64]
     assert source.architecture.decoder.rope_axes == tuple(axes.tolist())
-
-
-def test_the_mixture_of_experts_is_refused_by_name(fixtures, tmp_path):
-    with pytest.raises(UserError, match="qwen3_vl_moe"):
-        api.convert(str(fixtures / "models/Qwen3-VL-30B-A3B-Instruct"), tmp_path / "out")
 
 
 @pytest.mark.parametrize(("key", "value"), [("deepstack_visual_indexes", [0, 7]), ("num_position_embeddings", 24)])
