@@ -148,7 +148,7 @@ def dry_run(arguments: Sequence[str], nproc: int | None = None) -> str:
     request = read_request(arguments, nproc)
     config = request.config
     device = select_device("auto") if config.runtime.device == "auto" else config.runtime.device
-    ranks = nproc or config.parallel.replica_size
+    ranks = nproc or config.parallel.fewest_ranks
     _check_training(config, ranks)
     from megatron_patch.tasks.base import make_task
     from megatron_patch.training.estimate import estimate_run
@@ -314,7 +314,7 @@ def _plan_launch(config: Config, nproc: int | None) -> "Launch":
             order_kernel_launches(splits_layers=parallel.tensor * parallel.context > 1)
     except UserError as error:
         refuse(error, runtime.timeout_minutes)
-    return plan_launch(device, nproc, parallel.replica_size, runtime.timeout_minutes)
+    return plan_launch(device, nproc, parallel.fewest_ranks, runtime.timeout_minutes)
 
 
 def _check_training(config: Config, ranks: int) -> None:

@@ -1,6 +1,7 @@
 """The keys that every run has, and a run's values of those and of the ones that families and tasks add."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_type_hints
@@ -156,6 +157,11 @@ class TrainConfig(Section):
     recompute_tower: Layers | None = key(
         None, "The same for the tower. By default `none` or `full` if train.recompute is, and otherwise `auto`."
     )
+    balance_loss: Amount = key(
+        0.0,
+        "For a mixture of experts: the factor of transformers' load-balancing loss, taken over the global batch, such "
+        "as 0.001. It costs a further forward pass.",
+    )
     seed: Annotated[int, Field(ge=0, lt=2**31)] = key(
         0, "For the order of the data, new weights and dropout.", affects="order", traits=("published",)
     )
@@ -232,10 +238,19 @@ class ParallelConfig(Section):
     section = "parallel"
 
     tensor: Count = key(1, "Tensor-parallel ranks.", affects="machine")
-    sequence: bool = key(False, "Also splits norms and residuals over the tensor-parallel ranks.", affects="machine")
+    sequence: bool = key(
+        False,
+        "Also splits norms and residuals over the tensor-parallel ranks. A mixture of experts always does.",
+        affects="machine",
+    )
     pipeline: Count = key(1, "Pipeline-parallel ranks.", affects="machine")
     virtual_pipeline: Count = key(1, "Stages per pipeline rank.", affects="machine")
     context: Count = key(1, "Context-parallel ranks, which share each sample's tokens.", affects="machine")
+    expert: Count = key(
+        1,
+        "Ranks that share out each layer's experts. They are a stage's tensor-, context- and data-parallel ranks.",
+        affects="machine",
+    )
     vision: Literal["tensor", "data"] | None = key(
         None,
         "`data` keeps the tower whole and shares the images out. By default `tensor` if the tower divides.",
@@ -254,6 +269,11 @@ class ParallelConfig(Section):
     def replica_size(self) -> int:
         """The ranks that hold one copy of the model between them."""
         return self.tensor * self.pipeline * self.context
+
+    @property
+    def fewest_ranks(self) -> int:
+        """A run's ranks are a multiple of this."""
+        return math.lcm(self.replica_size, self.pipeline * self.expert)
 
 
 @dataclass
@@ -386,11 +406,12 @@ class Config:
     def data_parallel_size(self, ranks: int) -> int:
         """The number of model copies. Refuses ranks and batch sizes that do not divide."""
         parallel = self.parallel
-        if ranks % parallel.replica_size:
+        if ranks % parallel.fewest_ranks:
+            names = ("tensor", "pipeline", "context") if ranks % parallel.replica_size else ("expert", "pipeline")
+            product = " x ".join(f"parallel.{name}={getattr(parallel, name)}" for name in names)
             raise UserError(
-                f"parallel.tensor={parallel.tensor} x parallel.pipeline={parallel.pipeline} x "
-                f"parallel.context={parallel.context} does not divide the number of ranks, {ranks}. "
-                f"Start a multiple of {parallel.replica_size} (--nproc), or change the layout."
+                f"{product} does not divide the number of ranks, {ranks}. "
+                f"Start a multiple of {parallel.fewest_ranks} (--nproc), or change the layout."
             )
         self.train.check_divides(replicas := ranks // parallel.replica_size)
         return replicas

@@ -30,6 +30,11 @@ class _Stream:
 
     def wait_stream(self, _: Any) -> None: ...
 
+    def synchronize(self) -> None: ...
+
+    def record_event(self) -> "_Stream":
+        return self
+
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def create(*args: Any, device: Any = None, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
@@ -40,6 +45,10 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 def _cpu_rng_state(*_: Any, **__: Any) -> torch.Tensor:
     return torch.get_rng_state()
+
+
+def _already_on_cpu(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,6 +66,7 @@ def install() -> None:
     """Call it once Megatron's modules are imported: later ones keep the real `torch`."""
     from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
 
     cuda = _Overlay(
         torch.cuda,
@@ -81,6 +91,7 @@ def install() -> None:
     logging.getLogger(random.__name__).setLevel(logging.ERROR)
     param_and_grad_buffer.dist_reduce_scatter_func = _unless_alone(torch.distributed.reduce_scatter_tensor)
     param_and_grad_buffer.dist_all_gather_func = _unless_alone(torch.distributed.all_gather_into_tensor)
+    token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     _patch_tensor_methods()
     torch.compiler.set_stance("force_eager")  # Megatron's fused functions would need a C++ compiler
 

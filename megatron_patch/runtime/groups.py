@@ -19,7 +19,7 @@ from megatron_patch.runtime.layout import Layout
 class Groups:
     layout: Layout
     device: torch.device
-    megatron: Any  #: its ProcessGroupCollection, with tp, pp, cp, dp and dp_cp
+    megatron: Any  #: its ProcessGroupCollection, with tp, pp, cp, dp, dp_cp, ep and expt_dp
     alone: dist.ProcessGroup  #: this rank by itself, for a module that is not sharded
     everyone: dist.ProcessGroup  #: a `long_timeout_group`
     replica: dist.ProcessGroup  #: the ranks that hold one copy of the model, over gloo
@@ -38,6 +38,8 @@ def init_groups(layout: Layout, everyone: dist.ProcessGroup, timeout_minutes: in
         pipeline_model_parallel_size=layout.pipeline,
         virtual_pipeline_model_parallel_size=layout.virtual_pipeline if layout.virtual_pipeline > 1 else None,
         context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=1,
         distributed_timeout_minutes=timeout_minutes,
         create_gloo_process_groups=False,  # only its own optimizer checkpoints use them, and each takes many sockets
     )

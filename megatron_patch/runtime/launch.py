@@ -51,7 +51,7 @@ class Launch:
     timeout_minutes: int = 30
 
 
-def plan_launch(device: str, nproc: int | None, replica_size: int, timeout_minutes: int = 30) -> Launch:
+def plan_launch(device: str, nproc: int | None, fewest_ranks: int, timeout_minutes: int = 30) -> Launch:
     """Without `nproc`, uses every GPU that the layout can fill, or on a CPU as many ranks as the layout needs."""
     adopt_slurm_environment()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -61,7 +61,7 @@ def plan_launch(device: str, nproc: int | None, replica_size: int, timeout_minut
         if ranks > 1:
             raise UserError(f"--nproc {nproc} contradicts the {ranks} ranks that the launcher started. Leave it out.")
     gpus = gpu_count() if device == "cuda" else 0
-    ranks = nproc or max(replica_size, gpus - gpus % replica_size)
+    ranks = nproc or max(fewest_ranks, gpus - gpus % fewest_ranks)
     if device == "cuda" and ranks > gpus:
         raise UserError(f"{ranks} ranks need a GPU each, but there are {gpus}. To rehearse, set runtime.device=cpu.")
     return Launch(device, ranks, False, timeout_minutes)

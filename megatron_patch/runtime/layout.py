@@ -26,15 +26,22 @@ class Layout:
     stage_layers: tuple[int, ...]  #: decoder layers; stage i runs on pipeline rank i % pipeline
     overlap: bool
     transformer_engine: bool
+    expert: int = 1  #: the ranks of a stage that hold one copy of its experts, whatever else they share
 
     @property
     def ranks(self) -> int:
         return self.tensor * self.pipeline * self.context * self.data
+
+    @property
+    def expert_copies(self) -> int:
+        """The ranks that hold the same experts."""
+        return self.ranks // (self.pipeline * self.expert)
 
     def __str__(self) -> str:
         parts = [f"TP{self.tensor}{'+SP' if self.sequence else ''}", f"PP{self.pipeline}"]
         if self.pipeline > 1:
             parts[-1] += f" (layers {'+'.join(map(str, self.stage_layers))})"
         parts += [f"CP{self.context}", f"DP{self.data}"]
+        experts = f", EP{self.expert}" if self.expert > 1 else ""
         tower = ", tower replicated" if self.replicated_tower else ""
-        return f"{' x '.join(parts)}{tower}, {self.precision} on {self.device}"
+        return f"{' x '.join(parts)}{experts}{tower}, {self.precision} on {self.device}"

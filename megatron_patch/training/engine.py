@@ -3,24 +3,27 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel.random import _fork_rng
 
 from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.attention import choose_flash
 from megatron_patch.models.common.decoder import Scored
+from megatron_patch.models.common.experts import ExpertLoad
 from megatron_patch.models.common.tower import Tower
 from megatron_patch.models.tuning.layers import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
 from megatron_patch.runtime.groups import Groups, from_all_ranks
 from megatron_patch.runtime.process import keep_freed_memory
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
-from megatron_patch.training.memory import GIB, RankMemory
+from megatron_patch.training.memory import GIB, RankMemory, Recomputed
 from megatron_patch.training.profiling import mark
 from megatron_patch.training.scores import Tally
 
@@ -61,6 +64,7 @@ class Engine:
         #: This rank's part of each term and measure in the last run of micro-batches: [numerator, denominator].
         self.ratios: dict[str, list[Any]] = {}
         self.tally = Tally()  #: likewise, of each sample's loss
+        self._load: ExpertLoad | None = None  #: in the last global batch, if the model has experts
         self.wrapped = [self._wrap(stage, later=chunk > 0) for chunk, stage in enumerate(self.stages)]
         self.placements = placements(self.stages, groups.megatron.dp_cp)  # after wrapping, which moves the values
         if trains:
@@ -74,9 +78,19 @@ class Engine:
             stage.zero_grad_buffer()
         mark("collectives")
         labels, weights = self._denominators(micro_batches)
-        loss = self._run(micro_batches, weights, labels)
+        if self.task.source.architecture.decoder.experts:
+            loss = self._run_with_experts(micro_batches, weights, labels)
+        else:
+            loss = self._run(micro_batches, weights, labels)
         sum_tied_rows(self.stages, self.groups)
         return loss
+
+    def expert_metrics(self) -> dict[str, float | None]:
+        """Of the last `forward_backward`, and the same on all ranks."""
+        if self._load is None:
+            return {}
+        values = {"balance_loss": self._load.balance_loss(), "busiest_expert_share": self._load.busiest_share()}
+        return {name: value.item() if value.isfinite() else None for name, value in values.items()}
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """This rank's part of the labels' summed loss, without further terms. All ranks call it, in `evaluating`."""
@@ -84,17 +98,22 @@ class Engine:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        overlap = self._trains and self.groups.layout.overlap
         for stage in self.wrapped:
             stage.eval()
-            if overlap:
-                stage.disable_forward_pre_hook(param_sync=True)
-        with torch.no_grad():
+        with self._without_gradients():
             yield
         for stage in self.wrapped:
             stage.train()
-            if overlap:
-                stage.enable_forward_pre_hook()
+
+    @contextlib.contextmanager
+    def _without_gradients(self) -> Iterator[None]:
+        overlapping = self.wrapped if self._trains and self.groups.layout.overlap else []
+        for stage in overlapping:
+            stage.disable_forward_pre_hook(param_sync=True)
+        with torch.no_grad():
+            yield
+        for stage in overlapping:
+            stage.enable_forward_pre_hook()
 
     def most_micro_batches(self, own: int) -> int:
         """Of any replica. All run that many, since a layer may communicate across replicas in each of them."""
@@ -157,7 +176,40 @@ class Engine:
         labels, *counts = totals.tolist()
         return max(labels, 1), {name: labels / max(count, 1) for name, count in zip(terms, counts, strict=True)}
 
-    def _run(self, micro_batches: list[MicroBatch], weights: dict[str, float], labels: int | None) -> torch.Tensor:
+    def _run_with_experts(
+        self, micro_batches: list[MicroBatch], weights: dict[str, float], labels: int
+    ) -> torch.Tensor:
+        shape, coefficient = self.stages[0].shape, self.task.config.train.balance_loss
+        self._load = load = ExpertLoad(shape.experts, shape.layers, self.groups.device)
+        if not coefficient:
+            loss = self._run(micro_batches, weights, labels, load)
+            load.add_up()
+            return loss
+        with self._without_gradients(), _fork_rng():  # dropout then draws the same in both passes
+            self._run(micro_batches, weights, None, load)
+        load.add_up()
+        load.start_balancing(coefficient)
+        loss = self._run(micro_batches, weights, labels, load)
+        return loss + coefficient * labels * load.balance_loss() if self.groups.everyone.rank() == 0 else loss
+
+    def _recomputation(self, micro_batches: list[MicroBatch]) -> list[Recomputed]:
+        """Ranks that share out experts recompute the same layers, since they exchange tokens again as they do."""
+        # The pixels of this step, and as many of the next, wait on the device.
+        waiting = 2 * sum(pixels.nbytes for each in micro_batches for pixels in each.pixels.values())
+        own = [self.memory.recomputed(each, len(micro_batches), waiting) for each in micro_batches]
+        if self.groups.layout.expert == 1:
+            return own
+        most = torch.tensor([each.decoder for each in own], device=self.groups.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX, group=self.groups.megatron.ep)
+        return [replace(each, decoder=layers) for each, layers in zip(own, most.tolist(), strict=True)]
+
+    def _run(
+        self,
+        micro_batches: list[MicroBatch],
+        weights: dict[str, float],
+        labels: int | None,
+        load: ExpertLoad | None = None,
+    ) -> torch.Tensor:
         """Without `labels` there is no backward pass."""
         forward_only = labels is None
         count = self._runnable_count(self.most_micro_batches(len(micro_batches)), forward_only)
@@ -166,8 +218,7 @@ class Engine:
         self.ratios, self.tally = defaultdict(lambda: [0.0, 0.0]), Tally()
         if isinstance(tower := getattr(self.stages[0], "tower", None), Tower):
             tower.repeats.expect(digest for each in micro_batches for digest in each.digests)
-        # The pixels of this step, and as many of the next, wait on the device.
-        waiting = 2 * sum(pixels.nbytes for each in micro_batches for pixels in each.pixels.values())
+        planned = list(zip(micro_batches, self._recomputation(micro_batches), strict=True))
 
         def summed(micro_batch: MicroBatch, output: torch.Tensor | Losses) -> tuple[torch.Tensor, ...]:
             losses = output.tokens if isinstance(output, Losses) else output
@@ -177,10 +228,11 @@ class Engine:
                 self._note_ratios(output, micro_batch)
             return total / (labels or 1), torch.tensor(0, dtype=torch.int), total.detach().double()
 
-        def forward_step(queue: Iterator[MicroBatch], model: Any) -> tuple[torch.Tensor, Callable]:
+        def forward_step(queue: Iterator[tuple[MicroBatch, Recomputed]], model: Any) -> tuple[torch.Tensor, Callable]:
             mark("decoder")
-            micro_batch = next(queue)
-            recomputed = self.memory.recomputed(micro_batch, count, waiting)
+            micro_batch, recomputed = next(queue)
+            model.module.load = load if micro_batch.tokens else None  # a blank's one token is none of the batch's
+            model.module.fillers = [sample for sample, owner in enumerate(micro_batch.owners) if owner < 0]
             model.module.recomputed = recomputed.decoder
             if tower is not None:
                 tower.recomputed = recomputed.tower
@@ -196,7 +248,7 @@ class Engine:
 
         sums = get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=[iter(micro_batches) for _ in self.wrapped],
+            data_iterator=[iter(planned) for _ in self.wrapped],
             model=self.wrapped,
             num_microbatches=len(micro_batches),
             seq_length=1,  # unused, like the next: stages tell each other their shapes

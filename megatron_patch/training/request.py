@@ -108,6 +108,6 @@ def _inheriting(stored: Mapping[str, Any], given: Mapping[str, Any], ranks: int 
         if leader in given and given[leader] != stored.get(leader):
             dropped.update(followers)
     config = build_config(overridden({key: stored[key] for key in stored if key not in dropped}, given))
-    if stored and ranks and ranks % config.parallel.replica_size:  # the stored layout was for other ranks
+    if stored and ranks and ranks % config.parallel.fewest_ranks:  # the stored layout was for other ranks
         return _inheriting({key: stored[key] for key in stored if not key.startswith("parallel.")}, given, None)
     return config

@@ -169,6 +169,7 @@ class Trainer:
             **({"skipped_step": True} if is_skipped else {}),
             **({"datasets": datasets} if datasets else {}),
             **(measuring.add_ratios([self.engine.ratios], groups) if self.task.terms and not is_skipped else {}),
+            **({} if is_skipped else self.engine.expert_metrics()),
             "imbalance": cost * groups.layout.data / totals.flops if totals.flops else 1.0,
             "step_seconds": seconds,
             "data_seconds": waited,

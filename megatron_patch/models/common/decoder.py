@@ -21,6 +21,7 @@ from torch import Tensor
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import DecoderShape
 from megatron_patch.models.common.blocks import Layer, Plan
+from megatron_patch.models.common.experts import ExpertLayer, ExpertLoad, Routing
 from megatron_patch.models.common.head import LossHead
 from megatron_patch.models.common.rotary import RotaryTable
 from megatron_patch.models.common.sequence import RankShare
@@ -44,6 +45,8 @@ class Decoder(LanguageModule):
     model_type = ModelType.encoder_or_decoder
     recomputed = 0  #: its layers that the next micro-batch recomputes
     scored: list[Scored] | None = None  #: if it is a list, each use of the head is added to it
+    load: ExpertLoad | None = None  #: that of the batch in which the next micro-batch counts
+    fillers: Sequence[int] = ()  #: its samples that only hold a place, and do not count
 
     def __init__(self, shape: DecoderShape, groups: Groups, chunk: int) -> None:
         """`chunk` counts this rank's virtual stages."""
@@ -123,6 +126,9 @@ class Decoder(LanguageModule):
                 embeddings = embeddings + self.embedding.position_embeddings(share.positions[0])
             blocks = [self._split(block[:, None]) for block in (embeddings, *additions)]
             hidden = torch.cat(blocks) if additions else blocks[0]
+            if self.groups.layout.expert > 1 and not hidden.requires_grad and self._tower_trains():
+                # Ranks that have images send gradients back through this one's experts.
+                hidden = hidden.detach().requires_grad_()
         plan = DecoderPlan(
             rotary=self._rotary(share.positions, share.extents) if self._rotary else None,
             segments=share.segments,
@@ -132,6 +138,7 @@ class Decoder(LanguageModule):
             recomputes_mlps=self.groups.layout.recompute == "selective",
             read_rows=None if every_token else share.read_rows,
             rows=len(share.tokens) // (self.tp_group.size() if self.config.sequence_parallel else 1),
+            routing=self.load and Routing(self.load, share.real_rows(self.fillers)),
         )
         return self.decoder(hidden, attention_mask=None, packed_seq_params=plan)
 
@@ -151,6 +158,9 @@ class Decoder(LanguageModule):
         if self.scored is not None:
             self.scored.append(Scored(share, correct))
         return losses if share.run.weights is None else losses * share.label_weights
+
+    def _tower_trains(self) -> bool:
+        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.tower.parameters())
 
     def _split(self, hidden: Tensor) -> Tensor:
         if not self.config.sequence_parallel:
@@ -172,7 +182,7 @@ def _pipeline_settings(layout: Layout) -> dict[str, Any]:
         "pipeline_model_parallel_layout": stages,
         "pipeline_dtype": DTYPES[layout.precision],
         "variable_seq_lengths": True,
-        "moe_token_dispatcher_type": "alltoall",  # there are no experts, but the default refuses variable lengths
+        "moe_token_dispatcher_type": "alltoall",  # even without experts, the default refuses variable lengths
         "deallocate_pipeline_outputs": True,
         "batch_p2p_sync": False,  # or each exchange would wait for the whole GPU
         "overlap_p2p_comm": overlaps,
@@ -233,14 +243,14 @@ class VisionLanguageModel(Decoder):
 
     def _tower_must_run(self) -> bool:
         # Overlapped communication starts from hooks on each parameter, which must fire on every rank alike.
-        trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.tower.parameters())
-        return trains and self.groups.layout.overlap
+        return self.groups.layout.overlap and self._tower_trains()
 
 
 @dataclass(kw_only=True)
 class DecoderPlan(Plan):
     rows: int  #: of the hidden states on this rank; further rows are features for later layers
     read_rows: Tensor | None  #: of those, the ones whose output from the last layer is read; None for all
+    routing: Routing | None = None
 
 
 class DecoderLayer(Layer):
@@ -254,9 +264,13 @@ class DecoderLayer(Layer):
         return torch.cat([super().forward(hidden, plan)[0] + self._read(addition, plan), *later]), None
 
     def feed_forward(self, hidden: Tensor, plan: DecoderPlan) -> Tensor:
+        if isinstance(self.mlp, ExpertLayer):
+            output = self.mlp(self.pre_mlp_layernorm(hidden), plan.routing, self._read_rows(plan))
+            return self._read(hidden, plan) + output
         return super().feed_forward(self._read(hidden, plan), plan)
 
     def _read(self, rows: Tensor, plan: DecoderPlan) -> Tensor:
-        if plan.read_rows is None or self.layer_number < self.config.num_layers:
-            return rows
-        return rows.index_select(0, plan.read_rows)
+        return rows if (read := self._read_rows(plan)) is None else rows.index_select(0, read)
+
+    def _read_rows(self, plan: DecoderPlan) -> Tensor | None:
+        return plan.read_rows if self.layer_number == self.config.num_layers else None

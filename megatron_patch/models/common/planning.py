@@ -2,7 +2,7 @@
 
 from megatron_patch.config.schema import Config, ParallelConfig
 from megatron_patch.errors import UserError
-from megatron_patch.models.common.architecture import Architecture
+from megatron_patch.models.common.architecture import Architecture, DecoderShape
 from megatron_patch.runtime.layout import Layout, stage_ranges
 
 
@@ -27,13 +27,16 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
             f"parallel.tensor={parallel.tensor} does not divide the vision tower's {tower.heads} heads. "
             "Set parallel.vision=data."
         )
+    precision = config.train.precision or ("bf16" if device == "cuda" else "fp32")
+    _check_experts(config, decoder, precision)
     return Layout(
         device=device,
-        precision=config.train.precision or ("bf16" if device == "cuda" else "fp32"),
+        precision=precision,
         recompute=config.train.recompute,
         recompute_tower=config.train.tower_recomputation,
         tensor=parallel.tensor,
-        sequence=parallel.sequence and parallel.tensor > 1,
+        # Experts are whole on each tensor-parallel rank, so those ranks must bring them different tokens.
+        sequence=(parallel.sequence or decoder.experts is not None) and parallel.tensor > 1,
         pipeline=parallel.pipeline,
         virtual_pipeline=parallel.virtual_pipeline,
         context=parallel.context,
@@ -42,7 +45,31 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
         replicated_tower=parallel.tensor > 1 and (parallel.vision == "data" or not tower_divides),
         overlap=device == "cuda" if parallel.overlap is None else parallel.overlap,
         transformer_engine=config.runtime.transformer_engine and device == "cuda",
+        expert=parallel.expert,
     )
+
+
+def _check_experts(config: Config, decoder: DecoderShape, precision: str) -> None:
+    ranks, coefficient = config.parallel.expert, config.train.balance_loss
+    if not (experts := decoder.experts):
+        if ranks > 1 or coefficient:
+            setting = f"parallel.expert={ranks}" if ranks > 1 else f"train.balance_loss={coefficient}"
+            raise UserError(f"{setting} is for a mixture of experts, and this model has none. Remove the key.")
+        return
+    if experts.count % ranks:
+        choices = [str(size) for size in range(1, experts.count + 1) if experts.count % size == 0]
+        raise UserError(
+            f"parallel.expert={ranks} does not divide the model's {experts.count} experts. "
+            f"Use one of: {', '.join(choices)}."
+        )
+    multiple = 8 if precision == "bf16" else 4  # a grouped multiply takes rows of whole 16 bytes
+    if decoder.hidden % multiple or experts.ffn % multiple:
+        raise UserError(
+            f"In {precision}, experts need widths that are multiples of {multiple}, but config.json has "
+            f"hidden_size={decoder.hidden} and moe_intermediate_size={experts.ffn}."
+        )
+    if decoder.activation != "silu":
+        raise UserError(f"config.json has hidden_act={decoder.activation}, and experts only train with silu.")
 
 
 def _stage_layers(parallel: ParallelConfig, architecture: Architecture) -> tuple[int, ...]:

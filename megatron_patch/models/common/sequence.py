@@ -1,5 +1,6 @@
 """The share of a micro-batch's tokens that a rank computes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +24,7 @@ class RankShare:
     longest: int  #: of the run's samples, without padding
     segments: Segments
     context: ContextSplit | None
+    row_places: Tensor  #: this rank's rows under sequence parallelism, as indices into `run.tokens` or -1, on the CPU
     labelled: Tensor  #: indices into `tokens`
     read_rows: Tensor  #: those that this rank holds under sequence parallelism, padded to the same number on each
     labelled_among_read: Tensor  #: indices into all those ranks' `read_rows`, end to end
@@ -43,6 +45,12 @@ class RankShare:
         if self.run.weights is None:
             return torch.ones(len(self.labels), device=self.labels.device)
         return to_device(self.run.weights[self.label_places], self.labels.device)
+
+    def real_rows(self, fillers: Collection[int]) -> Tensor:
+        """For each of `row_places`, whether it is neither padding nor in one of these samples."""
+        is_real = torch.tensor([sample not in fillers for sample in range(len(self.run.lengths))])
+        by_token = is_real.repeat_interleave(torch.tensor(self.run.lengths))
+        return to_device(by_token[self.row_places] & (self.row_places >= 0), self.tokens.device)
 
     @property
     def label_order(self) -> Tensor:
@@ -76,6 +84,7 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
         longest=max(run.lengths),
         segments=Segments(padded, device),
         context=split,
+        row_places=source.view(sharers, -1)[groups.megatron.tp.rank() % sharers],
         labelled=to_device(labelled, device),
         read_rows=to_device(read_rows[groups.megatron.tp.rank() % sharers], device),
         labelled_among_read=to_device(labelled_among_read, device),

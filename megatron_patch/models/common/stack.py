@@ -17,7 +17,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.blocks import FeedForward, Layer, SegmentAttention
+from megatron_patch.models.common.experts import ExpertLayer, expert_settings
 from megatron_patch.models.common.kernels import tanh_gelu
+from megatron_patch.models.common.layers import Experts
 from megatron_patch.models.common.linear import ColumnLinear, RowLinear
 from megatron_patch.runtime.layout import Layout
 
@@ -64,6 +66,8 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         "calculate_per_token_loss": True,
         "gradient_accumulation_fusion": True,
     }
+    if shape.experts:
+        settings |= expert_settings(shape.experts, layout.expert)
     return TransformerConfig(**(settings | overrides))
 
 
@@ -91,6 +95,10 @@ class Backend:
 
     def mlp(self) -> Callable[..., FeedForward]:
         return functools.partial(FeedForward.as_mlp_submodule, submodules=self.mlp_linears())
+
+    def experts(self, shape: StackShape, experts: Experts) -> type[ExpertLayer]:
+        assert experts == shape.experts, "Megatron has one configuration for all of a stack's experts"
+        return ExpertLayer
 
     def mlp_linears(self) -> MLPSubmodules:
         """The second is always ours, since it takes the activation in."""
