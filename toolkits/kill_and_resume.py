@@ -30,14 +30,16 @@ SETTINGS = (
 STEPS_PER_KILL = 4
 
 
-def kill_and_resume(folder: Path, kills: int, seed: int = 0, settings: tuple[str, ...] = ()) -> dict[str, object]:
+def kill_and_resume(
+    folder: Path, kills: int, seed: int = 0, settings: tuple[str, ...] = (), family: str = "qwen2_5_vl"
+) -> dict[str, object]:
     import megatron_patch.tasks.chat.task  # imported once here, so that each restart is only a fork
     import megatron_patch.training.run  # noqa: F401
 
     torch.set_num_threads(1)
     draw_questions(folder, "rows", 100, seed)
     write_dataset([folder / "rows.jsonl"], folder / "shards", val_fraction=0.05, workers=0, progress=False)
-    model = write_tiny_model(folder / "model", "qwen2_5_vl")
+    model = write_tiny_model(folder / "model", family)
     steps = STEPS_PER_KILL * kills + 6
     common = [f"model.path={model}", f"data.path={folder / 'shards'}", f"train.steps={steps}", *SETTINGS, *settings]
     unbroken, broken = folder / "unbroken", folder / "broken"

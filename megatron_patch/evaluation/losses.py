@@ -16,7 +16,7 @@ from megatron_patch.training.engine import Engine
 from megatron_patch.training.scores import SampleScore
 
 _NOTHING = {"eval_loss": None, "eval_token_accuracy": None, "eval_labelled_tokens": 0, "eval_samples": 0}
-_LESS_MEMORY = "Split the model with parallel.tensor or parallel.pipeline, or lower data.seq_length."
+_LESS_MEMORY = "Split the model with parallel.tensor, .pipeline or .expert, or lower data.seq_length."
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ def try_dearest_step(engine: Engine, optimizer: Optimizer) -> list[str]:
     pixels = dearest.pixels if groups.megatron.pp.rank() == 0 else {}
     dearest = replace(dearest, pixels={name: to_device(each, groups.device) for name, each in pixels.items()})
     count = min(most_micro_batches(config, layout.data), engine.memory.filling_count)
-    with explaining_memory(config, f"on the dearest micro-batch that the keys allow, of {dearest.tokens:,} tokens"):
+    when = f"on the dearest micro-batch that the keys allow, of {dearest.tokens:,} tokens"
+    with explaining_memory(config, when), _routing_at_random(engine):
         engine.forward_backward([dearest] * count)
     optimizer.discard_gradient()
     peak = 0
@@ -37,6 +38,16 @@ def try_dearest_step(engine: Engine, optimizer: Optimizer) -> list[str]:
     measured = f" and took {peak:.1f}" if peak else ""
     size = f"The dearest micro-batch ({dearest.tokens:,} tokens) was estimated at {estimate:.1f} GiB{measured}"
     return [f"{size}, of {engine.memory.total / GIB:.1f}", describe_recomputation(config, Recomputed(decoder, tower))]
+
+
+@contextlib.contextmanager
+def _routing_at_random(engine: Engine) -> Iterator[None]:
+    """A made-up micro-batch's tokens are all alike, and would all go to the experts of a few ranks."""
+    for stage in engine.stages:
+        stage.config.moe_router_force_load_balancing = True
+    yield
+    for stage in engine.stages:
+        stage.config.moe_router_force_load_balancing = False
 
 
 def most_micro_batches(config: Config, replicas: int) -> int:
@@ -63,7 +74,7 @@ def explaining_memory(config: Config, when: str) -> Iterator[None]:
         if (train.micro_batch_size or 1) > 1:
             remedies.append(f"lower train.micro_batch_size={train.micro_batch_size}")
         remedies.append(f"lower data.seq_length={config.data.seq_length}")
-        remedies.append("use more GPUs, with parallel.tensor or parallel.pipeline for a large model")
+        remedies.append("use more GPUs, with parallel.tensor, .pipeline or .expert for a large model")
         raise UserError(
             f"The GPU ran out of memory {when}. You can {'; '.join(remedies)}; or train less, with lora.rank or "
             "model.freeze. --dry-run shows what takes the memory."

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.models.common.architecture import DecoderShape, StackShape
 from megatron_patch.models.common.head import GPU_CHUNK_LOGITS, KEPT_BYTES
+from megatron_patch.models.common.layers import Experts, Sublayer
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import Tuning
 from megatron_patch.models.tuning.selection import EMBEDDING_KEY, tower_block
@@ -17,6 +18,7 @@ from megatron_patch.tasks.base import MicroBatch
 
 GIB = 2**30
 MARGIN = 1.1  #: on activations, for the estimate's error and the allocator's gaps
+UNEVEN_LOAD = 1.25  #: the tokens that one rank's experts may get, over the mean of its expert-parallel group
 CUDA_BYTES = 1.5 * GIB  #: for its libraries and their workspaces
 GROUP_BYTES = GIB  #: for NCCL's buffers, in each kind of parallelism and once more for all ranks together
 
@@ -38,10 +40,14 @@ class RankMemory:
         self.layout, self.rank, self.total = layout, rank, total
         self.held = rank_parameters(source, layout, rank, tuning)
         trained = sum(entries for key, entries in self.held.items() if key in tuning.rates)
+        experts = [self.held[key] for key in self.held.keys() & tuning.rates.keys() if _is_of_experts(tuning.host(key))]
         self._width = 2 if layout.precision == "bf16" else 4
         copies = 3 if layout.precision == "bf16" else 2  # two moments, and in bf16 a master
         self.weights, self.gradients = self._width * sum(self.held.values()), 4 * trained
-        self.optimizer = 4 * copies * trained / (layout.data * layout.context)
+        # Only ranks that hold the same weights share out their state.
+        own = (trained - sum(experts)) / (layout.data * layout.context) + sum(experts) / layout.expert_copies
+        self.optimizer = 4 * copies * own
+        self._expert_gradient = max(experts, default=0)  #: it is whole for a moment, before it is added to the buffer
 
         self._shape, tower = source.architecture.decoder, source.architecture.tower
         adapted = [host.key for _, host in tuning.added.values()]
@@ -65,7 +71,8 @@ class RankMemory:
         if self.total is None:
             return math.inf
         layout = self.layout
-        groups = sum(size > 1 for size in (layout.tensor, layout.pipeline, layout.context, layout.data, layout.ranks))
+        sizes = layout.tensor, layout.pipeline, layout.context, layout.data, layout.expert, layout.ranks
+        groups = sum(size > 1 for size in sizes)
         reserved = CUDA_BYTES + groups * GROUP_BYTES if layout.device == "cuda" else 0
         return (self.total - reserved - self.state) / MARGIN
 
@@ -85,7 +92,7 @@ class RankMemory:
         if self.rank == 0:
             kept += in_tower * (micro_batch.kept_values + (0 if recomputed.tower else micro_batch.recomputable_values))
         # The layer that is at work: its activations if they are computed again, and their gradients.
-        working = 2 * max(tokens * self._stages[0].largest, patches * self._tower.largest)
+        working = 2 * max(tokens * self._stages[0].largest, patches * self._tower.largest) + self._expert_gradient
         head = 0.0
         if self.rank == layout.pipeline - 1:
             kept += micro_batch.head_values
@@ -142,11 +149,14 @@ class _Stack:
         self._weights = shape.layer_weights[layers.start : layers.stop]
         self._input = shape.hidden / (shards if layout.sequence else 1)
 
-        def half(sublayer_values: float) -> float:
+        def half(sublayer: Sublayer) -> float:
             """With its norm's input and output, and its own output where a factor is learnt for that."""
-            return (1 + shape.layer_scale + max(1, adapter_copies)) * self._input + sublayer_values / shards
+            values = sublayer.saved_values(shape, adapter_copies)
+            if isinstance(sublayer, Experts) and layout.expert > 1:
+                values *= UNEVEN_LOAD
+            return (1 + shape.layer_scale + max(1, adapter_copies)) * self._input + values / shards
 
-        halves = [[half(each.saved_values(shape, adapter_copies)) for each in k.sublayers] for k in shape.layer_kinds]
+        halves = [[half(each) for each in kind.sublayers] for kind in shape.layer_kinds]
         self.largest = max(map(sum, halves), default=0)
         is_selective = layout.recompute == "selective" and isinstance(shape, DecoderShape)
         self._saved = [halves[layer][0] + (self._input if is_selective else halves[layer][1]) for layer in layers]
@@ -185,7 +195,12 @@ def rank_parameters(source: ModelSource, layout: Layout, pipeline_rank: int, tun
             stages = {0 if rule.key.startswith(("tower.", "embedding.")) else len(ranges) - 1}
         if pipeline_rank in {stage % layout.pipeline for stage in stages}:
             held[rule.key] = math.prod(rule.shape) // (layout.tensor if _is_sharded(rule, layout) else 1)
-    return held | {rule.key: math.prod(rule.shape) for rule, host in tuning.added.values() if host.key in held}
+    held |= {rule.key: math.prod(rule.shape) for rule, host in tuning.added.values() if host.key in held}
+    return {key: size // (layout.expert if _is_of_experts(tuning.host(key)) else 1) for key, size in held.items()}
+
+
+def _is_of_experts(key: str) -> bool:
+    return ".mlp.experts." in key
 
 
 def _is_sharded(rule: Rule, layout: Layout) -> bool:

@@ -14,7 +14,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.autograd.profiler import record_function
 
-Part = Literal["data", "tower", "decoder", "head", "collectives", "optimizer", "idle"]
+from megatron_patch.models.common.experts import ExpertLayer
+
+Part = Literal["data", "tower", "decoder", "experts", "head", "collectives", "optimizer", "idle"]
 _MARK = "next part: "
 
 
@@ -52,7 +54,8 @@ class Profile:
 
 
 def describe_profile(by_rank: dict[int, dict[str, float]], steps: int) -> str:
-    parts = get_args(Part)
+    has_experts = any(seconds["experts"] for seconds in by_rank.values())
+    parts = [part for part in get_args(Part) if has_experts or part != "experts"]
     lines = [f"{'rank':>6} {'s/step':>8} " + " ".join(f"{part:>11}" for part in parts)]
     for rank, seconds in by_rank.items():
         total = sum(seconds.values()) or 1e-9
@@ -72,6 +75,9 @@ def _mark_parts(stage: Any) -> list[Any]:
         return [module.register_forward_pre_hook(lambda *_: mark(part)), module.register_forward_hook(after)]
 
     found = hooks(stage.decoder, "decoder", "head" if stage.post_process else "decoder")
+    for layer in stage.decoder.layers:
+        if isinstance(layer.mlp, ExpertLayer):
+            found += hooks(layer.pre_mlp_layernorm, "decoder", "experts") + hooks(layer.mlp, "experts", "decoder")
     if stage.pre_process:
         found += hooks(stage.embedding.word_embeddings, "decoder", "decoder") + hooks(stage.tower, "tower", "decoder")
     if stage.post_process:
@@ -102,7 +108,7 @@ def _seconds(events: list[Any], on_gpu: bool) -> dict[str, float]:
     named = [(e, part_at(launched)) for e, launched in work] + [(e, "collectives") for e in collectives]
     for event, part in named:
         edges += [(event.start_ns(), part, 1), (event.end_ns(), part, -1)] if part else []
-    order = "tower", "decoder", "head", "optimizer", "data", "collectives"
+    order = "tower", "decoder", "experts", "head", "optimizer", "data", "collectives"
     active, seconds = Counter[str](), dict.fromkeys(get_args(Part), 0.0)
     for (start, part, change), (end, _, _) in itertools.pairwise(sorted(edges)):
         active[part] += change

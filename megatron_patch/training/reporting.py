@@ -165,6 +165,7 @@ def _progress_line(metrics: dict[str, Any], total_steps: int) -> str:
         f"{metrics['tokens_per_second']:,.0f} tokens/s",
         f"{metrics['peak_memory_gib']:.1f} GiB",
         f"MFU {metrics['mfu']:.0%}" if metrics["mfu"] else "",
+        f"busiest expert {share:.0%}" if (share := metrics.get("busiest_expert_share")) else "",
         f"{metrics['skipped_total']} skipped" if metrics["skipped_total"] else "",
         f"{timedelta(seconds=round(metrics['seconds_left']))} left",
     ]

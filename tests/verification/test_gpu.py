@@ -25,6 +25,9 @@ CASES = [
     ("internvl", "train.recompute=selective", 1),
     ("smolvlm", "", 1),
     ("smolvlm", "lora.rank=4 data.max_tiles=1", 1),
+    ("qwen3_vl_moe", "train.recompute=2", 1),
+    ("qwen3_vl_moe", "parallel.expert=2", 2),
+    ("qwen3_vl_moe", f"{TP2_SP} parallel.expert=2 parallel.pipeline=2 train.recompute=full", 4),
     ("qwen2_5_vl", "", 2),
     ("qwen2_5_vl", TP2_SP, 2),
     ("qwen3_vl", "parallel.context=2", 2),
@@ -65,6 +68,12 @@ def test_a_profiled_run_says_what_it_used(noisy_models, chat_shards, tmp_path):
     print(log := (tmp_path / "train.log").read_text())
     assert "Attention: FlashAttention" in log and "Nothing is recomputed" in log and "The time of steps 3 to 4" in log
     assert (tmp_path / "profile/steps-3-4-rank-0.json.gz").exists()
+
+
+def test_experts_that_get_no_token_train_with_the_balance_loss(noisy_models, chat_shards, tmp_path):
+    model = noisy_models("qwen3_vl_moe", num_experts=512)
+    lines = train(model, chat_shards, tmp_path, "runtime.device=cuda train.steps=4 train.balance_loss=0.01", 1)
+    assert all(line["grad_norm"] and line["balance_loss"] for line in lines) and lines[-1]["loss"] < lines[0]["loss"]
 
 
 def test_a_run_moves_from_the_cpu_to_a_gpu(noisy_models, chat_shards, tmp_path):

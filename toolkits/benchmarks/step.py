@@ -1,4 +1,4 @@
-"""A whole training step of Qwen2.5-VL with random weights, against transformers. Each contender has its own process."""
+"""A whole training step with random weights, against transformers. Each contender has its own process."""
 
 import argparse
 import functools
@@ -28,7 +28,13 @@ PEERS = {
     "transformers, packed, labelled logits": ("packed", True),
     "transformers, packed, labelled logits, Liger": ("packed", True, True),
 }
-MATRIX_MULTIPLIES = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
+#: Not `batched_mm`, which copies an expert's weights for each token that chose it.
+EXPERT_PEERS = {
+    "transformers, one at a time, labelled logits, grouped_mm": ("single", True, False, "grouped_mm"),
+    "transformers, packed, labelled logits, grouped_mm": ("packed", True, False, "grouped_mm"),
+    "transformers, packed, labelled logits, eager": ("packed", True, False, "eager"),
+}
+MATRIX_MULTIPLIES = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::_grouped_mm")
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,8 @@ class Result:
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=("small", "wide", "3b"), help="by default 3b on a GPU, small on a CPU")
+    sizes = ("small", "wide", "3b", "experts", "experts-wide")
+    parser.add_argument("--size", choices=sizes, help="by default 3b on a GPU, small on a CPU")
     parser.add_argument("--long", action="store_true", help="4 rows with 8,192 labelled tokens, to compare memory")
     parser.add_argument("--packing", action="store_true", help="compare our own runs with and without packing")
     parser.add_argument("--rows", type=int, help="samples per step: by default 64 on a GPU, 8 on a CPU")
@@ -65,7 +72,8 @@ def main(argv: list[str]) -> None:
 
     from toolkits.benchmarks import step_packing, step_workload
 
-    print(describe_machine(), f"Qwen2.5-VL at size {size}, {precision} on {device}", sep="\n")
+    family = step_workload.family_of(size)
+    print(describe_machine(), f"{family} at size {size}, {precision} on {device}", sep="\n")
     if options.packing:
         step_packing.compare_packing(size, precision, options.runs, 2, options.settings)
         return
@@ -75,7 +83,8 @@ def main(argv: list[str]) -> None:
         run_ranks(Launch(device, 1, False), write)
         options.settings += [f"model.path={scratch}", f"train.precision={precision}", "data.max_pixels=1000000"]
         has_liger = device == "cuda" and importlib.util.find_spec("liger_kernel")
-        peers = [peer for peer in PEERS if options.only in peer and (has_liger or "Liger" not in peer)]
+        known = EXPERT_PEERS if family.endswith("_moe") else PEERS
+        peers = [peer for peer in known if options.only in peer and (has_liger or "Liger" not in peer)]
         for name in (OURS, *peers):
             try:
                 results[name] = run_ranks(Launch(device, 1, False), functools.partial(measure, name, options, device))
@@ -100,7 +109,7 @@ def measure(name: str, options: argparse.Namespace, device: str) -> Result:
     encoder = ChatTaskEncoder(task.inputs, 1 << 20)
     rows = step_workload.LONG_ROWS if options.long else step_workload.MIXED_ROWS
     samples = step_workload.make_samples(encoder, rows, options.rows)
-    way = step_contenders.Way(*PEERS.get(name, ("packed",)))
+    way = step_contenders.Way(*(PEERS | EXPERT_PEERS).get(name, ("packed",)))
     batches = step_contenders.batches_of(encoder, samples, way.rows, options.micro_batch)
     if name == OURS:
         step, engine = step_contenders.our_step(task, batches, device)

@@ -31,6 +31,7 @@ class Way:
     rows: str  #: "padded", "single" or "packed"
     labelled_logits_only: bool = False
     liger: bool = False  #: with Liger's kernels for the norms, the rotation and SwiGLU
+    experts: str | None = None  #: its `experts_implementation`
 
 
 def batches_of(encoder: ChatTaskEncoder, samples: list[EncodedSample], rows: str, micro_batch: int) -> list[FlatBatch]:
@@ -79,6 +80,7 @@ def load_peer(task: ChatTask, device: str, way: Way) -> Any:
         config.model.path,
         dtype=DTYPES[str(config.train.precision)],
         attn_implementation=attention,
+        experts_implementation=way.experts,
     )
     if (attention, device, config.train.precision) == ("sdpa", "cuda", "bf16") and way.rows != "padded":
         transformers.AttentionInterface.register(TORCH_FLASH, _torch_flash)

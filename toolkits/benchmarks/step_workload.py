@@ -38,10 +38,37 @@ def _qwen25(width: int, layers: int, heads: int, ffn: int, tower: int, depth: in
     }
 
 
+def _qwen3_experts(width: int, layers: int, heads: int, ffn: int, tower: int, depth: int) -> dict[str, Any]:
+    """Qwen3-VL-30B-A3B's 128 experts, of which a token takes 8, and its heads' size."""
+    return {
+        "vocab_size": 151936 * width // 2048 * layers // 48,  # so that the head keeps its share of the work
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": max(1, heads // 8),
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": ffn,
+        "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]},
+        "vision_config": {
+            "hidden_size": tower,
+            "depth": depth,
+            "num_heads": tower // 72,
+            "intermediate_size": tower * 15 // 4,
+            "out_hidden_size": width,
+            "num_position_embeddings": 2304,
+            "deepstack_visual_indexes": [0],
+        },
+    }
+
+
 SIZES = {
     "small": _qwen25(512, 4, 4, 2752, 320, 4, 855),
     "wide": _qwen25(2048, 2, 16, 11008, 1280, 2, 3420),  # the 3B model's widths
     "3b": _qwen25(2048, 36, 16, 11008, 1280, 32, 3420),
+    "experts": _qwen3_experts(512, 4, 8, 192, 288, 2),  # a quarter of the 30B model's widths
+    "experts-wide": _qwen3_experts(2048, 4, 32, 768, 1152, 2),
 }
 #: Image height and width, prompt tokens and answer tokens. Rows are taken in turn.
 MIXED_ROWS = [
@@ -57,11 +84,15 @@ MIXED_ROWS = [
 LONG_ROWS = [(224, 224, 16, 2048)]
 
 
+def family_of(size: str) -> str:
+    return "qwen3_vl_moe" if "num_experts" in SIZES[size] else "qwen2_5_vl"
+
+
 def write_model(folder: Path, size: str, precision: str, device: str = "cpu") -> Path:
     transformers.logging.disable_progress_bar()
     dtype = "bfloat16" if precision == "bf16" else "float32"
     with torch.device(device):
-        return write_tiny_model(folder, "qwen2_5_vl", torch_dtype=dtype, **SIZES[size])
+        return write_tiny_model(folder, family_of(size), torch_dtype=dtype, **SIZES[size])
 
 
 def make_samples(encoder: ChatTaskEncoder, rows: list[tuple[int, int, int, int]], count: int) -> list[EncodedSample]:

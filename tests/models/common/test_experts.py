@@ -7,10 +7,13 @@ import pytest
 import transformers
 
 from megatron_patch.config.parse import parse_config
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
 from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.training.memory import RankMemory, Recomputed
 from megatron_patch.verification.rows import probe_samples
-from tests.support import gradients
+from tests.support import gradients, noisy_model, rewrite_tensors
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BALANCE = 0.5  # so that its gradient is far above the tolerance
@@ -65,13 +68,54 @@ def assert_matches(model, settings, ranks, balance, groups=None, trained=""):
     return found
 
 
-@pytest.mark.parametrize("balance", [0.0, BALANCE])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "balance"),
+    [*((layout, BALANCE) for layout in LAYOUTS), *(slow(layout, 0.0) for layout in LAYOUTS)],
+)
 def test_every_gradient_matches(noisy_models, layout, balance):
     assert_matches(noisy_models("qwen3_vl_moe"), *LAYOUTS[layout], balance)
 
 
-@pytest.mark.parametrize("layout", FURTHER_LAYOUTS)
+@pytest.mark.parametrize("layout", [slow(layout) for layout in FURTHER_LAYOUTS])
 def test_further_layouts_match_with_dense_layers_among_the_others(noisy_models, layout):
     model = noisy_models("qwen3_vl_moe", decoder_sparse_step=2)
     assert_matches(model, *FURTHER_LAYOUTS[layout], BALANCE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "trained", "balance"),
+    [
+        ("model.freeze=[tower,embeddings,decoder]", "merger|lm_head", BALANCE),
+        ("model.freeze=[tower,projector,embeddings,decoder,head] model.unfreeze=[experts]", "experts", 0.0),
+        slow("model.freeze=[experts,mlp.gate]", "visual|attn|norm|embed|lm_head", BALANCE),
+    ],
+)
+def test_ranks_stay_in_step_whatever_each_is_given(noisy_models, monkeypatch, settings, trained, balance):
+    """The first has images, would recompute, and runs a blank. The second has text, and a row that did not decode."""
+    monkeypatch.setattr(RankMemory, "recomputed", lambda _, each, *__: Recomputed(2 if each.pixels else 0, 0))
+    assert_matches(noisy_models("qwen3_vl_moe"), f"{EP2} {settings}", 2, balance, ((0, 3), (1, 4), ()), trained)
+
+
+def test_a_rank_whose_experts_get_no_token_has_gradients_of_zero(tmp_path):
+    def starving(router):  # of a logit and its negative, one is above the zeros of the last four experts
+        return torch.cat([router[:2], -router[:2], torch.zeros_like(router[4:])])
+
+    model = noisy_model(tmp_path, "qwen3_vl_moe", num_hidden_layers=2)
+    rewrite_tensors(model, lambda tensors: {k: starving(v) if "mlp.gate." in k else v for k, v in tensors.items()})
+    found = assert_matches(model, f"{EP2} parallel.overlap=true", 2, BALANCE)
+    assert not any(gradient[4:].any() for name, gradient in found.items() if ".experts." in name)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ranks", "message"),
+    [
+        ("qwen3_vl", EP2, 2, "parallel.expert=2 is for a mixture of experts"),
+        ("qwen3_vl", "train.balance_loss=0.001", 1, "train.balance_loss=0.001 is for a mixture of experts"),
+        ("qwen3_vl_moe", "parallel.expert=3", 3, "does not divide the model's 8 experts. Use one of: 1, 2, 4, 8"),
+        ("qwen3_vl_moe", f"{EP2} parallel.pipeline=2", 2, "parallel.expert=2 x parallel.pipeline=2 .* multiple of 4"),
+    ],
+)
+def test_keys_that_cannot_work_are_refused(noisy_models, family, settings, ranks, message):
+    config = parse_config([f"model.path={noisy_models(family)}", *settings.split()])
+    with pytest.raises(UserError, match=message):
+        plan_layout(config, open_start(config).architecture, "cpu", ranks)
