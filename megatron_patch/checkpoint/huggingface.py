@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -49,6 +49,14 @@ class StoredTensor:
     shape: Shape
     dtype: str
     start: int | None = None  #: in its file, in bytes, if its values can be mapped from there
+
+
+class TensorFolder(Protocol):
+    tensors: dict[str, StoredTensor]
+
+    def read(self, name: str, region: Region = ...) -> torch.Tensor: ...
+
+    def read_many(self, names: Iterable[str]) -> Iterator[torch.Tensor]: ...
 
 
 class SafetensorsFolder:

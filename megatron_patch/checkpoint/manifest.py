@@ -5,11 +5,14 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, write_json
+
+if TYPE_CHECKING:
+    from megatron_patch.checkpoint.experts import ExpertLayout
 
 FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
@@ -28,6 +31,7 @@ class Manifest:
     files: dict[str, int] = field(default_factory=dict)  #: relative path -> CRC-32
     training: dict[str, Any] | None = None  #: None after `convert`
     tuning: dict[str, Any] | None = None  #: the adapter and the new tokens' ids, if there are any
+    expert_layout: "ExpertLayout" = "fused"  #: of the source's files. `tensor_types` has the names of the fused one
 
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -19,7 +19,7 @@ from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.family import family_of
 from megatron_patch.models.locate import Location
 from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, untied
-from megatron_patch.models.weights import Routed, StoredWeights, check_tensors, stores_own_head
+from megatron_patch.models.weights import Routed, StoredWeights, check_tensors, fuse_experts, stores_own_head
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Supplied:
         each = self._supplied[name]
         if isinstance(each, Borrowed):
             return each.folder.read(each.name, region)
-        return each.detach().reshape(as_rows(tuple(each.shape)))[region]
+        rows = each.detach()[region[0]]  # first, since a permuted tensor must be copied
+        return rows.reshape(as_rows(tuple(rows.shape)))[(slice(None), *region[1:])]
 
     def read_many(self, names: Iterable[str]) -> Iterator[torch.Tensor]:
         supplied: Iterable[Any] = map(self._supplied.__getitem__, names)
@@ -117,14 +118,16 @@ def assembled(
 ) -> ModelSource:
     """The model that `files` describe, with `tensors` by their stored names. `base` has any that they leave out."""
     supplied = Supplied(tensors)
-    types = {name: tensor.dtype for name, tensor in supplied.tensors.items()}
     if base is None:
         location = Location(files, family_of(files), None)
         config = location.family.read_config(files)
         architecture, mapping = describe(location, config)
-        check_tensors(supplied, mapping, config.tie_word_embeddings, where)
-        weights = StoredWeights(mapping, supplied)
-        return ModelSource(location, config, architecture, mapping, weights, types, {}, in_memory=True)
+        fused, layout = fuse_experts(supplied, mapping, where)
+        check_tensors(fused, mapping, config.tie_word_embeddings, where)
+        weights, types = StoredWeights(mapping, fused), {name: tensor.dtype for name, tensor in fused.tensors.items()}
+        return ModelSource(
+            location, config, architecture, mapping, weights, types, {}, in_memory=True, expert_layout=layout
+        )
     source = redescribed(base, files)
     mapping, given = source.mapping, {source.mapping.usual_name(name) for name in tensors}
     kept = {name: dtype for name, dtype in base.tensor_types.items() if mapping.usual_name(name) not in given}
@@ -136,5 +139,7 @@ def assembled(
             raise UserError(f"{where} lacks {next(iter(rule.sources))}, or has it in another size.")
     # A tensor that replaces one of the base's keeps that one's name and type in an export.
     known = {mapping.usual_name(name): (name, dtype) for name, dtype in base.tensor_types.items()}
-    types = kept | dict(known.get(mapping.usual_name(name), (name, dtype)) for name, dtype in types.items())
+    types = kept | dict(
+        known.get(mapping.usual_name(name), (name, each.dtype)) for name, each in supplied.tensors.items()
+    )
     return replace(source, weights=Routed(StoredWeights(own, supplied), base.weights), tensor_types=types)

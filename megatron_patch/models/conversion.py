@@ -12,15 +12,16 @@ import transformers
 
 from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
 from megatron_patch.checkpoint.distributed import read_block, read_whole, write_lazily
+from megatron_patch.checkpoint.experts import FusedExperts, stored_rows, stored_shapes
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder, begin_model_files, finite_as
 from megatron_patch.checkpoint.manifest import DESCRIPTIONS, Manifest, checksums
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.checkpoint.streaming import Piece, in_threads, pieces
 from megatron_patch.files import read_json, staged_folder
 from megatron_patch.models.export_files import write_descriptions, write_provenance
-from megatron_patch.models.notes import print_notes, rounding_note
+from megatron_patch.models.notes import layout_note, print_notes, rounding_note
 from megatron_patch.models.serving import serving_notes
-from megatron_patch.models.source import ModelSource
+from megatron_patch.models.source import ModelSource, with_loadable_experts
 from megatron_patch.models.tuning.lora import merged
 from megatron_patch.models.weights import StoredWeights
 
@@ -44,7 +45,8 @@ def write_megatron(source: ModelSource, destination: Path) -> None:
         copy_descriptions(source.location.files, folder / DESCRIPTIONS, {})
         files = checksums(folder, (file for file in folder.rglob("*") if file not in summed))
         files |= {file.name: checksum for file, checksum in summed.items()}
-        Manifest(source.tensor_types, source.patches, dict(sorted(files.items()))).write(folder)
+        files = dict(sorted(files.items()))
+        Manifest(source.tensor_types, source.patches, files, expert_layout=source.expert_layout).write(folder)
 
 
 def write_huggingface(
@@ -55,10 +57,10 @@ def write_huggingface(
     if manifest and not (manifest.training or source.adapter or format):  # `convert` made it: back as it came
         with staged_folder(destination) as folder:
             copy_descriptions(source.location.files, folder, _write_tensors(source, folder, dtype))
-        print_notes(serving_notes(source, destination))
+        print_notes([layout_note(source, source), *serving_notes(source, destination)])
         return
     served = in_format(source, format) if format else merged(source)
-    served = served.location.family.for_export(served)
+    served = with_loadable_experts(served.location.family.for_export(served))
     with staged_folder(destination) as folder:
         write_descriptions(served.location.files, folder, _write_tensors(served, folder, dtype))
         write_provenance(source, folder)
@@ -66,7 +68,7 @@ def write_huggingface(
     types = {
         rule.key: getattr(torch, dtype) if dtype else _exact_type(source, rule, stored) for rule in source.mapping.rules
     }
-    print_notes([rounding_note(source, types), *serving_notes(source, destination)])
+    print_notes([rounding_note(source, types), layout_note(source, served), *serving_notes(source, destination)])
 
 
 def _write_tensors(source: ModelSource, folder: Path, dtype: str | None) -> Patches:
@@ -88,14 +90,15 @@ def write_attachment(source: ModelSource, folder: Path, dtype: str | None) -> No
 
 
 def write_weights(source: ModelSource, folder: Path, dtype: str | None, rules: list[Rule]) -> None:
-    """The safetensors files with what `huggingface_tensors` gives."""
-    stored, fill = _stored_names(source), merged(source).weights.fill
+    """The safetensors files with what `huggingface_tensors` gives, and any experts in the source's layout."""
+    stored, fill, layout = _stored_names(source), merged(source).weights.fill, source.expert_layout
     types = {name: getattr(torch, dtype or own) for name, own in source.tensor_types.items()}
     outlines = {
-        stored_name: torch.empty(shape[::-1] if rule.transposed else shape, dtype=types[stored_name], device="meta")
+        part: torch.empty(size, dtype=types[stored_name], device="meta")
         for rule in rules
         for name, shape in rule.sources.items()
         for stored_name in stored[name]
+        for part, size in stored_shapes(stored_name, shape[::-1] if rule.transposed else shape, layout).items()
     }
     files = begin_model_files(outlines, folder)
 
@@ -108,7 +111,9 @@ def write_weights(source: ModelSource, folder: Path, dtype: str | None, rules: l
             parts = [(name, region[0].start, rows) for name, region, rows in rule.overlaps(piece.offset, block)]
         for name, first_row, rows in parts:
             for each in stored[name]:
-                files[each].write(each, finite_as(each, rows, types[each]), first_row)
+                cast = finite_as(each, rows, types[each])
+                for part, row, values in stored_rows(each, rule.sources[name], layout, first_row, cast):
+                    files[part].write(part, values, row)
         return sum(rows.numel() * len(stored[name]) for name, _, rows in parts)
 
     written = in_threads(write, [(rule, piece) for rule in rules for piece in _pieces(rule)])
@@ -123,7 +128,7 @@ def _pieces(rule: Rule) -> list[Piece]:
 def huggingface_tensors(
     source: ModelSource, dtype: str | None = None, rules: list[Rule] | None = None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor, or those of `rules`, under its stored name and with any adapter merged."""
+    """Each tensor, or those of `rules`, under its stored name, with any adapter merged and any experts fused."""
     stored, fill = _stored_names(source), merged(source).weights.fill
     for rule in source.mapping.rules if rules is None else rules:
         exact = _reading_type(source, rule, stored, dtype)
@@ -185,8 +190,10 @@ def load_pretrained(source: ModelSource, dtype: torch.dtype, device: torch.devic
 
 
 def own_files(source: ModelSource) -> SafetensorsFolder | None:
-    """The tensor files that hold the model just as it is, if there are any."""
+    """The tensor files that hold the model just as it is, if there are any, and transformers reads their experts."""
     folder = source.weights.folder if isinstance(source.weights, StoredWeights) else None
+    if isinstance(folder, FusedExperts) and folder.layout in source.mapping.loadable_layouts:
+        folder = folder.folder
     return folder if isinstance(folder, SafetensorsFolder) and folder.path == source.location.folder else None
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from megatron_patch.checkpoint.experts import ExpertLayout
 from megatron_patch.checkpoint.mapping import Rule, rename
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import DecoderShape, RotaryScaling
@@ -42,6 +43,7 @@ class LanguageModel:
     head: str = HEAD
     position_table: str | None = None
     transposed: bool = False  #: its layers store their matrices as [inputs, outputs]
+    expert_layouts: tuple[ExpertLayout, ...] = ("fused",)  #: for `Mapping`
 
     def read_shape(self, config: Any, *, tied: bool, rope_axes: RopeAxes = None) -> DecoderShape:
         """`config` is transformers' text config."""
@@ -261,8 +263,8 @@ def _read_internlm2(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShap
 LLAMA = LanguageModel(_read_llama)  #: also SmolLM and Yi
 QWEN2 = LanguageModel(_read_qwen2)
 QWEN3 = LanguageModel(_read_qwen3)
-QWEN3_MOE = LanguageModel(_read_qwen3_moe)
-QWEN3_VL_MOE = LanguageModel(_read_qwen3_vl_moe)
+QWEN3_MOE = LanguageModel(_read_qwen3_moe, expert_layouts=("separate", "fused"))
+QWEN3_VL_MOE = LanguageModel(_read_qwen3_vl_moe, expert_layouts=("transposed", "fused"))
 PHI3 = LanguageModel(_read_phi3, replace(LLAMA_LAYER, qkv=("self_attn.qkv_proj",), mlp_input=("mlp.gate_up_proj",)))
 INTERNLM2 = LanguageModel(
     _read_internlm2,
@@ -295,10 +297,23 @@ GPT2 = LanguageModel(
     transposed=True,
 )
 #: By the `model_type` in their config.
-DECODERS = {"qwen2": QWEN2, "qwen3": QWEN3, "llama": LLAMA, "internlm2": INTERNLM2, "phi3": PHI3, "gpt2": GPT2}
+DECODERS = {
+    "qwen2": QWEN2,
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
+    "llama": LLAMA,
+    "internlm2": INTERNLM2,
+    "phi3": PHI3,
+    "gpt2": GPT2,
+}
 
 
 def decoder_for(model_type: str | None) -> LanguageModel:
+    if model_type == "gpt_oss":
+        raise UserError(
+            "The language model is GPT-OSS (model_type gpt_oss), whose attention and experts are not supported. "
+            "Use a model over Qwen3's experts, such as InternVL3.5-30B-A3B."
+        )
     if model_type is None or model_type not in DECODERS:
         raise UserError(f"The language model has model_type {model_type}. Supported: {', '.join(DECODERS)}.")
     return DECODERS[model_type]

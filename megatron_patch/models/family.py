@@ -1,5 +1,6 @@
 """What a family of models provides. Loaders import a family, so its module leaves Megatron to `build_tower`."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
@@ -166,11 +167,7 @@ def family_of(files: Path) -> Family:
     if not (files / "config.json").exists():
         raise UserError(f"{files} has no config.json. Give a Hugging Face model folder or a Megatron checkpoint.")
     config = read_json(files / "config.json")
-    if quantisation := config.get("quantization_config"):
-        raise UserError(
-            f"{files} is quantised with {str(quantisation.get('quant_method', 'an unnamed method')).upper()} "
-            "(quantization_config in config.json), and cannot be trained or converted. Use the unquantised model."
-        )
+    _refuse_quantised(files, config)
     model_type = str(config.get("model_type"))
     if model_type.endswith("_moe") and model_type not in FAMILIES:
         raise UserError(
@@ -179,6 +176,19 @@ def family_of(files: Path) -> Family:
         )
     FAMILIES.require(model_type, f"{files} has model_type")
     return _family(model_type)
+
+
+def _refuse_quantised(files: Path, config: dict[str, Any]) -> None:
+    if not (quantisation := config.get("quantization_config")):
+        return
+    method, remedy = str(quantisation.get("quant_method", "an unnamed method")).upper(), "the unquantised model"
+    if method == "FP8":
+        named = re.search(r"([^/]+?)[-_]FP8", str(files).replace("--", "/"), re.IGNORECASE)  # also in the hub's cache
+        remedy = f"the bf16 release, {named[1] if named else 'which has the same name without -FP8'}"
+    raise UserError(
+        f"{files} is quantised with {method} (quantization_config in config.json), and cannot be trained or "
+        f"converted. Use {remedy}."
+    )
 
 
 def family_for_parts(vision: Path) -> Family:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import xxhash
 
 from megatron_patch.checkpoint.distributed import TensorReader, read_whole
+from megatron_patch.checkpoint.experts import holds_experts
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.models.source import ModelSource
@@ -86,8 +87,16 @@ def _batches(rules: list[Rule]) -> Iterator[list[Rule]]:
 
 
 def _stored_digests(holder: StoredWeights, rules: list[Rule]) -> dict[str, str]:
-    digests = map(_digest, holder.folder.read_many(holder.names[name] for rule in rules for name in rule.sources))
-    return {rule.key: " ".join(itertools.islice(digests, len(rule.sources))) for rule in rules}
+    experts = {rule.key: _experts_digest(holder, rule) for rule in rules if holds_experts(rule.rows[0].name)}
+    others = [rule for rule in rules if rule.key not in experts]
+    digests = map(_digest, holder.folder.read_many(holder.names[name] for rule in others for name in rule.sources))
+    return experts | {rule.key: " ".join(itertools.islice(digests, len(rule.sources))) for rule in others}
+
+
+def _experts_digest(holder: StoredWeights, rule: Rule) -> str:
+    """One at a time, since fusing them takes a copy."""
+    name = holder.names[rule.rows[0].name]
+    return " ".join(_digest(holder.folder.read(name, (slice(n, n + 1),))) for n in range(rule.shape[0]))
 
 
 def _computed_digest(holder: Weights, rule: Rule) -> str:

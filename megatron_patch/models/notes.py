@@ -15,8 +15,8 @@ from megatron_patch.checkpoint.huggingface import OWN_BASE, is_adapter
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import ModelSource, read_model
-from megatron_patch.models.tuning.adapter import linear_modules
+from megatron_patch.models.source import ModelSource, read_model, with_loadable_experts
+from megatron_patch.models.tuning.adapter import adaptable
 from megatron_patch.models.tuning.lora import merged
 from megatron_patch.models.tuning.rows import tables
 from megatron_patch.models.weights import Weights
@@ -49,8 +49,19 @@ def left_out_notes(folders: Iterable[Path]) -> list[str]:
     return notes
 
 
+def layout_note(source: ModelSource, exported: ModelSource) -> str | None:
+    layout = source.expert_layout
+    if with_loadable_experts(source) is source:
+        return None
+    fault = f"transformers cannot load this model's experts from {layout} tensors, as the source had them"
+    if exported.expert_layout != layout:
+        return f"note: {fault}. The export has {exported.expert_layout} ones."
+    return f"warning: {fault}, and may run with wrong ones. `megatron-patch convert` with --format transformers mends that."
+
+
 MOST_LOST = 0.1
 _SAMPLED_TENSORS, _SAMPLED_ROWS = 32, 512
+_SAMPLED_VALUES = 1 << 24  # a row of experts is a whole matrix
 _FEWEST_VALUES = 2500  # so that MOST_LOST lies five deviations from what chance gives
 _FEWEST_UPDATES = 5  # Adam's first steps move all values equally far, which may be a whole number of the type's steps
 
@@ -72,7 +83,7 @@ def rounding_note(source: ModelSource, types: Types) -> str | None:
 def _loss_of_adapter(source: ModelSource, rules: list[Rule], types: Types) -> str | None:
     if source.adapter is None:
         return None
-    hosts = linear_modules(source.mapping)
+    hosts = adaptable(source.mapping)
     adapted = {hosts[module].key for module in source.adapter.modules}
     lost = _lost_share(source.weights, merged(source).weights, [rule for rule in rules if rule.key in adapted], types)
     return f"loses {lost:.0%} of the adapter's update" if lost > MOST_LOST else None
@@ -143,7 +154,8 @@ def _sample(rules: list[Rule]) -> Iterable[Rule]:
 def _rows(weights: Weights, rule: Rule) -> torch.Tensor:
     """In fp32. The first ones of each part, since an adapter may change only one part of a fused matrix."""
     firsts = {part.name: part for part in reversed(rule.rows)}.values()
-    pieces = {part.target: torch.empty(min(part.count, _SAMPLED_ROWS), *rule.shape[1:]) for part in firsts}
+    most = min(_SAMPLED_ROWS, math.ceil(_SAMPLED_VALUES / math.prod(rule.shape[1:])))
+    pieces = {part.target: torch.empty(min(part.count, most), *rule.shape[1:]) for part in firsts}
     others = (0,) * (len(rule.shape) - 1)
     weights.fill([block_at(rule.key, piece, rule.shape, (at, *others)) for at, piece in pieces.items()])
     return torch.cat(list(pieces.values()))

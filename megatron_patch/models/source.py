@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.checkpoint.distributed import TensorReader, read_whole
+from megatron_patch.checkpoint.experts import ExpertLayout
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.errors import UserError
@@ -15,9 +16,16 @@ from megatron_patch.files import read_json
 from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.locate import Location
-from megatron_patch.models.tuning.adapter import Adapter, linear_modules
+from megatron_patch.models.tuning.adapter import Adapter, adaptable
 from megatron_patch.models.tuning.rows import WithRows, row_rules
-from megatron_patch.models.weights import RandomWeights, StoredWeights, Weights, check_tensors, stores_own_head
+from megatron_patch.models.weights import (
+    RandomWeights,
+    StoredWeights,
+    Weights,
+    check_tensors,
+    fuse_experts,
+    stores_own_head,
+)
 
 LANGUAGE_SECTIONS = ("text_config", "llm_config")  #: where a config.json nests its language model's keys
 
@@ -29,13 +37,14 @@ class ModelSource:
     architecture: Architecture
     mapping: Mapping
     weights: Weights  #: also of the adapter's factors and the new tokens' rows
-    tensor_types: dict[str, str]  #: by the names that an export uses
+    tensor_types: dict[str, str]  #: by the names that an export uses, but with experts fused
     patches: Patches  #: what an export changes in the files
     adapter: Adapter | None = None
     new_tokens: tuple[int, ...] = ()  #: ids whose rows train even when their tables are frozen
     in_memory: bool = False  #: no folder holds this model, so an adapter cannot name it as its base
     #: The model that model.path names, or a PEFT adapter's base, as it was opened. It is hashed only once.
     named: "ModelSource | None" = None
+    expert_layout: ExpertLayout = "fused"  #: of its files, and so of an export
 
     def stored_tuning(self, trained: set[str]) -> dict[str, Any] | None:
         """For the manifest of a run that trains these keys."""
@@ -52,7 +61,8 @@ def read_model(location: Location, *, random_seed: int | None = None) -> ModelSo
         architecture, mapping = describe(location, config)
         dtype = str(config.dtype or "float32").removeprefix("torch.")
         types = {name: dtype for rule in mapping.rules for name in rule.sources}
-        return ModelSource(location, config, architecture, mapping, RandomWeights(mapping, random_seed), types, {})
+        weights, layout = RandomWeights(mapping, random_seed), mapping.loadable_layouts[0]
+        return ModelSource(location, config, architecture, mapping, weights, types, {}, expert_layout=layout)
     if location.manifest:
         return _open_megatron(location, config, location.manifest)
     return _open_huggingface(location, config)
@@ -63,7 +73,8 @@ def _open_megatron(location: Location, config: Any, manifest: Manifest) -> Model
         config.tie_word_embeddings = False
     architecture, mapping = describe(location, config)
     reader = TensorReader(location.folder)
-    source = ModelSource(location, config, architecture, mapping, reader, manifest.tensor_types, manifest.patches)
+    types, layout = manifest.tensor_types, manifest.expert_layout
+    source = ModelSource(location, config, architecture, mapping, reader, types, manifest.patches, expert_layout=layout)
     if manifest.tuning is None:
         return source
     adapter, ids = manifest.tuning["adapter"], tuple(manifest.tuning["new_tokens"])
@@ -94,9 +105,10 @@ def _open_huggingface(location: Location, config: Any) -> ModelSource:
         )
         config.tie_word_embeddings, patches = False, {"config.json": untied(location.files)}
         architecture, mapping = describe(location, config)
-    check_tensors(stored, mapping, config.tie_word_embeddings, location.folder)
-    types = {name: tensor.dtype for name, tensor in stored.tensors.items()}
-    return ModelSource(location, config, architecture, mapping, StoredWeights(mapping, stored), types, patches)
+    fused, layout = fuse_experts(stored, mapping, location.folder)
+    check_tensors(fused, mapping, config.tie_word_embeddings, location.folder)
+    weights, types = StoredWeights(mapping, fused), {name: tensor.dtype for name, tensor in fused.tensors.items()}
+    return ModelSource(location, config, architecture, mapping, weights, types, patches, expert_layout=layout)
 
 
 def first_layers(source: ModelSource, layers: int) -> ModelSource:
@@ -110,8 +122,16 @@ def without_lost_modules(source: ModelSource) -> ModelSource:
     """For a model that was cut: its adapter keeps only the modules that are left."""
     if not (adapter := source.adapter):
         return source
-    kept = linear_modules(source.mapping)
+    kept = adaptable(source.mapping)
     return replace(source, adapter=replace(adapter, modules=tuple(each for each in adapter.modules if each in kept)))
+
+
+def with_loadable_experts(source: ModelSource) -> ModelSource:
+    """`source` itself if transformers loads experts in its layout. From another, it may keep random ones and only warn."""
+    layouts = source.mapping.loadable_layouts
+    if source.expert_layout in layouts or not source.architecture.decoder.experts:
+        return source
+    return replace(source, expert_layout=layouts[0])
 
 
 def describe(location: Location, config: Any) -> tuple[Architecture, Mapping]:

@@ -2,13 +2,14 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from megatron_patch.checkpoint.huggingface import FLOAT_TYPES, StoredTensor
+from megatron_patch.checkpoint.experts import ExpertLayout, FusedExperts, holds_experts
+from megatron_patch.checkpoint.huggingface import FLOAT_TYPES, TensorFolder
 from megatron_patch.checkpoint.mapping import Region, Rule, Shape, as_rows
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import Mapping
@@ -25,14 +26,6 @@ class Weights(Protocol):
 
 class SomeWeights(Weights, Protocol):
     rules: dict[str, Rule]  #: of the tensors that it has, by key
-
-
-class TensorFolder(Protocol):
-    tensors: dict[str, StoredTensor]
-
-    def read(self, name: str, region: Region = ...) -> torch.Tensor: ...
-
-    def read_many(self, names: Iterable[str]) -> Iterator[torch.Tensor]: ...
 
 
 class MappedWeights(ABC):
@@ -106,8 +99,22 @@ class RandomWeights(MappedWeights):
     def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor:
         if len(shape) == 1:
             return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0)[region]
+        if holds_experts(name):  # each by itself, so that a rank draws only its own
+            rows = [self._draw(f"{name}.{expert}", shape[1:]).flatten() for expert in range(shape[0])[region[0]]]
+            return torch.stack(rows)[(slice(None), *region[1:])]
+        return self._draw(name, shape)[region]
+
+    def _draw(self, name: str, shape: Shape) -> torch.Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), self.seed))
-        return torch.normal(0.0, INITIAL_STD, as_rows(shape), generator=generator)[region]
+        return torch.normal(0.0, INITIAL_STD, as_rows(shape), generator=generator)
+
+
+def fuse_experts(folder: TensorFolder, mapping: Mapping, where: Path | str) -> tuple[TensorFolder, ExpertLayout]:
+    """The folder with any experts as the rules name them, and the layout that its files have."""
+    if not (shapes := mapping.expert_shapes):
+        return folder, "fused"
+    fused = FusedExperts(folder, lambda name: shapes.get(mapping.usual_name(name)), where)
+    return fused, fused.layout
 
 
 def stores_own_head(folder: TensorFolder, mapping: Mapping) -> bool:

@@ -132,6 +132,8 @@ def require_words(tokenizer: Any, files: Path | str) -> None:
 def read_architecture(config: CaptionerConfig) -> CaptionerArchitecture:
     text = config.text_config
     decoder = decoder_for(text.model_type).read_shape(text, tied=config.tie_word_embeddings)
+    if decoder.experts:
+        raise UserError("The captioner's language model cannot be a mixture of experts. Choose a dense one.")
     return CaptionerArchitecture(decoder, _tower_shape(config.tower_config), config=config)
 
 

@@ -217,7 +217,13 @@ class Trainer:
         )
         tuning = self.source.stored_tuning(self.engine.tuning.trained)
         patches = self._patches if state.has_seen_video or sets_budgets(self.config) else without_videos(self._patches)
-        manifest = Manifest(self.source.tensor_types, patches, training=asdict(state), tuning=tuning)
+        manifest = Manifest(
+            self.source.tensor_types,
+            patches,
+            training=asdict(state),
+            tuning=tuning,
+            expert_layout=self.source.expert_layout,
+        )
         frozen = self.optimizer.frozen if self.source.adapter else None
         self.saver.save(step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
         self._saved_step = step

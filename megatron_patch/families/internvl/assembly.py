@@ -60,7 +60,7 @@ from megatron_patch.models.family import family_of, read_transformers_config
 from megatron_patch.models.locate import Location
 from megatron_patch.models.source import ModelSource, untied
 from megatron_patch.models.tuning.tokens import add_tokens
-from megatron_patch.models.weights import StoredWeights, check_tensors
+from megatron_patch.models.weights import StoredWeights, check_tensors, fuse_experts
 
 DINOV2 = replace(
     NATIVE_TOWER,
@@ -180,12 +180,15 @@ def _borrow_weights(files: Path, encoder: Encoder, kind: str, run: Config) -> Mo
         *projector_rules(tower, *NATIVE_PROJECTOR),
         *prefixed(decoder.rules(architecture.decoder), LANGUAGE),
     ]
-    parts, supplied = Mapping(rules, LANGUAGE + decoder.embedding, str, head=LANGUAGE + decoder.head), Supplied(tensors)
+    parts = Mapping(rules, LANGUAGE + decoder.embedding, str, head=LANGUAGE + decoder.head)
+    supplied, layout = fuse_experts(Supplied(tensors), parts, "The model from parts")
     check_tensors(supplied, parts, config.tie_word_embeddings, "The model from parts")
     mapping = build_mapping(architecture)
     types = renamed_types(parts, {name: tensor.dtype for name, tensor in supplied.tensors.items()}, mapping)
     location, weights = Location(files, family_of(files), None), StoredWeights(parts, supplied)
-    return ModelSource(location, config, architecture, mapping, weights, types, {}, in_memory=True)
+    return ModelSource(
+        location, config, architecture, mapping, weights, types, {}, in_memory=True, expert_layout=layout
+    )
 
 
 def _encoder_tensors(folder: SafetensorsFolder, encoder: Encoder, side: int) -> Tensors:

@@ -21,6 +21,7 @@ FOLDED = "folded_normalisation"  #: and the mean and deviation that an export mo
 CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
     "llama": "LlamaForCausalLM",
     "internlm2": "InternLM2ForCausalLM",
     "phi3": "Phi3ForCausalLM",
@@ -52,7 +53,7 @@ def language_kind(section: JsonObject) -> str:
     """OpenGVLab's code goes by the class's name, whatever `model_type` says."""
     named = (section.get("architectures") or [None])[0]
     kind = next((kind for kind, name in CLASSES.items() if name == named), section.get("model_type") or named)
-    decoder_for(kind)
+    decoder_for("gpt_oss" if named == "GptOssForCausalLM" else kind)
     return str(kind)
 
 
@@ -62,6 +63,8 @@ def native_language_keys(section: JsonObject) -> JsonObject:
         return llama_keys(section) | _picked(section, _TYPE_KEYS)
     declared, general = ({f.name for f in dataclasses.fields(c)} for c in (CONFIG_MAPPING[kind], PreTrainedConfig))
     keys = _picked(section, (*declared - general, *_UNDECLARED))
+    if "num_local_experts" in section:  # as transformers 5 saves it. It reads both names, and all others only this one
+        keys["num_experts"] = section["num_local_experts"]
     if rope := dict(keys.pop("rope_parameters", None) or {}):  # transformers 4 would silently pass this key over
         keys |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         scaling = rope.get("rope_type") or rope.get("type") or "default"

@@ -58,6 +58,8 @@ def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSo
     types = renamed_types(source.mapping, source.tensor_types, other.mapping)
     if other.architecture.decoder.tied and not to_native:  # OpenGVLab's class does not tie them again after loading
         types[other.mapping.head] = types[other.mapping.embedding]
+    if other.architecture.decoder.experts and not to_native:  # its code runs on transformers 4, which has no other
+        other = replace(other, expert_layout="separate")
     return replace(other, tensor_types=types)
 
 

@@ -73,6 +73,7 @@ def build_mapping(architecture: InternVLArchitecture) -> Mapping:
         usual_name=str if original else _stored_name,
         live_name=str if original else _live_name,
         parts=unused_blocks(tower),
+        expert_layouts=decoder.expert_layouts,
     )
 
 

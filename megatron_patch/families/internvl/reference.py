@@ -48,6 +48,7 @@ _LANGUAGE = (
     (r"\.feed_forward\.w2\.", ".mlp.down_proj."),
     (r"\.feed_forward\.w3\.", ".mlp.up_proj."),
 )
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 
 def load(source: ModelSource, names: list[str], read: Callable[[str], torch.Tensor], dtype: torch.dtype) -> Any:
@@ -59,6 +60,8 @@ def load(source: ModelSource, names: list[str], read: Callable[[str], torch.Tens
     state = {}
     for name in names:
         parameters, groups = _parameters(name, config)
+        if (expert := _ONE_EXPERT.match(parameters[0])) and f"{expert[1]}.down_proj" in outline:
+            state[parameters[0]] = read(name).to(dtype)  # transformers fuses them
         if parameters[0] not in outline:
             continue
         sizes = [len(outline[parameter]) // groups for parameter in parameters]

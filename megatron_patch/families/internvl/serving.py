@@ -18,7 +18,7 @@ from megatron_patch.models.source import ModelSource, without_lost_modules
 _IMAGENET = NORMALISATIONS["imagenet"]
 _VLLM_FRAMES = 32
 _SGLANG_TILES, _SGLANG_SIDE = 12, 448
-_SGLANG_LANGUAGES = ("qwen2", "qwen3", "internlm2")
+_SGLANG_LANGUAGES = ("qwen2", "qwen3", "qwen3_moe", "internlm2")
 
 
 def for_servers(source: ModelSource) -> ModelSource:

@@ -71,8 +71,9 @@ class Qwen3VL(Family):
 
     def build_mapping(self, architecture: Architecture) -> Mapping:
         assert isinstance(architecture.tower, DeepStackShape)
-        rules = [*_tower_rules(architecture.tower), *self.language.rules(architecture.decoder)]
-        return Mapping(renamed(rules, qwen2_vl.live_name), qwen2_vl.live_name(self.language.embedding), str)
+        language, live_name = self.language, qwen2_vl.live_name
+        rules = renamed([*_tower_rules(architecture.tower), *language.rules(architecture.decoder)], live_name)
+        return Mapping(rules, live_name(language.embedding), str, expert_layouts=language.expert_layouts)
 
     def build_tower(self, architecture: Any, groups: "Groups", inputs: "ChatInputs", config: Config) -> "Tower":
         from megatron_patch.families.qwen3_vl.vision import DeepStackTower

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from megatron_patch.checkpoint.mapping import Rule, rename
+from megatron_patch.checkpoint.experts import ExpertLayout, holds_experts
+from megatron_patch.checkpoint.mapping import Rule, Shape, rename
 
 if TYPE_CHECKING:
     from megatron_patch.models.common.architecture import StackShape, TowerShape, ViTShape
@@ -29,6 +30,17 @@ class Mapping:
     #: Megatron key prefix -> the part that users freeze or give a rate by, beyond those that every model has.
     parts: dict[str, str] = field(default_factory=dict)
     frozen: tuple[str, ...] = ()  #: parts that train only when `model.unfreeze` names them
+    expert_layouts: tuple[ExpertLayout, ...] = ("fused",)  #: those that transformers loads, the released one first
+
+    @property
+    def expert_shapes(self) -> dict[str, Shape]:
+        return {name: shape for rule in self.rules for name, shape in rule.sources.items() if holds_experts(name)}
+
+    @property
+    def loadable_layouts(self) -> list[ExpertLayout]:
+        """transformers goes by each tensor's own shape, and so takes a square one for fused."""
+        square = any(outputs == inputs for _, outputs, inputs in self.expert_shapes.values())
+        return [layout for layout in self.expert_layouts if not (square and layout == "transposed")]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from megatron_patch.checkpoint.experts import holds_experts
 from megatron_patch.checkpoint.mapping import Rule, rename
 from megatron_patch.models.common.mapping import Mapping
 
@@ -18,7 +19,7 @@ class Adapter:
     rank: int
     alpha: float
     dropout: float
-    modules: tuple[str, ...]  #: by the names in the rules
+    modules: tuple[str, ...]  #: by the names in the rules. Each of the experts' two tensors counts as one
     base: str | None  #: the model that it adapts; None if that was assembled or drawn at random
     trained: tuple[str, ...] = ()  #: the Megatron keys of tensors that were trained in full beside it
     ranks: dict[str, int] = field(default_factory=dict)  #: of the modules that differ from `rank`
@@ -37,17 +38,27 @@ class Adapter:
         return self.alphas.get(module, self.alpha) / self.rank_of(module)
 
     def rules(self, mapping: Mapping) -> Iterator[tuple[Rule, Rule]]:
-        """(a rule for A or B, the rule of the matrix that it adapts). Both are whole on every rank."""
-        hosts = linear_modules(mapping)
+        """(a rule for A or B, the rule of the matrix that it adapts). Each expert has its own factors, in one row."""
+        hosts = adaptable(mapping)
         for module in self.modules:
-            outputs, inputs = hosts[module].sources[f"{module}.weight"]
+            *experts, outputs, inputs = hosts[module].sources[weight_name(module)]
             rank = self.rank_of(module)
-            for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+            for factor, shape in (("A", (*experts, rank, inputs)), ("B", (*experts, outputs, rank))):
                 yield rename(factor_key(module, factor), f"{module}.lora_{factor}.weight", shape), hosts[module]
 
 
 def factor_key(module: str, factor: str) -> str:
     return f"lora.{module}.{factor}"
+
+
+def weight_name(module: str) -> str:
+    return module if holds_experts(module) else f"{module}.weight"
+
+
+def adaptable(mapping: Mapping) -> dict[str, Rule]:
+    """The linear modules and the experts' tensors."""
+    experts = {name: rule for rule in mapping.rules for name in rule.sources if holds_experts(name)}
+    return linear_modules(mapping) | experts
 
 
 def linear_modules(mapping: Mapping) -> dict[str, Rule]:

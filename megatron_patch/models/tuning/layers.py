@@ -13,7 +13,9 @@ from torch import Tensor
 
 from megatron_patch.checkpoint.distributed import placements
 from megatron_patch.checkpoint.mapping import Rule
+from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.blocks import Layer
+from megatron_patch.models.common.experts import GroupedExperts
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter, factor_key
 from megatron_patch.models.tuning.plan import Tuning
@@ -130,6 +132,33 @@ class LoraBranch(Addition):
             return F.dropout(inputs, self.dropout)
 
 
+class ExpertBranch(Addition):
+    """The adapters of one matrix of this rank's experts. Like that, each factor has a row for each expert."""
+
+    def __init__(self, linear: Any, weight: Tensor, rule: Rule, adapter: Adapter, groups: Groups) -> None:
+        super().__init__(groups)
+        ((module, (_, outputs, inputs)),) = rule.sources.items()
+        self.rank, self.scale = adapter.rank_of(module), adapter.scale_of(module)
+        for factor, width in (("A", inputs), ("B", outputs)):
+            self.add(factor_key(module, factor), (len(weight), self.rank * width), weight).allreduce = False
+        linear.register_forward_hook(lambda _, arguments, outputs: self(arguments[0], arguments[2], outputs))
+
+    def forward(self, inputs: Tensor, ends: Tensor, outputs: Tensor) -> Tensor:
+        a, b = self.by_key.values()
+        a, b = a.view(len(a), self.rank, -1), b.view(len(b), -1, self.rank)
+        if padding := round_up(self.rank, 8) - self.rank:  # the kernels need rows of whole 16 bytes
+            a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+        return outputs.add(F.grouped_mm(F.grouped_mm(inputs, a.mT, offs=ends), b.mT, offs=ends), alpha=self.scale)
+
+    def sharded_state_dict(self, prefix: str = "", **_: Any) -> dict[str, ShardedTensor]:
+        megatron = self.groups.megatron
+        rows, replica = (0, megatron.ep.rank(), megatron.ep.size()), (0, 0, megatron.expt_dp.rank())
+        return {
+            prefix + key: ShardedTensor.from_rank_offsets(key, tensor, rows, replica_id=replica)
+            for key, tensor in self.by_key.items()
+        }
+
+
 class NewRows(Addition):
     """Stands in for some rows of a frozen table."""
 
@@ -160,6 +189,10 @@ def apply_tuning(stage: Any, source: ModelSource, tuning: Tuning, groups: Groups
         if getattr(module, "apply_bias", False) and module.bias.requires_grad and not module.weight.requires_grad:
             # Transformer Engine takes a fused bias's gradient from the weight's kernel, which would never run.
             module.gemm_bias_unfused_add = True
+        if isinstance(module, GroupedExperts) and source.adapter:
+            for linear, weight in ((module.linear_fc1, module.weight1), (module.linear_fc2, module.weight2)):
+                if rule := adapted.get(placed[weight][0].key):
+                    additions.append(ExpertBranch(linear, weight, rule, source.adapter, groups))
         blocks = placed.get(module._parameters.get("weight"), [])
         if blocks and ROWS + blocks[0].key in tuning.added:
             rows = NewRows(ROWS + blocks[0].key, source.new_tokens, module.weight, groups)

@@ -9,6 +9,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import copy_descriptions, read_if_present
 from megatron_patch.checkpoint.distributed import read_whole
+from megatron_patch.checkpoint.experts import holds_experts
 from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
 from megatron_patch.checkpoint.huggingface import (
     ADAPTER_CONFIG,
@@ -29,11 +30,12 @@ from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
 from megatron_patch.models.notes import print_notes
 from megatron_patch.models.serving import serving_notes
-from megatron_patch.models.source import ModelSource, read_model
-from megatron_patch.models.tuning.adapter import Adapter, linear_modules
+from megatron_patch.models.source import ModelSource, read_model, with_loadable_experts
+from megatron_patch.models.tuning.adapter import Adapter, adaptable
+from megatron_patch.models.tuning.peft_experts import to_peft
 from megatron_patch.models.tuning.peft_files import FINGERPRINT_KEY, PREFIX
 from megatron_patch.models.tuning.rows import row_rules, tables
-from megatron_patch.models.tuning.selection import EMBEDDING_KEY, part_of, transformers_rules
+from megatron_patch.models.tuning.selection import EMBEDDING_KEY, piece_of, transformers_rules
 
 #: Where an adapter keeps its family's `input_settings`.
 INPUT_FILE = "input_settings.json"
@@ -62,6 +64,8 @@ def write_adapter(
     assert served.adapter is not None
     tensors, settings = _tensors_and_settings(served, served.adapter, dtype)
     settings["target_modules"] = _target_names(source.mapping, served.adapter)  # so that it fits either base
+    if experts := _expert_targets(source.mapping, served.adapter):
+        settings["target_parameters"] = experts
     lasting = lasting_base(source, base) if served is source else None
     with staged_folder(destination) as folder:
         adapter = lasting or write_own_base(served, folder, final or destination)
@@ -110,12 +114,12 @@ def _tensors_and_settings(
     mapping = source.mapping
     rows, (saved, loose) = _new_rows(source, adapter), _trained_in_full(mapping, adapter)
     small_type = getattr(torch, dtype or "float32")
-    tensors = {
-        name: finite_as(name, read_whole(source.weights.fill, rule.key, rule.shape), small_type)
+    small = {
+        name: finite_as(name, read_whole(source.weights.fill, rule.key, rule.shape), small_type).view(shape)
         for rule, _ in [*adapter.rules(mapping), *rows]
-        for name in rule.sources
+        for name, shape in rule.sources.items()
     }
-    tensors |= _whole_tensors(source, saved, loose, dtype)
+    tensors = to_peft(small, adapter) | _whole_tensors(source, saved, loose, dtype)
     wrapped = [(m, kind) for m in adapter.modules for kind in ("weight", "bias") if f"{m}.{kind}" in loose]
     tensors |= {f"{module}.base_layer.{kind}": tensors.pop(f"{module}.{kind}") for module, kind in wrapped}
     if tied := source.architecture.decoder.tied and EMBEDDING_KEY in adapter.trained:
@@ -150,9 +154,9 @@ def serving_note(source: ModelSource) -> str | None:
     """Servers such as vLLM and SGLang swap in LoRA on the language model's layers, and by default nothing else."""
     adapter, mapping = source.adapter, source.mapping
     assert adapter is not None
-    hosts = linear_modules(mapping)
-    adapted = dict.fromkeys(part_of(hosts[module].key, mapping) for module in adapter.modules)
-    whole = dict.fromkeys(part_of(key, mapping) for key in adapter.trained)
+    hosts = adaptable(mapping)
+    adapted = dict.fromkeys(piece_of(hosts[module].key, mapping) for module in adapter.modules)
+    whole = dict.fromkeys(piece_of(key, mapping) for key in adapter.trained)
     touched = [
         *(f"LoRA on the {part}" for part in adapted if part != "decoder"),
         *([f"trained weights of the {', '.join(whole)}"] if whole else []),
@@ -197,11 +201,19 @@ def _live_module(tensor: str, mapping: Mapping) -> str:
 
 def _target_names(mapping: Mapping, adapter: Adapter) -> list[str]:
     """Last names alone, which every server reads, if they select no other module."""
-    targets = [_live_module(f"{module}.weight", mapping) for module in adapter.modules]
+    targets = [_live_module(f"{module}.weight", mapping) for module in adapter.modules if not holds_experts(module)]
     last_names = sorted({target.rpartition(".")[2] for target in targets})
     paths = {mapping.live_name(name) for rule in mapping.rules for name in rule.sources}
     selected = {path.rpartition(".")[0] for path in paths if set(path.split(".")[:-1]).intersection(last_names)}
     return last_names if selected == set(targets) else targets
+
+
+def _expert_targets(mapping: Mapping, adapter: Adapter) -> list[str]:
+    """Their names within a layer, if all layers are adapted alike."""
+    targets = list(filter(holds_experts, adapter.modules))
+    endings = tuple(dict.fromkeys(".".join(target.split(".")[-3:]) for target in targets))
+    selected = {name for name in mapping.expert_shapes if name.endswith(endings)}
+    return list(endings if selected == set(targets) else map(mapping.live_name, targets))
 
 
 def lasting_base(source: ModelSource, named: str | None = None) -> Adapter | None:
@@ -219,6 +231,8 @@ def lasting_base(source: ModelSource, named: str | None = None) -> Adapter | Non
             return replace(found, base=split_revision(named)[0], revision=folder.name)
         folder = folder.resolve()
         return None if _may_be_replaced(folder) else replace(found, base=str(folder), revision=None)
+    if with_loadable_experts(source) is not source:
+        return None
     if not (folder := Path(adapter.base)).is_absolute():  # on the hub, where a commit never changes
         return adapter
     return None if _may_be_replaced(folder) else _as_base(source, folder)
@@ -236,7 +250,7 @@ def write_own_base(source: ModelSource, folder: Path, final: Path) -> Adapter:
         for rule in _frozen_rules(source)
         for name, tensor in _frozen_values(source, rule, source, source.architecture.decoder.vocab)
     )
-    plain, dtype = replace(source, adapter=None), None if exact else "float32"
+    plain, dtype = with_loadable_experts(replace(source, adapter=None)), None if exact else "float32"
     (own := folder / OWN_BASE).mkdir()
     write_weights(plain, own, dtype, transformers_rules(source.mapping))
     write_attachment(plain, own, dtype)

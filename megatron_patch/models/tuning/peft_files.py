@@ -28,7 +28,7 @@ ALL_LINEAR = "all-linear"
 
 #: Settings that change what an adapter computes.
 _UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "target_parameters", "layer_replication"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config"),
 )
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  #: the other initialisations also change its weights
@@ -57,6 +57,7 @@ class PeftConfig(BaseModel):
     rank_pattern: dict[Pattern, Count] = {}
     alpha_pattern: dict[Pattern, Positive] = {}
     target_modules: Pattern | list[str]
+    target_parameters: list[str] = []
     exclude_modules: Pattern | list[str] = []
     layers_to_transform: int | list[int] = []
     layers_pattern: Pattern | list[Pattern] = []
@@ -72,6 +73,9 @@ class PeftConfig(BaseModel):
         if isinstance(self.target_modules, str):
             return is_linear if self.target_modules.lower() == ALL_LINEAR else _matches(module, self.target_modules)
         return module in self.target_modules or (_matches(module, self.target_modules) and self._in_layers(module))
+
+    def adapts_parameter(self, name: str) -> bool:
+        return _matches(name, self.target_parameters)
 
     def saves(self, tensor: str) -> bool:
         """Whether it lies in one of `modules_to_save`."""
@@ -106,6 +110,8 @@ def read_peft_config(folder: Path) -> PeftConfig:
             f"{path} has {found[0]}={settings.get(found[0])}, and only plain LoRA is supported. "
             "Merge it with PEFT, and give the merged model."
         )
+    if settings.get("target_parameters"):
+        settings.setdefault("target_modules", [])
     try:
         return PeftConfig.model_validate(settings)
     except ValidationError as error:
@@ -134,9 +140,9 @@ FINGERPRINT_KEY = "base_fingerprint"
 
 #: What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into names
 _TORCH_WRAPPING = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-#: What PEFT does, with the adapter's name where a raw state dict has it
+#: What PEFT does, with the adapter's name where a raw state dict has it. The experts' factors go by their depth.
 _PEFT_WRAPPING = re.compile(
-    r"(\.token_adapter)?\.base_layer(?=\.)|\.original_module(?=\.)|\.modules_to_save(\.default)?(?=\.)"
+    r"(\.token_adapter)?\.base_layer(?=\.)(?!\.lora_)|\.original_module(?=\.)|\.modules_to_save(\.default)?(?=\.)"
     r"|(?<=\.lora_[AB])\.[^.]+(?=\.weight$)|(?<=\.trainable_tokens_delta)\.[^.]+$"
 )
 

@@ -9,6 +9,7 @@ import torch
 
 from megatron_patch.checkpoint.descriptions import apply_patches, overlay_descriptions, read_if_present
 from megatron_patch.checkpoint.distributed import read_whole
+from megatron_patch.checkpoint.experts import holds_experts
 from megatron_patch.checkpoint.huggingface import ADAPTER_CONFIG, SafetensorsFolder
 from megatron_patch.errors import UserError
 from megatron_patch.files import scratch_folder
@@ -17,6 +18,7 @@ from megatron_patch.models.attachment import attachment_in
 from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.source import ModelSource, untied
 from megatron_patch.models.tuning.adapter import Adapter, linear_modules
+from megatron_patch.models.tuning.peft_experts import from_peft, peft_names
 from megatron_patch.models.tuning.peft_export import INPUT_FILE
 from megatron_patch.models.tuning.peft_files import AdapterTensors, PeftConfig, read_adapter_tensors
 from megatron_patch.models.tuning.rows import row_rules, tables
@@ -33,7 +35,9 @@ def with_adapter(base: ModelSource, folder: Path, config: PeftConfig) -> ModelSo
     tensors = read_adapter_tensors(folder, mapping)
     # A config's patterns were written for the names that its factors have, unless those were renamed since.
     namings: list[Naming] = [str, mapping.live_name] if tensors.earlier_names else [mapping.live_name]
-    modules = _adapted_modules(mapping, tensors, config, namings, folder)
+    experts = _adapted_experts(mapping, config, namings, folder)
+    of_linear = tensors.factors.keys() - {name for _, name in peft_names(experts)}
+    modules = _adapted_modules(mapping, of_linear, config, namings, folder) + experts
     saved = _saved_tensors(base, tensors, config, namings, folder)
 
     source, whole = _with_whole_tensors(base, folder, tensors, saved, config)
@@ -55,18 +59,35 @@ def with_adapter(base: ModelSource, folder: Path, config: PeftConfig) -> ModelSo
         alphas={module: value for module, (_, value) in own.items() if value != alpha},
     )
     rules = [rule for rule, _ in adapter.rules(source.mapping)]
-    return overlaid(replace(source, adapter=adapter), rules, dict(tensors.factors), folder, ADAPTER_CONFIG)
+    factors = from_peft(tensors.factors, adapter, source.mapping, folder)
+    return overlaid(replace(source, adapter=adapter), rules, factors, folder, ADAPTER_CONFIG)
 
 
 def _module(module: str, naming: Naming) -> str:
     return naming(f"{module}.weight").removesuffix(".weight")
 
 
+def _adapted_experts(mapping: Mapping, config: PeftConfig, namings: list[Naming], folder: Path) -> tuple[str, ...]:
+    names = (name for rule in transformers_rules(mapping) for name in rule.sources)
+    selected = tuple(name for name in names if any(config.adapts_parameter(naming(name)) for naming in namings))
+    others = [name for name in selected if not holds_experts(name)]
+    if others or (config.target_parameters and not selected):
+        raise UserError(
+            f"{folder / ADAPTER_CONFIG} has target_parameters={config.target_parameters}, and only the experts' "
+            "gate_up_proj and down_proj are supported there. Merge it with PEFT, and give the merged model."
+        )
+    if selected and config.lora_dropout:
+        raise UserError(
+            f"{folder / ADAPTER_CONFIG} has target_parameters, which PEFT refuses with lora_dropout. Set 0."
+        )
+    return selected
+
+
 def _adapted_modules(
-    mapping: Mapping, tensors: AdapterTensors, config: PeftConfig, namings: list[Naming], folder: Path
+    mapping: Mapping, factors: set[str], config: PeftConfig, namings: list[Naming], folder: Path
 ) -> tuple[str, ...]:
     """Those that have factors. They must be just the ones that the config selects."""
-    hosts, stored = linear_modules(mapping), {re.sub(r"\.lora_.*", "", name) for name in tensors.factors}
+    hosts, stored = linear_modules(mapping), {re.sub(r"\.lora_.*", "", name) for name in factors}
     if unknown := sorted(stored - hosts.keys()):
         raise UserError(f"{folder} adapts {unknown[0]}, {_why_unknown(unknown[0], mapping)}")
     shapes = {name: shape for rule in transformers_rules(mapping) for name, shape in rule.sources.items()}
@@ -90,6 +111,13 @@ def _adapted_modules(
 
 
 def _why_unknown(module: str, mapping: Mapping) -> str:
+    if re.search(r"\.experts(\.base_layer)*$", module):
+        return f"but target_parameters in its {ADAPTER_CONFIG} does not ask for that. Correct the config."
+    if mapping.expert_shapes and re.search(r"\.(experts\.\d+\.\w+|mlp\.gate)$", module):
+        return (
+            "as a linear layer. Experts can be adapted only together, through target_parameters, and a router not at "
+            "all. Merge it with the trainer that wrote it, and give the merged model."
+        )
     if within_stack := re.fullmatch(r"(.*\.)([^.]+\.\d+\..*)", module):
         prefix, ending = within_stack.groups()
         alike = (_module(host, mapping.live_name) for host in linear_modules(mapping))

@@ -12,7 +12,15 @@ from megatron_patch.errors import UserError
 from megatron_patch.models.common.mapping import UNUSED, Mapping
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.rows import row_rules
-from megatron_patch.models.tuning.selection import EMBEDDING_KEY, PARTS, part_of, select, select_all, tower_block
+from megatron_patch.models.tuning.selection import (
+    EMBEDDING_KEY,
+    PARTS,
+    part_of,
+    piece_of,
+    select,
+    select_all,
+    tower_block,
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,8 @@ def plan_tuning(source: ModelSource, config: Config) -> Tuning:
     mapping, adapter = source.mapping, source.adapter
     whole = trained_in_full(source, config.model, adapted=adapter is not None)
     factors = list(adapter.rules(mapping)) if adapter else []
-    if clash := next((host for _, host in factors if host.key in whole), None):
+    whole_modules = set(map(_module_key, whole))
+    if clash := next((host for _, host in factors if _module_key(host.key) in whole_modules), None):
         raise UserError(
             f"{next(iter(clash.sources))} has an adapter, so it cannot also train in full. "
             "Change model.unfreeze, or set lora.rank=0 to merge the adapter first."
@@ -52,6 +61,11 @@ def plan_tuning(source: ModelSource, config: Config) -> Tuning:
     rates = _rates(source, config, {host: pretrained_lr if host in pretrained else lr for host in hosts.values()})
     added = {rule.key: (rule, host) for rule, host in factors + rows}
     return Tuning(added, {key: rates[host] for key, host in hosts.items()}, lr)
+
+
+def _module_key(key: str) -> str:
+    """PEFT cannot adapt one of the experts' two tensors and store the other whole."""
+    return key.rstrip("12") if ".mlp.experts." in key else key
 
 
 def _peaks(optimizer: OptimizerConfig, adapted: bool) -> tuple[float, float]:
@@ -113,8 +127,9 @@ def flop_estimate(source: ModelSource, config: Config) -> Callable[[list[int], i
     """`Architecture.training_flops` for what this run trains."""
     tuning = plan_tuning(source, config)
     learning = {part_of(tuning.host(key), source.mapping) for key in tuning.rates}
-    in_full = {part_of(key, source.mapping) for key in tuning.rates if key not in tuning.added}
-    return partial(source.architecture.training_flops, frozen="tower" not in learning, adapted="decoder" not in in_full)
+    in_full = {piece_of(key, source.mapping) for key in tuning.rates if key not in tuning.added}
+    adapted = not in_full & {"decoder", "experts"}
+    return partial(source.architecture.training_flops, frozen="tower" not in learning, adapted=adapted)
 
 
 def describe_tuning(source: ModelSource, tuning: Tuning) -> str:
@@ -122,9 +137,9 @@ def describe_tuning(source: ModelSource, tuning: Tuning) -> str:
     lines: dict[str, list[Rule]] = defaultdict(list)
     for rule in source.mapping.rules:
         tied = rule.key == EMBEDDING_KEY and source.architecture.decoder.tied
-        lines["embeddings, head" if tied else part_of(rule.key, source.mapping)].append(rule)
+        lines["embeddings, head" if tied else piece_of(rule.key, source.mapping)].append(rule)
     for rule, host in tuning.added.values():
-        part = f"{part_of(host.key, source.mapping)} LoRA" if rule.key.startswith("lora.") else "new tokens"
+        part = f"{piece_of(host.key, source.mapping)} LoRA" if rule.key.startswith("lora.") else "new tokens"
         lines[part].append(rule)
     table = [f"{'part':<18} {'parameters':>15} {'trained':>15}  rate"]
     for part, rules in lines.items():
@@ -132,7 +147,17 @@ def describe_tuning(source: ModelSource, tuning: Tuning) -> str:
         rates = sorted({tuning.rates[rule.key] for rule in trained})
         rate = " to ".join(f"{rate:.3g}" for rate in dict.fromkeys(rates[:1] + rates[-1:])) or "frozen"
         table.append(f"{part:<18} {_count(rules):>15,} {_count(trained):>15,}  {rate}")
-    return "\n".join(table)
+    return "\n".join([*table, *_untouched_experts(source, tuning)])
+
+
+def _untouched_experts(source: ModelSource, tuning: Tuning) -> list[str]:
+    if not (source.adapter and source.architecture.decoder.experts):
+        return []
+    learning = {piece_of(tuning.host(key), source.mapping) for key in tuning.rates}
+    if "experts" in learning:
+        return []
+    what = "the experts" if "router" in learning else "the experts and the router"
+    return [f"LoRA leaves {what} alone. A new adapter with lora.targets=[decoder,experts] adapts the experts too."]
 
 
 def _count(rules: list[Rule]) -> int:

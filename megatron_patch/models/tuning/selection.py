@@ -16,6 +16,8 @@ PARTS = {
     "decoder.": "decoder",
     "output_layer.": "head",
 }
+#: Pieces of the decoder that have names of their own, by what their keys hold.
+MIXTURE_PIECES = {".mlp.experts.": "experts", ".mlp.router.": "router"}
 EMBEDDING_KEY = "embedding.word_embeddings.weight"
 
 
@@ -23,6 +25,11 @@ def part_of(key: str, mapping: Mapping) -> str:
     parts = PARTS | mapping.parts
     prefix = max((prefix for prefix in parts if key.startswith(prefix)), key=len, default=None)
     return parts[prefix] if prefix else key.split(".")[0]
+
+
+def piece_of(key: str, mapping: Mapping) -> str:
+    """Its part, unless it lies in one of the decoder's named pieces."""
+    return next((piece for infix, piece in MIXTURE_PIECES.items() if infix in key), None) or part_of(key, mapping)
 
 
 def transformers_rules(mapping: Mapping) -> list[Rule]:
@@ -50,13 +57,13 @@ def _pattern(path: str) -> re.Pattern[str]:
 
 def select(word: str, mapping: Mapping, setting: str) -> set[str]:
     """The Megatron keys that a part or a module path names. `setting` is the key that it came from."""
-    parts = {rule.key: part_of(rule.key, mapping) for rule in mapping.rules}
+    parts = {rule.key: (part_of(rule.key, mapping), piece_of(rule.key, mapping)) for rule in mapping.rules}
     tied = not any(mapping.head in rule.sources for rule in mapping.rules)
     if tied and (word.lower() == "head" or is_within(mapping.head, word, mapping)):
         return {EMBEDDING_KEY} | _by_path(word, mapping, setting)
-    keys = {key for key, part in parts.items() if part == word.lower()} or _by_path(word, mapping, setting)
+    keys = {key for key, names in parts.items() if word.lower() in names} or _by_path(word, mapping, setting)
     if not keys:
-        choices = list(dict.fromkeys([*parts.values(), "head"]))
+        choices = list(dict.fromkeys([*(name for names in parts.values() for name in names), "head"]))
         raise UserError(
             f"{setting} names {word}, which this model does not have.{did_you_mean(word, choices)} Its parts are "
             f"{', '.join(choices)}. A module's name in transformers also works."
