@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import pytest
+import torch
 import transformers
 
 from megatron_patch.config.parse import parse_config
