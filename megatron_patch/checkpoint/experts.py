@@ -103,7 +103,8 @@ class FusedExperts:
         return rows[(slice(None), *region[1:])]
 
     def read_many(self, names: Iterable[str]) -> Iterator[torch.Tensor]:
-        for are_experts, some in itertools.groupby(names, self._shapes.__contains__):
+        for are_experts, group in itertools.groupby(names, self._shapes.__contains__):
+            some = list(group)
             yield from (
                 (self.read(n).view(self._shapes[n]) for n in some) if are_experts else self.folder.read_many(some)
             )

@@ -176,9 +176,6 @@ def _with_experts(dense: DecoderShape, config: Any, normalised: bool) -> Decoder
             < experts.per_token
             <= experts.count,
             f"decoder_sparse_step={step}": step < 1,
-            # The grouped multiplication needs rows of whole 16 bytes.
-            f"moe_intermediate_size={experts.ffn} (no multiple of 8)": experts.ffn % 8,
-            f"experts with hidden_size={dense.hidden} (no multiple of 8)": dense.hidden % 8,
         }
     )
     sparse = [layer not in config.mlp_only_layers and (layer + 1) % step == 0 for layer in range(dense.layers)]

@@ -183,8 +183,8 @@ def _refuse_quantised(files: Path, config: dict[str, Any]) -> None:
         return
     method, remedy = str(quantisation.get("quant_method", "an unnamed method")).upper(), "the unquantised model"
     if method == "FP8":
-        named = re.search(r"([^/]+?)[-_]FP8", str(files).replace("--", "/"), re.IGNORECASE)  # also in the hub's cache
-        remedy = f"the bf16 release, {named[1] if named else 'which has the same name without -FP8'}"
+        named = re.findall(r"([^/]+)-FP8\b", str(files).replace("--", "/"), re.IGNORECASE)  # also in the hub's cache
+        remedy = f"the bf16 release, {named[-1] if named else 'which has the same name without -FP8'}"
     raise UserError(
         f"{files} is quantised with {method} (quantization_config in config.json), and cannot be trained or "
         f"converted. Use {remedy}."

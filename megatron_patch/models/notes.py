@@ -57,7 +57,8 @@ def layout_note(source: ModelSource, exported: ModelSource) -> str | None:
     fault = f"transformers cannot load this model's experts from {layout} tensors, as the source had them"
     if exported.expert_layout != layout:
         return f"note: {fault}. The export has {exported.expert_layout} ones."
-    return f"warning: {fault}, and may run with wrong ones. `megatron-patch convert` with --format transformers mends that."
+    mend = "`megatron-patch convert` with --format transformers mends that."
+    return f"warning: {fault}, and may run with wrong ones. {mend}"
 
 
 MOST_LOST = 0.1

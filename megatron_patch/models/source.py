@@ -127,7 +127,7 @@ def without_lost_modules(source: ModelSource) -> ModelSource:
 
 
 def with_loadable_experts(source: ModelSource) -> ModelSource:
-    """`source` itself if transformers loads experts in its layout. From another, it may keep random ones and only warn."""
+    """`source` itself if transformers loads its layout. From another, it may keep random experts and only warn."""
     layouts = source.mapping.loadable_layouts
     if source.expert_layout in layouts or not source.architecture.decoder.experts:
         return source

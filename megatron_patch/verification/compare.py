@@ -20,6 +20,7 @@ from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.verification.reference import Reference
+from megatron_patch.verification.routing import OurChoices
 
 FLOOR = 1e-7  #: stands in for the scale of a gradient that is zero in theory
 
@@ -67,7 +68,9 @@ class OurStep:
         if groups.layout.overlap:  # Megatron only overlaps from the second step on
             engine.forward_backward(micro_batches)
         self._logits = _watch_logits(engine, [sum(labels[:index]) for index in range(first, first + count)])
+        choices = OurChoices(engine.stages, first, count)
         self._loss = sum(from_all_ranks(everyone, engine.forward_backward(micro_batches).item())) / sum(labels)
+        self.choices = choices.of_all_ranks(batches, groups)  #: of experts, if there are any
 
         self._gradients: dict[str, Pieces] = defaultdict(list)
         rules = {rule.key: rule for rule in source.mapping.rules} | {k: r for k, (r, _) in engine.tuning.added.items()}

@@ -11,9 +11,11 @@ import transformers
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.conversion import huggingface_tensors, load_pretrained, own_files
 from megatron_patch.models.source import ModelSource
+from megatron_patch.models.tuning.adapter import weight_name
 from megatron_patch.models.tuning.lora import read_factors
 from megatron_patch.models.tuning.rows import row_rules
 from megatron_patch.tasks.chat.samples import FlatBatch
+from megatron_patch.verification.routing import Flips, SharedChoices
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,16 @@ class Reference:
     loss: float
     logits: torch.Tensor  #: [labels, vocab], in the batches' order
     gradients: dict[str, torch.Tensor]  #: by the names in the mapping
+    flips: Flips | None = None  #: if it was given our choices of experts
 
 
 def compute_reference(
-    source: ModelSource, batches: list[FlatBatch], dtype: torch.dtype, device: torch.device, recompute: bool = False
+    source: ModelSource,
+    batches: list[FlatBatch],
+    dtype: torch.dtype,
+    device: torch.device,
+    recompute: bool = False,
+    choices: SharedChoices | None = None,
 ) -> Reference:
     transformers.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False  # on by default, for the patch embedding's convolution
@@ -33,9 +41,11 @@ def compute_reference(
         model = own.load(source, *_stored_tensors(source), dtype).to(device)
     else:
         model = load_pretrained(source, dtype, device)
+    if source.architecture.decoder.experts:
+        model.set_experts_implementation("eager")  # which takes fp64, and shares no kernel with ours
     if recompute:
         model.train().gradient_checkpointing_enable()
-    loss, logits = run_batches(model, batches, device)
+    loss, logits = run_batches(model, batches, device, choices)
     gradients = {
         name: torch.zeros(weight.shape) if weight.grad is None else weight.grad.cpu()
         for name, weight in model.named_parameters()
@@ -45,7 +55,7 @@ def compute_reference(
         gradients = {name: own.as_stored(name, source.config, gradients) for name in names}
     else:
         gradients = {source.mapping.usual_name(name): gradient for name, gradient in gradients.items()}
-    return Reference(loss, logits, gradients | dict(_added_gradients(source, gradients)))
+    return Reference(loss, logits, gradients | dict(_added_gradients(source, gradients)), choices and choices.flips)
 
 
 def _stored_tensors(source: ModelSource) -> tuple[list[str], Callable[[str], torch.Tensor]]:
@@ -56,12 +66,16 @@ def _stored_tensors(source: ModelSource) -> tuple[list[str], Callable[[str], tor
     return list(tensors), tensors.pop
 
 
-def run_batches(model: Any, batches: list[FlatBatch], device: torch.device) -> tuple[float, torch.Tensor]:
+def run_batches(
+    model: Any, batches: list[FlatBatch], device: torch.device, choices: SharedChoices | None = None
+) -> tuple[float, torch.Tensor]:
     """The mean loss, whose gradient it leaves in the model, and the logits that predict labels."""
     labels = sum(int((batch.run.targets != IGNORED).sum()) for batch in batches)
     loss, logits = 0.0, []
-    for batch in batches:
+    for number, batch in enumerate(batches):
         arguments = {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.padded().to_transformers().items()}
+        if choices:
+            choices.give_to(model, number, batch)
         output = model(**arguments, num_items_in_batch=labels)
         loss += output.loss.item()
         following = F.pad(arguments["labels"][:, 1:], (0, 1), value=IGNORED)
@@ -79,7 +93,7 @@ def _added_gradients(source: ModelSource, gradients: dict[str, torch.Tensor]) ->
         yield rule.rows[0].name, gradients[table.rows[0].name][list(source.new_tokens)]
     if source.adapter:
         for module in source.adapter.modules:
-            merged = source.adapter.scale_of(module) * gradients[f"{module}.weight"].double()
+            merged = source.adapter.scale_of(module) * gradients[weight_name(module)].double()
             a, b = read_factors(source, module, tuple(merged.shape))
-            yield f"{module}.lora_A.weight", b.T.double() @ merged
-            yield f"{module}.lora_B.weight", merged @ a.T.double()
+            yield f"{module}.lora_A.weight", b.mT.double() @ merged
+            yield f"{module}.lora_B.weight", merged @ a.mT.double()

@@ -24,6 +24,7 @@ from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification.compare import Errors, OurStep, reference_on_first_rank
 from megatron_patch.verification.inputs import InputReport, compare_inputs
 from megatron_patch.verification.reference import Reference, compute_reference
+from megatron_patch.verification.routing import NEAR_TIE, Flips, SharedChoices
 from megatron_patch.verification.rows import MEDIA, first_rows, global_batches
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
@@ -41,6 +42,7 @@ class Comparison:
     kernels: str
     rounding: float | None = None  #: if the errors are against transformers in fp64, its own worst error in fp32
     unjudged: int = 0  #: tensors that are left out of `errors`, since transformers' own bf16 gradient is as far off
+    flips: Flips | None = None
 
     def is_only_noise(self, tolerance: float) -> bool:
         """Whether we missed, on rows where the reference's own rounding is near both the tolerance and our error."""
@@ -84,6 +86,8 @@ class Verdict:
                     f"Batch {number} was near the tolerance. Against transformers in fp64 our worst error is "
                     f"{each.errors.worst:.1e}, and its own in fp32 is {each.rounding:.1e}."
                 )
+        if flips := self.comparisons[-1].flips:
+            lines.append(str(flips))
         ranked = sorted(errors.gradients.items(), key=lambda item: -item[1])
         failing = [item for item in ranked if item[1] > self.tolerance]
         word = "PASS" if self._passed_itself else "FAIL"
@@ -109,7 +113,8 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     everyone = long_timeout_group()
     # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
-    train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))
+    # transformers takes its balance loss over each micro-batch, and so has none to compare with.
+    train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once), balance_loss=0.0)
     config = replace(config, train=train, model=config.without("random").model)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
         source = open_start(config, layers, verifying=True)
@@ -141,20 +146,27 @@ def _judge(task: ChatTask, groups: Groups, shards: Data | None, inputs: InputRep
 
 
 def _compare(task: ChatTask, groups: Groups, batches: list[FlatBatch], tolerance: float) -> Comparison:
+    layout = groups.layout
+    # transformers goes first, so that its memory is free again, unless it must be given our choices of experts.
+    step = OurStep(task, groups, batches) if task.source.architecture.decoder.experts else None
+    ours = step.choices if step else None
+
     def reference(dtype: torch.dtype, recompute: bool) -> Reference:
-        compute = partial(compute_reference, task.source, batches, dtype, groups.device, recompute)
+        choices = SharedChoices(ours, NEAR_TIE[layout.precision]) if ours else None
+        compute = partial(compute_reference, task.source, batches, dtype, groups.device, recompute, choices)
         return reference_on_first_rank(groups, compute)
 
-    layout = groups.layout
     expected = reference(DTYPES[layout.precision], recompute=layout.recompute == "full")
-    step = OurStep(task, groups, batches)
-    errors = step.errors(expected)
+    step = step or OurStep(task, groups, batches)
+    errors, flips = step.errors(expected), on_first_rank(groups.everyone, lambda: expected.flips)
     if layout.precision == "bf16" and tolerance < errors.worst:
         exact = reference(torch.float32, recompute=True)
         errors, theirs = step.errors(exact), step.rounding(expected, exact)
         judged = {name: e for name, e in errors.gradients.items() if not tolerance < e <= 2 * theirs[name]}
-        return Comparison(replace(errors, gradients=judged), step.kernels, unjudged=len(theirs) - len(judged))
+        return Comparison(
+            replace(errors, gradients=judged), step.kernels, unjudged=len(theirs) - len(judged), flips=flips
+        )
     if not tolerance < errors.worst < ROUNDING_AT_MOST:
-        return Comparison(errors, step.kernels)
+        return Comparison(errors, step.kernels, flips=flips)
     exact = reference(torch.float64, recompute=True)
-    return Comparison(step.errors(exact), step.kernels, max(step.rounding(expected, exact).values()))
+    return Comparison(step.errors(exact), step.kernels, max(step.rounding(expected, exact).values()), flips=flips)

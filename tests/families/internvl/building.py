@@ -7,7 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from megatron_patch.demo.tiny import write_random_weights
+from megatron_patch.demo.tiny import TINY_EXPERTS, write_random_weights
 
 SMALL = {"norm_type": "layer_norm", "attention_bias": True, "hidden_size": 32, "num_attention_heads": 4}
 #: As InternViT-6B, with heads that no even number of ranks divides.
@@ -24,7 +24,14 @@ LANGUAGE = {
     "pad_token_id": None,
     "tie_word_embeddings": False,
 }
-CLASSES = {"qwen2": "Qwen2", "qwen3": "Qwen3", "llama": "Llama", "phi3": "Phi3", "internlm2": "InternLM2"}
+CLASSES = {
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+    "llama": "Llama",
+    "phi3": "Phi3",
+    "internlm2": "InternLM2",
+}
 TO_ORIGINAL = {
     "vision_tower": "vision_model",
     "cls_token": "class_embedding",
@@ -63,6 +70,7 @@ def write_internvl(folder, family="internvl", tower="layer_norm", language="qwen
         token["content"]: token["id"] for token in json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
     }
     runs_as = "llama" if language == "internlm2" else language
+    settings = (TINY_EXPERTS if language == "qwen3_moe" else {}) | settings
     # As in the released checkpoints, <video> has no row.
     text = LANGUAGE | {"vocab_size": tokens["<|end|>"] + 1, "model_type": runs_as, **settings}
     vision = {"num_hidden_layers": 3, "intermediate_size": 52, "image_size": [SIDE, SIDE], **TOWERS[tower]}

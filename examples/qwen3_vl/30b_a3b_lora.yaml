@@ -1,0 +1,15 @@
+# For two GPUs of 80 GB, or a multiple.
+model:
+  path: Qwen/Qwen3-VL-30B-A3B-Instruct
+lora:
+  rank: 16  # on attention. With targets: [decoder, experts], on the experts too
+data:
+  seq_length: 8192
+  max_pixels: 1310720  # 1,280 tokens per image
+train:
+  epochs: 3
+  global_batch_size: 16
+parallel:
+  expert: 2
+run:
+  dir: runs/qwen3_vl_30b_a3b_lora
