@@ -198,10 +198,17 @@ def own_files(source: ModelSource) -> SafetensorsFolder | None:
     return folder if isinstance(folder, SafetensorsFolder) and folder.path == source.location.folder else None
 
 
+def config_for_loading(source: ModelSource) -> Any:
+    config = copy.deepcopy(source.config)
+    if source.architecture.decoder.experts:  # fine-tunes often leave it on, which adds the balance loss to any other
+        config.text_config.output_router_logits = False
+    return config
+
+
 def _load(source: ModelSource, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(source.config)]
-    options = {"config": copy.deepcopy(source.config), "dtype": dtype}
+    options = {"config": config_for_loading(source), "dtype": dtype}
     if (folder := own_files(source)) and not folder.lacks_index:
         return model_class.from_pretrained(folder.path, **options)
     state = dict(huggingface_tensors(source, str(dtype).removeprefix("torch."), rules_of(source, attached=False)))

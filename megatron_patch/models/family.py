@@ -172,7 +172,7 @@ def family_of(files: Path) -> Family:
     if model_type.endswith("_moe") and model_type not in FAMILIES:
         raise UserError(
             f"{files} is a mixture of experts (model_type {model_type}), which is not supported. "
-            "Use one of the family's dense models."
+            "Those of Qwen3-VL are, and InternVL's over Qwen3."
         )
     FAMILIES.require(model_type, f"{files} has model_type")
     return _family(model_type)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -96,7 +96,7 @@ def _stored_digests(holder: StoredWeights, rules: list[Rule]) -> dict[str, str]:
 def _experts_digest(holder: StoredWeights, rule: Rule) -> str:
     """One at a time, since fusing them takes a copy."""
     name = holder.names[rule.rows[0].name]
-    return " ".join(_digest(holder.folder.read(name, (slice(n, n + 1),))) for n in range(rule.shape[0]))
+    return _joint_digest(holder.folder.read(name, (slice(n, n + 1),)) for n in range(rule.shape[0]))
 
 
 def _computed_digest(holder: Weights, rule: Rule) -> str:
@@ -104,4 +104,12 @@ def _computed_digest(holder: Weights, rule: Rule) -> str:
 
 
 def _digest(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype}:{xxhash.xxh3_128_hexdigest(tensor.flatten().contiguous().view(torch.uint8).numpy().data)}"
+    return _joint_digest([tensor])
+
+
+def _joint_digest(parts: Iterable[torch.Tensor]) -> str:
+    """That of the parts end to end."""
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part.flatten().contiguous().view(torch.uint8).numpy().data)
+    return f"{part.dtype}:{digest.hexdigest()}"

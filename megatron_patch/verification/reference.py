@@ -55,7 +55,9 @@ def compute_reference(
         gradients = {name: own.as_stored(name, source.config, gradients) for name in names}
     else:
         gradients = {source.mapping.usual_name(name): gradient for name, gradient in gradients.items()}
-    return Reference(loss, logits, gradients | dict(_added_gradients(source, gradients)), choices and choices.flips)
+    return Reference(
+        loss, logits, gradients | dict(_added_gradients(source, gradients)), choices.flips if choices else None
+    )
 
 
 def _stored_tensors(source: ModelSource) -> tuple[list[str], Callable[[str], torch.Tensor]]:

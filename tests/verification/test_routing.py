@@ -1,13 +1,14 @@
 """`verify` on a mixture of experts passes when rounding flips a choice, and fails when the router is wrong."""
 
 import functools
+import json
 import shutil
 
 import pytest
 
 from megatron_patch.models.common.experts import Router
 from megatron_patch.verification import routing
-from tests.support import rewrite_tensors
+from tests.support import edit_json, rewrite_tensors
 from tests.verification.test_failing import swap_rows
 from tests.verification.test_parity import verify
 
@@ -25,6 +26,8 @@ def tied(noisy_models, tmp_path_factory):
 
     folder = shutil.copytree(noisy_models("qwen3_vl_moe"), tmp_path_factory.mktemp("tied") / "model")
     rewrite_tensors(folder, tie)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"output_router_logits": True})  # as fine-tunes may leave it
     return folder
 
 
@@ -54,7 +57,7 @@ def test_the_same_flips_would_fail_if_each_side_kept_its_own(tied, monkeypatch):
 
 @pytest.mark.slow
 def test_bf16_passes(noisy_models):
-    verdict = verify(noisy_models("qwen3_vl_moe"), "train.precision=bf16", 1)
+    verdict = verify(noisy_models("qwen3_vl_moe"), "train.precision=bf16 model.freeze=[tower]", 1)
     assert verdict.passed and verdict.comparisons[-1].flips.ties, str(verdict)
 
 

@@ -17,6 +17,7 @@ from megatron_patch.families.internvl.formats import adapt
 from megatron_patch.families.internvl.inputs import InternVLInputs
 from megatron_patch.families.internvl.tokenizer import load_tokenizer
 from megatron_patch.files import read_json
+from megatron_patch.models.conversion import config_for_loading
 from megatron_patch.models.source import ModelSource
 
 #: Applied in order, they turn a stored name into that of a parameter of transformers' model.
@@ -53,7 +54,7 @@ _ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 def load(source: ModelSource, names: list[str], read: Callable[[str], torch.Tensor], dtype: torch.dtype) -> Any:
     """transformers' model, from the stored tensors with these names. Those of layers that were cut are not read."""
-    model_class, config = transformers.InternVLForConditionalGeneration, copy.deepcopy(source.config)
+    model_class, config = transformers.InternVLForConditionalGeneration, config_for_loading(source)
     config.image_token_id = load_tokenizer(source.location.files).convert_tokens_to_ids("<IMG_CONTEXT>")
     with torch.device("meta"):
         outline = model_class(copy.deepcopy(config)).state_dict()
