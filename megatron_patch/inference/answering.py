@@ -72,7 +72,7 @@ class DatasetJob:
         """Returns the report, but not on a launcher's other ranks. One rank is this process."""
         if ranks == 1:
             return self._run(Team())
-        return run_ranks(plan_launch(self.device.type, ranks, replica_size=1), self._run_on_rank)
+        return run_ranks(plan_launch(self.device.type, ranks, fewest_ranks=1), self._run_on_rank)
 
     def _run(self, team: Team) -> str | None:
         with fetching_together(team.rank, team.gather):

@@ -180,6 +180,8 @@ class Engine:
         self, micro_batches: list[MicroBatch], weights: dict[str, float], labels: int
     ) -> torch.Tensor:
         shape, coefficient = self.stages[0].shape, self.task.config.train.balance_loss
+        if self.groups.layout.expert > 1:  # replicas wait for each other in every layer, so their dear ones go together
+            micro_batches = sorted(micro_batches, key=lambda each: -each.flops)
         self._load = load = ExpertLoad(shape.experts, shape.layers, self.groups.device)
         if not coefficient:
             loss = self._run(micro_batches, weights, labels, load)

@@ -109,7 +109,8 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     everyone = long_timeout_group()
     # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
-    train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once))
+    # No balance loss: transformers would take it over each micro-batch.
+    train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once), balance_loss=0.0)
     config = replace(config, train=train, model=config.without("random").model)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
         source = open_start(config, layers, verifying=True)

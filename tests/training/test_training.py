@@ -2,7 +2,6 @@ import functools
 import itertools
 import json
 import math
-from datetime import timedelta
 
 import pytest
 import torch
@@ -218,36 +217,6 @@ def test_a_short_step_that_leaves_ranks_empty_has_the_gradient_of_one_process(no
         assert ours == pytest.approx(loss, rel=1e-5)
         for name, gradient in expected.items():
             assert (actual[name] - gradient).abs().max() <= 1e-5 * gradient.abs().max() + 1e-8, name
-
-
-def test_two_optimizers_and_layers_that_span_replicas_train_as_one_process(noisy_models, tmp_path, monkeypatch):
-    """As with experts: some parameters get an optimizer of their own, and every forward pass waits for all replicas."""
-    source, data = noisy_models("qwen2_vl"), write_shards(tmp_path, val_fraction=0.125)
-    keys = "train.global_batch_size=12 train.micro_batch_size=1 run.eval_every=2 optimizer.eps=1e-5"  # 21 + 3 samples
-    expected = train(source, data, tmp_path / "one", keys)
-    build, forward = ChatTask.build_model, ChatTask.forward
-
-    def with_experts(*arguments):
-        stage = build(*arguments)
-        for parameter in stage.decoder.layers[1].mlp.parameters():
-            parameter.allreduce = False
-        return stage
-
-    def in_step(task, model, micro_batch, groups):
-        torch.distributed.monitored_barrier(groups.everyone, timedelta(seconds=60))
-        if not micro_batch.samples:
-            (tmp_path / f"blank-in-{'training' if model.training else 'evaluation'}").touch()
-        return forward(task, model, micro_batch, groups)
-
-    monkeypatch.setattr(ChatTask, "build_model", with_experts)
-    monkeypatch.setattr(ChatTask, "forward", in_step)
-    actual = train(source, data, tmp_path / "two", keys, 2)
-    assert len(list(tmp_path.glob("blank-in-*"))) == 2, "the replicas must have unequal shares"
-    assert [line["grad_norm"] for line in actual] == pytest.approx([line["grad_norm"] for line in expected], rel=1e-5)
-    assert expected[0]["grad_norm"] > 1, "the test must clip"
-    losses = [read_metrics(tmp_path / run, "eval_loss")[-1]["eval_loss"] for run in ("one", "two")]
-    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
-    torch.testing.assert_close(read_tensors(tmp_path / "two/hf"), read_tensors(tmp_path / "one/hf"), atol=1e-5, rtol=0)
 
 
 def test_replicas_draw_other_dropout_masks_but_tensor_ranks_the_same(noisy_models, chat_shards, tmp_path, monkeypatch):

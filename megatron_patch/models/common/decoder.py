@@ -138,7 +138,7 @@ class Decoder(LanguageModule):
             recomputes_mlps=self.groups.layout.recompute == "selective",
             read_rows=None if every_token else share.read_rows,
             rows=len(share.tokens) // (self.tp_group.size() if self.config.sequence_parallel else 1),
-            routing=self.load and Routing(self.load, share.real_rows(self.fillers)),
+            routing=Routing(self.load, share.real_rows(self.fillers)) if self.load else None,
         )
         return self.decoder(hidden, attention_mask=None, packed_seq_params=plan)
 

@@ -3,6 +3,7 @@
 All ranks of an expert group must run the same layers in the same order, forward, backward and in recomputation.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,12 +113,12 @@ class GroupedLinear(torch.nn.Module):
 class GroupedExperts(torch.nn.Module):
     """This rank's experts. Each is one row of both weights: a matrix as a linear layer has it, flattened."""
 
-    def __init__(self, count: int, config: Any, pg_collection: Any, name: str | None = None) -> None:
+    def __init__(self, count: int, config: Any, pg_collection: Any, device: str, **_: Any) -> None:
         super().__init__()
         self.config, self._groups = config, pg_collection
         entries = config.moe_ffn_hidden_size * config.hidden_size
-        self.weight1 = torch.nn.Parameter(torch.empty(count, 2 * entries, dtype=config.params_dtype))
-        self.weight2 = torch.nn.Parameter(torch.empty(count, entries, dtype=config.params_dtype))
+        self.weight1 = torch.nn.Parameter(torch.empty(count, 2 * entries, dtype=config.params_dtype, device=device))
+        self.weight2 = torch.nn.Parameter(torch.empty(count, entries, dtype=config.params_dtype, device=device))
         for weight in self.parameters():
             # Or Megatron would add up the gradients of different experts.
             weight.allreduce = False  # type: ignore[attr-defined]
@@ -142,8 +143,9 @@ class GroupedExperts(torch.nn.Module):
 
 
 class ExpertLayer(MoELayer):
-    def __init__(self, config: Any, **options: Any) -> None:
-        super().__init__(config, MoESubmodules(GroupedExperts, router=Router), **options)
+    def __init__(self, config: Any, device: str, **options: Any) -> None:
+        experts = functools.partial(GroupedExperts, device=device)
+        super().__init__(config, MoESubmodules(experts, router=Router), **options)
 
     def forward(self, hidden: Tensor, routing: Routing | None = None, rows: Tensor | None = None) -> Tensor:
         """With `rows`, only those meet the experts and are returned. The router sees all, for the load."""

@@ -68,6 +68,11 @@ def _check_experts(config: Config, decoder: DecoderShape, precision: str) -> Non
             f"In {precision}, experts need widths that are multiples of {multiple}, but config.json has "
             f"hidden_size={decoder.hidden} and moe_intermediate_size={experts.ffn}."
         )
+    if experts.per_token == 1 and experts.normalised:
+        raise UserError(
+            "config.json has num_experts_per_tok=1 with normalised probabilities, which leaves the router nothing to "
+            "learn from. Megatron does not train such a model."
+        )
     if decoder.activation != "silu":
         raise UserError(f"config.json has hidden_act={decoder.activation}, and experts only train with silu.")
 

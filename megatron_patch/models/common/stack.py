@@ -76,6 +76,7 @@ class Backend:
 
     def __init__(self, layout: Layout) -> None:
         self.column_linear, self.row_linear, self.norm = ColumnLinear, RowLinear, build_norm
+        self.device = layout.device
         self.uses_engine = layout.transformer_engine and transformer_engine.HAVE_TE
         if self.uses_engine:
             # Not those with a fused norm: tensor names would change, and LoRA would see the input before the norm.
@@ -96,9 +97,9 @@ class Backend:
     def mlp(self) -> Callable[..., FeedForward]:
         return functools.partial(FeedForward.as_mlp_submodule, submodules=self.mlp_linears())
 
-    def experts(self, shape: StackShape, experts: Experts) -> type[ExpertLayer]:
+    def experts(self, shape: StackShape, experts: Experts) -> Callable[..., ExpertLayer]:
         assert experts == shape.experts, "Megatron has one configuration for all of a stack's experts"
-        return ExpertLayer
+        return functools.partial(ExpertLayer, device=self.device)
 
     def mlp_linears(self) -> MLPSubmodules:
         """The second is always ours, since it takes the activation in."""
