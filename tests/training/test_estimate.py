@@ -59,6 +59,28 @@ def test_the_flops_behind_mfu_agree_with_torchs_counter(noisy_models):
     assert ours == counted
 
 
+def test_the_flops_of_experts_are_those_of_the_chosen_ones(noisy_models):
+    config = parse_config([f"model.path={noisy_models('qwen3_vl_moe')}"])
+
+    def grouped(left, right, *_, **__):
+        return 2 * left.numel() * right[-1]
+
+    def count():
+        engine = build(config)
+        encoder = ChatTaskEncoder(engine.task.inputs, 4096)
+        text = engine.task.micro_batch(encoder.collate(probe_samples(encoder, 2)[1:]))
+        for parameter in engine.stages[0].parameters():
+            parameter.data.normal_(std=0.1)
+        own = {torch.ops.aten.addmm_: lambda _, *shapes, **__: grouped(*shapes), torch.ops.aten._grouped_mm: grouped}
+        with FlopCounterMode(display=False, custom_mapping=own) as counter, sdpa_kernel(SDPBackend.MATH):
+            engine.forward_backward([text])
+        masked_half, last_router = 3 * 4 * 2 * 96 * text.tokens**2, 3 * 2 * 8 * 64 * (text.tokens - text.labelled)
+        return text.flops + masked_half + last_router, counter.get_total_flops()
+
+    ours, counted = run_ranks(Launch("cpu", 1, False), count)
+    assert ours == counted
+
+
 def test_a_dry_run_needs_no_weights_ranks_or_gpus_and_writes_nothing(noisy_models, chat_shards, tmp_path, monkeypatch):
     monkeypatch.setattr(StoredWeights, "read", lambda *_: pytest.fail("weights were read"))
     settings = "runtime.device=cuda parallel.tensor=2 parallel.pipeline=2 data.packing=false train.epochs=2"

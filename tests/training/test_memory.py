@@ -56,7 +56,7 @@ def kept_bytes(engine, micro_batch, backward=True, modules=None):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("qwen2_5_vl", ""), ("qwen3_vl", "lora.rank=2 lora.targets=[all-linear]"), ("internvl", "")],
+    [("qwen2_5_vl", ""), ("qwen3_vl", "lora.rank=2 lora.targets=[all-linear]"), ("internvl", ""), ("qwen3_vl_moe", "")],
 )
 def test_each_step_of_recomputation_keeps_less_and_gives_the_same_gradients(noisy_models, family, settings):
     model = noisy_models(family)

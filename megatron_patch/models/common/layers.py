@@ -138,8 +138,9 @@ class Experts(Sublayer):
         return 0
 
     def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        """Each choice keeps a copy of the token, gate and up, the activation, and their product twice."""
-        return self.per_token * (shape.hidden + 5 * self.ffn)
+        """Each choice keeps a copy of the token, gate and up, and their product twice. The dispatcher keeps an index
+        of 64 bits for each expert."""
+        return self.per_token * (shape.hidden + 4 * self.ffn) + 5 * self.count
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         return True
