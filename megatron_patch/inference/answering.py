@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from megatron_patch.checkpoint.hub import fetching_together
-from megatron_patch.errors import UserError
+from megatron_patch.errors import UserError, printable
 from megatron_patch.inference.chat_model import ChatModel, check_answer_length, open_chat_model
 from megatron_patch.inference.decoding import Asking
 from megatron_patch.inference.generation import AnsweredRow, Report, answer_batch
 from megatron_patch.inference.journal import Journal, job_digest, journal_for
-from megatron_patch.inference.outputs import printable, progress, write_lines
+from megatron_patch.inference.outputs import progress, write_lines
 from megatron_patch.inference.placement import require_room_for
 from megatron_patch.inference.questions import Selection
 from megatron_patch.inference.team import Team
@@ -72,7 +72,7 @@ class DatasetJob:
         """Returns the report, but not on a launcher's other ranks. One rank is this process."""
         if ranks == 1:
             return self._run(Team())
-        return run_ranks(plan_launch(self.device.type, ranks, replica_size=1), self._run_on_rank)
+        return run_ranks(plan_launch(self.device.type, ranks, fewest_ranks=1), self._run_on_rank)
 
     def _run(self, team: Team) -> str | None:
         with fetching_together(team.rank, team.gather):

@@ -1,4 +1,14 @@
-"""`verify` on one rank."""
+"""`verify` on one rank.
+
+A new adapter gets noise in place of its zeros, and dropout is off.
+
+A trained tower magnifies fp32's rounding on some pictures. So an error between the tolerance and 2e-3 is judged again
+against fp64. If transformers' own fp32 result is then off by half the tolerance and a fifth of our error, those rows
+cannot tell a fault from noise, and the next rows are taken, up to three batches in all. The tolerance never changes.
+
+In bf16, a miss is judged again against fp32, without the gradients on which transformers' own bf16 error is at least
+half of ours.
+"""
 
 import gc
 from contextlib import ExitStack
@@ -113,7 +123,7 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     everyone = long_timeout_group()
     # As few rows as hold every kind of sample and fill the layout.
     rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
-    # transformers takes its balance loss over each micro-batch, and so has none to compare with.
+    # No balance loss: transformers would take it over each micro-batch.
     train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once), balance_loss=0.0)
     config = replace(config, train=train, model=config.without("random").model)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
