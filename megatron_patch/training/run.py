@@ -156,12 +156,15 @@ def _beginning(start: Start) -> str:
 
 
 def _notes(start: Start, task: Task) -> list[str]:
-    """How the export will differ from the model's folder."""
+    """How the run and its export will differ from the model's folder."""
     if start.origin.kind != "new":
         return []
     files, patches = task.source.location.files, task.export_patches()
     certain = describe_changes(files, patches if sets_budgets(start.config) else without_videos(patches))
     lines = [line if line in certain else f"{line}, if a video trains" for line in describe_changes(files, patches)]
+    asks_for_balance = task.source.architecture.decoder.experts and task.source.config.text_config.output_router_logits
+    if asks_for_balance and not start.config.train.balance_loss:
+        lines.append("note: output_router_logits in config.json adds no balance loss here. train.balance_loss does.")
     model, named = start.config.model, task.source.named
     paths = filter(None, (start.config.lora.path, model.path, model.vision, model.language))
     with pinned(start.state.commits):
