@@ -28,11 +28,11 @@ PEERS = {
     "transformers, packed, labelled logits": ("packed", True),
     "transformers, packed, labelled logits, Liger": ("packed", True, True),
 }
-#: Not `batched_mm`, which copies an expert's weights for each token that chose it.
+#: Experts take over ten times as long with `eager`, which fills a whole gradient for each of them, and with
+#: `batched_mm`, which copies an expert for each token that chose it.
 EXPERT_PEERS = {
     "transformers, one at a time, labelled logits, grouped_mm": ("single", True, False, "grouped_mm"),
     "transformers, packed, labelled logits, grouped_mm": ("packed", True, False, "grouped_mm"),
-    "transformers, packed, labelled logits, eager": ("packed", True, False, "eager"),
 }
 MATRIX_MULTIPLIES = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::_grouped_mm")
 
