@@ -12,6 +12,7 @@ import torch.distributed as dist
 from megatron_patch.checkpoint.mapping import Region, as_rows
 from megatron_patch.models.common.head import LossHead
 from megatron_patch.models.common.labels import IGNORED
+from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.chat.samples import FlatBatch
@@ -67,8 +68,10 @@ class OurStep:
         micro_batches = share(prepare(task, batches[first : first + count], groups.device), groups)
         if groups.layout.overlap:  # Megatron only overlaps from the second step on
             engine.forward_backward(micro_batches)
-        self._logits = _watch_logits(engine, [sum(labels[:index]) for index in range(first, first + count)])
-        choices = OurChoices(engine.stages, first, count)
+        # The engine may run them in another order.
+        numbers = {id(each.description.run): number for number, each in enumerate(micro_batches, first)}
+        self._logits = _watch_logits(engine, {run: sum(labels[:number]) for run, number in numbers.items()})
+        choices = OurChoices(engine.stages, numbers)
         self._loss = sum(from_all_ranks(everyone, engine.forward_backward(micro_batches).item())) / sum(labels)
         self.choices = choices.of_all_ranks(batches, groups)  #: of experts, if there are any
 
@@ -115,18 +118,24 @@ def _yardsticks(source: ModelSource) -> dict[str, str]:
     return {names[1]: names[0] for names in biases if len(names) == 3}
 
 
-def _watch_logits(engine: Engine, first_labels: list[int]) -> Pieces:
-    """A list that fills with this rank's logits as the micro-batches run. The head itself never holds them all."""
+def _watch_logits(engine: Engine, first_labels: dict[int, int]) -> Pieces:
+    """A list that fills with this rank's logits as the micro-batches run. The head itself never holds them all.
+
+    `first_labels` goes by the `id` of each one's run of tokens.
+    """
     stage, pieces = engine.stages[-1], Pieces()
     if stage.post_process:
-        starts, rows = iter(first_labels), []
-        stage.register_forward_pre_hook(lambda _, arguments: rows.append(arguments[0].label_order + next(starts, 0)))
+        rows = []
+
+        def begin(_: object, arguments: tuple[RankShare, ...]) -> None:
+            rows.append(arguments[0].label_order + first_labels.get(id(arguments[0].run), 0))
 
         def keep(head: LossHead, arguments: tuple[torch.Tensor, ...], _: object) -> None:
             hidden, weight = arguments[:2]
             columns = slice(head.first_token, head.first_token + head.real_rows)
             pieces.append(((rows[-1], columns), (hidden.detach() @ weight.detach()[: head.real_rows].T).cpu()))
 
+        stage.register_forward_pre_hook(begin)
         stage.output_layer.register_forward_hook(keep)
     return pieces
 

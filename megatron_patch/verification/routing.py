@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_patch.models.common.experts import Router
+from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.runtime.groups import Groups, from_all_ranks
 from megatron_patch.tasks.chat.samples import FlatBatch
 
@@ -34,22 +35,24 @@ class Flips:
 
 
 class OurChoices:
-    """Records what this rank's routers choose in one run of micro-batches, whose numbers begin at `first`."""
+    """Records what this rank's routers choose in one run of micro-batches."""
 
-    def __init__(self, stages: list[Any], first: int, count: int) -> None:
-        self._numbers = range(first, first + count)
+    def __init__(self, stages: list[Any], numbers: dict[int, int]) -> None:
+        """`numbers` has each micro-batch's, by the `id` of its run of tokens."""
+        self._numbers = numbers
         self._rows: dict[Place, tuple[Tensor, Tensor]] = {}  #: their places among the tokens, and their experts
         for stage in stages:
-            started: list[Tensor] = []
-            stage.register_forward_pre_hook(lambda _, arguments, own=started: own.append(arguments[0].row_places))
+            started: list[RankShare] = []
+            stage.register_forward_pre_hook(lambda _, arguments, own=started: own.append(arguments[0]))
             for router in (module for module in stage.modules() if isinstance(module, Router)):
                 router.register_forward_hook(partial(self._note, started))
 
-    def _note(self, started: list[Tensor], router: Router, _: Any, result: tuple[Tensor, Tensor]) -> None:
-        place = (self._numbers.start + len(started) - 1, router.layer_number - 1)
-        if place[0] in self._numbers and place not in self._rows:  # neither a blank nor a recomputation
-            experts, is_real = result[1].nonzero()[:, 1].view(-1, router.topk).cpu(), started[-1] >= 0
-            self._rows[place] = started[-1][is_real], experts[is_real]
+    def _note(self, started: list[RankShare], router: Router, _: Any, result: tuple[Tensor, Tensor]) -> None:
+        number, tokens = self._numbers.get(id(started[-1].run)), started[-1].row_places
+        if number is None or (place := (number, router.layer_number - 1)) in self._rows:
+            return  # a blank, or a recomputation
+        experts = result[1].nonzero()[:, 1].view(-1, router.topk).cpu()
+        self._rows[place] = tokens[tokens >= 0], experts[tokens >= 0]
 
     def of_all_ranks(self, batches: list[FlatBatch], groups: Groups) -> dict[Place, Tensor]:
         """[the micro-batch's tokens, experts per token], in rising order."""
