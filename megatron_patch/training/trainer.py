@@ -169,6 +169,7 @@ class Trainer:
             **({"skipped_step": True} if is_skipped else {}),
             **({"datasets": datasets} if datasets else {}),
             **(measuring.add_ratios([self.engine.ratios], groups) if self.task.terms and not is_skipped else {}),
+            **({} if is_skipped else self.engine.expert_metrics()),
             "imbalance": cost * groups.layout.data / totals.flops if totals.flops else 1.0,
             "step_seconds": seconds,
             "data_seconds": waited,
@@ -219,7 +220,13 @@ class Trainer:
         )
         tuning = self.source.stored_tuning(self.engine.tuning.trained)
         patches = self._patches if state.has_seen_video or sets_budgets(self.config) else without_videos(self._patches)
-        manifest = Manifest(self.source.tensor_types, patches, training=asdict(state), tuning=tuning)
+        manifest = Manifest(
+            self.source.tensor_types,
+            patches,
+            training=asdict(state),
+            tuning=tuning,
+            expert_layout=self.source.expert_layout,
+        )
         frozen = self.optimizer.frozen if self.source.adapter else None
         self.saver.save(step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
         self._saved_step = step

@@ -17,7 +17,9 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.blocks import FeedForward, Layer, SegmentAttention
+from megatron_patch.models.common.experts import ExpertLayer, expert_settings
 from megatron_patch.models.common.kernels import tanh_gelu
+from megatron_patch.models.common.layers import Experts
 from megatron_patch.models.common.linear import ColumnLinear, RowLinear
 from megatron_patch.runtime.layout import Layout
 
@@ -64,6 +66,8 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         "calculate_per_token_loss": True,
         "gradient_accumulation_fusion": True,
     }
+    if shape.experts:
+        settings |= expert_settings(shape.experts, layout.expert)
     return TransformerConfig(**(settings | overrides))
 
 
@@ -72,6 +76,7 @@ class Backend:
 
     def __init__(self, layout: Layout) -> None:
         self.column_linear, self.row_linear, self.norm = ColumnLinear, RowLinear, build_norm
+        self.device = layout.device
         self.uses_engine = layout.transformer_engine and transformer_engine.HAVE_TE
         if self.uses_engine:
             # Not those with a fused norm: tensor names would change, and LoRA would see the input before the norm.
@@ -91,6 +96,10 @@ class Backend:
 
     def mlp(self) -> Callable[..., FeedForward]:
         return functools.partial(FeedForward.as_mlp_submodule, submodules=self.mlp_linears())
+
+    def experts(self, shape: StackShape, experts: Experts) -> Callable[..., ExpertLayer]:
+        assert experts == shape.experts, "Megatron has one configuration for all of a stack's experts"
+        return functools.partial(ExpertLayer, device=self.device)
 
     def mlp_linears(self) -> MLPSubmodules:
         """The second is always ours, since it takes the activation in."""
