@@ -202,7 +202,10 @@ class Engine:
         if self.groups.layout.expert == 1:
             return own
         most = torch.tensor([each.decoder for each in own], device=self.groups.device)
-        dist.all_reduce(most, dist.ReduceOp.MAX, group=self.groups.megatron.ep)
+        # Where expert groups straddle the ranks that share a sample, all of a stage hang together.
+        sharing, expert, megatron = self.groups.megatron.tp_cp.size(), self.groups.layout.expert, self.groups.megatron
+        straddles = expert % sharing and sharing % expert
+        dist.all_reduce(most, dist.ReduceOp.MAX, group=megatron.tp_dp_cp if straddles else megatron.ep)
         return [replace(each, decoder=layers) for each, layers in zip(own, most.tolist(), strict=True)]
 
     def _run(

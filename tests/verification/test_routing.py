@@ -57,7 +57,7 @@ def test_the_same_flips_would_fail_if_each_side_kept_its_own(tied, monkeypatch):
 
 @pytest.mark.slow
 def test_bf16_passes(noisy_models):
-    verdict = verify(noisy_models("qwen3_vl_moe"), "train.precision=bf16 model.freeze=[tower]", 1)
+    verdict = verify(noisy_models("qwen3_vl_moe"), "train.precision=bf16", 1)
     assert verdict.passed and verdict.comparisons[-1].flips.ties, str(verdict)
 
 

@@ -133,9 +133,18 @@ def _adding_bias(linear: Any, **overrides: Any) -> Callable[..., Any]:
     return lambda *sizes, **options: linear(*sizes, **options | {"skip_bias_add": False} | overrides)
 
 
+class _LayerNorm(torch.nn.LayerNorm):
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        if hidden.is_cuda or hidden.dtype == torch.float32:
+            return super().forward(hidden)
+        # In bf16, torch's CPU kernel loses a tenth of the bias's gradient over 2,000 rows.
+        wide = F.layer_norm(hidden.float(), self.normalized_shape, self.weight.float(), self.bias.float(), self.eps)
+        return wide.to(hidden.dtype)
+
+
 def build_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
     """One that works under sequence parallelism, which Megatron's torch norms refuse."""
-    kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else torch.nn.LayerNorm
+    kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else _LayerNorm
     norm = kind(hidden_size, eps=eps, dtype=config.params_dtype)
     for parameter in norm.parameters():
         # Each rank sees a part of the sequence, so Megatron must sum this gradient over them.

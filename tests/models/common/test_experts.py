@@ -97,6 +97,11 @@ def test_ranks_stay_in_step_whatever_each_is_given(noisy_models, monkeypatch, se
     assert_matches(noisy_models("qwen3_vl_moe"), f"{EP2} {settings}", 2, balance, ((0, 3), (1, 4), ()), trained)
 
 
+def test_ranks_stay_in_step_where_expert_groups_straddle_the_replicas(noisy_models, monkeypatch):
+    monkeypatch.setattr(RankMemory, "recomputed", lambda _, each, *__: Recomputed(2 if each.pixels else 0, 0))
+    assert_matches(noisy_models("qwen3_vl_moe"), f"{EP2} parallel.context=3", 6, 0.0, ((0, 3), (1, 4)))
+
+
 def test_a_rank_whose_experts_get_no_token_has_gradients_of_zero(tmp_path):
     def starving(router):  # of a logit and its negative, one is above the zeros of the last four experts
         return torch.cat([router[:2], -router[:2], torch.zeros_like(router[4:])])
