@@ -9,7 +9,7 @@ import pytest
 from transformers.video_utils import VideoMetadata, load_video
 
 from megatron_patch import UserError, load_model
-from megatron_patch.inference.outputs import printable
+from megatron_patch.errors import printable
 from tests.data.families import NATIVE_TEMPLATE, patch
 from tests.data.samples import exchange, picture, write_video
 from tests.families.internvl.building import original_tensors
