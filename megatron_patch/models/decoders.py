@@ -159,15 +159,10 @@ def _read_qwen3(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
 
 def _read_qwen3_moe(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
     refuse({"use_sliding_window": getattr(config, "sliding_window", None)})
-    return _with_experts(_read_qwen3(config, tied, rope_axes), config, config.norm_topk_prob)
+    return with_experts(_read_qwen3(config, tied, rope_axes), config, config.norm_topk_prob)
 
 
-def _read_qwen3_vl_moe(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
-    """transformers normalises its choices, whatever `norm_topk_prob` says."""
-    return _with_experts(_read_qwen3(config, tied, rope_axes), config, normalised=True)
-
-
-def _with_experts(dense: DecoderShape, config: Any, normalised: bool) -> DecoderShape:
+def with_experts(dense: DecoderShape, config: Any, normalised: bool) -> DecoderShape:
     experts = Experts(config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, normalised)
     step = config.decoder_sparse_step
     refuse(
@@ -261,7 +256,6 @@ LLAMA = LanguageModel(_read_llama)  #: also SmolLM and Yi
 QWEN2 = LanguageModel(_read_qwen2)
 QWEN3 = LanguageModel(_read_qwen3)
 QWEN3_MOE = LanguageModel(_read_qwen3_moe, expert_layouts=("separate", "fused"))
-QWEN3_VL_MOE = LanguageModel(_read_qwen3_vl_moe, expert_layouts=("transposed", "fused"))
 PHI3 = LanguageModel(_read_phi3, replace(LLAMA_LAYER, qkv=("self_attn.qkv_proj",), mlp_input=("mlp.gate_up_proj",)))
 INTERNLM2 = LanguageModel(
     _read_internlm2,
@@ -309,7 +303,7 @@ def decoder_for(model_type: str | None) -> LanguageModel:
     if model_type == "gpt_oss":
         raise UserError(
             "The language model is GPT-OSS (model_type gpt_oss), whose attention and experts are not supported. "
-            "Use a model over Qwen3's experts, such as InternVL3.5-30B-A3B."
+            "Use a model over Qwen3's experts, such as the one of size 30B-A3B."
         )
     if model_type is None or model_type not in DECODERS:
         raise UserError(f"The language model has model_type {model_type}. Supported: {', '.join(DECODERS)}.")

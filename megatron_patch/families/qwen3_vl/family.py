@@ -11,9 +11,9 @@ from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.families.qwen2_vl import family as qwen2_vl
-from megatron_patch.models.common.architecture import Architecture, TowerShape
+from megatron_patch.models.common.architecture import Architecture, DecoderShape, TowerShape
 from megatron_patch.models.common.mapping import Mapping, merger_rules, renamed, stack_rules
-from megatron_patch.models.decoders import QWEN3, QWEN3_VL_MOE
+from megatron_patch.models.decoders import QWEN3, LanguageModel, RopeAxes, with_experts
 from megatron_patch.models.family import Family
 from megatron_patch.models.serving import Serving, Videos
 
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
     from megatron_patch.models.common.tower import Tower
     from megatron_patch.models.inputs import ChatInputs
     from megatron_patch.runtime.groups import Groups
+
+
+def _read_mixture(config: Any, tied: bool, rope_axes: RopeAxes) -> DecoderShape:
+    """transformers normalises its choices of experts, whatever `norm_topk_prob` says."""
+    return with_experts(QWEN3.reader(config, tied, rope_axes), config, normalised=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +106,7 @@ class Qwen3VL(Family):
 
 
 class Qwen3VLMoe(Qwen3VL):
-    language = QWEN3_VL_MOE
+    language = LanguageModel(_read_mixture, expert_layouts=("transposed", "fused"))
 
 
 def _tower_rules(tower: DeepStackShape) -> Iterator[Rule]:
