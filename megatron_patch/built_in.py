@@ -25,6 +25,7 @@ register_family("smolvlm", "megatron_patch.families.smolvlm.family:SmolVLM")
 import_module("megatron_patch.region_data.plugin")  # the next two train on its records
 import_module("megatron_patch.regions.plugin")
 import_module("megatron_patch.search.plugin")
+import_module("megatron_patch.preference.plugin")
 
 # The last is asked first.
 for name in ("text", "parallel_lists", "matched_sentences", "captions", "instruction", "vqa", "conversation"):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from megatron_patch.data.sources.finishing import Canvas
     from megatron_patch.data.sources.row import Source
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]  #: a tool's turn is the result of one call
 TEXT_KINDS = ("chat", "vqa", "document")  #: a record of any other kind holds a payload
 Corners = tuple[float, float, float, float]  #: left, top, right, bottom
 
@@ -52,7 +52,20 @@ class Point:
     xy: tuple[float, float]
 
 
-Part = str | Slot | Reference | Box | Point
+@dataclass(frozen=True)
+class Weight:
+    """Where an assistant's turn changes its weight, for the parts after it, its calls and its end token."""
+
+    factor: float  #: in place of the turn's `weight`. Zero removes the labels
+
+
+Part = str | Slot | Reference | Box | Point | Weight
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  #: the JSON text of an object, as `json.dumps` writes it without `ensure_ascii`
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,18 @@ class Turn:
     parts: tuple[Part, ...]
     reasoning: str | None = None  #: what an assistant thinks before it answers, without <think> tags
     context: bool = False  #: an assistant's turn that is shown but not trained
+    calls: tuple[Call, ...] = ()  #: of an assistant, after its parts. The results follow in the same order
+    weight: float = 1.0  #: of an answer's labels, up to any `Weight` among its parts. Zero only before one of those
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.weight != 1 or any(isinstance(part, Weight) for part in self.parts)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Turn":
+        parts, calls = tuple(map(_part, stored["parts"])), tuple(Call(**call) for call in stored.get("calls", ()))
+        reasoning, context = stored.get("reasoning"), stored.get("context", False)
+        return cls(stored["role"], parts, reasoning, context, calls, stored.get("weight", 1.0))
 
 
 @dataclass(frozen=True)
@@ -114,6 +139,7 @@ class Payload(ABC):
     """A frozen dataclass with what a task needs beside turns and media. Its fields are stored beside the record's."""
 
     tasks: ClassVar[tuple[str, ...]] = ()  #: what `shard --task` may be
+    format_version: ClassVar[int] = 2  #: of the shards that can hold it
 
     @classmethod
     @abstractmethod
@@ -174,12 +200,21 @@ class Record:
     answer_weights: tuple[float, ...] = ()  #: one per answer, or empty for equal weights
     settings: Settings = Settings()
     payload: Payload | None = None
+    #: That the assistant may call. Each is JSON text, like a call's arguments: {"type": "function", "function": {...}}.
+    tools: tuple[str, ...] = ()
 
     @property
     def format_version(self) -> int:
         """Of the shards that can hold it. A release that would read it as something else must refuse them."""
+        if self.uses_tools or any(turn.is_weighted for turn in self.turns):
+            return 4
         has_new_media = self.bit_depths or any(video.times for video in self.videos)
-        return 3 if has_new_media or any(turn.context for turn in self.turns) else 2
+        version = 3 if has_new_media or any(turn.context for turn in self.turns) else 2
+        return max(version, self.payload.format_version) if self.payload else version
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(turn.calls or turn.role == "tool" for turn in self.turns)
 
     @property
     def bit_depths(self) -> dict[str, int]:
@@ -199,29 +234,27 @@ class Record:
             source=stored["source"],
             row=stored["row"],
             kind=stored["kind"],
-            turns=tuple(map(_turn, stored["turns"])),
+            turns=tuple(map(Turn.from_json, stored["turns"])),
             images=tuple(ImageEntry(**image) for image in stored["images"]),
             videos=tuple(VideoEntry(**_with_tuples(video)) for video in stored["videos"]),
             answers=tuple(stored["answers"]),
             answer_weights=tuple(stored["answer_weights"]),
             settings=Settings(**stored.get("settings", {})),
             payload=PAYLOADS[stored["kind"]].from_json(stored) if stored["kind"] in PAYLOADS else None,
+            tools=tuple(stored.get("tools", ())),
         )
 
 
 # These are written even when they are unset, and the others are not. Fingerprints hash the JSON, so that must stay.
 _ALWAYS_STORED = {"turns", "parts", "images", "videos", "answers", "answer_weights", "fps"}
-_PART_BY_FIELD = {"modality": Slot, "text": Reference, "xyxy": Box, "xy": Point}
+_PART_BY_FIELD = {"modality": Slot, "text": Reference, "xyxy": Box, "xy": Point, "factor": Weight}
+_USUAL_IN_A_TURN = (("context", False), ("weight", 1))
 
 
 def _without_unset(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    unset = {name for name, value in fields if value in (None, (), {}) or (name, value) == ("context", False)}
+    usual = _USUAL_IN_A_TURN if "parts" in dict(fields) else ()
+    unset = {name for name, value in fields if value in (None, (), {}) or (name, value) in usual}
     return {name: value for name, value in fields if name in _ALWAYS_STORED or name not in unset}
-
-
-def _turn(stored: dict[str, Any]) -> Turn:
-    parts = tuple(map(_part, stored["parts"]))
-    return Turn(stored["role"], parts, stored.get("reasoning"), stored.get("context", False))
 
 
 def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from megatron_patch import UserError, api, registry
 from tests.support import ROOT, read_metrics, train
 
 PACKAGE = ROOT / "megatron_patch"
-EXTRAS = ("regions", "search", "region_data")
+EXTRAS = ("regions", "search", "region_data", "preference")
 #: The two lists of names, and the chat demo, which builds a tiny model of one family.
 NOT_SHARED = (*EXTRAS, "families", "built_in.py", "__init__.py", "demo")
 #: As code would spell them. Prose may say where a format comes from, such as "InternVL's meta file".

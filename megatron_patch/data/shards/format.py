@@ -10,7 +10,8 @@ In a sample's JSON, `kind` is `chat`, `vqa`, `document` or `regions`. A video ha
 frames), `width`, `height`, `frames` and `fps`. Shards have the lowest format that holds them, from 2. Format 2 adds,
 where they are set, a name `{"text"}`, a box `{"image", "xyxy"}` or a point `{"image", "xy"}` among the parts, a turn's
 `reasoning`, a video's `clip`, a meta file's `settings`, and the region fields (docs/regions.md). Format 3 adds a turn's
-`context`, a video's `times` and a `bit_depth`.
+`context`, a video's `times` and a `bit_depth`. Format 4 adds `tools`, the role `tool`, a turn's `calls` and `weight`, a
+change of weight `{"factor"}` among the parts, and the kind `pair`.
 """
 
 import json
@@ -23,7 +24,7 @@ from typing import Any
 
 from megatron_patch.errors import UserError
 
-FORMAT_VERSION = 3  #: the newest; each earlier one is a subset, and shards get the lowest that their records need
+FORMAT_VERSION = 4  #: the newest; each earlier one is a subset, and shards get the lowest that their records need
 MARKER_NAME = "megatron_patch.json"
 META = ".nv-meta"  #: Energon's folder
 _META_FILES = ("index.sqlite", "index.uuid", "split.yaml", "dataset.yaml", ".info.json")

@@ -161,7 +161,8 @@ class SampleMaker:
 
 def content_digest(record: Record, media: Iterable[bytes]) -> bytes:
     """Of what a sample says and shows, whatever its id and its place. `media` are digests."""
-    return digest_of(b"".join([ascii((record.turns, record.answers, record.payload)).encode(), *media]))
+    said = (record.tools, record.turns, record.answers, record.payload)
+    return digest_of(b"".join([ascii(said).encode(), *media]))
 
 
 def split_of(source: Source, read: Row, fields: Mapping[str, Any]) -> Stated:

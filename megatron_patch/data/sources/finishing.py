@@ -8,7 +8,7 @@ from functools import cache
 
 from PIL import Image
 
-from megatron_patch.data.record import Box, Corners, ImageEntry, Part, Point, Record, Reference, VideoEntry
+from megatron_patch.data.record import Box, Corners, ImageEntry, Part, Point, Record, Reference, Turn, VideoEntry
 from megatron_patch.data.sources.draft import Draft, VideoRef
 from megatron_patch.data.sources.row import RowError
 
@@ -97,18 +97,32 @@ def fit_coordinates(
     draft: Draft, images: Sequence[ImageEntry], rotations: Sequence[Rotation], changes: Counter[str]
 ) -> Draft:
     """Counts in `changes` what it clips, turns or leaves out."""
-    used = {part.image for turn in draft.turns for part in turn.parts if isinstance(part, Box | Point)}
-    if not used and draft.payload is None:
+    if not _images_pointed_at(draft.turns) and draft.payload is None:
         return draft
-    if used and max(used) >= len(images):
+    canvas_of = cache(lambda index: _canvas(draft, images[index], rotations[index], changes))
+    turns = placed_turns(draft.turns, range(len(images)), canvas_of, changes)
+    payload = draft.payload and draft.payload.placed(canvas_of, changes)
+    return replace(draft, turns=turns, payload=payload, normalised=False)
+
+
+def placed_turns(
+    turns: Sequence[Turn], shown: Sequence[int], canvas_of: Callable[[int], Canvas], changes: Counter[str]
+) -> tuple[Turn, ...]:
+    """`shown` are the indexes for `canvas_of`, by the numbers that boxes and points give their images."""
+    if (last := max(_images_pointed_at(turns), default=-1)) >= len(shown):
         raise RowError(
             "bad grounding objects",
-            f"a box or point is on image {max(used)}, and the row has {len(images)}. Count `image_id` from 0.",
+            f"a box or point is on image {last}, and the row has {len(shown)}. Count `image_id` from 0.",
         )
-    canvas_of = cache(lambda index: _canvas(draft, images[index], rotations[index], changes))
-    turns = [replace(turn, parts=tuple(_part(part, canvas_of, changes) for part in turn.parts)) for turn in draft.turns]
-    payload = draft.payload and draft.payload.placed(canvas_of, changes)
-    return replace(draft, turns=tuple(turns), payload=payload, normalised=False)
+
+    def placed(part: Part) -> Part:
+        return _placed(part, canvas_of(shown[part.image]), changes) if isinstance(part, Box | Point) else part
+
+    return tuple(replace(turn, parts=tuple(map(placed, turn.parts))) for turn in turns)
+
+
+def _images_pointed_at(turns: Sequence[Turn]) -> set[int]:
+    return {part.image for turn in turns for part in turn.parts if isinstance(part, Box | Point)}
 
 
 def _canvas(draft: Draft, image: ImageEntry, rotation: Rotation, changes: Counter[str]) -> Canvas:
@@ -126,12 +140,9 @@ def _canvas(draft: Draft, image: ImageEntry, rotation: Rotation, changes: Counte
     )
 
 
-def _part(part: Part, canvas_of: Callable[[int], Canvas], changes: Counter[str]) -> Part:
+def _placed(part: Box | Point, canvas: Canvas, changes: Counter[str]) -> Box | Point:
     if isinstance(part, Box):
-        return replace(part, xyxy=canvas_of(part.image).box(part.xyxy, changes))
-    if not isinstance(part, Point):
-        return part
-    canvas = canvas_of(part.image)
+        return replace(part, xyxy=canvas.box(part.xyxy, changes))
     x, y = canvas.point(*part.xy)
     if not (0 <= x <= canvas.image.width and 0 <= y <= canvas.image.height):
         raise RowError("point outside its image", f"{list(part.xy)} lies outside the upright {canvas}. Correct it.")
