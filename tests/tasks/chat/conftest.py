@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 
 import pytest
 
@@ -9,3 +10,12 @@ def frozen_objects():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def ended_workers():
+    """Energon's loader is held by a cycle. Left to the collector, it waits 5 seconds for each worker, in any test."""
+    yield
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+        worker.join()
