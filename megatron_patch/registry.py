@@ -92,6 +92,8 @@ class TaskEntry:
     attachment: "Attachment | None"
     viewer: Any
     demo: Callable[[Path | None], None] | str | None
+    rates: tuple[float, float] | None = None
+    check: Any = None
 
 
 @dataclass(frozen=True)
@@ -139,23 +141,27 @@ def register_task(
     attachment: "Attachment | None" = None,
     viewer: Any = None,
     demo: Callable[[Path | None], None] | str | None = None,
+    rates: tuple[float, float] | None = None,
+    check: Any = None,
 ) -> None:
     """Makes `train.task=NAME` available. Other tasks refuse its `keys`.
 
     It trains the models of the task that it `extends`, and inherits that task's keys, attachment and viewer. With None,
     it trains the families that name it as their `task`. `viewer` is the `Viewer` class that `inspect` uses, and `demo`
-    the function that `demo --task NAME` calls with the folder to write.
+    the function that `demo --task NAME` calls with the folder to write. `rates` are its own default learning rates, for
+    an adapter and for pretrained weights. `check` is the `Check` class with which `verify` takes it.
     """
     if name != name.lower():
         raise UserError(f"A task's name must be in lower case, and {name} is not.")
-    entry = TaskEntry(task, (name,), tuple(keys), attachment, viewer, demo)
+    entry = TaskEntry(task, (name,), tuple(keys), attachment, viewer, demo, rates, check)
     if extends is not None:
         _load_built_ins()
         if extends not in TASKS._entries:  # a plain look-up would load the other plugins in the middle of this one
             raise UserError(f"The task {name} extends {extends}, which is not registered. Import its plugin first.")
         base = resolved(TASKS._entries[extends])
         lineage, all_keys = (name, *base.lineage), (*base.keys, *keys)
-        entry = TaskEntry(task, lineage, all_keys, attachment or base.attachment, viewer or base.viewer, demo)
+        inherited = attachment or base.attachment, viewer or base.viewer
+        entry = TaskEntry(task, lineage, all_keys, *inherited, demo, rates or base.rates, check)
     TASKS.add(name, entry)
 
 

@@ -27,7 +27,7 @@ from megatron_patch.checkpoint.streaming import Piece, pieces
 from megatron_patch.errors import UserError
 
 Placements = dict[torch.nn.Parameter, list[ShardedTensor]]
-FROZEN = "frozen"  #: a checkpoint within a LoRA run's, with the weights that never change
+FROZEN = "frozen"  #: a checkpoint within a run's, with what never changes: an adapter's base, or a task's reference
 FILE_BYTES = 1 << 28  #: of a conversion, whose threads each write a file
 
 

@@ -197,7 +197,9 @@ class TrainConfig(Section):
 class OptimizerConfig(Section):
     section = "optimizer"
 
-    lr: Amount | None = key(None, "The peak rate. By default 1e-5, or with an adapter 1e-4.", traits=("published",))
+    lr: Amount | None = key(
+        None, "The peak rate. By default 1e-5, or with an adapter 1e-4; a tenth of that for pairs.", traits=("published",)
+    )
     pretrained_lr: Amount | None = key(
         None, "For pretrained weights that train beside an adapter. By default optimizer.lr if set, or else 1e-5."
     )
@@ -224,10 +226,11 @@ class OptimizerConfig(Section):
         1.0, "Each tower block's rate over that of the next. The last has this times the tower's rate."
     )
 
-    def peaks(self, adapted: bool) -> tuple[float, float]:
+    def peaks(self, adapted: bool, task: str = "chat") -> tuple[float, float]:
         """`lr` and `pretrained_lr`. A given `lr` holds for all that trains."""
         if self.lr is None:
-            lr, pretrained = ADAPTER_LR if adapted else PRETRAINED_LR, PRETRAINED_LR
+            of_adapter, pretrained = TASKS[task].rates or (ADAPTER_LR, PRETRAINED_LR)
+            lr = of_adapter if adapted else pretrained
         else:
             lr = pretrained = self.lr
         return lr, pretrained if self.pretrained_lr is None else self.pretrained_lr

@@ -2,6 +2,11 @@
 
 Most tasks subclass `ChatTask`. A frozen tower encodes a repeated frame once in a step, but for a subclass only if it
 sets `keeps_pixels = True`. One that adds to `micro_batch` should add the same to `dearest_micro_batch`.
+
+A task that sets `has_reference` compares the model with its own start. Before each step and in each evaluation, the
+micro-batches first go through `reference_forward` without gradients, while the model has the weights that it began
+with. `forward` then finds each result in `MicroBatch.reference`. Dropout and drop path are off throughout. The loop
+keeps those weights in host memory and in every checkpoint, so a resume and a branch have the same reference.
 """
 
 from collections.abc import Mapping
@@ -38,15 +43,21 @@ class MicroBatch:
     #: Without them, no sample gets a loss of its own.
     owners: tuple[int, ...] = ()
     origins: tuple[SampleOrigin, ...] = ()  #: of those pieces; the loop sets them
+    reference: torch.Tensor | None = None  #: on the last stage, what `reference_forward` gave. A blank may have none
 
 
 @dataclass(frozen=True)
 class Losses:
-    """For a loss with further terms. They and the measures are the same on every tensor-parallel rank."""
+    """For a loss with further terms. They and the measures are the same on every tensor-parallel rank.
+
+    Those of context-parallel ranks are added up.
+    """
 
     tokens: torch.Tensor  #: each label's
     terms: dict[str, torch.Tensor]  #: weighted sums, each to be divided by its count over the global batch
-    measures: dict[str, tuple[float, float]] = field(default_factory=dict)  #: numerator and denominator
+    measures: Mapping[str, tuple[float | torch.Tensor, float]] = field(default_factory=dict)  #: each is a fraction
+    #: In place of `tokens`, what a sample's own loss is the mean of. No token accuracy is then reported.
+    reported: torch.Tensor | None = None
 
 
 class Task(Protocol):
@@ -56,6 +67,8 @@ class Task(Protocol):
     config: Config
     terms: tuple[str, ...] = ()  #: the names in `Losses.terms` and `MicroBatch.counts`
     best_by: str | None = None  #: the measure whose highest value marks the best checkpoint; else the lowest loss
+    has_reference: bool = False
+    untrained_loss: float = 0.0  #: if it is above a uniform guess's cross-entropy. Ten times that is an explosion
 
     def loader(self, data: Data, dp_rank: int, dp_size: int) -> StepLoader[Any]: ...
 
@@ -78,6 +91,10 @@ class Task(Protocol):
 
     def forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor | Losses:
         """The stage's output: on the last stage, the loss of each label that this rank holds."""
+
+    def reference_forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
+        """The stage's output. On the last stage, it may be any tensor."""
+        raise NotImplementedError
 
     def export_patches(self) -> Patches: ...
 

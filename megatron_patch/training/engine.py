@@ -67,12 +67,20 @@ class Engine:
         self._load: ExpertLoad | None = None  #: in the last global batch, if the model has experts
         self.wrapped = [self._wrap(stage, later=chunk > 0) for chunk, stage in enumerate(self.stages)]
         self.placements = placements(self.stages, groups.megatron.dp_cp)  # after wrapping, which moves the values
+        #: If the task has a reference, the model has its weights within this. `ReferenceWeights` sets it.
+        self.as_reference: Callable[[], contextlib.AbstractContextManager[None]]
+        self._set_training(True)
         if trains:
             self._tell_schedules(self.stages[0].config)
 
     def forward_backward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """Leaves the gradient of the mean loss over the global batch. Returns this rank's part of that loss,
         times the global batch's labels."""
+        balances = bool(self.task.source.architecture.decoder.experts and self.task.config.train.balance_loss)
+        self._expect_frames(micro_batches, passes=1 + balances)
+        if self.task.has_reference:
+            with self._without_gradients():
+                micro_batches = self._with_references(micro_batches)
         mark("optimizer")
         for stage in self.wrapped:
             stage.zero_grad_buffer()
@@ -94,16 +102,40 @@ class Engine:
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """This rank's part of the labels' summed loss, without further terms. All ranks call it, in `evaluating`."""
+        self._expect_frames(micro_batches, passes=1)
+        if self.task.has_reference:
+            micro_batches = self._with_references(micro_batches)
         return self._run(micro_batches, dict.fromkeys(self.task.terms, 0.0), labels=None)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        for stage in self.wrapped:
-            stage.eval()
+        self._set_training(False)
         with self._without_gradients():
             yield
+        self._set_training(True)
+
+    def _set_training(self, trains: bool) -> None:
         for stage in self.wrapped:
-            stage.train()
+            stage.train(trains and not self.task.has_reference)  # noise would pass for a difference from that
+
+    def _expect_frames(self, micro_batches: list[MicroBatch], passes: int) -> None:
+        """`passes` are those beside the reference's. A frozen tower's features serve them all."""
+        if isinstance(tower := getattr(self.stages[0], "tower", None), Tower):
+            digests = [digest for each in micro_batches for digest in each.digests]
+            tower.repeats.expect(digests * (passes + self.task.has_reference))
+
+    def _with_references(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        outputs: dict[int, torch.Tensor] = {}
+
+        def forward(model: Any, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
+            output = self.task.reference_forward(model, micro_batch, groups)
+            if model.module.post_process:
+                outputs[id(micro_batch)] = output
+            return output
+
+        with self.as_reference():
+            self._run(micro_batches, {}, None, forward=forward)
+        return [replace(each, reference=outputs.get(id(each))) for each in micro_batches]
 
     @contextlib.contextmanager
     def _without_gradients(self) -> Iterator[None]:
@@ -214,15 +246,15 @@ class Engine:
         weights: dict[str, float],
         labels: int | None,
         load: ExpertLoad | None = None,
+        forward: Callable[[Any, MicroBatch, Groups], torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """Without `labels` there is no backward pass."""
+        """Without `labels` there is no backward pass. `forward` stands in for the task's."""
         forward_only = labels is None
         count = self._runnable_count(self.most_micro_batches(len(micro_batches)), forward_only)
         if blanks := count - len(micro_batches):  # at the end, so that they do not change what dropout draws
             micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
         self.ratios, self.tally = defaultdict(lambda: [0.0, 0.0]), Tally()
-        if isinstance(tower := getattr(self.stages[0], "tower", None), Tower):
-            tower.repeats.expect(digest for each in micro_batches for digest in each.digests)
+        tower = getattr(self.stages[0], "tower", None)
         planned = list(zip(micro_batches, self._recomputation(micro_batches), strict=True))
 
         def summed(micro_batch: MicroBatch, output: torch.Tensor | Losses) -> tuple[torch.Tensor, ...]:
@@ -243,11 +275,11 @@ class Engine:
                 tower.recomputed = recomputed.tower
             scored: list[Scored] = []
             model.module.scored = scored
-            output = self.task.forward(model, micro_batch, self.groups)
+            output = (forward or self.task.forward)(model, micro_batch, self.groups)
             model.module.scored = None
             tensor = output.tokens if isinstance(output, Losses) else output
             if len(scored) == 1:  # of several uses of the head, there is no telling which gave the loss
-                self._note_scores(micro_batch, tensor, scored[0])
+                self._note_scores(micro_batch, output, scored[0])
             # The schedules look into the output as a tensor, so the rest of it goes round them.
             return tensor, lambda _: summed(micro_batch, output)
 
@@ -264,9 +296,12 @@ class Engine:
         nothing = torch.zeros((), dtype=torch.float64, device=self.groups.device)
         return sum(sums, nothing) if self.groups.megatron.tp.rank() == 0 else nothing
 
-    def _note_scores(self, micro_batch: MicroBatch, losses: torch.Tensor, scored: Scored) -> None:
+    def _note_scores(self, micro_batch: MicroBatch, output: torch.Tensor | Losses, scored: Scored) -> None:
         if self.groups.megatron.tp.rank() > 0:
             return
+        losses = output.tokens if isinstance(output, Losses) else output
+        if isinstance(output, Losses) and output.reported is not None:
+            losses, scored = output.reported, replace(scored, correct=None)
         self.tally.add(micro_batch, losses, scored)
         if scored.correct is not None:
             self.ratios["token_accuracy"][0] += scored.correct.sum()

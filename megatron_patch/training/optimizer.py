@@ -143,21 +143,21 @@ class Optimizer:
 
     def gradient_blocks(self) -> Iterator[ShardedTensor]:
         """The parts of the gradient that this rank would step with."""
-        for parameter, start, master, _ in self._owned():
+        for parameter, start, master, _ in self.owned():
             owned = parameter.main_grad.view(-1)[start : start + len(master)]
             yield from cut(self.engine.placements[parameter], start, owned)
 
     def _master_blocks(self) -> Iterator[ShardedTensor]:
-        for parameter, start, master, _ in self._owned():
+        for parameter, start, master, _ in self.owned():
             yield from cut(self.engine.placements[parameter], start, master.detach())
 
     def _moment_blocks(self) -> Iterator[ShardedTensor]:
-        for parameter, start, master, adam in self._owned():
+        for parameter, start, master, adam in self.owned():
             for name in MOMENTS:
                 moment = adam.state[master][name]
                 yield from cut(self.engine.placements[parameter], start, moment, f"optimizer.state.{name}.")
 
-    def _owned(self) -> Iterator[tuple[Any, int, torch.Tensor, Any]]:
+    def owned(self) -> Iterator[tuple[Any, int, torch.Tensor, Any]]:
         """(model parameter, the first element of it that this rank updates, the fp32 master from there on, its Adam)"""
         for each in self._optimizers:
             for parameter, (group, index) in each.model_param_group_index_map.items():

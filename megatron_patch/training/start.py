@@ -199,7 +199,7 @@ def _check_best_is_saved(origin: Origin, measure: str | None) -> None:
 def resolve(config: Config, task: Task, device: str, validates: bool) -> Config:
     """Fills in the defaults that depend on the model, the device or the data, so that they can be stored."""
     adapter, train, optimizer, run = task.source.adapter, config.train, config.optimizer, config.run
-    lr, pretrained_lr = optimizer.peaks(adapted=adapter is not None)
+    lr, pretrained_lr = optimizer.peaks(adapter is not None, train.task or task.source.location.task)
     lora = _filled(config.lora, rank=adapter.rank, alpha=adapter.alpha, dropout=adapter.dropout) if adapter else None
     return replace(
         config,

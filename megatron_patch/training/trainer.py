@@ -32,6 +32,7 @@ from megatron_patch.training.fitting import explaining_memory, try_dearest_step
 from megatron_patch.training.measuring import ValidationDataError, evaluate, highest
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.training.profiling import Profile, describe_profile, mark
+from megatron_patch.training.reference import ReferenceWeights
 from megatron_patch.training.reporting import Reporter
 from megatron_patch.training.saving import Saver
 from megatron_patch.training.scores import SampleScore, joined
@@ -58,9 +59,11 @@ class Trainer:
         with explaining_memory(self.config, "for the weights, their gradients and the optimizer's state"):
             self.engine = Engine(task, groups)
             self.optimizer = Optimizer(self.engine, self.config.optimizer)
+            self._reference = ReferenceWeights(self.optimizer) if task.has_reference else None
+            self.notes = [self._reference.load(start.origin)] if self._reference else []  #: for the console
             self._load_weights()
             self.optimizer.allocate_moments()
-        self.notes = [self.optimizer.kernels] if groups.layout.device == "cuda" else []  #: for the console
+        self.notes += [self.optimizer.kernels] if groups.layout.device == "cuda" else []
         if self.state.step < self.total_steps:
             self.notes += try_dearest_step(self.engine, self.optimizer)
         self._profile: Profile | None = None
@@ -228,7 +231,10 @@ class Trainer:
             expert_layout=self.source.expert_layout,
         )
         frozen = self.optimizer.frozen if self.source.adapter else None
-        self.saver.save(step, self.optimizer.blocks_to_save(with_frozen=frozen is None), manifest, frozen)
+        blocks = self.optimizer.blocks_to_save(with_frozen=frozen is None)
+        if self._reference:
+            frozen = [*(frozen or ()), *self._reference.blocks()]
+        self.saver.save(step, blocks, manifest, frozen)
         self._saved_step = step
 
     def _collect_samples(self, data: Step[MicroBatch], own: list[SampleScore], is_skipped: bool) -> list[SampleScore]:

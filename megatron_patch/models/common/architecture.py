@@ -97,6 +97,12 @@ class DecoderShape(StackShape):
     def padded_vocab(self) -> int:
         return round_up(self.vocab, 8 * math.gcd(self.heads, self.ffn))
 
+    def shares_prefixes(self, longest: int) -> bool:
+        """Whether samples of up to this length can take their first tokens from one that begins with the same."""
+        scaling = self.rope_scaling
+        turns_by_length = scaling.kind in ("dynamic", "longrope") and longest > scaling.original_length
+        return not turns_by_length and all(kind.attention.shares_prefixes for kind in self.pattern)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TowerShape(StackShape):

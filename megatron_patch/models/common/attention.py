@@ -8,6 +8,7 @@ import importlib.util
 import itertools
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,11 +24,38 @@ _NEWER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn.cute
 class Segments:
     """Consecutive spans of tokens that attend only within themselves."""
 
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
+    def __init__(self, lengths: list[int], device: torch.device, prefixes: Sequence[int] = ()) -> None:
+        """With `prefixes`, each causal span also sees that many of the first tokens of the span before it."""
         self.lengths = lengths
+        self.prefixed = _Prefixed(lengths, prefixes, device) if any(prefixes) else None
         self.longest = max(lengths)
         self.runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
         self.offsets = to_device(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), device)
+
+
+class _Prefixed:
+    """The keys of spans that go on from the start of another. Each span's queries are the last of its keys."""
+
+    def __init__(self, lengths: list[int], prefixes: Sequence[int], device: torch.device) -> None:
+        own = torch.arange(sum(lengths)).split(lengths)
+        seen = [torch.cat([own[span - 1][:prefix], own[span]]) for span, prefix in enumerate(prefixes)]
+        self._keys, self._rows = Segments(list(map(len, seen)), device), to_device(torch.cat(seen), device)
+        self._mask = functools.cache(last_queries_mask)  # one for all the layers to keep
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, queries: Segments) -> Tensor:
+        key, value = key.index_select(0, self._rows), value.index_select(0, self._rows)
+        if can_flash(query):
+            return flash(query, key, value, queries, self._keys, causal=True)[0]
+        outputs, lengths = [], self._keys.lengths
+        for q, k, v in zip(query.split(queries.lengths), key.split(lengths), value.split(lengths), strict=True):
+            mask = self._mask(len(q), len(k), q.dtype, q.device) if len(q) < len(k) else None
+            outputs.append(attend_densely(q[None], k[None], v[None], causal=mask is None, mask=mask)[0])
+        return torch.cat(outputs)
+
+
+def last_queries_mask(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For causal queries that are the last of their keys."""
+    return torch.full((queries, keys), -torch.inf, dtype=dtype, device=device).triu_(keys - queries + 1)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -37,6 +65,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, causal: bool) -> Tensor:
     """[tokens, heads, head_dim] each; key and value may have fewer heads."""
+    if segments.prefixed:
+        return segments.prefixed.attend(query, key, value, segments)
     if can_flash(query):
         return flash(query, key, value, segments, segments, causal)[0]
     return attend_batched(query, key, value, segments, causal)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_patch.models.common.attention import Segments, attend_densely, can_flash, flash, to_device
+from megatron_patch.models.common.attention import Segments, attend_densely, can_flash, flash, last_queries_mask, to_device
 
 
 class ContextSplit:
@@ -79,5 +79,5 @@ class _Attention(torch.autograd.Function):
 
 def _attend_chunk(query: Tensor, seen: Tensor) -> Tensor:
     """Where FlashAttention cannot run. The backward pass then computes this again."""
-    mask = query.new_full((len(query), len(seen)), -torch.inf).triu_(len(seen) - len(query) + 1)
+    mask = last_queries_mask(len(query), len(seen), query.dtype, query.device)
     return attend_densely(query[None], seen[None, :, 0], seen[None, :, 1], mask=mask)[0]

@@ -77,7 +77,7 @@ class Routing:
     """One micro-batch's part in a load."""
 
     load: ExpertLoad
-    is_real: Tensor  #: [this rank's rows], False for padding
+    tokens: Tensor  #: [this rank's rows]: how many each stands for, which is 0 for padding
     counted: set[int] = field(default_factory=set)  #: layers, which recomputation must not count again
 
 
@@ -87,17 +87,17 @@ class Router(TopKRouter):
         weights, chosen = super().routing(logits)
         if (routing := packed_seq_params) is None:
             return weights, chosen
-        load, is_real, layer = routing.load, routing.is_real[:, None], self.layer_number - 1
+        load, tokens, layer = routing.load, routing.tokens[:, None], self.layer_number - 1
 
         def summed_probabilities() -> Tensor:
-            return logits.view(chosen.shape).softmax(dim=1).where(is_real, 0).sum(dim=0)
+            return (logits.view(chosen.shape).softmax(dim=1).where(tokens > 0, 0) * tokens).sum(dim=0)
 
         if load.slopes is not None:
             return MoEAuxLossAutoScaler.apply(weights, summed_probabilities() @ load.slopes), chosen
         if layer not in routing.counted:
             routing.counted.add(layer)
             with torch.no_grad():
-                load.choices[layer] += (chosen & is_real).sum(dim=0)
+                load.choices[layer] += (chosen * tokens).sum(dim=0)
                 load.probabilities[layer] += summed_probabilities()
         return weights, chosen
 

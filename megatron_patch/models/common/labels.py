@@ -1,6 +1,7 @@
 """What loaders and models agree on. Loader workers import this, so it must stay free of Megatron."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from torch import Tensor
 
@@ -20,6 +21,13 @@ class TokenRun:
     positions: Tensor  #: [axes, tokens], each sample's own
     feature_rows: Tensor  #: [tokens], the row of the tower's output that replaces the token, or -1
     weights: Tensor | None = None  #: float32 [tokens], of each target; None if all are 1
+    #: If there are any: for each sample, its first tokens that are left out here, since the sample before it begins
+    #: with the same. That one has no prefix itself. Only where `DecoderShape.shares_prefixes` allows it.
+    prefixes: tuple[int, ...] = ()
+
+    @property
+    def whole_lengths(self) -> list[int]:
+        return [length + prefix for length, prefix in zip_longest(self.lengths, self.prefixes, fillvalue=0)]
 
     def first_sample(self) -> "TokenRun":
         own = slice(self.lengths[0])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from megatron_patch.checkpoint.mapping import Rows, Rule, gated, qkv, rename
 from megatron_patch.models.common.mapping import LayerNames, linear_rules
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 class Sublayer(Protocol):
     """What follows one of a layer's two norms. It must be hashable, and `shape` is that of its stack."""
+
+    #: That tokens meet only in `attend`, so that a sample can go on from the first tokens of another.
+    shares_prefixes: ClassVar[bool] = False
 
     def spec(self, shape: StackShape, backend: Backend) -> Any:
         """What Megatron builds in the layer's `self_attention` or `mlp` slot."""
@@ -41,6 +44,8 @@ class Sublayer(Protocol):
 
 @dataclass(frozen=True)
 class Attention(Sublayer):
+    shares_prefixes = True
+
     def spec(self, shape: StackShape, backend: Backend) -> Any:
         return backend.attention(shape)
 

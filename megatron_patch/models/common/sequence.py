@@ -47,10 +47,13 @@ class RankShare:
         return to_device(self.run.weights[self.label_places], self.labels.device)
 
     def real_rows(self, fillers: Collection[int]) -> Tensor:
-        """For each of `row_places`, whether it is neither padding nor in one of these samples."""
-        is_real = torch.tensor([sample not in fillers for sample in range(len(self.run.lengths))])
-        by_token = is_real.repeat_interleave(torch.tensor(self.run.lengths))
-        return to_device(by_token[self.row_places] & (self.row_places >= 0), self.tokens.device)
+        """The tokens that each of `row_places` stands for: none as padding or in these samples, and two in a prefix."""
+        lengths = self.run.lengths
+        is_real = torch.tensor([sample not in fillers for sample in range(len(lengths))])
+        by_token = is_real.long().repeat_interleave(torch.tensor(lengths))
+        for sample, prefix in zip(by_token.split(lengths), self.run.prefixes[1:], strict=False):
+            sample[:prefix] += 1
+        return to_device(by_token[self.row_places] * (self.row_places >= 0), self.tokens.device)
 
     @property
     def label_order(self) -> Tensor:
@@ -60,6 +63,7 @@ class RankShare:
 
 def rank_share(run: TokenRun, groups: Groups) -> RankShare:
     layout, device, context = groups.layout, groups.device, groups.megatron.cp
+    assert layout.context == 1 or not any(run.prefixes), "context-parallel ranks take only whole samples"
     chunks = 2 * layout.context if layout.context > 1 else 1
     padded = [length + -length % chunks for length in run.lengths]
     padded[-1] += -sum(padded) % (chunks * (layout.tensor if layout.sequence else 1))
@@ -81,8 +85,8 @@ def rank_share(run: TokenRun, groups: Groups) -> RankShare:
         tokens=to_device(run.tokens[source], device),
         positions=to_device(run.positions[:, source], device),
         extents=to_device(extents[source], device),
-        longest=max(run.lengths),
-        segments=Segments(padded, device),
+        longest=max(run.whole_lengths),
+        segments=Segments(padded, device, run.prefixes),
         context=split,
         row_places=source.view(sharers, -1)[groups.megatron.tp.rank() % sharers],
         labelled=to_device(labelled, device),

@@ -58,7 +58,7 @@ class Tower(MegatronModule, ABC):
         return self.projector(features)
 
     def encode(self, media: list[Frames]) -> Tensor:
-        if self.is_random or not all(frames.digests for frames in media):
+        if (self.is_random and self.training) or not all(frames.digests for frames in media):
             return self.project(self.features(media))
         return self.project(self.repeats.features(media, self.features))
 

@@ -55,7 +55,7 @@ def plan_tuning(source: ModelSource, config: Config) -> Tuning:
             hosts[rule.key] = host.key
     if not hosts:
         raise UserError("Nothing is left to train. Take a part out of model.freeze, or name one in model.unfreeze.")
-    lr, pretrained_lr = _peaks(config.optimizer, adapted=adapter is not None)
+    lr, pretrained_lr = _peaks(config.optimizer, adapter is not None, config.train.task or source.location.task)
     drawn = set(source.location.family.fresh_parts(config.model)) if config.model.vision else set()
     pretrained = {key for key in whole if part_of(key, mapping) in set(PARTS.values()) - drawn}
     rates = _rates(source, config, {host: pretrained_lr if host in pretrained else lr for host in hosts.values()})
@@ -68,8 +68,8 @@ def _module_key(key: str) -> str:
     return key.rstrip("12") if ".mlp.experts." in key else key
 
 
-def _peaks(optimizer: OptimizerConfig, adapted: bool) -> tuple[float, float]:
-    lr, pretrained_lr = optimizer.peaks(adapted)
+def _peaks(optimizer: OptimizerConfig, adapted: bool, task: str) -> tuple[float, float]:
+    lr, pretrained_lr = optimizer.peaks(adapted, task)
     if optimizer.pretrained_lr is not None and not adapted:
         raise UserError("optimizer.pretrained_lr has no effect without an adapter. Set optimizer.lr, and remove it.")
     if not lr and (optimizer.rates or pretrained_lr):

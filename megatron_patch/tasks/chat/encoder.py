@@ -111,6 +111,9 @@ class ChatTaskEncoder(EnergonHooks):
         return "" if self.template_fault else self._records.template.generation_prompt
 
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
+        return self._with_frames(piece, lambda visual: self._inputs.frames(visual, members))
+
+    def _with_frames(self, piece: TokenizedSample, frames: Callable[[Visual], list[torch.Tensor]]) -> EncodedSample:
         target = np.full(piece.length, IGNORED)
         target[:-1] = np.where(piece.labelled[1:], piece.ids[1:], IGNORED)
         weights = np.ones(piece.length, dtype=np.float32)
@@ -122,7 +125,7 @@ class ChatTaskEncoder(EnergonHooks):
             target=target,
             weights=weights,
             positions=self._inputs.positions(piece.ids, piece.spans),
-            visuals=[(visual, self._inputs.frames(visual, members)) for _, visual in piece.spans],
+            visuals=[(visual, frames(visual)) for _, visual in piece.spans],
             sample_lengths=[piece.length],
         )
 
@@ -143,14 +146,15 @@ class ChatTaskEncoder(EnergonHooks):
 
     def collate(self, samples: list[EncodedSample]) -> FlatBatch:
         whole = _joined(samples)
-        images = [(visual, frames) for visual, frames in whole.visuals if visual.modality == "image"]
-        videos = [(visual, frames) for visual, frames in whole.visuals if visual.modality == "video"]
+        shown, feature_rows = self._for_tower(whole)
+        images = [(visual, frames) for visual, frames in shown if visual.modality == "image"]
+        videos = [(visual, frames) for visual, frames in shown if visual.modality == "video"]
         run = TokenRun(
             lengths=whole.sample_lengths,
             tokens=torch.from_numpy(whole.text.astype(np.int64)),
             targets=torch.from_numpy(whole.target),
             positions=torch.from_numpy(whole.positions),
-            feature_rows=torch.from_numpy(self._feature_rows(whole)),
+            feature_rows=torch.from_numpy(feature_rows),
             weights=None if (whole.weights == 1).all() else torch.from_numpy(whole.weights),
         )
         form = self._inputs.patch_format
@@ -166,15 +170,18 @@ class ChatTaskEncoder(EnergonHooks):
             pad_id=self._pad_id,
         )
 
-    def _feature_rows(self, row: EncodedSample) -> np.ndarray:
-        """The tower returns all images' features, then all videos'. Some families have one placeholder for both."""
+    def _for_tower(self, row: EncodedSample) -> tuple[list[tuple[Visual, list[torch.Tensor]]], np.ndarray]:
+        """The media, and each token's row among their features or -1.
+
+        The tower returns all images' features, then all videos'. Some families have one placeholder for both.
+        """
         places = np.flatnonzero(np.isin(row.text, list(self._inputs.placeholder_ids.values())))
         visuals = [visual for visual, _ in row.visuals]
         in_video = np.repeat([each.modality == "video" for each in visuals], [each.tokens for each in visuals])
         assert len(places) == len(in_video), f"{len(places)} placeholders for {len(in_video)} tokens in {row.__key__}"
         feature_rows = np.full(len(row.text), -1)
         feature_rows[places[np.argsort(in_video, kind="stable")]] = np.arange(len(places))
-        return feature_rows
+        return row.visuals, feature_rows
 
     def _patches(self, visuals: list[tuple[Visual, list[torch.Tensor]]], width: int) -> torch.Tensor:
         """Cut only now, so that they are written straight to where the trainer reads them."""
