@@ -198,7 +198,9 @@ class OptimizerConfig(Section):
     section = "optimizer"
 
     lr: Amount | None = key(
-        None, "The peak rate. By default 1e-5, or with an adapter 1e-4; a tenth of that for pairs.", traits=("published",)
+        None,
+        "The peak rate. By default 1e-5, or with an adapter 1e-4; a tenth of that for pairs.",
+        traits=("published",),
     )
     pretrained_lr: Amount | None = key(
         None, "For pretrained weights that train beside an adapter. By default optimizer.lr if set, or else 1e-5."

@@ -45,6 +45,7 @@ class RowView:
     caption: str
     runs: list[TextRun]
     figures: list[Figure]
+    sides: Sequence["RowView"] = ()  #: ways in which it goes on, shown beside each other
 
 
 class Viewer(Protocol):

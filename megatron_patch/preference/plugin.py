@@ -1,5 +1,13 @@
-"""Registers the records of pairs, as a plugin would."""
+"""Registers the preference task and its records, as a plugin would."""
 
-from megatron_patch.registry import register_payload
+from megatron_patch.preference.keys import PreferenceKeys
+from megatron_patch.registry import register_payload, register_task
 
 register_payload("pair", "megatron_patch.preference.records:Pair")
+register_task(
+    "preference",
+    "megatron_patch.preference.task:PreferenceTask",
+    keys=[PreferenceKeys],
+    viewer="megatron_patch.preference.viewer:PairViewer",
+    rates=(1e-5, 1e-6),
+)

@@ -24,7 +24,9 @@ class DivergedError(UserError):
 class DivergenceWatch:
     def __init__(self, engine: Engine, optimizer: Optimizer) -> None:
         self._engine, self._optimizer = engine, optimizer
-        self._ceiling = EXPLODED * max(math.log(engine.task.source.architecture.decoder.vocab), engine.task.untrained_loss)
+        self._ceiling = EXPLODED * max(
+            math.log(engine.task.source.architecture.decoder.vocab), engine.task.untrained_loss
+        )
         self._bad_steps = 0
         self._probe: list[MicroBatch] | None = None  #: from the last step that was finite
 

@@ -9,7 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_patch.models.common.attention import Segments, attend_densely, can_flash, flash, last_queries_mask, to_device
+from megatron_patch.models.common.attention import (
+    Segments,
+    attend_densely,
+    can_flash,
+    flash,
+    last_queries_mask,
+    to_device,
+)
 
 
 class ContextSplit:

@@ -30,6 +30,9 @@ class TokenRun:
         return [length + prefix for length, prefix in zip_longest(self.lengths, self.prefixes, fillvalue=0)]
 
     def first_sample(self) -> "TokenRun":
-        own = slice(self.lengths[0])
+        return self.select(slice(self.lengths[0]), self.lengths[:1])
+
+    def select(self, own: Tensor | slice, lengths: list[int]) -> "TokenRun":
+        """These tokens, as samples of these lengths."""
         per_token = self.tokens[own], self.targets[own], self.positions[:, own], self.feature_rows[own]
-        return TokenRun([own.stop], *per_token, None if self.weights is None else self.weights[own])
+        return TokenRun(lengths, *per_token, None if self.weights is None else self.weights[own])

@@ -64,10 +64,10 @@ class ChatTaskEncoder(EnergonHooks):
         return encoder
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[TokenizedSample]:
-        return [_with_bit_depths(piece, record) for piece in self._records.tokenize(key, record, rng, self._augment)]
+        return [with_bit_depths(piece, record) for piece in self._records.tokenize(key, record, rng, self._augment)]
 
     def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
-        return _with_bit_depths(self._records.prompt(key, record, reserve), record)
+        return with_bit_depths(self._records.prompt(key, record, reserve), record)
 
     def reductions(self, record: Record, pieces: Sequence[TokenizedSample]) -> list[Reduction | None]:
         """For each image that the pieces show. A document's were planned together."""
@@ -205,7 +205,7 @@ class ChatTaskEncoder(EnergonHooks):
         )
 
 
-def _with_bit_depths(piece: TokenizedSample, record: Record) -> TokenizedSample:
+def with_bit_depths(piece: TokenizedSample, record: Record) -> TokenizedSample:
     """Here, so that no family has to pass them on."""
     if depths := record.bit_depths:
         piece.spans = [(start, replace(each, bit_depth=depths.get(each.members[0]))) for start, each in piece.spans]

@@ -34,7 +34,7 @@ class Description:
     digests: dict[str, tuple[int, ...]] = field(default_factory=dict, kw_only=True)
 
 
-def _frame_grids(visuals: list[Visual]) -> list[tuple[int, int]]:
+def frame_grids(visuals: list[Visual]) -> list[tuple[int, int]]:
     return [visual.grid[1:] for visual in visuals for _ in range(visual.grid[0])]
 
 
@@ -70,8 +70,8 @@ class ChatTask(Task):
         media = (("images", batch.images, batch.image_patches), ("videos", batch.videos, batch.video_patches))
         for name, visuals, patches in media:
             if visuals:
-                grids[name], pixels[name] = _frame_grids(visuals), patches
-        frames = _frame_grids(batch.images + batch.videos)
+                grids[name], pixels[name] = frame_grids(visuals), patches
+        frames = frame_grids(batch.images + batch.videos)
         features = sum(self.source.architecture.tower.frame_tokens(*grid) for grid in frames)
         placeholders = sum(visual.tokens for visual in batch.images + batch.videos)
         assert features == placeholders, f"{placeholders} placeholders for {features} features in {batch.keys}"
@@ -151,7 +151,7 @@ class ChatTask(Task):
         return encoder
 
     def _cost(self, sample: TokenizedSample) -> float:
-        frames = _frame_grids([visual for _, visual in sample.spans])
+        frames = frame_grids([visual for _, visual in sample.spans])
         return self.estimate([sample.length], int(sample.labelled[1:].sum()), frames)
 
     def _check_inputs_fit_model(self) -> None:

@@ -83,7 +83,7 @@ class RecordTokenizer:
 
     def tokenize(self, key: str, record: Record, rng: random.Random, augment: bool) -> list[TokenizedSample]:
         """One sample, or several for a long document. Raises Skip or MediaError."""
-        entries = _media_in_order(record)
+        entries = media_in_order(record)
         drawn = record.kind == "vqa" or (record.kind == "document" and record.answers)
         turns = (*record.turns, _draw_answer(record, rng)) if drawn else record.turns
         plans = partial(self._inputs.media_plans, settings=record.settings, rng=rng if augment else None)
@@ -96,7 +96,7 @@ class RecordTokenizer:
 
         It leaves `reserve` tokens of a row free.
         """
-        entries = _media_in_order(record)
+        entries = media_in_order(record)
         room = self._seq_length - reserve
         plans = partial(self._inputs.media_plans, settings=record.settings)
         if record.kind == "document":
@@ -151,7 +151,7 @@ def _check_shapes(record: Record, images: int) -> None:
         raise Skip("bad_record", "a box or point lies on an image that it does not have")
 
 
-def _media_in_order(record: Record) -> list[ImageEntry | VideoEntry]:
+def media_in_order(record: Record) -> list[ImageEntry | VideoEntry]:
     if record.kind not in TEXT_KINDS:
         raise Skip("wrong_kind", f"it holds {record.kind}, and no conversation")
     slots = [part.modality for turn in record.turns for part in turn.parts if isinstance(part, Slot)]
