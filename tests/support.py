@@ -47,6 +47,8 @@ def noisy_model(folder, family="qwen2_5_vl", dtype=torch.float32, **settings):
     generator = torch.Generator().manual_seed(1)
 
     def noisy(name, value):
+        if name.endswith(".A_log"):  # as drawn, nearly every head forgets its state within a token or two
+            value = torch.linspace(-4, 0, len(value))
         is_router = name.endswith("mlp.gate.weight")  # its choices should be far from ties
         spread = 0.2 if value.ndim == 1 or is_router else 0.04
         return (value + spread * torch.randn(value.shape, generator=generator)).to(dtype)

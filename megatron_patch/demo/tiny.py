@@ -29,16 +29,34 @@ CLASS_PREFIXES = {
     "qwen2_5_vl": "Qwen2_5_VL",
     "qwen3_vl": "Qwen3VL",
     "qwen3_vl_moe": "Qwen3VLMoe",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
 }
 TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+TINY_HYBRID = {
+    "num_hidden_layers": 4,  # the last has attention, and the others DeltaNet
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+    "head_dim": 24,
+    "partial_rotary_factor": 0.5,
+    "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [3, 2, 1]},
+}
 #: Qwen3-VL reads these only at the top of config.json, and all else in its `text_config`.
 OUTER_KEYS = ("architectures", "model_type", "vision_config")
 
 
 def tiny_sizes(family: str) -> dict[str, Any]:
     """The keys of a flat config.json that make a model small."""
+    if family == "qwen3_5_moe":
+        sizes = tiny_sizes("qwen3_5") | TINY_EXPERTS | {"shared_expert_intermediate_size": 40}
+        return {key: value for key, value in sizes.items() if key != "intermediate_size"}
     if family.endswith("_moe"):
         return tiny_sizes(family.removesuffix("_moe")) | TINY_EXPERTS
+    if family == "qwen3_5":
+        sizes = tiny_sizes("qwen3_vl") | TINY_HYBRID
+        return sizes | {"vision_config": sizes["vision_config"] | {"depth": 2, "deepstack_visual_indexes": []}}
     towers: dict[str, dict[str, Any]] = {
         "qwen2_vl": {"embed_dim": 64, "mlp_ratio": 2, "hidden_size": 64},
         "qwen2_5_vl": {
@@ -78,7 +96,9 @@ def write_tiny_model(
 ) -> Path:
     """Writes a whole checkpoint. The tokenizer has the bytes and the words of `corpus`; `settings` are config keys."""
     folder.mkdir(parents=True, exist_ok=True)
-    ids = _write_tokenizer(folder, corpus)
+    thinks = family.startswith("qwen3_5")
+    template = Path(__file__).with_name("thinking.jinja").read_text() if thinks else CHAT_TEMPLATE
+    ids = _write_tokenizer(folder, corpus, template, thinks)
     prefix = CLASS_PREFIXES[family]
     config = {
         "architectures": [f"{prefix}ForConditionalGeneration"],
@@ -106,14 +126,14 @@ def write_tiny_model(
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],
         "image_processor_type": "Qwen2VLImageProcessor",
-        "processor_class": f"{prefix.removesuffix('Moe')}Processor",
+        "processor_class": f"{prefix}Processor",
     }
-    if family.startswith("qwen3_vl"):
+    if family.startswith("qwen3"):
         config, processor = _nested(config), _write_qwen3_video_processor(folder, processor)
     generation = {"eos_token_id": ids["<|im_end|>"], "pad_token_id": ids["<|endoftext|>"]}
     write_random_weights(folder, config, seed)
     write_json(folder / "preprocessor_config.json", processor)
-    write_json(folder / "chat_template.json", {"chat_template": CHAT_TEMPLATE})
+    write_json(folder / "chat_template.json", {"chat_template": template})
     write_json(folder / "generation_config.json", generation)
     return folder
 
@@ -137,7 +157,9 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
 
 def _write_qwen3_video_processor(folder: Path, qwen2: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings for images."""
-    shared = {key: qwen2[key] for key in ("temporal_patch_size", "merge_size", "processor_class")}
+    shared = {key: qwen2[key] for key in ("temporal_patch_size", "merge_size")} | {
+        "processor_class": "Qwen3VLProcessor"
+    }
     shared |= {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     video = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}, "video_processor_type": "Qwen3VLVideoProcessor"}
     write_json(folder / "video_preprocessor_config.json", shared | video)
@@ -145,22 +167,27 @@ def _write_qwen3_video_processor(folder: Path, qwen2: dict[str, Any]) -> dict[st
     return shared | {"size": size, "image_processor_type": "Qwen2VLImageProcessor"}
 
 
-def _write_tokenizer(folder: Path, corpus: Iterable[str]) -> dict[str, int]:
+def _write_tokenizer(folder: Path, corpus: Iterable[str], template: str, thinks: bool) -> dict[str, int]:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
     tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.model.save(str(folder))
-    ids = {token: tokenizer.get_vocab_size() + offset for offset, token in enumerate(SPECIAL_TOKENS)}
-    flags = {"lstrip": False, "rstrip": False, "normalized": False, "single_word": False, "special": True}
+    if thinks:  # Qwen3.5's tokenizer reads only this file
+        tokenizer.save(str(folder / "tokenizer.json"))
+    added = [*SPECIAL_TOKENS, "<think>", "</think>"] if thinks else SPECIAL_TOKENS
+    ids = {token: tokenizer.get_vocab_size() + offset for offset, token in enumerate(added)}
+    flags = {"lstrip": False, "rstrip": False, "normalized": False, "single_word": False}
     settings = {
         "tokenizer_class": "Qwen2Tokenizer",
-        "added_tokens_decoder": {str(index): {"content": token, **flags} for token, index in ids.items()},
+        "added_tokens_decoder": {
+            str(index): {"content": token, **flags, "special": token in SPECIAL_TOKENS} for token, index in ids.items()
+        },
         "additional_special_tokens": SPECIAL_TOKENS[1:],
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
         "unk_token": None,
-        "chat_template": CHAT_TEMPLATE,
+        "chat_template": template,
     }
     write_json(folder / "tokenizer_config.json", settings)
     return ids

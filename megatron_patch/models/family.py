@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -134,6 +135,10 @@ class Family(ABC):
         """transformers' model, made to run what it otherwise cannot."""
         return model
 
+    def as_reference(self, model: Any) -> AbstractContextManager[Any]:
+        """Within it, transformers' model is exact enough for `verify`."""
+        return nullcontext()
+
     def own_reference(self, config: Any) -> OwnReference | None:
         return None
 
@@ -172,7 +177,7 @@ def family_of(files: Path) -> Family:
     if model_type.endswith("_moe") and model_type not in FAMILIES:
         raise UserError(
             f"{files} is a mixture of experts (model_type {model_type}), which is not supported. "
-            "Those of Qwen3-VL are, and InternVL's over Qwen3."
+            "Those of Qwen3-VL and Qwen3.5 are, and InternVL's over Qwen3."
         )
     FAMILIES.require(model_type, f"{files} has model_type")
     return _family(model_type)

@@ -95,8 +95,11 @@ class RandomWeights(MappedWeights):
     def __init__(self, mapping: Mapping, seed: int) -> None:
         super().__init__(mapping)
         self.seed = seed
+        self._bounds = {name: rule.drawn_between for rule in mapping.rules for name in rule.sources}
 
     def read(self, name: str, shape: Shape, region: Region) -> torch.Tensor:
+        if bounds := self._bounds.get(name):
+            return torch.empty(shape).uniform_(*bounds, generator=self._generator(name))[region]
         if len(shape) == 1:
             return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0)[region]
         if holds_experts(name):  # each by itself, so that a rank draws only its own
@@ -105,8 +108,10 @@ class RandomWeights(MappedWeights):
         return self._draw(name, shape)[region]
 
     def _draw(self, name: str, shape: Shape) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), self.seed))
-        return torch.normal(0.0, INITIAL_STD, as_rows(shape), generator=generator)
+        return torch.normal(0.0, INITIAL_STD, as_rows(shape), generator=self._generator(name))
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(name.encode(), self.seed))
 
 
 def fuse_experts(folder: TensorFolder, mapping: Mapping, where: Path | str) -> tuple[TensorFolder, ExpertLayout]:

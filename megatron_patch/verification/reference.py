@@ -45,7 +45,8 @@ def compute_reference(
         model.set_experts_implementation("eager")  # which takes fp64, and shares no kernel with ours
     if recompute:
         model.train().gradient_checkpointing_enable()
-    loss, logits = run_batches(model, batches, device, choices)
+    with source.location.family.as_reference(model):
+        loss, logits = run_batches(model, batches, device, choices)
     gradients = {
         name: torch.zeros(weight.shape) if weight.grad is None else weight.grad.cpu()
         for name, weight in model.named_parameters()

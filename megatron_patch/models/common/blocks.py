@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megatron_patch.models.common.attention import Segments, attend
 from megatron_patch.models.common.context import ContextSplit
-from megatron_patch.models.common.linear import SwiGLU
+from megatron_patch.models.common.linear import RowLinear, SwiGLU
 from megatron_patch.models.common.rotary import Rotary
 
 
@@ -71,7 +71,8 @@ def _summed(output: Tensor, bias: Tensor | None) -> Tensor:
 class SegmentAttention(SelfAttention):
     def forward(self, hidden: Tensor, plan: Plan) -> tuple[Tensor, Tensor | None]:
         segments = plan.by_layer.get(self.layer_number - 1, plan.segments)
-        query, key, value = (heads.squeeze(1) for heads in self.get_query_key_value_tensors(hidden))
+        projected = self.get_query_key_value_tensors(hidden, output_gate=self.config.attention_output_gate)
+        query, key, value, *gate = (heads.squeeze(1) for heads in projected)
         if plan.rotary is not None:
             query, key = plan.rotary(query, key)
             value = value.contiguous()  # as a view, it would keep the queries and keys from before their turn
@@ -79,6 +80,8 @@ class SegmentAttention(SelfAttention):
             output = attend(query, key, value, segments, plan.causal)
         else:
             output = plan.context.attend(query, key, value)
+        if gate:
+            output = output * gate[0].sigmoid()
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
 
@@ -86,7 +89,11 @@ class FeedForward(MLP):
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         if not (self.config.gated_linear_unit and self.activation_func is F.silu):
             return super().forward(hidden)
-        inner, _ = self.linear_fc1(hidden)
-        if self.linear_fc2._forward_hooks:  # such as an adapter, which must see the layer's true input
-            return self.linear_fc2(SwiGLU.apply(inner))
-        return self.linear_fc2(inner, gated=True)
+        return project_gated(self.linear_fc2, self.linear_fc1(hidden)[0])
+
+
+def project_gated(linear: RowLinear, inner: Tensor) -> tuple[Tensor, None]:
+    """`inner` is still to go through SwiGLU."""
+    if linear._forward_hooks:  # such as an adapter, which must see the layer's true input
+        return linear(SwiGLU.apply(inner))
+    return linear(inner, gated=True)

@@ -117,7 +117,15 @@ def linear_rules(key: str, name: str, size: tuple[int, int], bias: bool, padded_
 
 def norm_rules(key: str, name: str, shape: StackShape, width: int = 0) -> Iterator[Rule]:
     for suffix in ("weight", "bias") if shape.norm == "LayerNorm" else ("weight",):
-        yield rename(f"{key}.{suffix}", f"{name}.{suffix}", (width or shape.hidden,))
+        yield as_norm(rename(f"{key}.{suffix}", f"{name}.{suffix}", (width or shape.hidden,)), shape)
+
+
+def as_norm(rule: Rule, shape: StackShape) -> Rule:
+    return replace(rule, drawn_between=(0.0, 0.0)) if is_zero_centred(shape) else rule
+
+
+def is_zero_centred(shape: StackShape) -> bool:
+    return any(getattr(kind.attention, "zero_centred", False) for kind in shape.pattern)
 
 
 def merger_rules(

@@ -3,11 +3,13 @@
 from megatron_patch.config.schema import Config, ParallelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import Architecture, DecoderShape
+from megatron_patch.models.common.hybrid import DeltaNet
 from megatron_patch.runtime.layout import Layout, stage_ranges
 
 
 def plan_layout(config: Config, architecture: Architecture, device: str, ranks: int) -> Layout:
     parallel, decoder, tower = config.parallel, architecture.decoder, architecture.tower
+    _check_linear_attention(parallel, decoder)
     if not decoder.can_shard(parallel.tensor):
         choices = [str(size) for size in range(1, decoder.heads + 1) if decoder.can_shard(size)]
         raise UserError(
@@ -47,6 +49,16 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
         transformer_engine=config.runtime.transformer_engine and device == "cuda",
         expert=parallel.expert,
     )
+
+
+def _check_linear_attention(parallel: ParallelConfig, decoder: DecoderShape) -> None:
+    for heads in {kind.attention.key_heads for kind in decoder.layer_kinds if isinstance(kind.attention, DeltaNet)}:
+        if heads % (parallel.tensor * parallel.context):
+            choices = [str(size) for size in range(1, heads + 1) if heads % size == 0]
+            raise UserError(
+                f"parallel.tensor={parallel.tensor} times parallel.context={parallel.context} does not divide the "
+                f"{heads} key heads of the decoder's DeltaNet layers. Make their product one of: {', '.join(choices)}."
+            )
 
 
 def _check_experts(config: Config, decoder: DecoderShape, precision: str) -> None:

@@ -17,10 +17,14 @@ from megatron.core.transformer.transformer_layer import TransformerLayerSubmodul
 
 from megatron_patch.models.common.architecture import StackShape
 from megatron_patch.models.common.blocks import FeedForward, Layer, SegmentAttention
+from megatron_patch.models.common.delta_net import GatedDeltaNet
 from megatron_patch.models.common.experts import ExpertLayer, expert_settings
+from megatron_patch.models.common.hybrid import DeltaNet, GatedAttention
 from megatron_patch.models.common.kernels import tanh_gelu
 from megatron_patch.models.common.layers import Experts
 from megatron_patch.models.common.linear import ColumnLinear, RowLinear
+from megatron_patch.models.common.mapping import is_zero_centred
+from megatron_patch.models.common.shared_expert import ExpertLayerWithShared
 from megatron_patch.runtime.layout import Layout
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -52,6 +56,8 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         "activation_func": ACTIVATIONS[shape.activation],
         "normalization": shape.norm,
         "layernorm_epsilon": shape.norm_eps,
+        "layernorm_zero_centered_gamma": is_zero_centred(shape),
+        "attention_output_gate": any(isinstance(kind.attention, GatedAttention) for kind in shape.pattern),
         "add_qkv_bias": shape.qkv_bias,
         "add_bias_linear": shape.bias,
         # With this, Megatron also sums those norms' gradients over the tensor-parallel ranks, which hold other heads.
@@ -94,11 +100,17 @@ class Backend:
         )
         return ModuleSpec(SegmentAttention, submodules=submodules)
 
+    def delta_net(self, sizes: DeltaNet) -> ModuleSpec:
+        options = {"sizes": sizes, "column_linear": self.column_linear, "device": self.device}
+        return ModuleSpec(GatedDeltaNet, params=options)
+
     def mlp(self) -> Callable[..., FeedForward]:
         return functools.partial(FeedForward.as_mlp_submodule, submodules=self.mlp_linears())
 
-    def experts(self, shape: StackShape, experts: Experts) -> Callable[..., ExpertLayer]:
+    def experts(self, shape: StackShape, experts: Experts, shared: bool = False) -> Callable[..., ExpertLayer]:
         assert experts == shape.experts, "Megatron has one configuration for all of a stack's experts"
+        if shared:
+            return functools.partial(ExpertLayerWithShared, device=self.device, mlp=self.mlp())
         return functools.partial(ExpertLayer, device=self.device)
 
     def mlp_linears(self) -> MLPSubmodules:
@@ -142,9 +154,16 @@ class _LayerNorm(torch.nn.LayerNorm):
         return wide.to(hidden.dtype)
 
 
+class _ZeroCentredNorm(torch.nn.RMSNorm):
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        normed = F.rms_norm(hidden, self.normalized_shape, eps=self.eps)
+        return torch.addcmul(normed, normed, self.weight)  # in bf16, 1 + weight would round most of the weight away
+
+
 def build_norm(config: Any, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
     """One that works under sequence parallelism, which Megatron's torch norms refuse."""
-    kind = torch.nn.RMSNorm if config.normalization == "RMSNorm" else _LayerNorm
+    rms_norm = _ZeroCentredNorm if config.layernorm_zero_centered_gamma else torch.nn.RMSNorm
+    kind = rms_norm if config.normalization == "RMSNorm" else _LayerNorm
     norm = kind(hidden_size, eps=eps, dtype=config.params_dtype)
     for parameter in norm.parameters():
         # Each rank sees a part of the sequence, so Megatron must sum this gradient over them.
