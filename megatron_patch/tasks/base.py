@@ -37,7 +37,8 @@ class MicroBatch:
     kept_values: int = 0  #: for estimates: a first-stage rank's activations outside the tower and the decoder
     recomputable_values: int = 0  #: further ones there, which go if any of the tower is recomputed
     head_values: int = 0  #: for estimates: a last-stage rank's activations beyond the language model's head
-    largest_frame: int = 0  #: for estimates: its patches
+    lengths: tuple[int, ...] = ()  #: for estimates: of its samples
+    frames: tuple[tuple[int, int], ...] = ()  #: for estimates: each one's height and width in patches
     digests: tuple[int, ...] = ()  #: of the frames whose features may serve again within the step
     #: For each sequence of its `TokenRun`, the number of its piece in the loader's batch, or -1 for a filler.
     #: Without them, no sample gets a loss of its own.

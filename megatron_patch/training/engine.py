@@ -20,10 +20,11 @@ from megatron_patch.models.common.experts import ExpertLoad
 from megatron_patch.models.common.tower import Tower
 from megatron_patch.models.tuning.layers import apply_tuning, sum_tied_rows
 from megatron_patch.models.tuning.plan import plan_tuning
+from megatron_patch.planning.memory import GIB, ModelMemory, Recomputed
+from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.groups import Groups, from_all_ranks
 from megatron_patch.runtime.process import keep_freed_memory
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
-from megatron_patch.training.memory import GIB, RankMemory, Recomputed
 from megatron_patch.training.profiling import mark
 from megatron_patch.training.scores import Tally
 
@@ -53,7 +54,10 @@ class Engine:
         if layout.device == "cpu":
             keep_freed_memory()
         self.tuning = plan_tuning(task.source, task.config)
-        self.memory = RankMemory(task.source, self.tuning, layout, groups.megatron.pp.rank(), self._total_memory())
+        self.memory = ModelMemory(task.source, self.tuning).rank(
+            layout, groups.megatron.pp.rank(), self._total_memory()
+        )
+        self.estimated_peak: float | None = None  #: the fullest rank's bytes, once the dearest step has been tried
         #: The attention kernel's name.
         self.attention = "torch's SDPA"
         if (layout.device, layout.precision) == ("cuda", "bf16"):
@@ -228,9 +232,9 @@ class Engine:
 
     def _recomputation(self, micro_batches: list[MicroBatch]) -> list[Recomputed]:
         """Ranks that share out experts recompute the same layers, since they exchange tokens again as they do."""
-        # The pixels of this step, and as many of the next, wait on the device.
-        waiting = 2 * sum(pixels.nbytes for each in micro_batches for pixels in each.pixels.values())
-        own = [self.memory.recomputed(each, len(micro_batches), waiting) for each in micro_batches]
+        sizes = list(map(Sizes.of, micro_batches))
+        pixel_bytes = sum(each.pixel_bytes for each in sizes)
+        own = [self.memory.recomputed(each, len(sizes), pixel_bytes) for each in sizes]
         if self.groups.layout.expert == 1:
             return own
         most = torch.tensor([each.decoder for each in own], device=self.groups.device)

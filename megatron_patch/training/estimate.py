@@ -16,9 +16,10 @@ from megatron_patch.data.run_shards import can_take_over
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
-from megatron_patch.tasks.base import MicroBatch, Task
+from megatron_patch.planning.memory import GIB, ModelMemory, RankMemory, Recomputed
+from megatron_patch.planning.sizes import Sizes
+from megatron_patch.tasks.base import Task
 from megatron_patch.training.fitting import describe_recomputation, most_micro_batches
-from megatron_patch.training.memory import GIB, RankMemory, Recomputed
 from megatron_patch.training.request import Request
 from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
@@ -77,10 +78,11 @@ def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[
         f"{'ranks':>12} {'parameters':>14} " + " ".join(f"{name:>11}" for name in (*MEMORY_KINDS, "total")),
     ]
     gib = config.runtime.memory_gib or (USUAL_GPU_GIB if device == "cuda" else None)
-    memories = [RankMemory(source, tuning, layout, rank, gib and gib * GIB) for rank in range(layout.pipeline)]
-    lines += [_rank_line(memory, largest, count) for memory in memories]
+    model = ModelMemory(source, tuning)
+    memories = [model.rank(layout, rank, gib and gib * GIB) for rank in range(layout.pipeline)]
+    lines += [_rank_line(memory, Sizes.of(largest), count) for memory in memories]
     if dearest := task.dearest_micro_batch():
-        lines += _dearest_lines(config, memories, dearest)
+        lines += _dearest_lines(config, memories, Sizes.of(dearest))
     return "\n".join(lines)
 
 
@@ -93,24 +95,23 @@ def _already_there(listed: Listed, folder: RunFolder, origin: Origin) -> Member 
     return folder.current(listed, resuming=origin.kind == "resume")
 
 
-def _rank_line(memory: RankMemory, micro_batch: MicroBatch, count: int) -> str:
-    activations = memory.activations(micro_batch, memory.recomputed(micro_batch, count), count)
+def _rank_line(memory: RankMemory, micro_batch: Sizes, count: int) -> str:
+    activations = memory.peak(micro_batch, memory.recomputed(micro_batch, count), count).tensors - memory.state
     sizes = memory.weights, memory.gradients, memory.optimizer, activations
     rank, size = memory.rank, memory.layout.ranks // memory.layout.pipeline
     ranks = f"{rank * size}-{(rank + 1) * size - 1}" if size > 1 else str(rank)
     columns = (f"{value / GIB:>11.2f}" for value in (*sizes, sum(sizes)))
-    return f"{ranks:>12} {sum(memory.held.values()):>14,} {' '.join(columns)}"
+    return f"{ranks:>12} {memory.parameters:>14,} {' '.join(columns)}"
 
 
-def _dearest_lines(config: Config, memories: list[RankMemory], dearest: MicroBatch) -> list[str]:
+def _dearest_lines(config: Config, memories: list[RankMemory], dearest: Sizes) -> list[str]:
     count = most_micro_batches(config, memories[0].layout.data)
     chosen = {memory: memory.recomputed(dearest, count) for memory in memories}
-    needs = {memory: memory.activations(dearest, each, count) for memory, each in chosen.items()}
-    worst = max(memory.state + need for memory, need in needs.items())
+    peaks = [memory.peak(dearest, each, count) for memory, each in chosen.items()]
+    worst = max(peak.tensors for peak in peaks)
     line = f"A micro-batch can have {dearest.tokens:,} tokens. The fullest rank then needs {worst / GIB:.2f} GiB"
     if total := memories[0].total:
-        fits = all(need <= memory.room for memory, need in needs.items())
-        verdict = "fits" if fits else "DOES NOT FIT"
+        verdict = "fits" if all(peak.fits for peak in peaks) else "DOES NOT FIT"
         line += f", which with a margin {verdict} into {total / GIB:.1f} (runtime.memory_gib)"
     most = Recomputed(max(each.decoder for each in chosen.values()), chosen[memories[0]].tower)
     return [f"{line}.", f"{describe_recomputation(config, most)}."]

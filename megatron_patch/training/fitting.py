@@ -9,9 +9,10 @@ import torch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.attention import to_device
+from megatron_patch.planning.memory import GIB, Recomputed
+from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.groups import from_all_ranks
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.memory import GIB, Recomputed
 from megatron_patch.training.optimizer import Optimizer
 
 
@@ -31,10 +32,11 @@ def try_dearest_step(engine: Engine, optimizer: Optimizer) -> list[str]:
     if layout.device == "cuda":
         peak = torch.cuda.max_memory_allocated()
         torch.cuda.reset_peak_memory_stats()  # the metrics give that of real steps
-    own = engine.memory.recomputed(dearest, count)
-    estimate = engine.memory.state + engine.memory.activations(dearest, own, count)
+    own = engine.memory.recomputed(sizes := Sizes.of(dearest), count)
+    estimate = engine.memory.peak(sizes, own, count).tensors
     ranks = from_all_ranks(groups.everyone, (own.decoder, own.tower, estimate / GIB, peak / GIB))
     decoder, tower, estimate, peak = map(max, zip(*ranks, strict=True))
+    engine.estimated_peak = estimate * GIB
     measured = f" and took {peak:.1f}" if peak else ""
     size = f"The dearest micro-batch ({dearest.tokens:,} tokens) was estimated at {estimate:.1f} GiB{measured}"
     return [f"{size}, of {engine.memory.total / GIB:.1f}", describe_recomputation(config, Recomputed(decoder, tower))]
@@ -77,5 +79,5 @@ def explaining_memory(config: Config, when: str) -> Iterator[None]:
         remedies.append("use more GPUs, with parallel.tensor, .pipeline or .expert for a large model")
         raise UserError(
             f"The GPU ran out of memory {when}. You can {'; '.join(remedies)}; or train less, with lora.rank or "
-            "model.freeze. --dry-run shows what takes the memory."
+            "model.freeze. `megatron-patch plan` shows what takes the memory, and the layouts that fit."
         ) from None

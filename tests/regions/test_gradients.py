@@ -3,8 +3,9 @@ import functools
 import pytest
 import torch
 
+from megatron_patch.planning.memory import Recomputed
+from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.launch import Launch, run_ranks
-from megatron_patch.training.memory import Recomputed
 from tests.regions import building
 from tests.regions.reference import Reference
 from tests.support import gradients
@@ -93,7 +94,7 @@ def test_auto_recomputes_the_mixer_only_when_memory_demands_it():
     def measure():
         engine = build(building.captioner("gpt2"), "regions.per_image=16 regions.max_tokens=3")
         dearest, kept = engine.task.dearest_micro_batch(), []
-        needed = engine.memory.state + engine.memory.activations(dearest, Recomputed(0, 0), 1)
+        needed = engine.memory.peak(Sizes.of(dearest), Recomputed(0, 0), 1).tensors
         for engine.memory.total in (None, needed):
             kept.append(kept_bytes(engine, dearest, modules=[engine.stages[0].tower]))
         return kept

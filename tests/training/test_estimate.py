@@ -14,7 +14,6 @@ from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.memory import rank_parameters
 from megatron_patch.verification.rows import probe_samples
 from tests.support import run_settings
 
@@ -32,10 +31,8 @@ def test_parameter_counts_equal_those_of_the_built_ranks(noisy_models, settings)
 
     def counts():
         engine = build(config)
-        groups = engine.groups
-        foreseen = rank_parameters(engine.task.source, groups.layout, groups.megatron.pp.rank(), engine.tuning)
         built = sum(parameter.numel() for stage in engine.stages for parameter in stage.parameters())
-        return from_all_ranks(dist.group.WORLD, (sum(foreseen.values()), built))
+        return from_all_ranks(dist.group.WORLD, (engine.memory.parameters, built))
 
     foreseen, built = zip(*run_ranks(Launch("cpu", 4, False), counts), strict=True)
     assert foreseen == built

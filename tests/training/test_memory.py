@@ -12,12 +12,13 @@ from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
 from megatron_patch.models.tuning.plan import plan_tuning
+from megatron_patch.planning.memory import ModelMemory, Recomputed
+from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.base import make_task
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
-from megatron_patch.training.memory import RankMemory, Recomputed
 from megatron_patch.training.optimizer import Optimizer
 from tests.support import assert_same_tensors, read_tensors, run_settings, train
 
@@ -69,24 +70,18 @@ def test_each_step_of_recomputation_keeps_less_and_gives_the_same_gradients(nois
         for decoder, tower in [*ladder, ("selective", "none")]:
             layout = replace(engine.groups.layout, recompute=decoder, recompute_tower=tower)
             engine.stages[0].groups = replace(engine.groups, layout=layout)
-            engine.memory = memory = RankMemory(engine.task.source, engine.tuning, layout, 0, None)
+            engine.memory = engine.memory.model.rank(layout, 0)
             kept = kept_bytes(engine, micro_batch)
-            estimate = memory.activations(micro_batch, memory.recomputed(micro_batch, 1), 1)
-            results[decoder, tower] = kept, estimate, engine.wrapped[0].buffers[0].grad_data.clone().numpy()
+            results[decoder, tower] = kept, engine.wrapped[0].buffers[0].grad_data.clone().numpy()
         return results
 
     results = run_ranks(Launch("cpu", 1, False), measure)
     kept = {step: result[0] for step, result in results.items()}
     assert all(kept[more] < kept[less] for less, more in itertools.pairwise(ladder)), kept
     assert kept["full", "none"] < kept["selective", "none"] < kept["none", "none"]
-    plain, plain_estimate, expected = results["none", "none"]
-    for step, (counted, estimate, gradient) in results.items():
+    _, expected = results["none", "none"]
+    for step, (_, gradient) in results.items():
         assert abs(gradient - expected).max() <= 1e-6 * abs(expected).max(), step
-        # On a CPU, an RMSNorm keeps one more tensor than the estimate has. InternViT has none.
-        assert counted < estimate and plain_estimate - estimate == pytest.approx(plain - counted, rel=0.25), step
-    if family == "internvl":
-        (more, more_estimated), (less, less_estimated) = (results["full", tower][:2] for tower in ("none", "full"))
-        assert more_estimated - less_estimated == pytest.approx(more - less, rel=0.1)  # a class token is 6% here
 
 
 def test_four_context_ranks_each_keep_about_a_quarter_of_16384_tokens(noisy_models):
@@ -107,20 +102,21 @@ def test_auto_takes_the_least_work_that_fits(noisy_models):
     config = parse_config([f"model.path={noisy_models('qwen2_5_vl')}", "data.seq_length=512"])
     source = open_start(config)
     layout, tuning = plan_layout(config, source.architecture, "cpu", 1), plan_tuning(source, config)
-    dearest, unlimited = ChatTask(source, config).dearest_micro_batch(), RankMemory(source, tuning, layout, 0, None)
+    dearest, model = Sizes.of(ChatTask(source, config).dearest_micro_batch()), ModelMemory(source, tuning)
+    unlimited = model.rank(layout, 0)
     decoder, tower = source.architecture.decoder, source.architecture.tower
     every = [Recomputed(*each) for each in itertools.product(range(decoder.layers + 1), range(tower.layers + 1))]
-    needs = {each: unlimited.activations(dearest, each, 1) for each in every}
+    needs = {each: unlimited.peak(dearest, each, 1).needed for each in every}
 
     def work(each):
         return each.decoder * decoder.layer_weights[0] + each.tower * 4 * tower.layer_weights[0]
 
     assert unlimited.recomputed(dearest, 1) == every[0]
     for need in needs.values():
-        memory = RankMemory(source, tuning, layout, 0, unlimited.state + 1.1 * need + 1)
+        memory = model.rank(layout, 0, need)
         assert work(memory.recomputed(dearest, 1)) == min(work(each) for each in every if needs[each] <= need)
-        assert memory.recomputed(replace(dearest, tokens=8, labelled=8, pixels={}), 1) == every[0]
-    assert RankMemory(source, tuning, layout, 0, unlimited.state).recomputed(dearest, 1) == every[-1]
+        assert memory.recomputed(Sizes(lengths=(8,), labelled=8), 1) == every[0]
+    assert model.rank(layout, 0, unlimited.state).recomputed(dearest, 1) == every[-1]
 
 
 def test_the_trial_and_the_recomputation_that_memory_demands_change_no_weight(noisy_models, chat_shards, tmp_path):

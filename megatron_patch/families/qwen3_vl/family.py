@@ -34,6 +34,10 @@ class DeepStackShape(TowerShape):
     taps: tuple[int, ...]  #: the layers whose outputs have a merger of their own, in the mergers' order
 
     @property
+    def additions(self) -> int:
+        return len(self.taps)
+
+    @property
     def projector_weights(self) -> int:
         return (1 + len(self.taps)) * super().projector_weights
 

@@ -1,6 +1,7 @@
 """A model's sizes, as plain data: enough to plan a layout and map tensors without building anything."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
@@ -34,6 +35,10 @@ class StackShape:
     pattern: tuple[LayerKind, ...] = (LayerKind(),)  #: the kinds of the layers from the first on; a short one repeats
 
     layer_scale: ClassVar[bool] = False  #: whether each half of a layer has a learnt factor for each channel
+
+    @property
+    def layers_run(self) -> int:
+        return self.layers
 
     @property
     def attention_output_bias(self) -> bool:
@@ -134,9 +139,31 @@ class TowerShape(StackShape):
         return self.projector_hidden * (self.merged_hidden + self.out_hidden)
 
     @property
-    def usual_grid(self) -> tuple[int, int]:
-        """A frame's height and width in patches, for a trial."""
-        return 8 * self.merge, 8 * self.merge
+    def additions(self) -> int:
+        """The decoder's first layers that each add further features to their output."""
+        return 0
+
+    def dearest_frames(self, tokens: int, most_each: int) -> list[tuple[int, int]]:
+        """The heights and widths in patches of frames that fill these tokens, as large as they may be."""
+        frames = []
+        while most := min(tokens, most_each):
+            height = math.isqrt(most)
+            frames.append((height * self.merge, most // height * self.merge))
+            tokens -= self.frame_tokens(*frames[-1])
+        return frames
+
+    def frame_owners(self, grids: Sequence[tuple[int, int]], ranks: int) -> list[int]:
+        """The most costly first, each to the rank with the least work so far."""
+        costs = [self.frame_flops(*grid) for grid in grids]
+        loads, owners = [0.0] * ranks, [0] * len(costs)
+        for frame in sorted(range(len(costs)), key=lambda frame: -costs[frame]):
+            owners[frame] = loads.index(min(loads))
+            loads[owners[frame]] += costs[frame]
+        return owners
+
+    def frame_rows(self, height: int, width: int) -> int:
+        """In the layers."""
+        return height * width
 
     def frame_tokens(self, height: int, width: int) -> int:
         """The rows of features that a frame of this many patches gives."""
@@ -203,8 +230,14 @@ class ViTShape(TowerShape):
         return self.out_hidden
 
     @property
-    def usual_grid(self) -> tuple[int, int]:
-        return self.side, self.side
+    def layers_run(self) -> int:
+        return self.used_layers
+
+    def dearest_frames(self, tokens: int, most_each: int) -> list[tuple[int, int]]:
+        return [(self.side, self.side)] * (tokens // self.frame_tokens(self.side, self.side))
+
+    def frame_rows(self, height: int, width: int) -> int:
+        return height * width + self.class_token
 
     def frame_tokens(self, height: int, width: int) -> int:
         return super().frame_tokens(height, width) + self.keeps_class_token

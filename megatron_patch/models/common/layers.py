@@ -6,10 +6,11 @@ Nothing here imports Megatron, so that a model can be planned and mapped without
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from megatron_patch.checkpoint.mapping import Rows, Rule, gated, qkv, rename
+from megatron_patch.models.common.footprint import Footprint, Split, Usage, chain, keeping
 from megatron_patch.models.common.mapping import LayerNames, linear_rules
 
 if TYPE_CHECKING:
@@ -35,9 +36,14 @@ class Sublayer(Protocol):
     def pair_flops(self, shape: StackShape) -> int:
         """The forward work for each pair of tokens of which one attends to the other."""
 
-    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        """The activations that each token keeps for the backward pass, over all tensor-parallel ranks, without its
-        input. Adapters keep a linear layer's input `adapter_copies` times."""
+    def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
+        """Its activations, with its input. By default a guess: those of an MLP with as many weights."""
+        return DenseMLP().footprint(replace(shape, ffn=self.weights(shape) // (2 * shape.hidden), gated=False), usage)
+
+    def split(self, name: str) -> Split:
+        """`name` is a tensor's within the slot. By default, Megatron's linear layers are sharded."""
+        is_added_after_sum = name in ("linear_proj.bias", "linear_fc2.bias")
+        return "tensor" if name.startswith("linear_") and not is_added_after_sum else None
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool: ...
 
@@ -68,10 +74,50 @@ class Attention(Sublayer):
     def pair_flops(self, shape: StackShape) -> int:
         return 4 * shape.heads * shape.head_dim
 
-    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        fused, output = shape.heads + 2 * shape.kv_heads, shape.heads * max(1, adapter_copies)
-        before_norms = fused + shape.heads if shape.qk_norm else 0
-        return (fused + before_norms + output) * shape.head_dim
+    def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
+        all_heads, fused = shape.heads * shape.head_dim, (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        projected = usage.column_linear("linear_qkv", shape.hidden, fused)
+        output = usage.row_linear("linear_proj", all_heads, shape.hidden)
+        return chain(projected, self._attending(shape, usage, usage.keeps_input("linear_proj")), output)
+
+    def _attending(self, shape: StackShape, usage: Usage, is_output_kept: bool) -> Footprint:
+        """From the fused projection's output to that of the heads."""
+        heads, groups = shape.heads / usage.shards, max(1, shape.kv_heads / usage.shards)
+        query, key = usage.size(heads * shape.head_dim), usage.size(groups * shape.head_dim)
+        # Ranks that share a key-value head gather all heads.
+        fused = (
+            (query + 2 * key)
+            if shape.kv_heads >= usage.shards
+            else usage.size((shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        )
+        copied = query if 1 < groups < heads else 0  # Megatron reshapes the queries of several groups
+        steps = []
+        if shape.qk_norm:
+            are_views_kept = shape.qk_norm == "head" and not usage.widened(1)
+            steps = [
+                keeping((fused + copied - query - key) * are_views_kept * usage.has_backward),
+                usage.norm("q_layernorm", heads * shape.head_dim, shape.norm),
+                usage.norm("k_layernorm", groups * shape.head_dim, shape.norm),
+            ]
+        inputs = query + 2 * key if usage.rotates else fused + (query + key if shape.qk_norm else copied)
+        is_flash = usage.on_gpu and usage.value_bytes == 2
+        # FlashAttention sums the queries' gradient in fp32, and gives each query head a key's and a value's.
+        scratch = 2 * query + 2 * query * (groups < heads) if is_flash else 0
+        output = query + usage.fp32(heads)  # with each softmax's normaliser
+        if usage.context > 1:
+            seen = 2 * key * (usage.context + 0.5)  # by a rank's two chunks of each sample
+            in_fp32 = (seen + 2 * key * (usage.context + 1)) * 4 / usage.value_bytes - seen * (usage.value_bytes == 4)
+            mask = 0 if is_flash else usage.longest**2 / (2 * usage.context) * usage.value_bytes
+            scratch += 3 * seen + max(in_fp32, mask) + query * (not is_flash)
+            output *= is_flash
+        is_shared = is_output_kept and output and (is_flash or not usage.is_ragged)  # or the next layer has a copy
+        attending = usage.step(
+            query + 2 * key, query, inputs + output, fused + copied + query * usage.is_ragged, scratch
+        )
+        if not usage.has_backward:
+            return chain(*steps, attending)
+        forward = inputs + output + fused + copied + (2 * seen + mask if usage.context > 1 else 0)
+        return chain(*steps, attending._replace(kept=attending.kept - query * bool(is_shared), forward=forward))
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         # With more ranks than key-value heads, Megatron lets several ranks share one.
@@ -106,10 +152,16 @@ class DenseMLP(Sublayer):
     def pair_flops(self, shape: StackShape) -> int:
         return 0
 
-    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        if shape.gated and shape.activation == "silu":  # its output is not kept, unless an adapter needs it
-            return (2 + adapter_copies) * shape.padded_ffn
-        return ((3 if shape.gated else 1) + max(1, adapter_copies)) * shape.padded_ffn
+    def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
+        inner = usage.size(shape.padded_ffn / usage.shards)
+        first = usage.column_linear("linear_fc1", shape.hidden, (1 + shape.gated) * shape.padded_ffn)
+        if shape.gated and shape.activation == "silu":
+            return chain(first, gated_output(usage, "linear_fc2", shape.padded_ffn, shape.hidden))
+        if shape.gated:  # Megatron keeps the gate's activation, and a shifted copy of the other half
+            activation = usage.step(2 * inner, inner, kept=4 * inner, forward=2 * inner, backward=inner)
+        else:
+            activation = usage.step(inner, inner, kept=inner, forward=inner * (shape.activation == "quick_gelu"))
+        return chain(first, activation, usage.row_linear("linear_fc2", shape.padded_ffn, shape.hidden))
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         return shape.ffn % ranks == 0
@@ -142,10 +194,34 @@ class Experts(Sublayer):
     def pair_flops(self, shape: StackShape) -> int:
         return 0
 
-    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        """Each choice keeps a copy of the token, gate and up, and their product twice. The dispatcher keeps an index
-        of 64 bits for each expert."""
-        return self.per_token * (shape.hidden + 4 * self.ffn) + 5 * self.count
+    def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
+        own = usage.own
+        # The router keeps its input, and the dispatcher an index of 64 bits for each expert and four for each choice.
+        tokens, indices = own.size(shape.hidden), own.fp32(2 * self.count + 8 * self.per_token)
+        routing = own.step(tokens, 0, tokens + indices, backward=2 * own.fp32(shape.hidden))
+        chosen = replace(own, rows=own.rows * self.per_token * usage.expert_load, shards=1, dropout=False)
+        wide, inner = chosen.size(shape.hidden), chosen.size(self.ffn)
+
+        def multiplying(weight: str, inputs: int, outputs: int) -> Footprint:
+            """The weights' gradient is whole for a moment, before it is added to the buffer."""
+            gradient = self.count / usage.expert * inputs * outputs * usage.value_bytes * (weight in usage.trained)
+            rank, size = usage.rank_of(weight), chosen.size(outputs)
+            kept = chosen.size(inputs * chosen.keeps_input(weight) + rank)
+            return chosen.step(chosen.size(inputs), size, kept, 2 * size * bool(rank), gradient + size * bool(rank))
+
+        experts = chain(
+            multiplying("experts.weight1", shape.hidden, 2 * self.ffn),
+            chosen.step(2 * inner, inner, kept=2 * inner, backward=inner * (not usage.on_gpu)),
+            chosen.step(inner, inner, kept=inner, backward=inner),  # times the router's factor
+            multiplying("experts.weight2", self.ffn, shape.hidden),
+            chosen.step(wide, wide),  # back into the ranks' order
+        )
+        # The tokens as they came from the ranks, and sorted by expert, stay until the experts are done.
+        is_sorted_kept = usage.has_backward and chosen.keeps_input("experts.weight1")
+        return chain(routing, experts.beside(forward=wide * (2 - is_sorted_kept)))
+
+    def split(self, name: str) -> Split:
+        return "expert" if name.startswith("experts.") else None
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         return True
@@ -159,6 +235,19 @@ class LayerKind:
     @property
     def sublayers(self) -> tuple[Sublayer, Sublayer]:
         return self.attention, self.mlp
+
+
+def gated_output(usage: Usage, linear: str, inputs: int, outputs: int) -> Footprint:
+    """SwiGLU, and the linear layer after it. The product is not kept, unless an adapter needs it."""
+    inner = usage.size(inputs / usage.shards)
+    gating = usage.step(2 * inner, inner, kept=2 * inner, backward=inner * (not usage.on_gpu))
+    if usage.rank_of(linear):
+        return chain(gating, usage.row_linear(linear, inputs, outputs))
+    product = usage.row_linear(linear, inputs, outputs)
+    if not usage.has_backward:
+        return product.beside(forward=2 * inner)
+    both = max(gating.backward, 4 * inner + product.backward - product.kept)
+    return Footprint(2 * inner, 2 * inner + product.forward, both)
 
 
 def _weight_and_bias(inputs: int, bias: bool) -> list[tuple[str, tuple[int, ...]]]:

@@ -111,7 +111,7 @@ class Tower(MegatronModule, ABC):
         if sharers * layout.context == 1 or not grids:
             return self._encode_any(media)
         me = megatron.cp.rank() * sharers + megatron.tp.rank() % sharers
-        owners = _balance([self.shape.frame_flops(*grid) for grid in grids], sharers * layout.context)
+        owners = self.shape.frame_owners(grids, sharers * layout.context)
         mine = iter(owner == me for owner in owners)
         features = self._encode_any([frames.select([next(mine) for _ in frames.grids]) for frames in media])
         tokens = torch.tensor([self.shape.frame_tokens(*grid) for grid in grids])
@@ -131,15 +131,6 @@ class Tower(MegatronModule, ABC):
         (height, width), values = self.smallest_grid, self.shape.channels * self.shape.patch**2
         blank = torch.zeros(height * width, values, dtype=torch.uint8, device=self.groups.device)
         return self.encode([Frames(blank, [self.smallest_grid])])[:0]
-
-
-def _balance(costs: list[float], ranks: int) -> list[int]:
-    """Each item's owner: the most costly first, each to the rank with the least work so far."""
-    loads, owners = [0.0] * ranks, [0] * len(costs)
-    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
-        owners[item] = loads.index(min(loads))
-        loads[owners[item]] += costs[item]
-    return owners
 
 
 class PatchEmbedding(torch.nn.Module):

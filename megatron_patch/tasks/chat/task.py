@@ -80,15 +80,15 @@ class ChatTask(Task):
         return replace(self._described(Description(run, grids, digests=digests), pixels), owners=batch.owners())
 
     def dearest_micro_batch(self) -> MicroBatch:
-        """Samples of full length, in which every token has a label and as many as can be are visual."""
+        """Samples of full length, in which every token has a label and as many as can be are of the largest images."""
         tower, rows = self.source.architecture.tower, self.config.train.micro_batch_size or 1
-        tokens = rows * (length := self.config.data.seq_length)
-        (height, width), each = tower.usual_grid, tower.frame_tokens(*tower.usual_grid)
-        frames, places = tokens // each, torch.arange(tokens)
-        patches = torch.zeros(frames * height * width, tower.channels * tower.patch**2, dtype=torch.uint8)
-        feature_rows, zeros = places.where(places < frames * each, -1), torch.zeros_like(places)
+        places = torch.arange(rows * (length := self.config.data.seq_length))
+        frames = tower.dearest_frames(length, length) * rows
+        features = sum(tower.frame_tokens(*frame) for frame in frames)
+        patches = torch.zeros(sum(map(math.prod, frames)), tower.channels * tower.patch**2, dtype=torch.uint8)
+        feature_rows, zeros = places.where(places < features, -1), torch.zeros_like(places)
         run = TokenRun([length] * rows, zeros, zeros, (places % length).expand(3, -1), feature_rows)
-        description = replace(self.micro_batch(None).description, run=run, grids={"images": [(height, width)] * frames})
+        description = replace(self.micro_batch(None).description, run=run, grids={"images": frames})
         return self._described(description, {"images": patches})
 
     def smaller(self, micro_batch: MicroBatch) -> MicroBatch:
@@ -114,7 +114,8 @@ class ChatTask(Task):
             tokens=len(run.tokens),
             labelled=labelled,
             flops=self.estimate(run.lengths, labelled, frames),
-            largest_frame=max((height * width for height, width in frames), default=0),
+            lengths=tuple(run.lengths),
+            frames=tuple(frames),
             digests=sum(description.digests.values(), ()),
         )
 

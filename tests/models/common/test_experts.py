@@ -11,8 +11,8 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.start import open_start
+from megatron_patch.planning.memory import RankMemory, Recomputed
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.training.memory import RankMemory, Recomputed
 from megatron_patch.verification.rows import probe_samples
 from tests.support import gradients, noisy_model, rewrite_tensors
 
@@ -93,12 +93,12 @@ def test_further_layouts_match_with_dense_layers_among_the_others(noisy_models, 
 )
 def test_ranks_stay_in_step_whatever_each_is_given(noisy_models, monkeypatch, settings, trained, balance):
     """The first has images, would recompute, and runs a blank. The second has text, and a row that did not decode."""
-    monkeypatch.setattr(RankMemory, "recomputed", lambda _, each, *__: Recomputed(2 if each.pixels else 0, 0))
+    monkeypatch.setattr(RankMemory, "recomputed", lambda _, each, *__: Recomputed(2 if each.frames else 0, 0))
     assert_matches(noisy_models("qwen3_vl_moe"), f"{EP2} {settings}", 2, balance, ((0, 3), (1, 4), ()), trained)
 
 
 def test_ranks_stay_in_step_where_expert_groups_straddle_the_replicas(noisy_models, monkeypatch):
-    monkeypatch.setattr(RankMemory, "recomputed", lambda _, each, *__: Recomputed(2 if each.pixels else 0, 0))
+    monkeypatch.setattr(RankMemory, "recomputed", lambda _, each, *__: Recomputed(2 if each.frames else 0, 0))
     assert_matches(noisy_models("qwen3_vl_moe"), f"{EP2} parallel.context=3", 6, 0.0, ((0, 3), (1, 4)))
 
 

@@ -1,0 +1,281 @@
+"""What one micro-batch takes in each stage, by following its way through the tower, the decoder and the head."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from megatron_patch.models.common.architecture import Architecture, StackShape, TowerShape, round_up
+from megatron_patch.models.common.footprint import Footprint, Usage, chain, keeping
+from megatron_patch.models.common.head import GPU_CHUNK_LOGITS, KEPT_BYTES, MIN_CHUNK_COLUMNS
+from megatron_patch.models.common.layers import Experts, LayerKind, Sublayer
+from megatron_patch.planning.parameters import Parameters, Piece, split_around_tower
+from megatron_patch.planning.sizes import Sizes
+from megatron_patch.runtime.layout import Layout
+
+
+class Sharing(NamedTuple):
+    """All that a micro-batch's footprint depends on in a layout, but for where the stages end."""
+
+    on_gpu: bool
+    value_bytes: int
+    tensor: int
+    sequence: bool
+    context: int
+    expert: int
+    replicated_tower: bool
+    recomputes_mlps: bool
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Sharing":
+        device = layout.device == "cuda", 2 if layout.precision == "bf16" else 4
+        sizes = layout.tensor, layout.sequence, layout.context, layout.expert
+        return cls(*device, *sizes, layout.replicated_tower, layout.recompute == "selective")
+
+
+class Stage(NamedTuple):
+    tower: Footprint  #: with the embedding, and the merging of both
+    decoder: Footprint
+    head: Footprint
+
+
+class _Layer(NamedTuple):
+    plain: Footprint
+    recomputed: Footprint
+    without_backward: Footprint
+
+
+class Activations:
+    """Of the fullest among the ranks that share a stage."""
+
+    def __init__(
+        self, model: Architecture, parameters: Parameters, dropout: bool, sizes: Sizes, sharing: Sharing, load: float
+    ) -> None:
+        self._decoder, self._tower, self._parameters = model.decoder, model.tower, parameters
+        self._sizes, self._sharing = sizes, sharing
+        chunks = 2 * sharing.context if sharing.context > 1 else 1
+        lengths = [round_up(length, chunks) for length in sizes.lengths]
+        self.tokens = Usage(
+            rows=sum(lengths) / sharing.context,
+            value_bytes=sharing.value_bytes,
+            on_gpu=sharing.on_gpu,
+            shards=sharing.tensor,
+            sequence=sharing.sequence,
+            context=sharing.context,
+            expert=sharing.expert,
+            expert_load=load,
+            longest=max(lengths),
+            is_ragged=len(set(lengths)) > 1,
+            rotates=bool(self._decoder.rope_axes),
+            dropout=dropout,
+        )
+        tower, shards = self._tower, 1 if sharing.replicated_tower else sharing.tensor
+        frames = self._own_frames(sharing.context * sharing.tensor // shards)
+        self.patches = replace(
+            self.tokens,
+            rows=sum(tower.frame_rows(*frame) for frame in frames),
+            shards=shards,
+            sequence=sharing.sequence and shards > 1,
+            context=1,
+            is_ragged=len({span for frame in set(frames) for span in _spans(tower, *frame)}) > 1,
+            rotates=bool(tower.rope_theta),
+        )
+        self._own_features = sum(tower.frame_tokens(*frame) for frame in frames)
+        self._features = sum(tower.frame_tokens(*frame) for frame in sizes.frames)
+        self._additions = tower.additions if sizes.frames else 0
+        self._labels = min(sizes.labelled, self.tokens.rows)  # labels come in runs, so one rank may have them all
+        self._layers: dict[tuple[bool, LayerKind, Usage, float], _Layer] = {}
+        self.stage = functools.cache(self._stage)
+        self._front = functools.cache(self._tower_and_embedding)
+
+    def _stage(self, layers: range, recomputed: int, recomputed_in_tower: int) -> Stage:
+        is_first, is_last = layers.start == 0, layers.stop == self._decoder.layers
+        stream = self.tokens.own.size(self._decoder.hidden)
+        first_backward = self._parameters.decoder_backward.start if is_first else 0
+        steps = [self._rotary_table(self._decoder, self.tokens)]
+        for layer in layers:
+            costs, place = self._decoder_layers[layer], layer - max(layers.start, first_backward)
+            if place < 0:
+                steps.append(costs.without_backward)
+                continue
+            # DeepStack's features for later layers share one tensor with the input.
+            if place < recomputed or not self.tokens.widened(1):
+                steps.append(keeping(stream * max(0, self._additions - layer)))
+            elif layer == layers.start and not is_first:  # the schedule holds what a stage has received
+                steps.append(keeping(stream * (1 + max(0, self._additions - layer))))
+            steps.append(costs.recomputed if place < recomputed else costs.plain)
+        decoder, head = chain(*steps), self._head if is_last else Footprint()
+        if not is_first:
+            return Stage(Footprint(), decoder, head)
+        # The model's `forward` holds the embeddings, what DeepStack adds to them, and the tower's output to its end.
+        held = self._merged(self.tokens.rows + self._features)
+        if not (self._additions or self.tokens.sequence or self.tokens.widened(1) or first_backward):
+            held -= stream  # the first layer keeps the embeddings anyway
+        return Stage(self._front(recomputed_in_tower), decoder.beside(held), head.beside(held * is_last))
+
+    @functools.cached_property
+    def _decoder_layers(self) -> list[_Layer]:
+        shape, tokens = self._decoder, self.tokens
+        # Only labelled rows go through the last MLP, unless a task reads more than the head does.
+        read = tokens.rows if self._sizes.head_values else self._read_rows
+        return [
+            self._layer(shape, layer, _for(piece, tokens), read if layer == shape.layers - 1 else tokens.rows)
+            for layer, piece in enumerate(self._parameters.decoder_layers)
+        ]
+
+    @property
+    def _read_rows(self) -> float:
+        """Under sequence parallelism, each rank reads as many as the one with the most labels."""
+        return min(self.tokens.rows, self._labels * (self.tokens.shards if self.tokens.sequence else 1))
+
+    def _layer(self, shape: StackShape, layer: int, usage: Usage, read: float) -> _Layer:
+        kind, in_decoder = shape.layer_kinds[layer], shape is self._decoder
+        if (key := (in_decoder, kind, usage, read)) not in self._layers:
+            attention, mlp = _halves(shape, kind, usage, read)
+            bare_attention, bare_mlp = _halves(shape, kind, replace(usage, has_backward=False), read)
+            bare, own = chain(bare_attention, bare_mlp), usage.own
+            recomputed = _recomputed(chain(attention, mlp), bare, own, shape.hidden)
+            if in_decoder and self._sharing.recomputes_mlps:
+                mlp = _recomputed(mlp, bare_mlp, own, shape.hidden)
+            self._layers[key] = _Layer(chain(attention, mlp), recomputed, bare)
+        return self._layers[key]
+
+    @functools.cached_property
+    def _head(self) -> Footprint:
+        shape, last = self._decoder, _for(self._parameters.last, self.tokens)
+        read = replace(last, rows=last.rows if self._sizes.head_values else self._read_rows)
+        labels, columns = replace(last, rows=self._labels), min(shape.vocab, shape.padded_vocab / last.shards)
+        chunk = min(columns, max(MIN_CHUNK_COLUMNS, GPU_CHUNK_LOGITS // max(labels.rows, 1) * last.on_gpu))
+        softmax, hidden = min(labels.fp32(columns), KEPT_BYTES), labels.size(shape.hidden)
+        # A chunk's logits are made while the last one's are still there: in fp32, and before that in bf16.
+        logits = 2 * labels.fp32(chunk) * (softmax < labels.fp32(columns))
+        rounded = labels.size(chunk) * (labels.value_bytes < 4)
+        in_loop = softmax + logits + rounded + max(rounded, labels.widened(chunk + shape.hidden))
+        at_end = labels.fp32(chunk + shape.hidden) + rounded + hidden
+        loss = Footprint(
+            kept=hidden + softmax,
+            forward=hidden + read.own.size(shape.hidden) + softmax + logits + rounded,
+            backward=2 * hidden + labels.fp32(shape.hidden) + max(in_loop, at_end),
+        )
+        norm = read.own.norm("decoder.final_layernorm", shape.hidden, shape.norm)
+        return chain(norm, keeping(self._sizes.head_values * last.value_bytes), loss)
+
+    def _tower_and_embedding(self, recomputed: int) -> Footprint:
+        tokens, sizes, learns = self.tokens, self._sizes, self._parameters.tower_learns
+        embeddings, trains = tokens.size(self._decoder.hidden), bool(self._parameters.embedding.trained)
+        # The table's gradient is summed in fp32 for each token first. It waits until the tower's is done.
+        summing = tokens.fp32(self._decoder.hidden) + embeddings * 2 * (tokens.value_bytes < 4)
+        lookup = Footprint(0, 2 * embeddings, trains * (embeddings + summing))
+        of_task = keeping(tokens.value_bytes * (sizes.kept_values + (0 if recomputed else sizes.recomputable_values)))
+        if not sizes.frames:
+            return chain(lookup, of_task)
+        tower = chain(self._encoder(recomputed), of_task, self._projector).beside(embeddings, trains * embeddings)
+        # `index_copy` keeps its source: the features of this rank's tokens, and of its frames if those are shared out.
+        placed = self._merged(min(self._features, tokens.rows))
+        kept = placed + self._merged(self._own_features) * (self._own_features < self._features)
+        merging = replace(tokens, has_backward=learns).step(
+            self._merged(self._features), self._merged(tokens.rows), kept, forward=placed + embeddings, backward=placed
+        )
+        return chain(lookup, tower, merging)
+
+    def _encoder(self, recomputed: int) -> Footprint:
+        shape, backward = self._tower, self._parameters.tower_backward
+        rest = _for(self._parameters.tower_rest, self.patches)
+        stream, values = rest.size(shape.hidden), self._sizes.pixel_bytes / self._sizes.patches
+        centred = rest.size(values or shape.channels * shape.patch**2)
+        embedding_trains = "tower.patch_embedding" in rest.trained
+        steps = [Footprint(centred * embedding_trains, centred + 2 * stream, (centred + stream) * embedding_trains)]
+        for layer in range(shape.layers_run):
+            costs = self._layer(shape, layer, _for(self._parameters.tower_layers[layer], self.patches), rest.rows)
+            place = layer - backward.start
+            steps.append(
+                costs.without_backward if place < 0 else costs.recomputed if place < recomputed else costs.plain
+            )
+        # The tower holds its embedded patches, and a copy of them in their windows' order, until its layers are done.
+        held = stream * (1 + bool(shape.window)) + rest.own.size(shape.hidden) * shape.additions * (not backward)
+        norms = [
+            replace(rest, has_backward=bool(backward)).norm(rule.key.removesuffix(".weight"), shape.hidden, shape.norm)
+            for rule in self._parameters.around_tower
+            if len(rule.shape) == 1 and not rule.key.startswith("tower.projector.")
+        ]
+        table = self._rotary_table(shape, rest) if backward else Footprint()
+        return chain(table, steps[0], chain(*steps[1:], *norms).beside(held))
+
+    @functools.cached_property
+    def _projector(self) -> Footprint:
+        """Read from its weights: each vector is a norm's, each matrix a linear layer's, and between two of those lies
+        an activation."""
+        tower, parameters = self._tower, self._parameters
+        usage = _for(parameters.tower_rest, self.patches)
+        usage = replace(usage, rows=self._own_features, sequence=False, has_backward=parameters.tower_learns)
+        steps, inner = [], 0.0
+        for rule in parameters.around_tower:
+            if not rule.key.startswith("tower.projector."):
+                continue
+            module, is_sharded = rule.key.removesuffix(".weight"), split_around_tower(rule.key)
+            if len(rule.shape) == 1:
+                steps.append(usage.norm(module, tower.merged_hidden, tower.norm))
+                inner = 0
+                continue
+            (outputs, inputs), own = rule.shape, usage if is_sharded else replace(usage, shards=1)
+            if inner:
+                steps += [usage.step(inner, inner, kept=inner), own.row_linear(module, inputs, outputs)]
+            else:
+                steps.append(own.column_linear(module, inputs, outputs))
+            inner = 0 if inner else own.size(outputs / own.shards)
+        encoded, projected = usage.size(tower.merged_hidden) * (1 + tower.additions), self._merged(usage.rows)
+        return chain(*steps).beside(encoded + projected, usage.has_backward * projected)
+
+    def _merged(self, rows: float) -> float:
+        """These many embeddings, with what DeepStack adds to each."""
+        return rows * self._decoder.hidden * (1 + self._additions) * self.tokens.value_bytes
+
+    def _own_frames(self, ranks: int) -> list[tuple[int, int]]:
+        frames = self._sizes.frames
+        if ranks == 1:
+            return list(frames)
+        shares: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]
+        for frame, owner in zip(frames, self._tower.frame_owners(frames, ranks), strict=True):
+            shares[owner].append(frame)
+        return max(shares, key=lambda own: sum(map(math.prod, own)))
+
+    @staticmethod
+    def _rotary_table(shape: StackShape, usage: Usage) -> Footprint:
+        return keeping(usage.fp32(shape.head_dim) * usage.rotates)
+
+
+def _spans(tower: TowerShape, height: int, width: int) -> set[int]:
+    return {rows * columns for rows in tower.window_sides(height) for columns in tower.window_sides(width)}
+
+
+def _for(piece: Piece, usage: Usage) -> Usage:
+    return replace(usage, trained=frozenset(piece.trained), adapted=frozenset(piece.adapted.items()))
+
+
+def _halves(shape: StackShape, kind: LayerKind, usage: Usage, read: float) -> tuple[Footprint, Footprint]:
+    """`read` rows go through the MLP."""
+    attention = _half(shape, kind.attention, usage, "input_layernorm", "self_attention")
+    mlp = _half(shape, kind.mlp, replace(usage, rows=read), "pre_mlp_layernorm", "mlp")
+    if not usage.has_backward:  # nothing keeps the layer's input, but its caller holds it
+        return attention, mlp.beside(usage.own.size(shape.hidden))
+    if isinstance(kind.mlp, Experts):  # its router sees every row
+        unread = replace(usage, rows=usage.rows - read).own
+        routed = unread.norm("pre_mlp_layernorm", shape.hidden, shape.norm).kept + unread.size(shape.hidden)
+        mlp = chain(keeping(routed), mlp)
+    return attention, mlp
+
+
+def _half(shape: StackShape, sublayer: Sublayer, usage: Usage, norm: str, slot: str) -> Footprint:
+    stream = usage.own.size(shape.hidden)
+    steps = [usage.own.norm(norm, shape.hidden, shape.norm), sublayer.footprint(shape, usage.within(slot))]
+    if not usage.has_backward:
+        return Footprint(0, max(steps[0].forward, 2 * stream + steps[1].forward), 0)
+    if shape.layer_scale and usage.trained:
+        steps.append(usage.step(stream, stream, kept=stream))
+    return chain(*steps).beside(backward=stream)  # the residual's gradient
+
+
+def _recomputed(plain: Footprint, bare: Footprint, own: Usage, hidden: int) -> Footprint:
+    """Only the input is kept. The backward pass holds the recomputed output too."""
+    stream = own.size(hidden)
+    return Footprint(stream, bare.forward, plain.peak + stream + (stream if own.widened(1) else 0))
