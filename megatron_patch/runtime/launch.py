@@ -107,9 +107,21 @@ def _init_process_group(launch: Launch, store: dist.Store, rank: int, gpu: int |
     if gpu is not None:
         torch.cuda.set_device(gpu)
         bind_near_gpu(gpu)
+    else:
+        _let_threads_finish()
     backend = "nccl" if launch.device == "cuda" else "gloo"
     timeout = timedelta(minutes=launch.timeout_minutes)
     dist.init_process_group(backend, store=store, rank=rank, world_size=launch.ranks, timeout=timeout)
+
+
+def _let_threads_finish() -> None:
+    """No thread that this one starts takes a core from another on waking up.
+
+    Gloo's network thread would take it from a thread that holds a socket's lock, and then spin for that lock.
+    """
+    with contextlib.suppress(OSError):  # a sandbox may refuse
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _describe(error: BaseException, rank: int) -> UserError:
