@@ -3,7 +3,14 @@
 from importlib import import_module
 
 from megatron_patch.families.internvl.keys import InternVLKeys, TileKeys
-from megatron_patch.registry import register_callback, register_dialect, register_family, register_metric, register_task
+from megatron_patch.registry import (
+    REFUSED_TYPES,
+    register_callback,
+    register_dialect,
+    register_family,
+    register_metric,
+    register_task,
+)
 
 register_task(
     "chat",
@@ -23,6 +30,11 @@ register_family("internvl", "megatron_patch.families.internvl.family:InternVL", 
 register_family("internvl_chat", "megatron_patch.families.internvl.family:InternVL", keys=[InternVLKeys, TileKeys])
 register_family("idefics3", "megatron_patch.families.smolvlm.family:SmolVLM")
 register_family("smolvlm", "megatron_patch.families.smolvlm.family:SmolVLM")
+for name in ("qwen4", "qwen4_moe", "qwen4_exp"):
+    REFUSED_TYPES[name] = (
+        "its layers mix four residual streams, and its attention reads only the tokens that an indexer picks. "
+        "megatron-patch has neither. Use a model of type qwen3_5 or qwen3_5_moe, such as Qwen3.5 or Qwen3.6."
+    )
 
 import_module("megatron_patch.region_data.plugin")  # the next two train on its records
 import_module("megatron_patch.regions.plugin")

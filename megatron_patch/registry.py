@@ -123,6 +123,8 @@ CALLBACKS: Registry["type[Callback]"] = Registry("callback")
 METRICS: Registry[MetricEntry] = Registry("metric")
 COMMANDS: Registry[Callable[..., None]] = Registry("command")
 
+#: model_type -> why no family takes it. A plugin may still register one.
+REFUSED_TYPES: dict[str, str] = {}
 #: What `load_plugins` has loaded, so that other processes can load the same.
 NAMED_PLUGINS: list[str] = []
 

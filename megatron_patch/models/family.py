@@ -14,7 +14,7 @@ from megatron_patch.config.schema import Config, ModelConfig, refuse_keys
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json
 from megatron_patch.models.serving import Serving, Videos
-from megatron_patch.registry import FAMILIES, resolved
+from megatron_patch.registry import FAMILIES, REFUSED_TYPES, resolved
 
 if TYPE_CHECKING:
     import torch
@@ -172,8 +172,10 @@ def family_of(files: Path) -> Family:
     if not (files / "config.json").exists():
         raise UserError(f"{files} has no config.json. Give a Hugging Face model folder or a Megatron checkpoint.")
     config = read_json(files / "config.json")
-    _refuse_quantised(files, config)
     model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES and model_type in REFUSED_TYPES:
+        raise UserError(f"{files} has model_type {model_type}, which is not supported: {REFUSED_TYPES[model_type]}")
+    _refuse_quantised(files, config)
     if model_type.endswith("_moe") and model_type not in FAMILIES:
         raise UserError(
             f"{files} is a mixture of experts (model_type {model_type}), which is not supported. "

@@ -121,10 +121,18 @@ def test_every_released_name_is_mapped_with_its_size(fixtures, name, width):
     assert width * sum(torch.Size(shape).numel() for shape in shapes.values()) == index["metadata"]["total_size"]
 
 
-@pytest.mark.parametrize(("name", "reason"), [("Qwen2-VL-2B-Instruct-AWQ", "AWQ"), ("Qwen3.5-35B-A3B", "qwen3_5_moe")])
-def test_other_released_models_are_refused_by_name(fixtures, tmp_path, name, reason):
-    with pytest.raises(UserError, match=f"(quantised with|model_type) {reason}"):
-        api.convert(str(fixtures / "models" / name), tmp_path / "out")
+def test_a_quantised_release_is_refused_by_name(fixtures, tmp_path):
+    with pytest.raises(UserError, match="quantised with AWQ"):
+        api.convert(str(fixtures / "models/Qwen2-VL-2B-Instruct-AWQ"), tmp_path / "out")
+
+
+@pytest.mark.parametrize("model_type", ["qwen4", "qwen4_moe", "qwen4_exp"])
+def test_newer_types_are_refused_with_the_reason(command, tmp_path, model_type):
+    (tmp_path / "model").mkdir()
+    config = {"model_type": model_type, "quantization_config": {"quant_method": "fp8"}}  # bf16 would be no remedy
+    (tmp_path / "model/config.json").write_text(json.dumps(config))
+    message = command("convert", "model", "out")
+    assert f"model_type {model_type}, which is not supported" in message and "residual streams" in message
 
 
 @pytest.mark.parametrize("drop", [(), (EMBEDDING,)], ids=["both names", "only the head's name"])
