@@ -33,7 +33,7 @@ _METADATA_CLASSES = {
     },
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
-    "torch": {"Size", "float16", "bfloat16", "float32", "float64"},
+    "torch": {"Size", "float16", "bfloat16", "float32", "float64", "uint8"},
     "pathlib": {"PosixPath"},
     "pathlib._local": {"PosixPath"},
 }

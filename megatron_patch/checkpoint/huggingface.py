@@ -22,7 +22,7 @@ from megatron_patch.files import read_json, write_json
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 PICKLED_FILE = "pytorch_model.bin"
-MODEL_FILES = ("model.safetensors", "model-*-of-*.safetensors", PICKLED_FILE, "pytorch_model-*-of-*.bin")
+MODEL_FILES = ("model.safetensors", "model*-of-*.safetensors", PICKLED_FILE, "pytorch_model-*-of-*.bin")
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 OWN_BASE = "base"  #: the folder within an adapter's that holds its base, if no other can
 WEIGHT_FILES = tuple(f"*.{kind}" for kind in "safetensors bin pt pth ckpt gguf onnx h5 msgpack npz npy".split())  # noqa: SIM905
@@ -31,6 +31,11 @@ TRAINER_FILES = ("optimizer*", "*-optimizer.*", "scheduler*", "scaler*", "rng_st
 SHARD_BYTES = 1 << 30
 _WRITE_BACK_BYTES = 1 << 20  # smaller writes go to the disk with the next large one
 FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+WRITTEN_TYPES = {
+    **FLOAT_TYPES,
+    **{"I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64", "U8": "uint8", "BOOL": "bool"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
+}
 
 
 def is_adapter(folder: Path) -> bool:
@@ -178,7 +183,7 @@ class TensorFile:
     def __init__(self, path: Path, outlines: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
         """`outlines` give each tensor's shape and type."""
         self.path, self._spans, end = path, {}, 0
-        codes = {getattr(torch, name): code for code, name in FLOAT_TYPES.items()}
+        codes = {getattr(torch, name): code for code, name in WRITTEN_TYPES.items()}
         header: dict[str, Any] = {"__metadata__": dict(sorted(({"format": "pt"} | (metadata or {})).items()))}
         for name in sorted(outlines, key=lambda name: (-outlines[name].itemsize, name)):  # so that each is aligned
             outline = outlines[name]

@@ -13,8 +13,9 @@ from megatron_patch.files import read_json, write_json
 
 if TYPE_CHECKING:
     from megatron_patch.checkpoint.experts import ExpertLayout
+    from megatron_patch.checkpoint.mapping import Shape
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  #: the newest, which adds `carried`. A checkpoint without any such tensors has format 3
 MANIFEST = "checkpoint.json"
 DESCRIPTIONS = "huggingface"  #: the folder with the source's config, tokenizer and processor files, unchanged
 
@@ -32,9 +33,12 @@ class Manifest:
     training: dict[str, Any] | None = None  #: None after `convert`
     tuning: dict[str, Any] | None = None  #: the adapter and the new tokens' ids, if there are any
     expert_layout: "ExpertLayout" = "fused"  #: of the source's files. `tensor_types` has the names of the fused one
+    carried: dict[str, tuple[str, "Shape"]] = field(default_factory=dict)  #: `Carried.tensors`
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        content = {"format_version": FORMAT_VERSION if self.carried else 3, **asdict(self)}
+        if not self.carried:
+            del content["carried"]
         write_json(folder / MANIFEST, {"checksum": _own_checksum(content), **content})
 
     @classmethod

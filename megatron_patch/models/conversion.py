@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from megatron_patch.checkpoint.carried import CARRIED, NOTHING_CARRIED, Carried
 from megatron_patch.checkpoint.descriptions import Patches, copy_descriptions
 from megatron_patch.checkpoint.distributed import read_block, read_whole, write_lazily
 from megatron_patch.checkpoint.experts import FusedExperts, stored_rows, stored_shapes
@@ -19,7 +20,7 @@ from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.checkpoint.streaming import Piece, in_threads, pieces
 from megatron_patch.files import read_json, staged_folder
 from megatron_patch.models.export_files import write_descriptions
-from megatron_patch.models.notes import layout_note, print_notes, rounding_note
+from megatron_patch.models.notes import lacking_note, layout_note, print_notes, rounding_note
 from megatron_patch.models.provenance import write_provenance
 from megatron_patch.models.serving import serving_notes
 from megatron_patch.models.source import ModelSource, with_loadable_experts
@@ -29,13 +30,16 @@ from megatron_patch.models.weights import StoredWeights
 
 def write_megatron(source: ModelSource, destination: Path) -> None:
     rules = {rule.key: rule for rule in source.mapping.rules}
-    stored, fill = _stored_names(source), source.weights.fill
+    fill, carried = source.weights.fill, source.carried
     outlines = {
-        key: torch.empty(rule.shape, dtype=_exact_type(source, rule, stored), device="meta")
-        for key, rule in rules.items()
+        key: torch.empty(rules[key].shape, dtype=own, device="meta") for key, own in exact_types(source).items()
     }
+    for name in sorted(carried.tensors):
+        outlines[CARRIED + name] = torch.empty(carried.size(name), dtype=torch.uint8, device="meta")
 
     def read(key: str, piece: Piece) -> torch.Tensor:
+        if key not in rules:
+            return carried.read(key.removeprefix(CARRIED), piece)
         rule, dtype = rules[key], outlines[key].dtype
         return finite_as(
             " or ".join(rule.sources), read_block(fill, key, rule.shape, piece, _wide_enough(dtype)), dtype
@@ -47,34 +51,36 @@ def write_megatron(source: ModelSource, destination: Path) -> None:
         files = checksums(folder, (file for file in folder.rglob("*") if file not in summed))
         files |= {file.name: checksum for file, checksum in summed.items()}
         files = dict(sorted(files.items()))
-        Manifest(source.tensor_types, source.patches, files, expert_layout=source.expert_layout).write(folder)
+        types, layout = source.tensor_types, source.expert_layout
+        Manifest(types, source.patches, files, expert_layout=layout, carried=carried.tensors).write(folder)
 
 
 def write_huggingface(
     source: ModelSource, destination: Path, dtype: str | None = None, format: str | None = None
 ) -> None:
-    """Merges any adapter. Keeps the source's tensor names and, unless `dtype` is given, each tensor's type."""
+    """Merges any adapter. Keeps the source's tensor names and, unless `dtype` is given, each tensor's type.
+
+    Carried tensors keep theirs in any case.
+    """
     manifest = source.location.manifest
     if manifest and not (manifest.training or source.adapter or format):  # `convert` made it: back as it came
         with staged_folder(destination) as folder:
             copy_descriptions(source.location.files, folder, _write_tensors(source, folder, dtype))
-        print_notes([layout_note(source, source), *serving_notes(source, destination)])
+        print_notes([layout_note(source, source), lacking_note(source), *serving_notes(source, destination)])
         return
     served = in_format(source, format) if format else merged(source)
     served = with_loadable_experts(served.location.family.for_export(served))
     with staged_folder(destination) as folder:
         write_descriptions(served.location.files, folder, _write_tensors(served, folder, dtype))
         write_provenance(source, folder)
-    stored = _stored_names(source)
-    types = {
-        rule.key: getattr(torch, dtype) if dtype else _exact_type(source, rule, stored) for rule in source.mapping.rules
-    }
-    print_notes([rounding_note(source, types), layout_note(source, served), *serving_notes(source, destination)])
+    types = {key: getattr(torch, dtype) if dtype else own for key, own in exact_types(source).items()}
+    notes = rounding_note(source, types), layout_note(source, served), lacking_note(served)
+    print_notes([*notes, *serving_notes(source, destination)])
 
 
 def _write_tensors(source: ModelSource, folder: Path, dtype: str | None) -> Patches:
     """Returns the patches for the files that describe them."""
-    write_weights(source, folder, dtype, rules_of(source, attached=False))
+    write_weights(source, folder, dtype, rules_of(source, attached=False), source.carried)
     write_attachment(source, folder, dtype)
     patches = dict(source.patches)
     if dtype:
@@ -90,8 +96,10 @@ def write_attachment(source: ModelSource, folder: Path, dtype: str | None) -> No
         write_weights(source, own, dtype, rules_of(source, attached=True))
 
 
-def write_weights(source: ModelSource, folder: Path, dtype: str | None, rules: list[Rule]) -> None:
-    """The safetensors files with what `huggingface_tensors` gives, and any experts in the source's layout."""
+def write_weights(
+    source: ModelSource, folder: Path, dtype: str | None, rules: list[Rule], carried: Carried = NOTHING_CARRIED
+) -> None:
+    """The safetensors files of `huggingface_tensors` and `carried`, with any experts in the source's layout."""
     stored, fill, layout = _stored_names(source), merged(source).weights.fill, source.expert_layout
     types = {name: getattr(torch, dtype or own) for name, own in source.tensor_types.items()}
     outlines = {
@@ -101,7 +109,11 @@ def write_weights(source: ModelSource, folder: Path, dtype: str | None, rules: l
         for stored_name in stored[name]
         for part, size in stored_shapes(stored_name, shape[::-1] if rule.transposed else shape, layout).items()
     }
-    files = begin_model_files(outlines, folder)
+    files = begin_model_files(outlines | {name: carried.outline(name) for name in sorted(carried.tensors)}, folder)
+
+    def carry(job: tuple[str, Piece]) -> None:
+        name, piece = job
+        files[name].write(name, carried.read(name, piece), *piece.offset)
 
     def write(job: tuple[Rule, Piece]) -> int:
         rule, piece = job
@@ -119,6 +131,7 @@ def write_weights(source: ModelSource, folder: Path, dtype: str | None, rules: l
 
     written = in_threads(write, [(rule, piece) for rule in rules for piece in _pieces(rule)])
     assert sum(written) == sum(outline.numel() for outline in outlines.values()), "the rules leave rows out"
+    in_threads(carry, carried.pieces())
 
 
 def _pieces(rule: Rule) -> list[Piece]:
@@ -170,6 +183,12 @@ def _stored_names(source: ModelSource) -> dict[str, list[str]]:
         is_tied_head = usual == source.mapping.head and source.architecture.decoder.tied
         names[source.mapping.embedding if is_tied_head else usual].append(name)
     return names
+
+
+def exact_types(source: ModelSource) -> dict[str, torch.dtype]:
+    """`_exact_type` for each Megatron key."""
+    stored = _stored_names(source)
+    return {rule.key: _exact_type(source, rule, stored) for rule in source.mapping.rules}
 
 
 def _exact_type(source: ModelSource, rule: Rule, stored: dict[str, list[str]]) -> torch.dtype:

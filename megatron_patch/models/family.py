@@ -50,6 +50,9 @@ class Family(ABC):
     marks: ClassVar[tuple[str, ...]] = ()  #: tokens that are replaced before the model sees them, and so need no row
     #: The keys of config.json that set how inputs are prepared. An adapter has no config.json, so it stores them apart.
     input_settings: ClassVar[tuple[str, ...]] = ()
+    #: The prefix of stored tensors that never run or train, and reach every export byte for byte -> the key of
+    #: config.json that announces them, which is 0 without any. A model may lack them.
+    carried: ClassVar[dict[str, str]] = {}
     vision_types: ClassVar[tuple[str, ...]] = ()  #: the `model_type`s of `model.vision` that `assemble` takes
     vision_hint: ClassVar[str] = ""  #: those in words
 

@@ -15,7 +15,7 @@ from megatron_patch.checkpoint.huggingface import OWN_BASE, is_adapter
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import locate
-from megatron_patch.models.source import ModelSource, read_model, with_loadable_experts
+from megatron_patch.models.source import ModelSource, lacking_carried, read_model, with_loadable_experts
 from megatron_patch.models.tuning.adapter import adaptable
 from megatron_patch.models.tuning.lora import merged
 from megatron_patch.models.tuning.rows import tables
@@ -59,6 +59,23 @@ def layout_note(source: ModelSource, exported: ModelSource) -> str | None:
         return f"note: {fault}. The export has {exported.expert_layout} ones."
     mend = "`megatron-patch convert` with --format transformers mends that."
     return f"warning: {fault}, and may run with wrong ones. {mend}"
+
+
+def carried_note(source: ModelSource) -> str | None:
+    if not (count := len(source.carried.tensors)):
+        return lacking_note(source)
+    names = " or ".join(f"{prefix}*" for prefix in source.location.family.carried)
+    return f"note: the {count:,} tensors named {names} do not train. The export has them as they are."
+
+
+def lacking_note(source: ModelSource) -> str | None:
+    if not (lacking := lacking_carried(source)):
+        return None
+    names = " or ".join(f"{prefix}*" for prefix in lacking)
+    return (
+        f"note: config.json has {' and '.join(lacking.values())}, but the source has no tensors named {names}, so an "
+        "export has none either. Set that to 0 for a tool that then looks for them."
+    )
 
 
 MOST_LOST = 0.1

@@ -2,10 +2,12 @@
 
 import copy
 import sys
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_patch.checkpoint.carried import NOTHING_CARRIED, Carried
 from megatron_patch.checkpoint.descriptions import Patches
 from megatron_patch.checkpoint.distributed import TensorReader, read_whole
 from megatron_patch.checkpoint.experts import ExpertLayout
@@ -45,6 +47,7 @@ class ModelSource:
     #: The model that model.path names, or a PEFT adapter's base, as it was opened. It is hashed only once.
     named: "ModelSource | None" = None
     expert_layout: ExpertLayout = "fused"  #: of its files, and so of an export
+    carried: Carried = NOTHING_CARRIED  #: the tensors of `Family.carried`, which no other field knows of
 
     def stored_tuning(self, trained: set[str]) -> dict[str, Any] | None:
         """For the manifest of a run that trains these keys."""
@@ -73,8 +76,8 @@ def _open_megatron(location: Location, config: Any, manifest: Manifest) -> Model
         config.tie_word_embeddings = False
     architecture, mapping = describe(location, config)
     reader = TensorReader(location.folder)
-    types, layout = manifest.tensor_types, manifest.expert_layout
-    source = ModelSource(location, config, architecture, mapping, reader, types, manifest.patches, expert_layout=layout)
+    source = ModelSource(location, config, architecture, mapping, reader, manifest.tensor_types, manifest.patches)
+    source = replace(source, expert_layout=manifest.expert_layout, carried=Carried(manifest.carried, reader.fill))
     if manifest.tuning is None:
         return source
     adapter, ids = manifest.tuning["adapter"], tuple(manifest.tuning["new_tokens"])
@@ -94,6 +97,7 @@ def _open_huggingface(location: Location, config: Any) -> ModelSource:
             "Remove the key, and give that file the usual name: model.safetensors, or model.safetensors.index.json."
         )
     stored, patches = SafetensorsFolder(location.folder), {}
+    carried = Carried.take(stored, tuple(location.family.carried))
     if attachment := location.attachment:
         stored.tensors |= SafetensorsFolder(location.folder / attachment.name).tensors
     architecture, mapping = describe(location, config)
@@ -108,7 +112,8 @@ def _open_huggingface(location: Location, config: Any) -> ModelSource:
     fused, layout = fuse_experts(stored, mapping, location.folder)
     check_tensors(fused, mapping, config.tie_word_embeddings, location.folder)
     weights, types = StoredWeights(mapping, fused), {name: tensor.dtype for name, tensor in fused.tensors.items()}
-    return ModelSource(location, config, architecture, mapping, weights, types, patches, expert_layout=layout)
+    source = ModelSource(location, config, architecture, mapping, weights, types, patches)
+    return replace(source, expert_layout=layout, carried=carried)
 
 
 def first_layers(source: ModelSource, layers: int) -> ModelSource:
@@ -140,6 +145,28 @@ def describe(location: Location, config: Any) -> tuple[Architecture, Mapping]:
     if attachment := location.attachment:
         mapping = attachment.extend(mapping, architecture, location.files)
     return architecture, mapping
+
+
+def lacking_carried(source: ModelSource) -> dict[str, str]:
+    """The entries of `Family.carried` whose tensors config.json announces, but the model does not have."""
+    config = read_json(source.location.files / "config.json")
+    sections = [config, *filter(None, map(config.get, LANGUAGE_SECTIONS))]
+    return {
+        prefix: key
+        for prefix, key in source.location.family.carried.items()
+        if any(section.get(key) for section in sections)
+        and not any(name.startswith(prefix) for name in source.carried.tensors)
+    }
+
+
+def unannounced(files: Path, keys: Collection[str]) -> dict[str, Any]:
+    """The keys of config.json that set these counts to 0, wherever it has them."""
+    config = read_json(files / "config.json")
+
+    def zeros(section: dict[str, Any]) -> dict[str, int]:
+        return {key: 0 for key in keys if key in section}
+
+    return zeros(config) | {name: config[name] | zeros(config[name]) for name in LANGUAGE_SECTIONS if config.get(name)}
 
 
 def untied(files: Path) -> dict[str, Any]:

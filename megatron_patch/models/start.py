@@ -14,7 +14,7 @@ from megatron_patch.models.chat_template import files_with_template
 from megatron_patch.models.family import family_for_parts
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import inherited_patches, locate
-from megatron_patch.models.source import ModelSource, first_layers, read_model
+from megatron_patch.models.source import ModelSource, first_layers, lacking_carried, read_model, unannounced
 from megatron_patch.models.tuning.lora import add_adapter, check_adapter_keys, merged
 from megatron_patch.models.tuning.peft_files import PeftConfig, base_fingerprint, read_peft_config
 from megatron_patch.models.tuning.peft_import import with_adapter
@@ -152,6 +152,9 @@ def _open_for_run(config: Config, together: bool) -> ModelSource:
         raise UserError("Set model.path to a hub id, a Hugging Face folder or a Megatron checkpoint.")
     patches = inherited_patches(stored.location) if stored.location.manifest else stored.patches
     inherited = as_exported(replace(stored, patches=patches))
+    if seed is not None and (lacking := lacking_carried(inherited)):  # there is no telling their shapes
+        announcing = {"config.json": unannounced(inherited.location.files, lacking.values())}
+        inherited = as_exported(replace(inherited, patches=announcing))
     source = inherited.location.family.change(inherited, config.model)
     if source is not inherited and source.adapter:  # its base no longer holds these weights
         source = replace(source, adapter=replace(source.adapter, base=None))

@@ -1,7 +1,7 @@
 """AdamW on Megatron's distributed optimizers, clipped as one. Its state is saved as blocks of the model's tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -115,20 +115,20 @@ class Optimizer:
             elif divisor and (masters := each.get_parameters()):
                 torch._foreach_div_([master.grad for master in masters], divisor)
 
-    def load_weights(self, weights: Weights, exact_in_bf16: bool = True) -> None:
+    def load_weights(self, weights: Weights, beyond_bf16: Container[str] = ()) -> None:
         """In bf16 the fp32 masters are read too, rather than copied from the rounded weights.
 
-        Frozen weights have no master. Where bf16 would round them, exact copies wait in host memory to be saved.
+        Frozen weights have no master. Those whose keys are `beyond_bf16` get fp32 copies in host memory, to be saved.
         """
         placements = self.engine.placements
         wanted = [block for blocks in placements.values() for block in blocks]
         frozen = (block for parameter, blocks in placements.items() if not parameter.requires_grad for block in blocks)
         self.frozen = [block for block in frozen if is_main_replica(block.replica_id)]
         if self.engine.stages[0].config.bf16:
-            wanted += self._master_blocks()
-            if not exact_in_bf16:
-                self.frozen = [replace(b, data=torch.empty(b.data.shape), dtype=torch.float32) for b in self.frozen]
-                wanted += self.frozen
+            wide = [block for block in self.frozen if block.key in beyond_bf16]
+            copies = [replace(block, data=torch.empty(block.data.shape), dtype=torch.float32) for block in wide]
+            self.frozen = [block for block in self.frozen if block.key not in beyond_bf16] + copies
+            wanted += [*self._master_blocks(), *copies]
         weights.fill(wanted)
 
     def load_moments(self, checkpoint: Weights, updates: int) -> None:

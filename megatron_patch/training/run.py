@@ -19,7 +19,7 @@ from megatron_patch.data.datasets.overlap import warn_of_overlap
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.export_files import describe_changes
-from megatron_patch.models.notes import left_out_notes
+from megatron_patch.models.notes import carried_note, left_out_notes
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
 from megatron_patch.runtime.groups import Groups, from_all_ranks, init_groups, long_timeout_group, on_first_rank
 from megatron_patch.runtime.launch import last_work
@@ -165,6 +165,7 @@ def _notes(start: Start, task: Task) -> list[str]:
     asks_for_balance = task.source.architecture.decoder.experts and task.source.config.text_config.output_router_logits
     if asks_for_balance and not start.config.train.balance_loss:
         lines.append("note: output_router_logits in config.json adds no balance loss here. train.balance_loss does.")
+    lines += filter(None, [carried_note(task.source)])
     model, named = start.config.model, task.source.named
     paths = filter(None, (start.config.lora.path, model.path, model.vision, model.language))
     with pinned(start.state.commits):

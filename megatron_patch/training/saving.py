@@ -28,14 +28,15 @@ from megatron_patch.checkpoint.runs import Hold, read_metrics
 from megatron_patch.config.schema import RunConfig
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside
+from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import from_all_ranks, long_timeout_group, on_first_rank
 
 logger = logging.getLogger(__name__)
 
 
 class Saver:
-    def __init__(self, config: RunConfig, run_id: str, descriptions: Path, best_by: str | None) -> None:
-        """`descriptions` is the folder with the model's config, tokenizer and processor files. They are read now."""
+    def __init__(self, config: RunConfig, run_id: str, source: ModelSource, best_by: str | None) -> None:
+        """Reads now what passes from `source` into every checkpoint: its describing files and its carried tensors."""
         self._config, self._run_dir, self._run_id, self._best_by = config, Path(config.dir), run_id, best_by
         self._group = long_timeout_group()  # for the saving thread alone
         self._thread: threading.Thread | None = None
@@ -44,7 +45,9 @@ class Saver:
         self._announced = 0
         self._late_metrics: dict[int, dict[str, Any]] = {}  # by step
         self._committing = threading.Lock()
-        self._descriptions = _read_descriptions(descriptions) if self._group.rank() == 0 else {}
+        self._descriptions = _read_descriptions(source.location.files) if self._group.rank() == 0 else {}
+        self._carried = source.carried.tensors
+        self._carried_blocks = source.carried.blocks(self._group.rank(), self._group.size())
 
     def save(
         self, step: int, blocks: list[ShardedTensor], manifest: Manifest, frozen: list[ShardedTensor] | None = None
@@ -63,6 +66,10 @@ class Saver:
             folders = {
                 name: [replace(b, data=b.data.to("cpu", copy=True)) for b in some] for name, some in folders.items()
             }
+        if (home := "." if frozen is None else FROZEN) in folders:  # or they are linked
+            folders[home] += self._carried_blocks
+        manifest = replace(manifest, carried=self._carried)
+        if self._config.background_save:
             self._thread = threading.Thread(target=self._write_or_note, args=(step, folders, manifest), daemon=True)
             self._thread.start()
         else:

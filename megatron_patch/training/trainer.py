@@ -21,6 +21,7 @@ from megatron_patch.data.loader import Step
 from megatron_patch.data.skips import MIN_SAMPLES_JUDGED, check_skipped
 from megatron_patch.data.waiting import giving_up_when
 from megatron_patch.errors import UserError
+from megatron_patch.models.conversion import exact_types
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.runtime.process import StopRequest, collector_paused
 from megatron_patch.tasks.base import MicroBatch, Task
@@ -54,7 +55,7 @@ class Trainer:
         #: Where this folder's record begins, if this start begins it.
         self.first_step = None if start.origin.kind == "resume" else self.state.step
         self._check_skips()
-        self.saver = Saver(self.config.run, str(self.state.run_id), source.location.files, task.best_by)
+        self.saver = Saver(self.config.run, str(self.state.run_id), source, task.best_by)
         self._patches = merge_patches(source.patches, task.export_patches())
         with explaining_memory(self.config, "for the weights, their gradients and the optimizer's state"):
             self.engine = Engine(task, groups)
@@ -272,10 +273,10 @@ class Trainer:
         return self.state
 
     def _load_weights(self) -> None:
-        source, tuning = self.source, self.engine.tuning
-        idle_factors = tuning.added.keys() - tuning.trained  # an adapter's own tensors are fp32, and may be frozen too
-        exact_in_bf16 = set(source.tensor_types.values()) == {"bfloat16"} and not idle_factors
-        self.optimizer.load_weights(source.weights, exact_in_bf16)
+        source = self.source
+        beyond_bf16 = {key for key, own in exact_types(source).items() if own != torch.bfloat16}
+        beyond_bf16 |= self.engine.tuning.added.keys()  # an adapter's own tensors are fp32, and may be frozen too
+        self.optimizer.load_weights(source.weights, beyond_bf16)
         if self.state.step:
             self.optimizer.load_moments(source.weights, self.state.updates)
         for opened in filter(None, (source, source.named)):

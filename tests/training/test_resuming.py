@@ -164,6 +164,7 @@ def test_a_checkpoint_from_a_later_release_is_not_taken_for_damage(model, chat_s
     with monkeypatch.context() as patch:
         manifest = Manifest.read(saved_checkpoints(run)[2])
         patch.setattr("megatron_patch.checkpoint.manifest.FORMAT_VERSION", FORMAT_VERSION + 1)
+        manifest.carried = {"newer": ("float32", (1,))}
         manifest.write(saved_checkpoints(run)[2])
     with pytest.raises(UserError, match="Upgrade megatron-patch"):
         train(model, chat_shards, run, RUN)

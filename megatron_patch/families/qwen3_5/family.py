@@ -3,7 +3,7 @@
 import copy
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from megatron_patch.families.qwen3_vl.family import Qwen3VL
 from megatron_patch.models.common.architecture import Architecture, DecoderShape
@@ -45,6 +45,7 @@ def _read_mixture(config: Any, tied: bool, axes: RopeAxes) -> DecoderShape:
 
 class Qwen35(Qwen3VL):
     language = LanguageModel(_read_decoder)
+    carried: ClassVar = {"mtp.": "mtp_num_hidden_layers"}  # multi-token prediction, for servers' speculative decoding
 
     def read_architecture(self, config: Any) -> Architecture:
         config = copy.deepcopy(config)

@@ -253,7 +253,7 @@ def write_own_base(source: ModelSource, folder: Path, final: Path) -> Adapter:
     )
     plain, dtype = with_loadable_experts(replace(source, adapter=None)), None if exact else "float32"
     (own := folder / OWN_BASE).mkdir()
-    write_weights(plain, own, dtype, transformers_rules(source.mapping))
+    write_weights(plain, own, dtype, transformers_rules(source.mapping), source.carried)
     write_attachment(plain, own, dtype)
     write_descriptions(source.location.files, own, source.patches)
     written = fingerprint(read_model(locate(str(own), weights=True)), together=False)
