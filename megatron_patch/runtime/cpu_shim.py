@@ -73,7 +73,7 @@ def install() -> None:
         current_device=lambda: CPU,
         synchronize=lambda *_: None,
         is_current_stream_capturing=lambda: False,
-        manual_seed=torch.manual_seed,
+        manual_seed=torch.default_generator.manual_seed,  # torch.manual_seed formats a traceback for each device type
         get_rng_state=_cpu_rng_state,
         random=_Overlay(torch.cuda.random, get_rng_state=_cpu_rng_state),
         Stream=_Stream,
@@ -83,8 +83,8 @@ def install() -> None:
     )
     factories = {name: _on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")}
     stand_in = _Overlay(torch, cuda=cuda, **factories)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.core") and module is not None and vars(module).get("torch") is torch:
+    for module in [sys.modules[name] for name in list(sys.modules) if name.startswith("megatron.core")]:
+        if module is not None and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     # The tracker now drives the CPU generator, which it would report as a misuse.
