@@ -1,14 +1,14 @@
+import multiprocessing
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import run as torchrun
 
 from megatron_patch import UserError
 from megatron_patch.runtime.launch import Launch, plan_launch, run_ranks
@@ -78,19 +78,19 @@ def test_under_torchrun_only_the_first_failure_is_printed(tmp_path):
 
 def test_two_torchrun_agents_match_one_node(noisy_models, chat_shards, tmp_path):
     model, settings, port = noisy_models("qwen2_vl"), "train.steps=3 data.workers=1", free_port()
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    forking = ["--start-method=fork", "--run-path", str(ROOT / "examples/qwen2_vl/pretrain_qwen2_vl.py")]
+    words = [*meeting, *forking, *run_settings(model, chat_shards, tmp_path / "two", settings)]
     agents = [
-        subprocess.Popen(
-            [
-                *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"),
-                *("--master-addr=127.0.0.1", f"--master-port={port}", ROOT / "examples/qwen2_vl/pretrain_qwen2_vl.py"),
-                *run_settings(model, chat_shards, tmp_path / "two", settings),
-            ],
-            env=os.environ | {"PYTHONPATH": str(ROOT)},
-        )
+        multiprocessing.get_context("fork").Process(target=torchrun.main, args=([f"--node-rank={node}", *words],))
         for node in range(2)
     ]
+    for agent in agents:
+        agent.start()
     try:
-        assert [agent.wait(200) for agent in agents] == [0, 0]
+        for agent in agents:
+            agent.join(100)
+        assert [agent.exitcode for agent in agents] == [0, 0]
     finally:
         for agent in agents:
             agent.terminate()
