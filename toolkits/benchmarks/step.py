@@ -34,7 +34,9 @@ EXPERT_PEERS = {
     "transformers, one at a time, labelled logits, grouped_mm": ("single", True, False, "grouped_mm"),
     "transformers, packed, labelled logits, grouped_mm": ("packed", True, False, "grouped_mm"),
 }
-MATRIX_MULTIPLIES = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::_grouped_mm")
+#: Given a pack, its DeltaNet layers would carry their state from one sample into the next.
+DELTANET_PEERS = [name for name, (rows, *_) in PEERS.items() if rows != "packed"]
+MATRIX_MULTIPLIES = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm", "aten::_grouped_mm")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Result:
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    sizes = ("small", "wide", "3b", "experts", "experts-wide")
+    sizes = ("small", "wide", "3b", "experts", "experts-wide", "deltanet", "deltanet-wide")
     parser.add_argument("--size", choices=sizes, help="by default 3b on a GPU, small on a CPU")
     parser.add_argument("--long", action="store_true", help="4 rows with 8,192 labelled tokens, to compare memory")
     parser.add_argument("--packing", action="store_true", help="compare our own runs with and without packing")
@@ -83,7 +85,7 @@ def main(argv: list[str]) -> None:
         run_ranks(Launch(device, 1, False), write)
         options.settings += [f"model.path={scratch}", f"train.precision={precision}", "data.max_pixels=1000000"]
         has_liger = device == "cuda" and importlib.util.find_spec("liger_kernel")
-        known = EXPERT_PEERS if family.endswith("_moe") else PEERS
+        known = EXPERT_PEERS if family.endswith("_moe") else DELTANET_PEERS if family == "qwen3_5" else PEERS
         peers = [peer for peer in known if options.only in peer and (has_liger or "Liger" not in peer)]
         for name in (OURS, *peers):
             try:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save
 
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.demo.tiny import write_tiny_model
@@ -63,12 +64,39 @@ def _qwen3_experts(width: int, layers: int, heads: int, ffn: int, tower: int, de
     }
 
 
+def _qwen35(width: int, layers: int, tower: int, depth: int) -> dict[str, Any]:
+    """Qwen3.5-0.8B's proportions, tied head and head sizes."""
+    return {
+        "vocab_size": 248320 * width // 1024 * layers // 24,  # so that the head keeps its share of the work
+        "tie_word_embeddings": True,
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "intermediate_size": width * 7 // 2,
+        "num_attention_heads": width // 128,
+        "num_key_value_heads": width // 512,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), width // 64),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+        "vision_config": {
+            "hidden_size": tower,
+            "depth": depth,
+            "num_heads": tower // 64,
+            "intermediate_size": 4 * tower,
+            "out_hidden_size": width,
+        },
+    }
+
+
 SIZES = {
     "small": _qwen25(512, 4, 4, 2752, 320, 4, 855),
     "wide": _qwen25(2048, 2, 16, 11008, 1280, 2, 3420),  # the 3B model's widths
     "3b": _qwen25(2048, 36, 16, 11008, 1280, 32, 3420),
     "experts": _qwen3_experts(512, 4, 8, 192, 288, 2),  # a quarter of the 30B model's widths
     "experts-wide": _qwen3_experts(2048, 4, 32, 768, 1152, 2),
+    "deltanet": _qwen35(512, 4, 384, 2),  # half of the 0.8B model's widths, and a sixth of its depths
+    "deltanet-wide": _qwen35(1024, 4, 768, 2),
 }
 #: Image height and width, prompt tokens and answer tokens. Rows are taken in turn.
 MIXED_ROWS = [
@@ -85,6 +113,8 @@ LONG_ROWS = [(224, 224, 16, 2048)]
 
 
 def family_of(size: str) -> str:
+    if size.startswith("deltanet"):
+        return "qwen3_5"
     return "qwen3_vl_moe" if "num_experts" in SIZES[size] else "qwen2_5_vl"
 
 
@@ -92,7 +122,13 @@ def write_model(folder: Path, size: str, precision: str, device: str = "cpu") ->
     transformers.logging.disable_progress_bar()
     dtype = "bfloat16" if precision == "bf16" else "float32"
     with torch.device(device):
-        return write_tiny_model(folder, family_of(size), torch_dtype=dtype, **SIZES[size])
+        write_tiny_model(folder, family_of(size), torch_dtype=dtype, **SIZES[size])
+    if size.startswith("deltanet"):
+        # As they are drawn, the states decay at once into denormal numbers, which would slow only transformers down.
+        tensors = load_file(file := folder / "model.safetensors")
+        slower = {name: value - 6 for name, value in tensors.items() if name.endswith(".dt_bias")}
+        file.write_bytes(save(tensors | slower, {"format": "pt"}))
+    return folder
 
 
 def make_samples(encoder: ChatTaskEncoder, rows: list[tuple[int, int, int, int]], count: int) -> list[EncodedSample]:
