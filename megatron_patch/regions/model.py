@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from megatron_patch.models.common.attention import to_device
 from megatron_patch.models.common.decoder import Decoder
 from megatron_patch.models.common.sequence import RankShare
-from megatron_patch.models.common.stack import DTYPES
+from megatron_patch.models.common.stack import DTYPES, adopt_norms
 from megatron_patch.regions.config import CaptionerArchitecture, CaptionerConfig
 from megatron_patch.regions.front import Front
 from megatron_patch.runtime.groups import Groups
@@ -43,6 +43,7 @@ class SharedFront(Front):
         self._dtype = DTYPES[groups.layout.precision]
         self._cache: dict[bytes, Tensor] = {}
         self.to(groups.device, self._dtype)
+        adopt_norms(self)
         self.sam.shared_image_embedding.float()  # bf16 would round a coordinate by up to two pixels
         self.sam.prompt_encoder.shared_embedding.float()
         parameter: Any

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from megatron_patch.config.schema import Config
+from megatron_patch.models.common.stack import adopt_norms
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.search.encoder import Question, SearchTaskEncoder, check_fit
@@ -63,6 +64,7 @@ class SearchTask(ChatTask):
         stage: Any = super().build_model(groups, chunk)
         if stage.post_process:
             stage.locator = Locator(self.shape).to(groups.device, stage.config.params_dtype)
+            adopt_norms(stage.locator)
             for parameter in stage.locator.parameters():
                 # Every tensor-parallel rank computes the same, but a GPU's atomic additions would let copies drift.
                 parameter.average_gradients_across_tp_domain = True

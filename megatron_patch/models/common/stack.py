@@ -154,6 +154,14 @@ class _LayerNorm(torch.nn.LayerNorm):
         return wide.to(hidden.dtype)
 
 
+def adopt_norms(module: torch.nn.Module) -> None:
+    """Makes the LayerNorms of a plain torch module compute as ours do. transformers' subclasses keep what they add."""
+    for norm in module.modules():
+        if isinstance(norm, torch.nn.LayerNorm) and norm.bias is not None:
+            kind = type(norm)
+            norm.__class__ = _LayerNorm if kind is torch.nn.LayerNorm else type(kind.__name__, (kind, _LayerNorm), {})
+
+
 class _ZeroCentredNorm(torch.nn.RMSNorm):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         normed = F.rms_norm(hidden, self.normalized_shape, eps=self.eps)
