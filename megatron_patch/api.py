@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from megatron_patch.checkpoint.runs import exported_step, read_metrics
 from megatron_patch.config.data import READING_KEYS
 from megatron_patch.config.keys import Limit, checked
-from megatron_patch.config.parse import build_config, parse_config, read_keys
+from megatron_patch.config.parse import build_config, by_entry, parse_config, read_keys
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
@@ -91,7 +91,7 @@ def train(
     The ranks are processes of their own, but `callbacks` run in this one. Under torchrun, those of rank 0 run.
     """
     arguments = [] if recipe is None else [str(recipe)]
-    arguments += [f"{key}={_as_argument(value)}" for key, value in (keys or {}).items()]
+    arguments += [f"{key}={_as_argument(value)}" for key, value in by_entry(keys or {}).items()]
     request = read_request(arguments, nproc or launcher_ranks())
     _train(request, nproc, callbacks, export=True)
     run_dir = Path(request.config.run.dir)
@@ -196,7 +196,7 @@ def evaluate(
     given = {**(keys or {}), **({} if data is None else {"data.path": data})}
     return evaluate_command(
         [str(models)] if isinstance(models, str | Path) else list(map(str, models)),
-        read_keys([f"{key}={_as_argument(value)}" for key, value in given.items()]),
+        read_keys([f"{key}={_as_argument(value)}" for key, value in by_entry(given).items()]),
         Asking(Decoding.of(decoding), Wording(prompt, system), batch_size, choose_metrics(metrics)),
         split=split,
         limit=limit,
@@ -256,7 +256,7 @@ def load_model(
 
     if name := next((name for name in keys if name in READING_KEYS), None):
         raise UserError(f"{name} is for annotation files. Give `generate` the prompt, its media and any system prompt.")
-    settings = [f"data.{name}={_as_argument(value)}" for name, value in keys.items()]
+    settings = [f"data.{name}={_as_argument(value)}" for name, value in by_entry(keys).items()]
     return LoadedModel(open_chat_model(str(path), *where, base=None if base is None else str(base), settings=settings))
 
 

@@ -54,6 +54,7 @@ for name, function, title in (
     ("choice", "choices:choice_accuracy", "Choice accuracy"),
     ("box_iou", "scoring:box_iou", "Box IoU"),
     ("box_accuracy", "scoring:box_accuracy", "Boxes above IoU 0.5"),
+    ("call_match", "scoring:call_match", "Same tool calls"),
     ("cider_d", "metrics:CIDER_D", "CIDEr-D"),
     *((f"bleu_{order}", f"metrics:BLEU_{order}", f"BLEU-{order}") for order in (1, 2, 3, 4)),
     ("rouge_l", "metrics:ROUGE_L", "ROUGE-L"),

@@ -37,7 +37,7 @@ INSTALL_IT = "If a plugin provides it, install that, or add --plugin FILE_OR_MOD
 _LINE_FIELDS = (
     *("model", "dataset", "id", "source", "row", "columns", "error", "detail", "loss", "labels", "correct"),
     *("question", "reasoning", "answer", "finished", "prompt_tokens", "answer_tokens", "shapes", "references"),
-    *("captioned", "eval_loss", "eval_token_accuracy", "rows", "datasets", "differences"),
+    *("tool_calls", "captioned", "eval_loss", "eval_token_accuracy", "rows", "datasets", "differences"),
 )
 
 

@@ -43,7 +43,16 @@ _WEIGHTS = re.compile(
     r"|adapter_config\.json|input_settings\.json"
 )
 
-Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set
+Patches = dict[str, dict[str, Any]]  #: file name -> top-level JSON keys to set; see also `template_patch`
+
+
+def template_patch(template: str) -> Patches:
+    """Replaces the chat template in whichever files hold it."""
+    return {TEMPLATE_FILE: {"chat_template": template}}
+
+
+def add_patches(patches: Patches, more: Patches) -> Patches:
+    return patches | {name: patches.get(name, {}) | keys for name, keys in more.items()}
 
 
 def merge_patches(earlier: Patches, later: Patches) -> Patches:
@@ -61,10 +70,16 @@ def without_videos(patches: Patches) -> Patches:
 
 
 def apply_patches(folder: Path, patches: Patches) -> None:
-    for name, keys in patches.items():
-        content = read_if_present(folder, name)
-        if content | keys != content:
-            write_json(folder / name, content | keys)
+    for name in changed_files(folder, patches):
+        if name != TEMPLATE_FILE:
+            write_json(folder / name, read_if_present(folder, name) | patches[name])
+    if TEMPLATE_FILE in patches:
+        replace_template(folder, patches[TEMPLATE_FILE]["chat_template"])
+
+
+def changed_files(folder: Path, patches: Patches) -> list[str]:
+    stored = {name: {} if name == TEMPLATE_FILE else read_if_present(folder, name) for name in patches}
+    return [name for name, keys in patches.items() if stored[name] | keys != stored[name]]
 
 
 def copy_descriptions(source: Path, destination: Path, patches: Patches) -> None:

@@ -1,5 +1,6 @@
 """The commands that put a model to rows of data: `generate` and `evaluate`."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +47,9 @@ def generate(
     ],
     settings: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="How media are shown, such as data.max_pixels=200704."),
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="Such as data.max_pixels=200704 or data.template_options.NAME=VALUE."
+        ),
     ] = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The question. With --data, it follows each row's own.")
@@ -54,6 +57,9 @@ def generate(
     image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="With --data, a column. Repeatable.")] = None,
     video: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Or a folder of frames.")] = None,
     system: System = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON list of functions. Calls are printed as JSON lines.")
+    ] = None,
     data: Annotated[str | None, typer.Option(metavar="PATH", help="Anything that data.path takes.")] = None,
     split: Split = None,
     media_root: MediaRoots = None,
@@ -90,6 +96,8 @@ def generate(
         )
     if data is not None and (video or any(path.is_file() for path in image or ())):
         raise UserError("The rows of --data name their own media. Leave out --image and --video, or name a column.")
+    if data is not None and tools:
+        raise UserError("The rows of --data name their own tools. Leave out --tools.")
     metrics = _metrics(metric)
 
     from megatron_patch.errors import printable
@@ -102,7 +110,8 @@ def generate(
     rows = parse_config([*of_data, f"data.path={data or ''}"]).data
     system, rows.system = rows.system if system is None else system, None
     rows = with_options(rows, question=question, answer=answer, image=data and image, media_root=media_root)
-    inputs = Inputs(files=[] if data else [*(image or []), *(video or [])], models=[model, base], data=rows)
+    files = [] if data else [*(image or []), *(video or []), *filter(None, [tools])]
+    inputs = Inputs(files=files, models=[model, base], data=rows)
     out = free_file(out, overwrite, "answers.jsonl", inputs) if data is not None or out else None
     where = placement(device, dtype)
 
@@ -119,7 +128,7 @@ def generate(
             typer.echo(printable(f"{report}\n\nWrote {out}."))
         return
 
-    row = one_row(prompt or "", image or [], video or [], rows)
+    row = one_row(prompt or "", image or [], video or [], rows, tools)
     chat = open_chat_model(model, *where, base=base, settings=settings)
     check_answer_length(chat, max_new_tokens)
     (line,) = (each.line for each in answer_batch(chat, Asking(decoding, Wording(system=system)), [row]))
@@ -127,7 +136,8 @@ def generate(
         raise UserError(f"Cannot ask this: {line['detail'].rstrip('.')}.")
     if "reasoning" in line:
         typer.echo(printable(f"<think>\n{line['reasoning']}\n</think>"), err=True)
-    typer.echo(printable(line["answer"]))
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in line.get("tool_calls", ())]
+    typer.echo(printable("\n".join(filter(None, [line["answer"], *calls]))))
     if not line["finished"]:
         typer.echo(f"The answer was cut at --max-new-tokens {max_new_tokens}.", err=True)
     if out:

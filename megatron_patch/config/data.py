@@ -1,16 +1,30 @@
 """The `data.*` keys."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from megatron_patch.config.keys import Amount, Fraction, Limit, Positive, Section, Whole, key
 from megatron_patch.errors import UserError
 
 #: They say how annotation files are read, and mean nothing for other datasets.
 READING_KEYS = ("question", "answer", "image", "system", "media_root")
+_SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _as_option(written: Any) -> Any:
+    """No key declares its type, so its spelling does."""
+    with suppress(ValueError, TypeError, RecursionError):
+        if isinstance(number := json.loads(written), int | float):
+            return number
+    return _SWITCH_WORDS.get(str(written).strip().lower(), written)
+
+
+Option = Annotated[bool | int | float | str, BeforeValidator(_as_option)]
 
 
 @dataclass
@@ -86,6 +100,21 @@ class DataConfig(Section):
         "Per image, for models that cut tiles; 1 turns that off. By default the checkpoint's, shrunk to fit a row.",
         affects="rows",
         traits=("published",),
+    )
+
+    template_options: dict[str, Option] = key(
+        {},
+        "Variables that the chat template reads, such as data.template_options.enable_thinking=false. "
+        "An export keeps them as its defaults.",
+        affects="rows",
+    )
+    last_answer_only: bool = key(
+        False, "Trains only each conversation's last assistant turn. The others are context.", affects="rows"
+    )
+    keep_whitespace: bool = key(
+        False,
+        "Keeps the white space around a text even where the chat template trims it, as runs of earlier releases do.",
+        affects="rows",
     )
 
     question: str | None = key(

@@ -79,7 +79,20 @@ def parse_data_keys(keys: Mapping[str, Any], known: Collection[str]) -> DataConf
         if name not in known:
             remedy = did_you_mean(name, known) or f" The keys read here are {', '.join(known)}."
             raise UserError(f"Unknown key {name}.{remedy}")
-    return build_config(dict(_read_override(f"data.{name}={value}") for name, value in keys.items())).data
+    return build_config(dict(_read_override(f"data.{name}={value}") for name, value in by_entry(keys).items())).data
+
+
+def by_entry(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """With each entry of a mapping among the values as a key of its own."""
+    flat: dict[str, Any] = {}
+    for name, value in keys.items():
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+def declared_name(key: str) -> str:
+    """That of its table, for an entry."""
+    return _table_entry(key)[0] if key.count(".") > 1 else key
 
 
 def _read_override(argument: str) -> tuple[str, Any]:
@@ -129,7 +142,8 @@ def _leaves(mapping: yaml.MappingNode, prefix: str, path: Path) -> Iterator[tupl
 def _known_key(written: str, where: str) -> str:
     key = written.strip().lower()
     if key in _tables():
-        raise UserError(f"{where}{key} is set one entry at a time, such as {key}.tower=2e-6.")
+        entry = "tower=2e-6" if key == "optimizer.rates" else "NAME=VALUE"
+        raise UserError(f"{where}{key} is set one entry at a time, such as {key}.{entry}.")
     if key in all_keys() or _table_entry(key)[0] in _tables():
         return key
     same_name = [known for known in all_keys() if known.split(".")[1] == key.split(".")[-1]]

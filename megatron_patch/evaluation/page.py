@@ -30,6 +30,7 @@ from megatron_patch.evaluation.comparison import (
     title_of,
 )
 from megatron_patch.files import write_text, writing
+from megatron_patch.inference.calls import with_calls
 from megatron_patch.inference.scoring import Line
 
 type Pictures = Callable[[int], Iterable[Image.Image]]  #: of the row at a position
@@ -146,7 +147,7 @@ def _card(album: _Album, change: Change, measure: str) -> Card:
         _cut(first.get("question", "")),
         [*map(_cut, references[:_REFERENCES]), *more],
         [
-            (formatted(measure, value), _cut(line.get("answer", "")))
+            (formatted(measure, value), _cut(with_calls(line.get("answer", ""), line.get("tool_calls", ()))))
             for value, line in ((change.before, first), (change.after, later))
         ],
     )

@@ -14,7 +14,7 @@ from megatron_patch.checkpoint.manifest import MANIFEST, saved_checkpoints
 from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.data import READING_KEYS
 from megatron_patch.config.keys import as_typed
-from megatron_patch.config.parse import build_config
+from megatron_patch.config.parse import build_config, declared_name
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.finding.address import HUB, Address
 from megatron_patch.data.finding.folders import could_give_rows
@@ -35,6 +35,7 @@ DEFAULT_OUT = Path("evaluation.json")
 _OTHER_KEYS = (
     "data.path",
     "data.max_skipped",
+    "data.last_answer_only",
     "model.chat_template",
     "train.precision",
     "train.micro_batch_size",
@@ -156,7 +157,7 @@ def _reading_notes(
 
 def _check_keys(keys: Mapping[str, Any]) -> None:
     shown = [f"data.{name}" for name in showing_keys()]
-    for name in keys:
+    for name in map(declared_name, keys):
         if name not in (*shown, *_OTHER_KEYS, *task_keys()) and not name.startswith(("parallel.", "runtime.")):
             raise UserError(
                 f"{name} is for training. The keys that apply here are parallel.*, runtime.*, a task's own, "

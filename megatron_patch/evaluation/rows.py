@@ -9,9 +9,10 @@ from typing import Any
 
 from megatron_patch.data.browsing import DatasetSamples, Sample
 from megatron_patch.data.datasets.base import Dataset, RepeatedBlend
-from megatron_patch.data.record import Box, Part, Point, Record, Slot
+from megatron_patch.data.record import Box, Part, Point, Record, Reference, Slot
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
+from megatron_patch.inference.calls import with_calls
 from megatron_patch.inference.decoding import Wording
 from megatron_patch.inference.outputs import progress
 from megatron_patch.inference.questions import first_fields, question_of, reworded
@@ -78,8 +79,8 @@ def _texts(samples: list[Sample], wording: Wording) -> dict[str, Any]:
     with suppress(Skip):
         if records:
             question = question_of(records, wording)
-            asked = _as_text(question.record.turns[-1].parts)
-            return {"question": asked, "references": list(map(_as_text, question.references))}
+            references = [with_calls(_as_text(each), question.calls) for each in question.references]
+            return {"question": _as_text(question.asked), "references": references}
     return {}
 
 
@@ -89,7 +90,9 @@ def _as_text(parts: Sequence[Part]) -> str:
     def written(part: Part) -> str:
         if isinstance(part, Box | Point):
             return str([round(value) for value in (part.xyxy if isinstance(part, Box) else part.xy)])
-        return part if isinstance(part, str) else f"<{part.modality}>" if isinstance(part, Slot) else part.text
+        if isinstance(part, Slot):
+            return f"<{part.modality}>"
+        return part.text if isinstance(part, Reference) else str(part)
 
     return "".join(map(written, parts))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.data import READING_KEYS, DataConfig
+from megatron_patch.config.parse import by_entry
 from megatron_patch.config.schema import SECTIONS, Config, all_keys
 from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.finding.address import Address
@@ -63,9 +64,9 @@ class OwnRun:
         return self._set([f"data.{name}" for name in (*OF_MEDIA, *(READING_KEYS if of_annotations else ()))])
 
     def showing_keys(self) -> dict[str, Any]:
-        """Its row length and its media budgets."""
+        """Its row length, its media budgets, and how its turns are written and labelled."""
         names = [f"data.{name}" for name in showing_keys() if name not in (*OF_MEDIA, *READING_KEYS)]
-        return {"data.seq_length": self.config.data.seq_length} | self._set(names)
+        return {"data.seq_length": self.config.data.seq_length} | self._set([*names, "data.last_answer_only"])
 
     def validation_keys(self) -> dict[str, Any]:
         task = {} if self.config.train.task in (None, "chat") else {"train.task": self.config.train.task}
@@ -77,7 +78,7 @@ class OwnRun:
 
     def _set(self, names: list[str]) -> dict[str, Any]:
         unset = Config()
-        return {name: self.config[name] for name in names if self.config[name] != unset[name]}
+        return by_entry({name: self.config[name] for name in names if self.config[name] != unset[name]})
 
 
 def task_keys() -> list[str]:

@@ -14,11 +14,12 @@ from transformers import GenerationConfig, LogitsProcessorList, TopKLogitsWarper
 
 from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.keys import declared
-from megatron_patch.config.parse import parse_config
+from megatron_patch.config.parse import declared_name, parse_config
 from megatron_patch.data.media.pixels import Member, from_pillow
 from megatron_patch.data.record import ImageEntry, Record, Slot, Turn
 from megatron_patch.data.skips import Skip
 from megatron_patch.errors import UserError
+from megatron_patch.inference.calls import ToolCall, split_calls
 from megatron_patch.inference.decoding import Decoding
 from megatron_patch.inference.pictures import not_thin
 from megatron_patch.models.assembly import as_exported
@@ -38,6 +39,7 @@ class Answer:
     reasoning: str | None  #: what stood in a <think> block before it
     tokens: int  #: with the end token
     finished: bool  #: False if it was cut at the limit
+    calls: Sequence[ToolCall] = ()  #: taken out of the text
 
 
 class ChatModel:
@@ -64,7 +66,10 @@ class ChatModel:
         return self.encoder.add_pixels(self._fitted(lambda encoder: encoder.prompt(key, record)), members)
 
     @torch.inference_mode()
-    def generate(self, prompts: Sequence[EncodedSample], decoding: Decoding) -> list[Answer]:
+    def generate(
+        self, prompts: Sequence[EncodedSample], decoding: Decoding, tools: Sequence[Sequence[str] | None] = ()
+    ) -> list[Answer]:
+        """`tools` are those of each prompt's record, or None where no calls are looked for."""
         arguments = self.arguments(prompts)
         written = self.model.generate(
             **arguments,
@@ -72,7 +77,8 @@ class ChatModel:
             repetition_penalty=float(decoding.repetition_penalty),
             logits_processor=samplers(decoding, [prompt.__key__ for prompt in prompts], self.device),
         )
-        return list(map(self._answer, prompts, written[:, arguments["input_ids"].shape[1] :].tolist()))
+        new = written[:, arguments["input_ids"].shape[1] :].tolist()
+        return list(map(self._answer, prompts, new, tools or [None] * len(prompts)))
 
     def arguments(self, samples: Sequence[EncodedSample]) -> dict[str, Any]:
         """For the transformers model: on its device, padded on the left, and without labels."""
@@ -142,7 +148,7 @@ class ChatModel:
         except Skip as skip:
             raise UserError(f"The model cannot take this question: {skip}.") from None
 
-    def _answer(self, prompt: EncodedSample, ids: list[int]) -> Answer:
+    def _answer(self, prompt: EncodedSample, ids: list[int], tools: Sequence[str] | None = None) -> Answer:
         stops = self.model.generation_config.eos_token_id
         end = next((place for place, token in enumerate(ids) if token in stops), len(ids))
         decode = lambda ids: self.inputs.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # noqa: E731
@@ -152,7 +158,8 @@ class ChatModel:
         if asked.rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
             thought, _, text = text.partition("</think>")
             text, reasoning = text.lstrip("\n"), thought.strip().removeprefix("<think>").lstrip()
-        return Answer(text, reasoning, min(end + 1, len(ids)), end < len(ids))
+        text, calls = (text, []) if tools is None else split_calls(text, tools)
+        return Answer(text, reasoning, min(end + 1, len(ids)), end < len(ids), tuple(calls))
 
 
 def open_chat_model(
@@ -173,7 +180,7 @@ def question_about(images: Sequence[Image.Image], parts: Sequence[str | Slot]) -
     return Record("1", "the question", 1, "chat", (turn,), entries), members
 
 
-#: These decide how media are shown. The others are about training.
+#: These decide how media and turns are shown. The others are about training.
 _SHARED_KEYS = (
     "seq_length",
     "max_pixels",
@@ -185,6 +192,8 @@ _SHARED_KEYS = (
     "swap_red_blue",
     "bit_depth",
     "max_tiles",
+    "template_options",
+    "keep_whitespace",
     *READING_KEYS,
 )
 
@@ -203,7 +212,7 @@ def check_settings(settings: Sequence[str]) -> None:
         if not equals:
             raise UserError(f"Expected key=value, such as data.max_pixels=200704, but got {setting!r}.")
         parse_config([setting])
-        if key.strip().lower() not in ("model.chat_template", *(f"data.{name}" for name in names)):
+        if declared_name(key.strip().lower()) not in ("model.chat_template", *(f"data.{name}" for name in names)):
             raise UserError(
                 f"{key} is for training. The keys that apply here are data.{{{', '.join(names)}}} "
                 "and model.chat_template."

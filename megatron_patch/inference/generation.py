@@ -83,7 +83,7 @@ def answer_batch(
     """The `known` answers, by the digests of their prompts, are scored but not generated again."""
     prepared = [_prepare(model, asking, samples) for samples in rows]
     asked = [each for each in prepared if isinstance(each, _Asked)]
-    new = iter(_generate(model, asking, [each.prompt for each in asked if each.row.prompt not in known]))
+    new = iter(_generate(model, asking, [each for each in asked if each.row.prompt not in known]))
     for each in asked:
         answer = known.get(str(each.row.prompt)) or next(new)
         each.row.line.update(_fields(each, answer, model, asking))
@@ -95,12 +95,12 @@ def load_weights(model: ChatModel) -> None:
         _ = model.model
 
 
-def _generate(model: ChatModel, asking: Asking, prompts: list[EncodedSample]) -> list[Answer]:
-    if not prompts:
+def _generate(model: ChatModel, asking: Asking, rows: list[_Asked]) -> list[Answer]:
+    if not rows:
         return []
     load_weights(model)
     with enough_memory("Lower --batch-size or data.seq_length."):
-        return model.generate(prompts, asking.decoding)
+        return model.generate([row.prompt for row in rows], asking.decoding, [row.question.tools for row in rows])
 
 
 def _prepare(model: ChatModel, asking: Asking, samples: Sequence[Sample]) -> _Asked | AnsweredRow:
@@ -126,14 +126,15 @@ def _prepare(model: ChatModel, asking: Asking, samples: Sequence[Sample]) -> _As
 
 def _fields(row: _Asked, answer: Answer, model: ChatModel, asking: Asking) -> dict[str, Any]:
     grounding, images = model.inputs.grounding, [each for each, _ in row.prompt.visuals if each.modality == "image"]
-    parts = grounding.write(row.question.record.turns[-1].parts, images)
-    asked = "".join(f"<{part.modality}>" if isinstance(part, Slot) else part for part in parts)
+    parts = grounding.write(row.question.asked, images)
+    asked = "".join(f"<{part.modality}>" if isinstance(part, Slot) else str(part) for part in parts)
     return {
         "question": asked,
         **({} if answer.reasoning is None else {"reasoning": answer.reasoning}),
         "answer": answer.text,
+        **({} if row.question.tools is None else {"tool_calls": list(answer.calls)}),
         "finished": answer.finished,
         "prompt_tokens": len(row.prompt.text),
         "answer_tokens": answer.tokens,
-        **judge(answer.text, asked, row.question, images, grounding, asking.metrics),
+        **judge(answer.text, asked, row.question, images, grounding, asking.metrics, answer.calls),
     }

@@ -92,7 +92,7 @@ class Journal:
                     job, prompt = (read := json.loads(line))[_MARK].split("-")
                     if job == self._job:
                         fields = read["answer"], read.get("reasoning"), read["answer_tokens"], read["finished"]
-                        self.answers[prompt] = Answer(*fields)
+                        self.answers[prompt] = Answer(*fields, tuple(read.get("tool_calls", ())))
         if not self.answers:
             file.close()
             return False

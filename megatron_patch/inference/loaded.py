@@ -36,6 +36,7 @@ class LoadedModel:
         *,
         messages: Sequence[Mapping[str, Any]] | None = None,
         system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         batch_size: int = 8,
         details: bool = False,
         **decoding: Any,
@@ -45,6 +46,8 @@ class LoadedModel:
         A prompt is a text, a list of messages, or a row as in an annotation file. An image is a path, bytes or
         Pillow's; a video is a path, bytes or a list of frames. `decoding` takes the command's options, such as
         `max_new_tokens`.
+
+        With `tools`, or for a row that has some, the answer is an assistant's message with `content` and `tool_calls`.
         """
         if (asked := messages if prompt is None else prompt) is None or (prompt is not None and messages is not None):
             raise UserError("Give either a prompt or messages.")
@@ -52,7 +55,8 @@ class LoadedModel:
         is_batch = isinstance(asked, list | tuple) and not _is_conversation(asked)
         if is_batch and media:
             raise UserError(f"It is not clear which prompt the {next(iter(media))} are for. {_OWN_MEDIA}")
-        contents = [_plain(_as_row(each) | media) for each in (asked if is_batch else [asked])]
+        shared = media | ({"tools": tools} if tools else {})
+        contents = [_plain(_as_row(each) | shared) for each in (asked if is_batch else [asked])]
         size = checked(Limit, batch_size, f"batch_size={batch_size}")
         asking = Asking(Decoding.of(decoding), Wording(system=system), size)
         check_answer_length(self._model, asking.decoding.max_new_tokens)
@@ -64,8 +68,15 @@ class LoadedModel:
                 if "error" in line:
                     which = f"prompt {line['row']}" if is_batch else "this"
                     raise UserError(f"Cannot ask {which}: {line['detail'].rstrip('.')}.")
-                lines.append(line if details else line["answer"])
+                lines.append(line if details else _answer_in(line))
         return lines if is_batch else lines[0]
+
+
+def _answer_in(line: dict[str, Any]) -> str | dict[str, Any]:
+    if "tool_calls" not in line:
+        return line["answer"]
+    reasoning = {"reasoning_content": line["reasoning"]} if line.get("reasoning") else {}
+    return {"role": "assistant", **reasoning, "content": line["answer"], "tool_calls": line["tool_calls"]}
 
 
 def _is_conversation(asked: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """The question that a row asks."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.browsing import AnnotationSamples, Sample
-from megatron_patch.data.record import TEXT_KINDS, Part, Record, Slot, Turn
+from megatron_patch.data.record import TEXT_KINDS, Part, Record, Slot, Turn, Weight
 from megatron_patch.data.shards.samples import ShardJob
 from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Row, Source
 from megatron_patch.errors import UserError
+from megatron_patch.inference.calls import ToolCall, tool_calls
 from megatron_patch.inference.decoding import Wording
 
 
@@ -30,13 +32,26 @@ def typed_row(content: dict[str, Any], reading: Reading, number: int = 1) -> lis
     return [replace(sample, columns=dict) for sample in samples.load(ShardJob(0, number, row))]
 
 
-def one_row(prompt: str, images: Sequence[Path], videos: Sequence[Path], config: DataConfig) -> list[Sample]:
-    media = {"images": list(map(str, images)), "videos": list(map(str, videos))}
+def one_row(
+    prompt: str, images: Sequence[Path], videos: Sequence[Path], config: DataConfig, tools: Path | None = None
+) -> list[Sample]:
+    given: dict[str, Any] = {"images": list(map(str, images)), "videos": list(map(str, videos))}
+    if tools:
+        given["tools"] = _read_tools(tools)
     reading = Reading(list(map(Path, config.media_root)), bit_depth=config.bit_depth)
-    row = typed_row({"messages": [{"role": "user", "content": prompt}], **media}, reading)
+    row = typed_row({"messages": [{"role": "user", "content": prompt}], **given}, reading)
     if isinstance(fault := row[0].record, Skip):
         raise UserError(f"Cannot ask this: {fault}")
     return row
+
+
+def _read_tools(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read --tools {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--tools {file} is not valid JSON: {error}. Give a list of function definitions.") from None
 
 
 type Reference = tuple[Part, ...]
@@ -48,6 +63,13 @@ class Question:
     references: list[Reference]
     is_caption: bool = False
     votes: Sequence[str] = ()  #: each answer once for every person who gave it
+    tools: Sequence[str] | None = None  #: None if no answer to it would be a call
+    calls: Sequence[ToolCall] = ()  #: of its reference
+
+    @property
+    def asked(self) -> tuple[Part, ...]:
+        """The last question, which calls and results may follow."""
+        return self.record.turns[_last_question(self.record.turns)].parts
 
 
 def question_of(records: Sequence[Record], wording: Wording) -> Question:
@@ -60,12 +82,14 @@ def question_of(records: Sequence[Record], wording: Wording) -> Question:
         )
     if record.kind == "document":
         return _about_document(records, wording)
-    turns, references = record.turns, _answers(record)
+    turns, references, calls = record.turns, _answers(record), []
     if turns and turns[-1].role == "assistant":
-        turns, references = turns[:-1], [turns[-1].parts] if turns[-1].parts else []
-    if not turns or turns[-1].role != "user":
+        parts, calls = tuple(p for p in turns[-1].parts if not isinstance(p, Weight)), tool_calls(turns[-1].calls)
+        turns, references = turns[:-1], [parts] if parts or calls else []
+    if not turns or turns[-1].role not in ("user", "tool"):
         raise Skip("bad_record", "it does not end with a question, or with a question and its answer")
-    return Question(_worded(record, turns, wording), references, votes=_votes(record))
+    tools = record.tools if record.uses_tools else None
+    return Question(_worded(record, turns, wording), references, votes=_votes(record), tools=tools, calls=calls)
 
 
 def reworded(record: Record, wording: Wording) -> Record:
@@ -76,7 +100,10 @@ def reworded(record: Record, wording: Wording) -> Record:
     asked = replace(question.record, images=record.images, videos=record.videos)
     if record.answers:
         return replace(asked, kind="vqa")
-    return replace(asked, turns=(*asked.turns, *(Turn("assistant", parts) for parts in question.references)))
+    answers = [Turn("assistant", parts) for parts in question.references]
+    if answers and record.kind == "chat":  # with its reasoning, calls and weights
+        answers = [record.turns[-1]]
+    return replace(asked, turns=(*asked.turns, *answers))
 
 
 def _about_document(records: Sequence[Record], wording: Wording) -> Question:
@@ -98,15 +125,20 @@ def _about_document(records: Sequence[Record], wording: Wording) -> Question:
 
 
 def _worded(record: Record, turns: Sequence[Turn], wording: Wording) -> Record:
-    *earlier, last = turns
+    turns = list(turns)
     if wording.prompt:
+        last = turns[place := _last_question(turns)]
         after_text = any(not isinstance(part, Slot) for part in last.parts[-1:])
-        last = replace(last, parts=(*last.parts, f"\n{wording.prompt}" if after_text else wording.prompt))
+        turns[place] = replace(last, parts=(*last.parts, f"\n{wording.prompt}" if after_text else wording.prompt))
     if wording.system is not None:
-        earlier = [Turn("system", (wording.system,)), *(turn for turn in earlier if turn.role != "system")]
-    shown = [part.modality for turn in (*earlier, last) for part in turn.parts if isinstance(part, Slot)]
+        turns = [Turn("system", (wording.system,)), *(turn for turn in turns if turn.role != "system")]
+    shown = [part.modality for turn in turns for part in turn.parts if isinstance(part, Slot)]
     images, videos = record.images[: shown.count("image")], record.videos[: shown.count("video")]
-    return replace(record, kind="chat", turns=(*earlier, last), images=images, videos=videos)
+    return replace(record, kind="chat", turns=tuple(turns), images=images, videos=videos)
+
+
+def _last_question(turns: Sequence[Turn]) -> int:
+    return max((place for place, turn in enumerate(turns) if turn.role == "user"), default=-1)
 
 
 def _answers(record: Record) -> list[Reference]:

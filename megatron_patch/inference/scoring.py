@@ -12,6 +12,7 @@ import numpy as np
 
 from megatron_patch.data.record import Box, Point
 from megatron_patch.errors import UserError, did_you_mean
+from megatron_patch.inference.calls import ToolCall, with_calls
 from megatron_patch.inference.metrics import Corpus, iou, ratio
 from megatron_patch.registry import INSTALL_IT, METRICS, resolved
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from megatron_patch.models.grounding import Grounding
 
 #: Given wherever they apply, chosen or not.
-USUAL = ("exact_match", "normalized_match", "vqa_accuracy", "box_iou", "box_accuracy")
+USUAL = ("exact_match", "normalized_match", "vqa_accuracy", "box_iou", "box_accuracy", "call_match")
 USUAL_FOR_CAPTIONS = ("cider_d", "bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l")
 
 type Line = dict[str, Any]  #: about one row
@@ -31,11 +32,13 @@ type Line = dict[str, Any]  #: about one row
 class Answered:
     """What a metric is given."""
 
-    answer: str  #: without its reasoning
+    answer: str  #: without its reasoning. Here and in the references, any tool calls follow the text in one spelling
     references: Sequence[str]  #: at least one
     question: str = ""  #: the text of the last question
     votes: Sequence[str] = ()  #: each reference once for every person who gave it
     overlaps: Sequence[float] = ()  #: the IoU of each pair of boxes; 0 for a missing box and for a surplus one
+    calls: Sequence[ToolCall] = ()
+    reference_calls: Sequence[ToolCall] | None = None  #: None for a row without tools
 
 
 def choose_metrics(names: Iterable[str]) -> tuple[str, ...]:
@@ -67,8 +70,10 @@ def judge(
     images: Sequence["Visual"],
     grounding: "Grounding",
     metrics: Sequence[str] = (),
+    calls: Sequence[ToolCall] = (),
 ) -> dict[str, Any]:
     """The fields that follow an answer in its line: its shapes, its references, and each score that applies."""
+    answer = with_calls(answer, calls)
     given = [part for part in (question.references or [()])[0] if isinstance(part, Box | Point)]
     fields: dict[str, Any] = {}
     if images and (found := grounding.read(answer, images[given[0].image if given else 0])):
@@ -81,11 +86,12 @@ def judge(
         ]
     if not question.references:
         return fields
-    texts = [_as_text(reference, images, grounding) for reference in question.references]
+    texts = [with_calls(_as_text(reference, images, grounding), question.calls) for reference in question.references]
     overlaps: list[float] = []
     if images and (boxes := [part for part in given if isinstance(part, Box)] or _typed(texts[0], images, grounding)):
         overlaps = _overlaps(boxes, answer, images, grounding)
-    row = Answered(answer, tuple(texts), asked, question.votes, overlaps)
+    expected = None if question.tools is None else question.calls
+    row = Answered(answer, tuple(texts), asked, question.votes, overlaps, calls, expected)
     scores = {name: _score(name, row) for name in dict.fromkeys((*USUAL, *metrics))}
     return fields | {"references": texts} | {name: value for name, value in scores.items() if value is not None}
 
@@ -96,6 +102,11 @@ def box_iou(row: Answered) -> float | None:
 
 def box_accuracy(row: Answered) -> float | None:
     return fmean(overlap > 0.5 for overlap in row.overlaps) if row.overlaps else None
+
+
+def call_match(row: Answered) -> float | None:
+    """The same calls in the same order, or none where the reference makes none."""
+    return None if row.reference_calls is None else float(list(row.calls) == list(row.reference_calls))
 
 
 def is_scored(name: str, line: Line) -> bool:

@@ -18,6 +18,7 @@ from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.locate import Location
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.samples import TokenizedSample
+from megatron_patch.tasks.chat.template import PLAIN, REASONED, TOOL_SAMPLES
 
 _VISUALS_SHOWN = 8
 _FRAMES_SHOWN = 4
@@ -32,6 +33,10 @@ class ChatViewer:
     counted: ClassVar[Mapping[str, str]] = {
         "stripped_reasoning": "answers whose reasoning the chat template leaves out",
         "dropped_turns": "answers left out since they come before the first question",
+        TOOL_SAMPLES: "samples with tools",
+        REASONED: "answers that train their reasoning",
+        PLAIN: "answers without reasoning, whose empty <think> block is not trained",
+        "empty_reasoning": "answers that teach the model not to reason, since its template cannot turn thinking off",
     }
 
     @classmethod
@@ -51,6 +56,12 @@ class ChatViewer:
             caption += f"; {len(reduced)} image(s) below their own size"
         if piece.counts.get("stripped_reasoning"):
             caption += "; reasoning left out"
+        if record.uses_tools:
+            calls, results = sum(len(each.calls) for each in record.turns), [t.role for t in record.turns].count("tool")
+            caption += f"; {len(record.tools)} tool(s), {calls} call(s), {results} result(s)"
+        if piece.weights is not None:
+            weights = dict.fromkeys(piece.weights[piece.labelled].tolist())
+            caption += f"; loss weights {', '.join(f'{weight:g}' for weight in weights)}"
         if len(piece.spans) > _VISUALS_SHOWN:
             caption += f"; the first {_VISUALS_SHOWN} of {len(piece.spans)} media shown"
         return RowView(caption, self._runs(piece), self.figures(piece, record, members))

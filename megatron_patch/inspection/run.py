@@ -17,12 +17,13 @@ from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.listing import Listed, check_keys, holds_annotations, listed_in
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import decode_image
-from megatron_patch.data.record import Box, Part, Record, Reference, Slot
+from megatron_patch.data.record import Box, Part, Record, Reference, Slot, Weight
 from megatron_patch.data.skips import Skip, as_skip
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.workers import available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_text, writing
+from megatron_patch.inference.calls import tool_calls, with_calls
 from megatron_patch.inspection.summary import Summary, summarise
 from megatron_patch.inspection.survey import Survey
 from megatron_patch.inspection.views import SHAPES_SHOWN, Figure, RowView, Shape, Viewer, as_jpeg, shares
@@ -133,13 +134,18 @@ def _card(sample: Sample, survey: Survey) -> Card:
 
 
 def _plain_text(record: Record) -> str:
-    text = "\n".join(f"{turn.role}: " + "".join(map(_plain_part, turn.parts)) for turn in record.turns)
+    text = "\n".join(
+        f"{turn.role}: " + with_calls("".join(map(_plain_part, turn.parts)), tool_calls(turn.calls))
+        for turn in record.turns
+    )
     return text[:_DROPPED_CHARACTERS] + "…" if len(text) > _DROPPED_CHARACTERS else text
 
 
 def _plain_part(part: Part) -> str:
     if isinstance(part, str | Reference):
         return part if isinstance(part, str) else part.text
+    if isinstance(part, Weight):
+        return ""
     return f"[{part.modality if isinstance(part, Slot) else 'box' if isinstance(part, Box) else 'point'}]"
 
 

@@ -17,6 +17,7 @@ from megatron_patch.data.skips import Skip, as_skip, modality_of, skipping_failu
 from megatron_patch.data.sources.finishing import Remarks, typed_control_tokens
 from megatron_patch.data.workers import Workers
 from megatron_patch.inspection.views import Viewer
+from megatron_patch.tasks.chat.template import TOOL_SAMPLES
 
 _HANDLES_PER_JOB = 32
 _MAX_EXAMPLE_KINDS = 200
@@ -85,6 +86,7 @@ class Survey:
                     any(finding.reductions),
                     finding.grounded,
                     "stripped_reasoning" in finding.counts,
+                    TOOL_SAMPLES in finding.counts,
                 )
                 kind = (finding.part, finding.source, finding.modality, *marks, reason)
                 if kind in self._examples or len(self._examples) < _MAX_EXAMPLE_KINDS:

@@ -151,6 +151,7 @@ class Family(ABC):
         needed = ("media_marks", "placeholder_ids", "control_ids", "pixel_mean", "pixel_std", "patch_format")
         if unset := [name for name in needed if not hasattr(inputs, name)]:
             raise UserError(f"{type(inputs).__name__} does not set {', '.join(unset)}. See docs/extending.md.")
+        inputs.follow(data)
         return inputs
 
     def refuse_foreign_keys(self, added: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from megatron_patch.data.media.visual import Visual
-from megatron_patch.data.record import Box, Part, Point, Reference, Slot
+from megatron_patch.data.record import Box, Part, Point, Reference, Slot, Weight
 
 _NUMBER = r"-?\d{1,9}(?:\.\d+)?"
 _PAIR = rf"\s*{_NUMBER}\s*,\s*{_NUMBER}\s*"
@@ -69,15 +69,17 @@ class Grounding(ABC):
     def __init__(self, scale: int | None) -> None:
         self._scale = scale  #: the number at the picture's far edges. None counts the resized picture's pixels
 
-    def write(self, parts: Sequence[Part], images: Sequence[Visual]) -> tuple[str | Slot, ...]:
-        """Text and media only, with no two texts next to each other. `images` are all those of the record."""
+    def write(self, parts: Sequence[Part], images: Sequence[Visual]) -> tuple[str | Slot | Weight, ...]:
+        """Text, media and weights only, with no two texts next to each other. `images` are all those of the record."""
         items = list(self._gather(parts, images))
         objects = [item for item in items if isinstance(item, Located)]
-        alone = not any(isinstance(item, Slot) or (isinstance(item, str) and item.strip(", \n")) for item in items)
+        alone = not any(
+            item.strip(", \n") if isinstance(item, str) else not isinstance(item, Located) for item in items
+        )
         if objects and alone and (listing := self._listing(objects)):
             return (listing,)
         pieces = (self._inline(item) if isinstance(item, Located) else item for item in items)
-        joined: list[str | Slot] = []
+        joined: list[str | Slot | Weight] = []
         for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str)):
             run = list(group)
             joined += ["".join(map(str, run))] if is_text else run
@@ -100,7 +102,7 @@ class Grounding(ABC):
         """A whole turn of nothing but objects, if the family has a form for that."""
         return None
 
-    def _gather(self, parts: Sequence[Part], images: Sequence[Visual]) -> Iterator[str | Slot | Located]:
+    def _gather(self, parts: Sequence[Part], images: Sequence[Visual]) -> Iterator[str | Slot | Weight | Located]:
         """Whatever stands in the user's own JSON becomes bare text at once. The rest is grouped by object."""
         written = ""  # the text before this part, without the values written into it
         current: Located | None = None

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from megatron_patch.checkpoint.descriptions import Patches
+from megatron_patch.checkpoint.descriptions import GENERATION_FILE, Patches, read_if_present
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.media.patch_format import PatchFormat
 from megatron_patch.data.media.pixels import Member
 from megatron_patch.data.media.reductions import Reduction
@@ -19,6 +20,8 @@ from megatron_patch.data.record import ImageEntry, Settings, Turn, VideoEntry
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.processor import StopTokens, read_template, reading_files
 from megatron_patch.models.grounding import BoxJson, Grounding
+from megatron_patch.models.template_options import STORED_AS, Options, usable_options
+from megatron_patch.models.tool_template import needed_prelude
 
 
 class SizeLimit(NamedTuple):
@@ -44,7 +47,16 @@ class ChatInputs(ABC):
             self.tokenizer = self.read_tokenizer(folder)
             self.chat_template: str | None = read_template(folder)
             self._stops = StopTokens(folder)
+            self.stored_options: Options = read_if_present(folder, GENERATION_FILE).get(STORED_AS) or {}
+        self._stored_template = self.chat_template
+        self.template_options: Options = {}
+        self.data = DataConfig()
         added = self.tokenizer.get_added_vocab()
+        if self.tokenizer.vocab_size <= len(added) and not self.tokenizer.encode("a1", add_special_tokens=False):
+            raise UserError(
+                f"The tokenizer of {folder} has only its {len(added)} special tokens, and would drop all text. "
+                "Copy tokenizer.json from the original checkpoint: vocab.json and merges.txt may not be read."
+            )
         self.end_of_document_id: int = added.get("<|endoftext|>", self.tokenizer.eos_token_id)
 
     @abstractmethod
@@ -75,6 +87,26 @@ class ChatInputs(ABC):
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+    def follow(self, data: DataConfig) -> None:
+        """Takes the keys that say how any family's conversations are written."""
+        stored, given = usable_options(self.chat_template or "", self.stored_options, data.template_options)
+        self.data, self.template_options = data, {**stored, **given}
+
+    def render(self, messages: list[dict[str, Any]], prelude: str = "", **variables: Any) -> str:
+        """Raises whatever the template's expressions do."""
+        template = prelude + (self.chat_template or "")
+        variables = {**self.template_options, **variables}
+        return self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **variables)
+
+    def tool_prelude(self) -> str:
+        """What the template needs before it to write tools."""
+        return needed_prelude(self.render)
+
+    def served_template(self) -> str:
+        """An export's, which may take other forms of content than `chat_template`."""
+        patched = (keys.get("chat_template") for keys in self.served_patches().values())
+        return next(filter(None, patched), self._stored_template or self.chat_template or "")
 
     def arrange(self, turns: list[Turn]) -> list[Turn]:
         """Any change that the family's own trainer makes to a conversation before the template."""

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from megatron_patch.checkpoint.descriptions import GENERATION_FILE, read_if_present
 from megatron_patch.errors import UserError
+from megatron_patch.models.template_options import STORED_AS
 
 if TYPE_CHECKING:
     from megatron_patch.models.source import ModelSource
@@ -36,6 +38,9 @@ def serving_notes(source: "ModelSource", files: Path, as_adapter: bool = False) 
         serving = source.location.family.serving(files, _videos(source))
     except (UserError, OSError):  # `convert` also takes a model whose processor is missing, or could not train
         serving = Serving()
+    if options := read_if_present(files, GENERATION_FILE).get(STORED_AS):
+        serving.vllm["--default-chat-template-kwargs"] = options
+        serving.remarks.append(f"to be asked as it was trained, its chat template needs {json.dumps(options)}.")
     if as_adapter and (adapter := source.adapter):
         rank = max(map(adapter.rank_of, adapter.modules), default=adapter.rank)
         if rank > _VLLM_RANKS[-1]:

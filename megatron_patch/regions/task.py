@@ -138,6 +138,7 @@ _DATA_KEYS = {
     "val_fraction",
     "workers",
     "max_skipped",
+    "keep_whitespace",  # any run of an earlier release has it
     "balance",
     "streams",
     "resampling",

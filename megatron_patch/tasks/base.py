@@ -99,6 +99,10 @@ class Task(Protocol):
 
     def export_patches(self) -> Patches: ...
 
+    def learnt_patches(self, counts: Mapping[str, int]) -> Patches:
+        """Further ones, from the sum of the `counts` of the pieces that have trained so far."""
+        return {}
+
 
 def make_task(source: ModelSource, config: Config) -> Task:
     task_class: Any = resolved(source.location.choose_task(config).task)

@@ -12,6 +12,9 @@ from megatron_patch.config.parse import installed_keys, read_keys, read_recipe
 from megatron_patch.config.schema import OptimizerConfig, TrainConfig
 from megatron_patch.errors import UserError
 
+#: How a run that does not store the key was trained. Its packs must come out the same when it resumes.
+_BEFORE_THE_KEY = {"data.keep_whitespace": True}
+
 
 @dataclass(frozen=True)
 class TrainingState:
@@ -33,6 +36,7 @@ class TrainingState:
     metrics: dict[str, Any] = field(default_factory=dict)  #: this step's loss and evaluation, for a model card
     provenance: dict[str, Any] = field(default_factory=dict)  #: the base and the data, for the same
     has_seen_video: bool = False
+    counts: dict[str, int] = field(default_factory=dict)  #: the sum of the trained pieces' own
     ends_epoch: bool = False
     exploded: bool = False  #: its loss is finite, but far beyond any working model's
     only_as_best: bool = False  #: no schedule asked for this save
@@ -43,13 +47,14 @@ def read_state(checkpoint: Path) -> TrainingState:
     if stored is None:
         raise UserError(f"{checkpoint} holds only weights. Give it as model.path, with a new run.dir.")
     if "keys" in stored:
-        return replace(TrainingState(**stored), keys=installed_keys(stored["keys"]))
+        return replace(TrainingState(**stored), keys=_BEFORE_THE_KEY | installed_keys(stored["keys"]))
     # Formats 1 and 2 hold only the keys that a resume may not change, as text. The others are in the run's recipe.
     settings, recipe = stored.pop("settings"), checkpoint.parent.parent / RECIPE
     settings.pop("model.new_tokens", None)  # the text may not tell where a token ends, and the model has them anyway
     keys = read_recipe(recipe, of_a_run=True) if recipe.exists() else {}
     keys |= read_keys([f"{key}={value}" for key, value in installed_keys(settings).items()])
-    state = TrainingState(**stored, keys={"train.fill_last_step": True} | keys, has_seen_video=True)
+    keys = _BEFORE_THE_KEY | {"train.fill_last_step": True} | keys
+    state = TrainingState(**stored, keys=keys, has_seen_video=True)
     return replace(state, rows=state.step * keys.get("train.global_batch_size", 8))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
-from megatron_patch.checkpoint.descriptions import merge_patches, without_videos
+from megatron_patch.checkpoint.descriptions import add_patches, merge_patches, without_videos
 from megatron_patch.checkpoint.manifest import Manifest
 from megatron_patch.config.schema import Interval
 from megatron_patch.data.loader import Step
@@ -140,7 +140,7 @@ class Trainer:
         no_loss = torch.full((), math.nan, dtype=torch.float64, device=groups.device)
         totals = measuring.add_up(no_loss if is_skipped else self.engine.forward_backward(micro_batches), data, groups)
         own_scores = [] if is_skipped else self.engine.tally.read()
-        state = self._advance(replace(totals, has_video=False) if is_skipped else totals)
+        state = self._advance(replace(totals, has_video=False, counts={}) if is_skipped else totals)
         lr = learning_rate(self.config.optimizer, state.step, self.total_steps)
         norm = self.optimizer.step(lr) if totals.loss is not None else math.nan
         self._outcome = (math.isfinite(norm), micro_batches) if totals.labelled and not is_skipped else None
@@ -226,7 +226,7 @@ class Trainer:
         patches = self._patches if state.has_seen_video or sets_budgets(self.config) else without_videos(self._patches)
         manifest = Manifest(
             self.source.tensor_types,
-            patches,
+            add_patches(patches, self.task.learnt_patches(state.counts)),
             training=asdict(state),
             tuning=tuning,
             expert_layout=self.source.expert_layout,
@@ -268,6 +268,7 @@ class Trainer:
             skipped_reasons=dict(Counter(before.skipped_reasons) + Counter(totals.skipped)),
             metrics={"loss": totals.loss},
             has_seen_video=before.has_seen_video or totals.has_video,
+            counts=dict(Counter(before.counts) + Counter(totals.counts)),
             ends_epoch=(before.samples + totals.samples) // size > before.samples // size,
         )
         return self.state

@@ -78,7 +78,7 @@ def _first_difference(found: dict[str, Any], expected: dict[str, torch.Tensor], 
         from_there = [tokenizer.decode(ids[place : place + 6]) for ids in (ours, theirs)]
         difference = f"from token {place} on we have {from_there[0]!r}, and transformers {from_there[1]!r}"
         if "".join(tokenizer.decode(ours).split()) == "".join(tokenizer.decode(theirs).split()):
-            difference += ". Training keeps whitespace that a template strips, so strip it from the row"
+            difference += ". They differ only in white space: strip it from the row, or unset data.keep_whitespace"
         return difference
     if "labels" in expected and len(differing := (found["labels"] != expected["labels"]).nonzero()):
         place = int(differing[0, 1])

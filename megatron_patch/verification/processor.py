@@ -1,6 +1,7 @@
 """A row as transformers' processor prepares it, with its labels worked out from the template's own text."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +16,16 @@ from megatron_patch.data.media.image import decode_image, open_image
 from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
-from megatron_patch.data.record import Record, Slot, Turn, VideoEntry
+from megatron_patch.data.record import Record, Slot, Turn, VideoEntry, Weight
 from megatron_patch.files import scratch_folder
+from megatron_patch.inference.calls import tool_calls
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.source import ModelSource
+from megatron_patch.models.template_options import THINKING
 from megatron_patch.tasks.chat.template import shared_length
+from megatron_patch.tasks.chat.tokenization import with_last_answer_only
 from megatron_patch.tasks.chat.tokens import TextTokenizer
 
 _COMPARED = ("input_ids", "pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
@@ -46,6 +50,9 @@ class Processor:
             self._tokenizer = self._processor.tokenizer
         except (OSError, ValueError, ImportError, AttributeError) as error:
             raise NotComparable(str(error).strip().splitlines()[0]) from None
+        if template := self._processor.chat_template:  # as an export has it once tools have trained
+            own = template["default"] if isinstance(template, dict) else template
+            self._processor.chat_template = inputs.tool_prelude() + own
 
     def __call__(
         self, record: Record, members: Mapping[str, Member], visuals: list[Visual]
@@ -60,7 +67,8 @@ class Processor:
             text = self._document(turns)
         else:
             turns = self._inputs.arrange(turns)
-            text = self._render(turns)
+            turns = with_last_answer_only(turns) if self._inputs.data.last_answer_only else turns
+            text = self._render(turns, record.tools)
         expected = self._process(text, images, videos, [visual.modality for visual in visuals])
 
         if record.kind == "document":
@@ -68,11 +76,13 @@ class Processor:
             expected["input_ids"] = torch.cat([expected["input_ids"], end], dim=1)
         if any(isinstance(part, Slot) for turn in filter(_is_trained, turns) for part in turn.parts):
             notes.add("labels not compared, since media stand in the text that is trained")
+        elif any(turn.weight == 0 or Weight(0) in turn.parts for turn in turns):
+            notes.add("labels not compared, since only a part of an answer is trained")
         elif record.kind == "document":
             expected["labels"] = expected["input_ids"].clone()
             expected["labels"][0, 0] = IGNORED  # nothing predicts it
         else:
-            expected["labels"] = self._labels(turns, text, expected["input_ids"])
+            expected["labels"] = self._labels(turns, record.tools, text, expected["input_ids"])
         return expected, notes
 
     def _written(self, record: Record, visuals: list[Visual]) -> list[Turn]:
@@ -80,19 +90,18 @@ class Processor:
         turns = [*record.turns, *(Turn("assistant", (answer,)) for answer in record.answers)]
         turns = [replace(turn, parts=self._inputs.grounding.write(turn.parts, images)) for turn in turns]
         texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
+        texts += [*record.tools, *(call.name + call.arguments for turn in turns for call in turn.calls)]
         if spelt := next((token for token in self._control for text in texts if token in text), None):
             raise NotComparable(f"its text spells {spelt}, which stays text here but not in transformers")
         return turns
 
-    def _render(self, turns: list[Turn], prompt: bool = False) -> str:
-        messages = []
-        for turn in turns:
-            parts = turn.parts or ("",)
-            content = [{"type": p.modality} if isinstance(p, Slot) else {"type": "text", "text": p} for p in parts]
-            reasoning = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
-            messages.append({"role": turn.role, "content": content, **reasoning})
+    def _render(self, turns: list[Turn], tools: Sequence[str] = (), prompt: bool = False, **options: Any) -> str:
+        options = {**self._inputs.template_options, **options, "tools": list(map(json.loads, tools)) or None}
+        messages = list(map(_message, turns))
         try:
-            return self._processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+            return self._processor.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompt, **options
+            )
         except Exception as error:  # a template's expressions can raise any type
             raise NotComparable(f"the chat template raises an error in transformers ({error})") from None
 
@@ -133,7 +142,7 @@ class Processor:
         results = [processors[kind]([next(waiting[kind])], return_tensors="pt") for kind in order]
         return torch.cat([result["pixel_values"] for result in results], dim=1)
 
-    def _labels(self, turns: list[Turn], text: str, ids: torch.Tensor) -> torch.Tensor:
+    def _labels(self, turns: list[Turn], tools: Sequence[str], text: str, ids: torch.Tensor) -> torch.Tensor:
         """What follows each generation prompt, up to and with the token that ends a turn."""
         end_id, plain = self._end_of_turn(), self._tokenizer.encode(text, add_special_tokens=False)
         labels = torch.full_like(ids, IGNORED)
@@ -142,13 +151,26 @@ class Processor:
         for number in (number for number, turn in enumerate(turns) if _is_trained(turn)):
             if number == 0:
                 raise NotComparable("it starts with an answer, for which no template has a prompt")
-            prompt = self._tokenizer.encode(self._render(turns[:number], prompt=True), add_special_tokens=False)
-            start = shared_length(prompt, plain)
+            start = self._answer_start(turns[:number], tools, plain, end_id)
             stop = plain.index(end_id, start) + 1
             end = ends[plain[:stop].count(end_id) - 1] + 1
             answer = slice(end - (stop - start), end)
             labels[0, answer] = ids[0, answer]
         return labels
+
+    def _answer_start(self, before: list[Turn], tools: Sequence[str], whole: list[int], end_id: int) -> int:
+        """After the prompt that turns thinking off, if the answer follows that one.
+
+        Only a prompt's last turn is compared, since a later question takes the reasoning out of the others.
+        """
+        has_switch = THINKING in self._processor.chat_template
+        for options in [{THINKING: False}, {THINKING: True}] if has_switch else [{}]:
+            prompt = self._tokenizer.encode(self._render(before, tools, True, **options), add_special_tokens=False)
+            ours, its = ([0, *(at + 1 for at, each in enumerate(ids) if each == end_id)] for ids in (whole, prompt))
+            first, ending = ours[len(its) - 1], prompt[its[-1] :]
+            if (shared := shared_length(ending, whole[first:])) == len(ending):
+                break
+        return first + shared
 
     def _end_of_turn(self) -> int:
         after = self._render([Turn("user", ("?",)), Turn("assistant", ("[[]]",))]).partition("[[]]")[2]
@@ -182,6 +204,20 @@ class Processor:
         except (ValueError, ZeroDivisionError, TypeError):
             notes.add("the processor cannot sample its video, and was given our frames")
         return np.stack(list(decode_frames(member, metadata.frames_indices))), metadata
+
+
+def _message(turn: Turn) -> dict[str, Any]:
+    content: list[dict[str, Any]] = []
+    for part in turn.parts:
+        if isinstance(part, Slot):
+            content.append({"type": part.modality})
+        elif isinstance(part, str) and content and "text" in content[-1]:  # a weight stood between them
+            content[-1]["text"] += part
+        elif isinstance(part, str) and (part or not turn.calls):
+            content.append({"type": "text", "text": part})
+    message = {"role": turn.role, "content": content or ([] if turn.calls else [{"type": "text", "text": ""}])}
+    optional = {"reasoning_content": turn.reasoning, "tool_calls": tool_calls(turn.calls)}
+    return message | {name: value for name, value in optional.items() if value}
 
 
 def _is_trained(turn: Turn) -> bool:

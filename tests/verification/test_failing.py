@@ -106,15 +106,16 @@ def another_template(monkeypatch):
 
 
 def no_end_label(monkeypatch):
-    find = template.ChatTemplate._answer_range
-    shorter = lambda *given: (find(*given)[0], find(*given)[1] - len("<|im_end|>"))  # noqa: E731
-    monkeypatch.setattr(template.ChatTemplate, "_answer_range", shorter)
+    find = template.ChatTemplate._answer_end
+    monkeypatch.setattr(template.ChatTemplate, "_answer_end", lambda *given: find(*given) - len("<|im_end|>"))
 
 
 def all_text_labelled(monkeypatch):
     encode = tokens.TextTokenizer._encode_text
     monkeypatch.setattr(
-        tokens.TextTokenizer, "_encode_text", lambda self, tokenizer, text, _: encode(self, tokenizer, text, [(0, 999)])
+        tokens.TextTokenizer,
+        "_encode_text",
+        lambda self, tokenizer, text, _: encode(self, tokenizer, text, [(0, 999, 1)]),
     )
 
 
@@ -185,7 +186,7 @@ def test_an_error_far_above_the_references_rounding_gets_no_other_rows(noisy_mod
     assert len(verify(noisy_models("qwen2_vl"), "", 1, tolerance=1e-8).comparisons) == 1
 
 
-def test_a_thinking_template_passes_unless_it_strips_what_training_keeps(noisy_models, fixtures, tmp_path):
+def test_a_thinking_template_passes_unless_training_keeps_what_it_trims(noisy_models, fixtures, tmp_path):
     model = shutil.copytree(noisy_models("qwen3_vl"), tmp_path / "model")
     thinking = (fixtures / "models/Qwen3.5-0.8B/chat_template.jinja").read_text()
     patch(model, {"chat_template.json": {"chat_template": thinking}})
@@ -194,9 +195,9 @@ def test_a_thinking_template_passes_unless_it_strips_what_training_keeps(noisy_m
         exchange("q", "<think>\nhm\n</think>\n\nk"),
         exchange("trailing ", "k"),
     ]
-    verdict = verify(model, f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)}", 1, layers=1)
-    (difference,) = verdict.inputs.differences
-    assert "row 3" in difference and "strip it from the row" in difference
+    keys = f"data.path={write_rows(tmp_path / 'rows.jsonl', rows)} data.keep_whitespace=true"
+    (difference,) = verify(model, keys, 1, layers=1).inputs.differences
+    assert "row 3" in difference and "unset data.keep_whitespace" in difference
 
 
 def test_the_verdict_says_when_no_inputs_were_compared(noisy_models, tmp_path):

@@ -10,6 +10,7 @@ from megatron_patch.checkpoint.descriptions import (
     TOKENIZER_FILE,
     JsonObject,
     apply_patches,
+    replace_template,
 )
 from megatron_patch.errors import UserError
 from megatron_patch.families.internvl.changes import with_tile_size
@@ -27,6 +28,7 @@ from megatron_patch.files import read_json, remove_matching, write_json, write_t
 from megatron_patch.models.assembly import as_exported, patched_files, redescribed, renamed_types
 from megatron_patch.models.common.processor import read_template, reading_files
 from megatron_patch.models.source import ModelSource, first_layers
+from megatron_patch.models.tool_template import prelude_in
 from megatron_patch.models.tuning.tokens import tokenizer_patches
 
 _OF_ONE_FORMAT = ("*.py", *TEMPLATE_FILES, *PROCESSOR_FILES)
@@ -51,6 +53,8 @@ def reformat(source: ModelSource, name: str, in_memory: bool = False) -> ModelSo
             _write_native(earlier, files, in_memory)
         else:
             _write_original(earlier, files)
+        if (prelude := prelude_in(read_template(earlier))) and not in_memory:  # the new template is the style's
+            replace_template(files, prelude + str(read_template(files)))
     stored = read_json(earlier / "config.json")
     apply_patches(files, {"config.json": {key: stored[key] for key in (DROPPED_BLOCKS, FOLDED) if key in stored}})
     other = first_layers(redescribed(source, files), depth)

@@ -48,7 +48,6 @@ class InternVLInputs(ChatInputs):
         with reading_files(folder):
             original = read_json(folder / "config.json").get("model_type") == "internvl_chat"
             self._files = OriginalFiles(folder) if original else NativeFiles(folder)
-        self._stored_template = self.chat_template
         has_template_file = any((folder / name).exists() for name in (TEMPLATE_FILE, LEGACY_TEMPLATE_FILE))
         self._template_holder = LEGACY_TEMPLATE_FILE if has_template_file else TOKENIZER_FILE
         self.settings = for_run(self._files.settings, data)

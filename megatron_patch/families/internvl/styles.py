@@ -75,9 +75,13 @@ _MEDIA = """\
 def arranged(turns: list[Turn], style: Style) -> list[Turn]:
     """What OpenGVLab's trainer does to a conversation. It leaves out an answer that comes before any question."""
     first = next((place for place, turn in enumerate(turns) if turn.role != "system"), None)
-    if first is not None and turns[first].role == "assistant" and all(isinstance(p, str) for p in turns[first].parts):
+    if first is not None and turns[first].role == "assistant" and not _has_more_than_text(turns[first]):
         turns = turns[:first] + turns[first + 1 :]
     return [_arranged_turn(turn, style) for turn in turns]
+
+
+def _has_more_than_text(turn: Turn) -> bool:
+    return bool(turn.calls) or any(isinstance(part, Slot) for part in turn.parts)
 
 
 def _arranged_turn(turn: Turn, style: Style) -> Turn:
@@ -85,7 +89,7 @@ def _arranged_turn(turn: Turn, style: Style) -> Turn:
     match parts:
         case [Slot("image"), str(text)] if turn.role == "user" and not text.startswith("\n"):
             parts[1] = "\n" + text  # an image that the annotation did not mark comes first, on a line of its own
-    if style.strips and turn.role != "system" and parts:
+    if style.strips and turn.role in ("user", "assistant") and parts and not turn.calls:
         parts[0] = parts[0].lstrip() if isinstance(parts[0], str) else parts[0]
         parts[-1] = parts[-1].rstrip() if isinstance(parts[-1], str) else parts[-1]
     return replace(turn, parts=tuple(parts))

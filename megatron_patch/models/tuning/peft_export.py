@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.descriptions import copy_descriptions, read_if_present
+from megatron_patch.checkpoint.descriptions import changed_files, copy_descriptions
 from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.experts import holds_experts
 from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
@@ -88,8 +88,7 @@ def write_adapter(
 
 
 def _inputs_note(source: ModelSource) -> str | None:
-    stored = {name: read_if_present(source.location.files, name) for name in source.patches}
-    changed = [name for name, keys in source.patches.items() if stored[name] | keys != stored[name]]
+    changed = changed_files(source.location.files, source.patches)
     training = (source.location.manifest and source.location.manifest.training) or {}
     if training.get("keys", {}).get("model.chat_template"):
         changed.append("the chat template")

@@ -23,6 +23,7 @@ from megatron_patch.models.tuning.plan import flop_estimate, plan_tuning
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
+from megatron_patch.tasks.chat.exporting import learnt_patches
 from megatron_patch.tasks.chat.samples import FlatBatch, TokenizedSample
 from megatron_patch.tasks.loaders import training_loader, validation_loaders
 
@@ -143,6 +144,9 @@ class ChatTask(Task):
 
     def export_patches(self) -> Patches:
         return self.inputs.export_patches()
+
+    def learnt_patches(self, counts: Mapping[str, int]) -> Patches:
+        return learnt_patches(self.inputs, counts)
 
     def _encoder_for(self, data: Data, split: str) -> ChatTaskEncoder:
         encoder = self.encoder(training=split == "train")

@@ -1,97 +1,29 @@
-"""Lays a conversation out with the checkpoint's chat template.
-
-The template sees a numbered mark in place of each text. So it cannot alter or strip users' text, that text cannot pose
-as the template's, and the place of every answer is known without counting header tokens.
-"""
+"""Lays a conversation out with the checkpoint's chat template, which sees marks in place of users' text."""
 
 import operator
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 from megatron_patch.data.record import Slot, Turn
 from megatron_patch.data.skips import BAD_TEMPLATE, Skip
 from megatron_patch.errors import UserError
 from megatron_patch.models.inputs import ChatInputs
+from megatron_patch.models.template_options import THINKING
+from megatron_patch.tasks.chat.marks import DEFINED, MARK, MarkedTurn, Marker, unescaped
 from megatron_patch.tasks.chat.tokens import Segment
 
-MARK = "\ue000{}\ue001"  # private-use characters
+#: Among a sample's counts. The last two are kept only for a template whose prompt can turn thinking on and off.
+TOOL_SAMPLES, REASONED, PLAIN = "tool_samples", "reasoned_answers", "plain_answers"
 
-#: What templates that know about reasoning look for in a text. These stay in view, so that they can act on them.
-_THINKING = {
-    "assistant": re.compile(r"(\A\n+|(?:(?<!\n)\n+)?</?think>\n*)"),
-    "user": re.compile(r"(\A<tool_response>|</tool_response>\Z)"),
-}
-_OUTER_NEWLINES = re.compile(r"(\A\n+|(?<!\n)\n+\Z)")
-_FIRST_NEWLINE = re.compile(r"(\A\n)")  # some templates add one after a medium, unless the text has it
-
-
-@dataclass(frozen=True)
-class MarkedTurn:
-    """What the template is shown of a turn: its structure, with a numbered mark in place of each text."""
-
-    role: str
-    parts: tuple[tuple[str, str], ...]  #: "text" and its marks, or "image" or "video" and nothing
-    reasoning: str | None
-    marks: range  #: the numbers of its texts
-    thoughts: range  #: those that are reasoning, which a template may leave out
-    trained: bool
-
-    def message(self) -> dict[str, Any]:
-        content = [{"type": kind, "text": text} if kind == "text" else {"type": kind} for kind, text in self.parts]
-        reasoning = {} if self.reasoning is None else {"reasoning_content": self.reasoning}
-        return {"role": self.role, "content": content, **reasoning}
-
-
-def mark_turns(turns: Sequence[Turn], thinks: bool) -> tuple[tuple[MarkedTurn, ...], list[str]]:
-    """The marked turns, and the texts by number. `thinks` says that the template acts on <think> tags."""
-    texts: list[str] = []
-    return tuple(_mark_turn(turn, thinks, texts) for turn in turns), texts
-
-
-def _mark_turn(turn: Turn, thinks: bool, texts: list[str]) -> MarkedTurn:
-    first = len(texts)
-    answer = turn.role == "assistant"
-    reasoning = _mark(turn.reasoning, _OUTER_NEWLINES, texts) if answer and turn.reasoning else None
-    thought = len(texts)
-    parts = list(turn.parts)
-    # An answer ends with a mark, from which its end token is found.
-    if not parts or (answer and isinstance(parts[-1], Slot)):
-        parts.append("")
-    if answer and thinks and isinstance(parts[0], Slot):  # parts the template's <think> block from the medium
-        parts.insert(0, "")
-    marked: list[tuple[str, str]] = []
-    for place, part in enumerate(parts):
-        if isinstance(part, Slot):
-            marked.append((part.modality, ""))
-            continue
-        assert isinstance(part, str), "boxes and references are written as text first"
-        visible = _THINKING.get(turn.role) if thinks else None
-        if place and not answer:
-            visible = _FIRST_NEWLINE
-        text = _mark(part, visible, texts, closed=answer or not part)
-        if "</think>" in text:
-            thought = len(texts) - text.rpartition("</think>")[2].count(MARK[0])
-        marked.append(("text", text))
-    marks, thoughts = range(first, len(texts)), range(first, thought)
-    return MarkedTurn(turn.role, tuple(marked), reasoning, marks, thoughts, trained=answer and not turn.context)
-
-
-def _mark(text: str, visible: re.Pattern[str] | None, texts: list[str], closed: bool = False) -> str:
-    """Moves all but the visible pieces to `texts`. If `closed`, the result ends with a mark, be it of an empty text."""
-    pieces = visible.split(text) if visible else [text]
-    for place in range(0, len(pieces), 2):
-        if pieces[place] or (closed and place == len(pieces) - 1):
-            texts.append(pieces[place])
-            pieces[place] = MARK.format(len(texts) - 1)
-    return "".join(pieces)
-
-
-_ONE_EXCHANGE = mark_turns([Turn("user", ("",)), Turn("assistant", ("",))], thinks=False)[0]
-_ABOUT_AN_IMAGE = mark_turns([Turn("user", (Slot("image"), "")), Turn("assistant", ("",))], thinks=False)[0]
+_ONE_EXCHANGE = [Turn("user", ("?",)), Turn("assistant", ("!",))]
+_ABOUT_AN_IMAGE = [Turn("user", (Slot("image"), "?")), Turn("assistant", ("!",))]
+_MARKS = re.compile(MARK.format("([0-9]+)"))
+_END_OF_THOUGHT = re.compile(r"</think>\s*")
 
 
 @dataclass(frozen=True)
@@ -99,37 +31,43 @@ class _Gap:
     """Where the conversation's n-th text goes."""
 
     number: int
-    labelled: bool
+    weight: float
+
+
+type _Item = Segment | _Gap | None  #: None is the place of the next medium
 
 
 @dataclass(frozen=True)
 class _Layout:
-    items: list[Segment | _Gap | None]  #: None is the place of the next medium
-    stripped: int  #: turns whose reasoning the template left out
+    items: list[_Item]
+    counts: Counter[str]
 
 
 class ChatTemplate:
     def __init__(self, inputs: ChatInputs, control_tokens: Mapping[str, int]) -> None:
         self._inputs = inputs
         self._control_tokens = control_tokens
-        self._thinks = "</think>" in (inputs.chat_template or "")
         longest_first = sorted([*inputs.media_marks, *control_tokens], key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join([MARK.format('[0-9]+'), *map(re.escape, longest_first)])})")
+        source = inputs.chat_template or ""
+        trims = bool(re.search(r"\b(trim|[lr]?strip)\b", source)) and not inputs.data.keep_whitespace
+        self._marker = Marker("</think>" in source, trims, longest_first)
+        self._exchange = self._marker.mark(_ONE_EXCHANGE)[0]
         self._layout = lru_cache(maxsize=1024)(self._lay_out)
 
     def segments(
-        self, turns: Sequence[Turn], media: Sequence[list[Segment]], prompt: bool = False
-    ) -> tuple[list[Segment], int]:
-        """The conversation, and in how many turns the template left reasoning out.
+        self, turns: Sequence[Turn], tools: tuple[str, ...], media: Sequence[list[Segment]], prompt: bool = False
+    ) -> tuple[list[Segment], Mapping[str, int]]:
+        """The conversation and its counts, such as of the turns in which the template left reasoning out.
 
         Labelled: what the model would have to write after the generation prompt, up to and with the end token, in
         each answer that is not mere context. Raises Skip.
         """
-        marked, texts = mark_turns(turns, self._thinks)
+        marked, texts = self._marker.mark(turns)
         if self.text_fault:  # only a last answer shows that its end token is not the next turn's start
             raise Skip(BAD_TEMPLATE, self.text_fault)
         try:
-            layout = self._layout(marked, prompt)
+            layout = self._layout(marked, tools, prompt)
         except Skip:
             if self.image_fault and any(Slot("image") in turn.parts for turn in turns):
                 raise Skip(BAD_TEMPLATE, self.image_fault) from None
@@ -140,18 +78,18 @@ class ChatTemplate:
             if item is None:
                 segments += next(waiting)
             else:
-                segments.append(Segment(texts[item.number], item.labelled) if isinstance(item, _Gap) else item)
-        return segments, layout.stripped
+                segments.append(Segment(texts[item.number], item.weight) if isinstance(item, _Gap) else item)
+        return segments, layout.counts
 
     @cached_property
     def text_fault(self) -> str | None:
         """Why it can hold no conversation at all. Documents do without it."""
-        return self._probe(_ONE_EXCHANGE, "a plain question and answer")
+        return self._probe(self._exchange, "a plain question and answer")
 
     @cached_property
     def image_fault(self) -> str | None:
         """Why it can hold none about an image."""
-        return self.text_fault or self._probe(_ABOUT_AN_IMAGE, "a question about an image")
+        return self.text_fault or self._probe(self._marker.mark(_ABOUT_AN_IMAGE)[0], "a question about an image")
 
     def _probe(self, turns: tuple[MarkedTurn, ...], what: str) -> str | None:
         remedy = (
@@ -160,69 +98,120 @@ class ChatTemplate:
         if not self._inputs.chat_template:
             return f"the model has no chat template. {remedy}"
         try:
-            self._layout(turns, False)
+            self._layout(turns, (), False)
         except Skip as skip:
             return f"{skip}, even for {what}, so the template is at fault and not the data. {remedy}"
         return None
 
     def end_of_turn_id(self) -> int:
-        items = self._layout(_ONE_EXCHANGE, False).items
-        return int([item.content for item in items if isinstance(item, Segment) and item.labelled][-1])
+        items = self._layout(self._exchange, (), False).items
+        return int([item.content for item in items if isinstance(item, Segment) and item.weight][-1])
 
-    def _lay_out(self, turns: tuple[MarkedTurn, ...], prompt: bool) -> _Layout:
-        rendered = self._render(turns, prompt)
-        written = [int(number) for number in re.findall(MARK.format("([0-9]+)"), rendered)]
+    @cached_property
+    def generation_prompt(self) -> str:
+        return self._prompt()
+
+    @cached_property
+    def _prompts(self) -> tuple[str, str | None]:
+        """For an answer with reasoning, and, if nothing but the prompt turns that off, for one without."""
+        if THINKING in (self._inputs.chat_template or ""):
+            on, off = ({THINKING: value} for value in (True, False))
+            is_same_before = self._render(self._exchange, **on) == self._render(self._exchange, **off)
+            if is_same_before and self._prompt(**on) != self._prompt(**off):
+                return self._prompt(**on), self._prompt(**off)
+        return self.generation_prompt, None
+
+    def _prompt(self, **options: Any) -> str:
+        question = self._exchange[:1]
+        with_prompt, without = (self._render(question, add_generation_prompt=each, **options) for each in (True, False))
+        return with_prompt[shared_length(with_prompt, without) :]
+
+    @cached_property
+    def _tool_prelude(self) -> str:
+        return self._inputs.tool_prelude()
+
+    def _lay_out(self, turns: tuple[MarkedTurn, ...], tools: tuple[str, ...], prompt: bool) -> _Layout:
+        uses_tools = bool(tools) or any(turn.calls or turn.role == "tool" for turn in turns)
+        rendered = self._render(
+            turns,
+            prelude=self._tool_prelude if uses_tools else "",
+            tools=list(map(self._marker.definition, tools)) or None,
+            add_generation_prompt=prompt,
+        )
+        written = list(map(int, _MARKS.findall(rendered)))
         kept = set(written)
         thoughts = {number for turn in turns for number in turn.thoughts}
         if written != [number for turn in turns for number in turn.marks if number not in thoughts or number in kept]:
             raise Skip("dropped_by_template", "the chat template drops, repeats or reorders text")
+        if rendered.count(DEFINED) < len(tools):
+            raise Skip("dropped_by_template", "the chat template drops tools' definitions, or writes them as ASCII")
         self._check_media(turns, rendered)
 
-        items: list[Segment | _Gap | None] = []
-        done = 0
+        items: list[_Item] = []
+        counts, done = Counter({TOOL_SAMPLES: int(uses_tools)}), 0
         for turn in (turn for turn in turns if turn.role == "assistant"):
-            start, end = self._answer_range(rendered, done, [number for number in turn.marks if number in kept])
-            items += self._items(rendered[done:start], False) + self._items(rendered[start:end], turn.trained)
+            marks = [number for number in turn.marks if number in kept]
+            start, kind = self._answer_start(rendered, done, turn, marks)
+            end = self._answer_end(rendered, start, turn, marks)
+            items += self._items(rendered[done:start]) + self._answer_items(rendered[start:end], turn)
+            counts.update([kind] if kind and any(turn.weights) else [])
+            counts["stripped_reasoning"] += not kept.issuperset(turn.thoughts)
             done = end
-        items += self._items(rendered[done:], False)
-        return _Layout(items, stripped=sum(not set(turn.thoughts) <= kept for turn in turns))
+        return _Layout(items + self._items(rendered[done:]), counts)
 
-    def _answer_range(self, rendered: str, after: int, marks: list[int]) -> tuple[int, int]:
-        start = rendered.index(MARK.format(marks[0]), after)
-        header = self.generation_prompt.partition("<think>")[0]
-        if header and (place := rendered.rfind(header, after, start)) >= 0:
-            start = place + shared_length(rendered[place:start], self.generation_prompt)
+    def _answer_start(self, rendered: str, after: int, turn: MarkedTurn, marks: list[int]) -> tuple[int, str | None]:
+        """Where its labels begin, and what it counts as."""
+        first = rendered.index(MARK.format(marks[0]), after)
+        thinking, plain = self._prompts
+        header = thinking.partition("<think>")[0]
+        if not header or (place := rendered.rfind(header, after, first)) < 0:
+            if len(marks) == len(turn.calls) and (first := rendered.rfind("<tool_call>", after, first)) < 0:
+                raise Skip("refused_by_template", "the chat template does not show where a call begins")
+            return first, None
+        opening = rendered[place:first]
+        if not opening.startswith("<think>", len(header)):
+            return place + len(header), None
+        if marks[0] in turn.thoughts:
+            return place + shared_length(opening, thinking), plain and REASONED
+        if plain and opening.startswith(plain):  # to label its empty block would teach the model to stop reasoning
+            return place + len(plain), PLAIN
+        start = place + shared_length(opening, thinking)
+        return start, "empty_reasoning" if "</think>" in rendered[start:first] else None
+
+    def _answer_end(self, rendered: str, start: int, turn: MarkedTurn, marks: list[int]) -> int:
         last = MARK.format(marks[-1])
-        end_token = self._splitter.search(rendered, rendered.index(last, after) + len(last))
-        if end_token is None or end_token[0] not in self._control_tokens:
-            raise Skip("refused_by_template", "the chat template ends an answer without a special token to stop at")
-        return start, end_token.end()
+        for found in self._splitter.finditer(rendered, rendered.index(last, start) + len(last)):
+            if found[0] not in self._control_tokens:
+                break
+            if not turn.calls or self._control_tokens[found[0]] == self.end_of_turn_id():  # a call's tags may be tokens
+                return found.end()
+        raise Skip("refused_by_template", "the chat template ends an answer without a special token to stop at")
 
-    def _items(self, rendered: str, labelled: bool) -> list[Segment | _Gap | None]:
-        pieces = list(filter(None, self._splitter.split(rendered)))
-        items: list[Segment | _Gap | None] = []
-        for piece in pieces:
+    def _answer_items(self, rendered: str, turn: MarkedTurn) -> list[_Item]:
+        """What the template writes has the weight of the text after it, but the end of reasoning has that before."""
+        pieces = _MARKS.split(rendered)
+        numbers = [turn.marks.start - 1, *map(int, pieces[1::2]), turn.marks.stop]
+        items: list[_Item] = []
+        for text, (before, after) in zip(pieces[::2], pairwise(numbers), strict=True):
+            cut = found.end() if (found := _END_OF_THOUGHT.search(text)) else 0
+            items += self._items(text[:cut], turn.weight_of(before)) + self._items(text[cut:], turn.weight_of(after))
+            items.append(_Gap(after, turn.weight_of(after)))
+        return _without_labels_around_media(items[:-1])
+
+    def _items(self, rendered: str, weight: float = 0.0) -> list[_Item]:
+        items: list[_Item] = []
+        for piece in filter(None, self._splitter.split(rendered)):
             if piece in self._inputs.media_marks:
                 items.append(None)
-            elif found := re.fullmatch(MARK.format("([0-9]+)"), piece):
-                items.append(_Gap(int(found[1]), labelled))
+            elif found := _MARKS.fullmatch(piece):
+                items.append(_Gap(int(found[1]), weight))
             else:
-                items.append(Segment(self._control_tokens.get(piece, piece), labelled))
-        return _without_labels_around_media(items)
+                items.append(Segment(self._control_tokens.get(piece, unescaped(piece)), weight))
+        return items
 
-    @cached_property
-    def generation_prompt(self) -> str:
-        with_prompt, without = (self._render(_ONE_EXCHANGE[:1], prompt) for prompt in (True, False))
-        return with_prompt[shared_length(with_prompt, without) :]
-
-    def _render(self, turns: Sequence[MarkedTurn], prompt: bool) -> str:
+    def _render(self, turns: Sequence[MarkedTurn], **variables: Any) -> str:
         try:
-            return self._inputs.tokenizer.apply_chat_template(
-                [turn.message() for turn in turns],
-                chat_template=self._inputs.chat_template,
-                tokenize=False,
-                add_generation_prompt=prompt,
-            )
+            return self._inputs.render([turn.message() for turn in turns], **variables)
         except Exception as error:  # a template's expressions can raise any type
             raise Skip("refused_by_template", f"the chat template raises an error ({error})") from None
 
@@ -249,9 +238,9 @@ def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
-def _without_labels_around_media(items: list[Segment | _Gap | None]) -> list[Segment | _Gap | None]:
+def _without_labels_around_media(items: list[_Item]) -> list[_Item]:
     """What the template writes between two texts for a medium in an answer is not trained."""
-    result: list[Segment | _Gap | None] = []
+    result: list[_Item] = []
     for _, group in groupby(items, lambda item: isinstance(item, _Gap)):
         run = list(group)
         has_medium = None in run

@@ -41,7 +41,9 @@ class Placeholders:
         segments = [Segment(self._control_tokens.get(piece, piece)) for piece in pieces]
         return Block(visual, segments, segments.count(Segment(self._inputs.placeholder_ids[visual.modality])))
 
-    def sample(self, key: str, ids: Sequence[int], labelled: Sequence[int], blocks: Sequence[Block]) -> TokenizedSample:
+    def sample(
+        self, key: str, ids: Sequence[int], weights: Sequence[float], blocks: Sequence[Block]
+    ) -> TokenizedSample:
         short = np.array(ids, dtype=np.int32)
         places = np.flatnonzero(np.logical_or.reduce([short == each for each in self._inputs.placeholder_ids.values()]))
         runs = np.array([block.runs for block in blocks], dtype=np.int64)
@@ -49,11 +51,14 @@ class Placeholders:
         repeats[places] = np.repeat([block.visual.tokens // block.runs for block in blocks], runs)
         added = repeats[places] - 1
         starts = (places + np.cumsum(added) - added)[np.cumsum(runs) - runs].tolist()
+        factors = np.asarray(weights, dtype=np.float32)
+        labelled = factors > 0
         return TokenizedSample(
             __key__=key,
             __restore_key__=(),
             ids=short.repeat(repeats),
-            labelled=np.array(labelled, dtype=bool).repeat(repeats),
+            labelled=labelled.repeat(repeats),
+            weights=None if (factors == labelled).all() else np.where(labelled, factors, 1).repeat(repeats),
             spans=[(start, block.visual) for start, block in zip(starts, blocks, strict=True)],
             shrunk=False,
             members={},
@@ -119,11 +124,11 @@ class RecordTokenizer:
             blocks = [self._placeholders.block(visual) for visual in visuals]
             segments, counts = self._segments(record, blocks, prompt)
             if segments != encoded:
-                encoded, (ids, labelled) = segments, self._text.encode(segments, enough=enough)
+                encoded, (ids, weights) = segments, self._text.encode(segments, enough=enough)
             text_tokens = len(ids) - sum(block.runs for block in blocks)
             media_tokens = sum(visual.tokens for visual in visuals)
             if text_tokens + media_tokens <= room:
-                piece = self._placeholders.sample(key, ids, labelled, blocks)
+                piece = self._placeholders.sample(key, ids, weights, blocks)
                 piece.shrunk = visuals != wanted
                 piece.counts = {name: count for name, count in counts.items() if count}
                 return piece
@@ -134,15 +139,23 @@ class RecordTokenizer:
         _check_shapes(record, len(images))
         write = self._inputs.grounding.write
         turns = self._inputs.arrange([replace(turn, parts=write(turn.parts, images)) for turn in record.turns])
+        if self._inputs.data.last_answer_only:
+            turns = with_last_answer_only(turns)
         dropped = len(record.turns) - len(turns)
         if not prompt and not any(turn.role == "assistant" for turn in turns):
             raise Skip("no_labels", f"it has no assistant turn{' after a question' if dropped else ''}")
         if not prompt and all(turn.context for turn in turns if turn.role == "assistant"):
-            raise Skip("no_labels", "each of its assistant turns is only context")
+            which = "its last assistant turn" if self._inputs.data.last_answer_only else "each of its assistant turns"
+            raise Skip("no_labels", f"{which} is only context")
         if not turns:
             raise Skip("bad_record", "it has no question")
-        segments, stripped = self.template.segments(turns, [block.segments for block in blocks], prompt)
-        return segments, {"stripped_reasoning": stripped, "dropped_turns": dropped}
+        segments, counts = self.template.segments(turns, record.tools, [block.segments for block in blocks], prompt)
+        return segments, {**counts, "dropped_turns": dropped}
+
+
+def with_last_answer_only(turns: list[Turn]) -> list[Turn]:
+    last = max((place for place, turn in enumerate(turns) if turn.role == "assistant"), default=0)
+    return [replace(turn, context=turn.role == "assistant") for turn in turns[:last]] + turns[last:]
 
 
 def _check_shapes(record: Record, images: int) -> None:
@@ -236,10 +249,10 @@ class DocumentTokenizer:
         for part in self._inputs.grounding.write([part for turn in turns for part in turn.parts], images):
             if isinstance(part, Slot):
                 stretches.append([])
-            else:
-                stretches[-1].append(Segment(part, labelled=True))
+            elif isinstance(part, str):
+                stretches[-1].append(Segment(part, weight=1))
         if ended:
-            stretches[-1].append(Segment(self._inputs.end_of_document_id, labelled=True))
+            stretches[-1].append(Segment(self._inputs.end_of_document_id, weight=1))
         return [self._text.encode(stretch, first=place == 0) for place, stretch in enumerate(stretches)]
 
     def _fit(self, visual: Visual, smaller: Iterator[list[Visual]], text_tokens: int, seq_length: int) -> Visual:
@@ -259,18 +272,18 @@ class DocumentTokenizer:
         self, key: str, texts: list[Encoded], visuals: list[Visual]
     ) -> tuple[TokenizedSample, list[tuple[int, int]]]:
         """The whole document, and the range of tokens that each medium takes."""
-        ids, labelled = texts[0][0][:], texts[0][1][:]
+        ids, weights = texts[0][0][:], texts[0][1][:]
         blocks, ranges, done = [], [], len(ids)
-        for visual, (text_ids, text_labelled) in zip(visuals, texts[1:], strict=True):
+        for visual, (text_ids, text_weights) in zip(visuals, texts[1:], strict=True):
             block, block_ids, length = self._block(visual)
             ids.extend(block_ids)
-            labelled.frombytes(bytes(len(block_ids)))
+            weights.extend([0] * len(block_ids))
             ids += text_ids
-            labelled += text_labelled
+            weights += text_weights
             blocks.append(block)
             ranges.append((done, done + length))
             done += length + len(text_ids)
-        return self._placeholders.sample(key, ids, labelled, blocks), ranges
+        return self._placeholders.sample(key, ids, weights, blocks), ranges
 
 
 def split_document(length: int, blocks: Sequence[tuple[int, int]], seq_length: int) -> list[tuple[int, int]]:

@@ -15,7 +15,8 @@ from tokenizers.models import BPE
 from megatron_patch.data.skips import Skip
 from megatron_patch.models.inputs import ChatInputs
 
-type Encoded = tuple[array[int], array[int]]  #: ids, and whether each is labelled
+type Encoded = tuple[array[int], array[float]]  #: ids, and the weight of each
+type _Span = tuple[int, int, float]  #: labelled characters, and their weight
 
 _SHORT_TEXT = 128  # characters
 
@@ -23,7 +24,7 @@ _SHORT_TEXT = 128  # characters
 @dataclass(frozen=True)
 class Segment:
     content: str | int  #: text, or a control token's id
-    labelled: bool = False
+    weight: float = 0.0  #: of its labels. Zero is for none
 
 
 class TextTokenizer:
@@ -59,32 +60,33 @@ class TextTokenizer:
     def encode(self, segments: Sequence[Segment], first: bool = True, enough: float = math.inf) -> Encoded:
         """`first` says that they begin a sample. The result may be cut short once it is longer than `enough`.
 
-        Neighbouring texts are tokenised as one, as they are at inference. A token across two is labelled if one is.
+        Neighbouring texts are tokenised as one, as they are at inference. A token across two is labelled if one is,
+        with the weight of the first that is.
         """
-        ids, labelled = array("i"), array("b")
-        for more_ids, more_labelled in self._stretches(segments, first):
+        ids, weights = array("i"), array("f")
+        for more_ids, more_weights in self._stretches(segments, first):
             ids.extend(more_ids)
-            labelled.extend(more_labelled)
+            weights.extend(more_weights)
             if len(ids) > enough:
                 break
         if first and ids[: len(self._start_ids)] != self._start_ids:
-            return self._start_ids + ids, array("b", bytes(len(self._start_ids))) + labelled
-        return ids, labelled
+            return self._start_ids + ids, array("f", [0]) * len(self._start_ids) + weights
+        return ids, weights
 
-    def _stretches(self, segments: Sequence[Segment], first: bool) -> Iterator[tuple[list[int], list[bool]]]:
+    def _stretches(self, segments: Sequence[Segment], first: bool) -> Iterator[tuple[list[int], list[float]]]:
         text, token_before = "", None
-        spans: list[tuple[int, int]] = []  # the labelled characters of `text`
+        spans: list[_Span] = []  # of `text`
         for segment in (*segments, None):
             if segment is not None and isinstance(segment.content, str):
-                if segment.labelled and segment.content:
-                    spans.append((len(text), len(text) + len(segment.content)))
+                if segment.weight and segment.content:
+                    spans.append((len(text), len(text) + len(segment.content), segment.weight))
                 text += segment.content
                 continue
             if text:
                 start = len(text) - len(text.lstrip()) if token_before in self._eat_after else 0
                 end = len(text.rstrip()) if segment and segment.content in self._eat_before else len(text)
                 tokenizer = self._first if first and token_before is None else self._later
-                moved = [(left - start, right - start) for left, right in spans]
+                moved = [(left - start, right - start, weight) for left, right, weight in spans]
                 if spans or len(text) > _SHORT_TEXT:
                     yield from self._encode_text(tokenizer, text[start:end], moved)
                 else:
@@ -92,24 +94,25 @@ class TextTokenizer:
                 text, spans = "", []
             if segment is not None:
                 token_before = int(segment.content)
-                yield [token_before], [segment.labelled]
+                yield [token_before], [segment.weight]
 
     def _encode_text(
-        self, tokenizer: Tokenizer, text: str, spans: list[tuple[int, int]]
-    ) -> Iterator[tuple[list[int], list[bool]]]:
+        self, tokenizer: Tokenizer, text: str, spans: list[_Span]
+    ) -> Iterator[tuple[list[int], list[float]]]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise Skip("bad_text", "its text holds half of a surrogate pair") from None
         # A token can only be labelled by the first span that ends after its start.
-        firsts, lasts = [*(first for first, _ in spans), len(text)], [last for _, last in spans]
+        firsts, lasts, weights = zip(*spans, (len(text), math.inf, 0.0), strict=True)
         for ids, offsets in encode_in_windows(tokenizer, self._later, text):
             if not self._control_ids.isdisjoint(ids):
                 raise Skip("bad_text", "the tokenizer can only write its text with a control token")
-            if not spans or spans == [(0, len(text))]:
-                yield ids, [bool(spans)] * len(ids)
+            if not spans or (firsts[0], lasts[0]) == (0, len(text)):
+                yield ids, [weights[0]] * len(ids)
             else:
-                yield ids, [firsts[bisect_right(lasts, start)] < end for start, end in offsets]
+                nearest = ((bisect_right(lasts, start), end) for start, end in offsets)
+                yield ids, [weights[span] if firsts[span] < end else 0.0 for span, end in nearest]
 
 
 def _spelling_out(settings: str) -> Tokenizer:
