@@ -39,11 +39,11 @@ for name in ("qwen4", "qwen4_moe", "qwen4_exp"):
 import_module("megatron_patch.region_data.plugin")  # the next two train on its records
 import_module("megatron_patch.regions.plugin")
 import_module("megatron_patch.search.plugin")
-import_module("megatron_patch.preference.plugin")
 
 # The last is asked first.
 for name in ("text", "parallel_lists", "matched_sentences", "captions", "instruction", "vqa", "conversation"):
     register_dialect(name, f"megatron_patch.data.sources.dialects:{name.upper()}")
+import_module("megatron_patch.preference.plugin")  # its rows have the fields of those too
 
 for name, function, title in (
     ("exact_match", "matching:exact_match", "Exact match"),

@@ -107,6 +107,7 @@ class Dialect:
     hint: str = ""  #: its fields, for the message that rejects a row in no dialect
     finds_own_media: bool = False  #: otherwise `read` is given the row's `images` and `videos`
     image_fields: tuple[str, ...] = ()  #: a row with one of these is about a whole image, and goes by its `image_id`
+    answer_fields: tuple[str, ...] = ()  #: those that stay in a row whose question comes from --question
 
 
 @dataclass(frozen=True)

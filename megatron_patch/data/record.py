@@ -140,6 +140,8 @@ class Payload(ABC):
 
     tasks: ClassVar[tuple[str, ...]] = ()  #: what `shard --task` may be
     format_version: ClassVar[int] = 2  #: of the shards that can hold it
+    plural: ClassVar[str | None] = None  #: for messages, if its kind is not one
+    trained_by: ClassVar[str | None] = None  #: a task that takes these records alone, while all others refuse them
 
     @classmethod
     @abstractmethod
@@ -150,6 +152,14 @@ class Payload(ABC):
     def count(self) -> int:
         """For the report of `shard`."""
         return 1
+
+    @property
+    def own_turns(self) -> tuple[Turn, ...]:
+        """Any that go on from the record's, which are then a prompt."""
+        return ()
+
+    def check_images(self, digests: Sequence[bytes]) -> None:  # noqa: B027
+        """May raise RowError. Equal files have equal digests, whatever their names."""
 
     def placed(self, canvas_of: Callable[[int], "Canvas"], changes: Counter[str]) -> Self:
         """With its coordinates in the pixels of the upright images. `canvas_of` takes an image's index."""

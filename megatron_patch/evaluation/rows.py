@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,7 @@ class SurveyedRow:
     samples: int  #: its places in the dataset
     fault: Skip | None  #: why it has none
     texts: dict[str, Any]  #: its question and references, for a line without an answer
+    kind: str | None  #: of its record
 
     @property
     def dataset(self) -> str:
@@ -45,9 +46,8 @@ def survey(rows: Selection, wording: Wording, team: Team) -> list[SurveyedRow]:
     for handle in itertools.islice(handles, team.rank, None, team.size):
         first = (loaded := samples.load(handle))[0]
         fault = None if isinstance(samples, DatasetSamples) else _rejection(first.record)
-        own.append(
-            SurveyedRow(first_fields(first), first.label, 0 if fault else len(loaded), fault, _texts(loaded, wording))
-        )
+        count, kind = 0 if fault else len(loaded), first.record.kind if isinstance(first.record, Record) else None
+        own.append(SurveyedRow(first_fields(first), first.label, count, fault, _texts(loaded, wording), kind))
     return [row for turn in itertools.zip_longest(*team.gather(own)) for row in turn if row]
 
 
@@ -106,6 +106,10 @@ class _Reader:
         self._loaded: list[Sample] = []
         self._handles: Iterator[Any] = iter(())
 
+    def kinds(self, numbers: Iterable[int]) -> dict[str, str]:
+        rows = [self._surveyed[number] for number in numbers]
+        return {row.kind: row.label for row in reversed(rows) if row.kind}
+
     def row(self, number: int) -> list[Sample]:
         if number < self._number:
             (self._samples, self._handles), self._number = self._rows.open(), -1
@@ -142,6 +146,9 @@ class _Part(Dataset):
 
     def fingerprint(self) -> str:
         raise NotImplementedError("no position in these rows is saved")
+
+    def kinds(self) -> Mapping[str, str]:
+        return self._reader.kinds(row for row, _ in self._places)
 
     def _sample(self, index: int) -> Sample:
         row, number = self._places[index]

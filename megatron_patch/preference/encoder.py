@@ -42,6 +42,8 @@ class PairBatch(FlatBatch):
 
 
 class PairEncoder(ChatTaskEncoder):
+    record_kind = KIND
+
     def __init__(self, inputs: ChatInputs, seq_length: int, keys: PreferenceKeys, augment: bool) -> None:
         super().__init__(inputs, seq_length, augment)
         self._keys, self._pairs = keys, PairTokenizer(inputs, seq_length)

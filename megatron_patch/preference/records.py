@@ -4,12 +4,13 @@ The record holds each medium once, the chosen conversation's first. Its `tools` 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from megatron_patch.data.record import Payload, Record, Turn
 from megatron_patch.data.sources.finishing import Canvas, placed_turns
+from megatron_patch.data.sources.row import RowError
 
 KIND = "pair"
 
@@ -45,7 +46,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Pair(Payload):
-    format_version = 4
+    format_version, plural, trained_by = 4, "pairs", "preference"
 
     chosen: Branch
     rejected: Branch
@@ -60,7 +61,23 @@ class Pair(Payload):
         """Whether both conversations show the same media, in the same order."""
         return (self.chosen.images, self.chosen.videos) == (self.rejected.images, self.rejected.videos)
 
+    @property
+    def own_turns(self) -> tuple[Turn, ...]:
+        return self.chosen.turns + self.rejected.turns
+
+    def check_images(self, digests: Sequence[bytes]) -> None:
+        chosen, rejected = (
+            (branch.turns, [digests[index] for index in branch.images], branch.videos, branch.tools)
+            for branch in (self.chosen, self.rejected)
+        )
+        if chosen == rejected:
+            raise RowError(
+                "equal answers", "the chosen and the rejected side are the same. Change one, or remove the row."
+            )
+
     def placed(self, canvas_of: Callable[[int], Canvas], changes: Counter[str]) -> Self:
+        changes["pairs whose sides differ in their media"] += not self.shares_media
+        changes["pairs with a margin"] += self.margin is not None
         chosen, rejected = (branch.placed(canvas_of, changes) for branch in (self.chosen, self.rejected))
         return replace(self, chosen=chosen, rejected=rejected)
 

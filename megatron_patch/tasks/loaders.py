@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_patch.config.schema import Config
+from megatron_patch.data.datasets.kinds import require_kinds
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.loader import BatchLoader, StepLoader, Tokens
@@ -19,10 +20,12 @@ def training_loader[BatchT](
     data: Data, encoder: RowEncoder[BatchT], config: Config, cost: Callable[[Any], float], rank: int, ranks: int
 ) -> StepLoader[BatchT]:
     fit_waiting_into(60 * config.runtime.timeout_minutes)
+    dataset = require_dataset(
+        data, "train", config.data.swap_red_blue, resampling=config.data.resampling, bit_depth=config.data.bit_depth
+    )
+    require_kinds(dataset, encoder)
     return StepLoader(
-        require_dataset(
-            data, "train", config.data.swap_red_blue, resampling=config.data.resampling, bit_depth=config.data.bit_depth
-        ),
+        dataset,
         encoder,
         config.data,
         config.train,
@@ -43,6 +46,8 @@ def validation_loaders[BatchT](
     """
     fit_waiting_into(60 * config.runtime.timeout_minutes)
     dataset = open_dataset(data, "val", config.data.swap_red_blue, bit_depth=config.data.bit_depth)
+    if dataset is not None:
+        require_kinds(dataset, encoder)
     return {
         name: BatchLoader(
             RowJobs(part, encoder, seed=0, shuffle=False),

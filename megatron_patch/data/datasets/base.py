@@ -9,15 +9,19 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from hashlib import blake2b
 
 from megatron_patch.data.datasets.fetched import Fetched
+from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.record import Record
+from megatron_patch.data.skips import Skip, describe
 
 _ROUNDS = 6
 #: Positions that are shuffled among themselves, so that no reader of every n-th one meets a single dataset.
 _BLOCK = 64
+_SAMPLES_FOR_KINDS = 16
 
 
 class Dataset(ABC):
@@ -69,6 +73,22 @@ class Dataset(ABC):
         """Each part's share of the order."""
         return {self.name: 1.0}
 
+    def kinds(self) -> Mapping[str, str]:
+        """Those of its records, each with the place of one. Unless it knows, it judges by a few."""
+        return self._kinds_among(_SAMPLES_FOR_KINDS)
+
+    def _kinds_among(self, count: int) -> dict[str, str]:
+        kinds: dict[str, str] = {}
+        for index in spaced_indices(count, len(self)):
+            with suppress(Skip, MediaError):
+                _, record = self.record(index)
+                kinds.setdefault(record.kind, describe(record))
+        return kinds
+
+
+def spaced_indices(count: int, size: int) -> list[int]:
+    return sorted({number * size // count for number in range(count if size else 0)})
+
 
 def draw_seed(seed: int, position: int) -> str:
     """Of the random choices for the sample at a position: its answer, and its augmentation."""
@@ -115,6 +135,9 @@ class Subset(Dataset):
         repeats = [self._repeats] if self._repeats > 1 else []
         return _digest(self._dataset.fingerprint(), self._indices, *repeats)
 
+    def kinds(self) -> Mapping[str, str]:
+        return self._dataset.kinds()
+
 
 class Head(Dataset):
     """The start of a dataset's unshuffled order, which goes round if it is longer than a pass."""
@@ -137,6 +160,9 @@ class Head(Dataset):
 
     def fingerprint(self) -> str:
         return _digest(self._dataset.fingerprint(), self._length)
+
+    def kinds(self) -> Mapping[str, str]:
+        return self._dataset.kinds()
 
 
 class Blend(Dataset):
@@ -186,6 +212,9 @@ class Blend(Dataset):
 
     def parts(self) -> dict[str, Dataset]:
         return self._by_name
+
+    def kinds(self) -> Mapping[str, str]:
+        return {kind: where for part in self._parts[::-1] for kind, where in part.kinds().items()}
 
     def shares(self) -> dict[str, float]:
         amounts = (after - before for before, after in itertools.pairwise(self._amounts_before))

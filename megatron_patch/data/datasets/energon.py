@@ -44,7 +44,8 @@ def energon_split(root: EPath, split: str, dataset_config: str | None, split_con
         raise UserError(f"`dataset_config` cannot be honoured for {root}, whose shards describe themselves. Remove it.")
     try:
         parts = listed_parts(marker, split, sum(shard.count for shard in shards))
-        return replace(stored, shards=with_checksums(shards, marker), parts=parts)
+        kinds = {} if split_config else dict(marker.get("kinds", {}).get(split, {}))
+        return replace(stored, shards=with_checksums(shards, marker), parts=parts, kinds=kinds)
     except (TypeError, ValueError, AttributeError) as error:
         raise UserError(f"The metadata of {root} is damaged or was edited: {error}. {_AGAIN}") from None
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 
-from megatron_patch.data.datasets.base import Dataset, Head, RepeatedBlend, Subset, WeightedBlend
+from megatron_patch.data.datasets.base import Dataset, Head, RepeatedBlend, Subset, WeightedBlend, spaced_indices
 from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset, resolve
 from megatron_patch.data.datasets.foreign import JSON_SUFFIXES, Files, ReadSample, decode_file, suffix_of
 from megatron_patch.data.datasets.metadataset import Entry, is_metadataset, read_metadataset
 from megatron_patch.data.datasets.mixture import Data, Member, Mixture
 from megatron_patch.data.datasets.raw import find_tars
-from megatron_patch.data.datasets.tar_files import Stored, spaced_indices
+from megatron_patch.data.datasets.tar_files import Stored
 from megatron_patch.data.datasets.tars import (
     SWAP,
     TarDataset,

@@ -24,7 +24,7 @@ type Values = dict[str, Any]
 _ACCESS = re.compile(r"[^\[\],]+(\[[^\[\],]+\])*")
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus")
 _PAI_FIELDS = {"jpgs": "imgs", "videos": "videos", "mp4s": "videos", "mp3s": "audios", "json": "conversation"}
-_CHAT_FIELDS = (*TURN_LISTS, *RESPONSES, "question", "query", "instruction", "answers")
+_CHAT_FIELDS = (*TURN_LISTS, *RESPONSES, "question", "query", "instruction", "answers", "chosen")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from megatron_patch.data.datasets.base import spaced_indices
 from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.datasets.foreign import ReadSample
 from megatron_patch.data.datasets.store import SMALL_READ, in_store
@@ -48,10 +49,7 @@ class Stored:
     excluded: frozenset[str] = frozenset()  #: samples, as "shard/key"
     subflavors: Mapping[str, Any] = field(default_factory=dict)
     parts: Sequence[SplitPart] = ()
-
-
-def spaced_indices(count: int, size: int) -> list[int]:
-    return sorted({number * size // count for number in range(count if size else 0)})
+    kinds: Mapping[str, str] = field(default_factory=dict)  #: as the marker lists them
 
 
 class TarFiles:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.datasets.base import Dataset, spaced_indices
 from megatron_patch.data.datasets.fetched import Fetched
 from megatron_patch.data.datasets.foreign import Files, ForeignFormat, size_limit
-from megatron_patch.data.datasets.tar_files import Checksums, Stored, TarFiles, spaced_indices
+from megatron_patch.data.datasets.tar_files import Checksums, Stored, TarFiles
 from megatron_patch.data.record import Record
 from megatron_patch.data.shards.format import RECORD_MEMBER
 from megatron_patch.data.skips import Skip
@@ -39,6 +39,7 @@ class TarDataset(Dataset):
         self._excluded = stored.excluded
         self._format = sample_format
         self._fingerprint: str | None = None
+        self._kinds = stored.kinds
 
     def __len__(self) -> int:
         return self._files.samples
@@ -64,6 +65,11 @@ class TarDataset(Dataset):
     def fingerprint(self) -> str:
         self._fingerprint = self._fingerprint or self._digest()  # each part of a meta file's shards asks for it
         return self._fingerprint
+
+    def kinds(self) -> Mapping[str, str]:
+        """Shards of ours that do not list them are of a format that holds none for a task of its own."""
+        self._kinds = self._kinds or (self._kinds_among(1) if self.media_checked else super().kinds())
+        return self._kinds
 
     def _digest(self) -> str:
         """Covers every shard's size and count and the content of evenly spaced samples, since all would take hours."""

@@ -11,7 +11,8 @@ frames), `width`, `height`, `frames` and `fps`. Shards have the lowest format th
 where they are set, a name `{"text"}`, a box `{"image", "xyxy"}` or a point `{"image", "xy"}` among the parts, a turn's
 `reasoning`, a video's `clip`, a meta file's `settings`, and the region fields (docs/regions.md). Format 3 adds a turn's
 `context`, a video's `times` and a `bit_depth`. Format 4 adds `tools`, the role `tool`, a turn's `calls` and `weight`, a
-change of weight `{"factor"}` among the parts, and the kind `pair`.
+change of weight `{"factor"}` among the parts, and the kind `pair`. Its marker has `kinds`: for each split, the first
+row of each kind.
 """
 
 import json
@@ -80,6 +81,7 @@ def write_marker(
     samples: Mapping[str, int],
     parts: Mapping[str, Sequence[SplitPart]],
     checksums: Mapping[str, int],
+    kinds: Mapping[str, Mapping[str, str]],
 ) -> None:
     marker: dict[str, Any] = {
         "format_version": version,
@@ -88,6 +90,8 @@ def write_marker(
     }
     if parts:
         marker["parts"] = {split: list(map(asdict, listed)) for split, listed in parts.items()}
+    if version >= 4:  # runs have stored a digest of the earlier markers
+        marker["kinds"] = kinds
     (root / MARKER_NAME).write_text(json.dumps(marker, indent=2) + "\n")
 
 

@@ -63,6 +63,8 @@ class MediaChecker:
             ]
         except OSError as error:
             raise RowError("unreadable media", f"{error.filename}: {error.strerror}. Check the file.") from None
+        if draft.payload:
+            draft.payload.check_images(media.digests[: len(images)])
         return finish_record(draft, origin, images, videos, changes)
 
     def _image(self, stem: str, found: Path | bytes, media: SampleMedia) -> tuple[ImageEntry, Rotation]:

@@ -15,10 +15,11 @@ from megatron_patch.data.record import Record, Settings
 from megatron_patch.data.shards.format import CHECKSUMS, RECORD_MEMBER, media_checksum
 from megatron_patch.data.shards.media import MediaChecker, SampleMedia, digest_of, find_video
 from megatron_patch.data.shards.tars import MediaFile, TarSample, tar_sample
+from megatron_patch.data.sources.dataset_info import with_renamed
 from megatron_patch.data.sources.dialects import read_row, take_id
 from megatron_patch.data.sources.draft import Draft, Location
 from megatron_patch.data.sources.fields import Fields
-from megatron_patch.data.sources.finishing import typed_control_tokens
+from megatron_patch.data.sources.finishing import all_turns, typed_control_tokens
 from megatron_patch.data.sources.inputs import follow_row_rules
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.media_files import MediaFinder
@@ -48,6 +49,8 @@ class Outcome:
     content: bytes = b""  #: a digest that equal rows share
     digests: Sequence[bytes] = ()  #: of its media
     files: Sequence[tuple[MediaFile, bytes]] = ()  #: that its media came from, with their digests
+    ties: Sequence[bytes] = ()  #: rows with one in common stay in one split, as do rows with a medium in common
+    kind: str = ""
 
 
 class SampleMaker:
@@ -74,7 +77,7 @@ class SampleMaker:
         row_id, split = job.row.id, split_of(source, job.row, {})
         changes: Counter[str] = Counter()
         try:
-            row = self._fields(job.row)
+            row = self._fields(source, job.row)
             row_id, split = take_id(row), split_of(source, job.row, row.left)
             if split.split == UNCLEAR and self._needs_split:
                 raise RowError(
@@ -104,13 +107,15 @@ class SampleMaker:
             unused_fields=sorted(row.unused - {"split"}),
             typed_tokens=sorted({token for draft in drafts for token in typed_control_tokens(draft)}),
             is_document=drafts[0].kind == "document",
-            changes=+changes,
-            payloads={record.kind: record.payload.count} if record.payload else {},
+            changes=changes + _uses(record),
+            payloads={record.payload.plural or record.kind: record.payload.count} if record.payload else {},
             split=split,
             format_version=version,
             content=content_digest(record, media.digests),
             digests=media.digests,  # a row's samples have the same media
             files=media.files,
+            ties=_prompt_digest(record),
+            kind=record.kind,
         )
 
     def timed(self, jobs: Sequence[ShardJob]) -> tuple[list[Outcome], float]:
@@ -120,9 +125,9 @@ class SampleMaker:
 
     def named_files(self, job: ShardJob) -> Iterator[tuple[str, dict[str, Path]]]:
         """The keys of a row's samples, each with the files that can be found for its members. None is opened."""
-        finder = self._sources[job.source][1]
+        source, finder = self._sources[job.source]
         with suppress(RowError):
-            for index, draft in enumerate(self._drafts(job.row, self._fields(job.row), Counter())):
+            for index, draft in enumerate(self._drafts(job.row, self._fields(source, job.row), Counter())):
                 named: dict[str, Location | Path] = {f"image{n}": each.location for n, each in enumerate(draft.images)}
                 for number, video in enumerate(draft.videos):
                     with suppress(RowError, OSError):
@@ -140,16 +145,17 @@ class SampleMaker:
     def _named(self, source: Source) -> Iterator[Location]:
         for read in source.reread():
             with suppress(RowError):
-                for draft in self._drafts(read, self._fields(read), Counter()):
+                for draft in self._drafts(read, self._fields(source, read), Counter()):
                     yield from (image.location for image in draft.images)
                     for video in draft.videos:
                         yield from video.location if isinstance(video.location, tuple) else [video.location]
 
-    def _fields(self, read: Row) -> Fields:
+    def _fields(self, source: Source, read: Row) -> Fields:
         content = read.content
         if isinstance(content, RowError):
             raise content
-        row = Fields(parse_row(content) if isinstance(content, str) else content, "the row")
+        value = parse_row(content) if isinstance(content, str) else content
+        row = Fields(with_renamed(value, source.renamed), "the row")
         row.needs_answer = self._needs_answers
         return row
 
@@ -157,6 +163,23 @@ class SampleMaker:
         if read.settings:
             follow_row_rules(row, changes)
         return read_row(row, self._as_kind, self._columns, changes)
+
+
+def _uses(record: Record) -> Counter[str]:
+    """For the report."""
+    uses = Counter({"rows that define tools": int(bool(record.tools))})
+    for turn in all_turns(record):
+        uses["tool calls"] += len(turn.calls)
+        uses["tool results"] += turn.role == "tool"
+        uses["answers that are shown but not trained"] += turn.context
+        uses["answers with a weight other than 0 or 1, or with several"] += turn.is_weighted
+    return uses
+
+
+def _prompt_digest(record: Record) -> list[bytes]:
+    """Of a question without media, to which several rows may give other branches."""
+    is_prompt = record.payload and record.payload.own_turns and any(turn.role == "user" for turn in record.turns)
+    return [digest_of(ascii(record.turns).encode())] if is_prompt and not (record.images or record.videos) else []
 
 
 def content_digest(record: Record, media: Iterable[bytes]) -> bytes:

@@ -120,6 +120,8 @@ class _Placed(NamedTuple):
     samples: Sequence[TarSample]
     content: bytes
     digests: Sequence[bytes]
+    kind: str
+    number: int
 
 
 class _Run:
@@ -129,6 +131,7 @@ class _Run:
         self._writers = {split: SplitWriter(root, split, self._index.add_shard) for split in SPLITS}
         self._parts: dict[str, dict[tuple[int, str | None], SplitPart]] = defaultdict(dict)
         self._names, self._overlap, self._format_version = [source.name for source in sources], Overlap(), 0
+        self._kinds: dict[str, dict[str, str]] = defaultdict(dict)
         self.report = ShardReport()
 
     def read_rows(
@@ -195,7 +198,7 @@ class _Run:
             for job, outcome in rows:
                 pickle.dump(row := self._placed(job, outcome), waiting)
                 if row.split.split == "train":
-                    holdout.add(job.source, job.number, () if by_row else outcome.digests)
+                    holdout.add(job.source, job.number, () if by_row else [*outcome.digests, *outcome.ties])
             held_out = iter(holdout.choose())
             waiting.seek(0)
             for _ in range(self.report.written):
@@ -204,13 +207,16 @@ class _Run:
 
     def _placed(self, job: ShardJob, outcome: Outcome) -> _Placed:
         split = outcome.split if self._stated_splits or outcome.payloads else Stated("train", "as the run began")
-        return _Placed(split, job.source, job.row.part, outcome.samples, outcome.content, outcome.digests)
+        return _Placed(
+            split, job.source, job.row.part, outcome.samples, outcome.content, outcome.digests, outcome.kind, job.number
+        )
 
     def _add(self, row: _Placed) -> None:
         """A part's rows must follow one another within their split."""
         source, split = self._sources[row.source], row.split.split
         self.report.count_placed(row.split, self._names[row.source])
         self._overlap.add(split, row.content, row.digests)
+        self._kinds[split].setdefault(row.kind, f"{self._names[row.source]} row {row.number}")
         first = SplitPart(row.part or self._names[row.source], repeats=source.repeats if split == "train" else 1)
         self._parts[split].setdefault((row.source, row.part), first).samples += len(row.samples)
         for sample in row.samples:
@@ -227,7 +233,7 @@ class _Run:
             self.report.overlaps = self._overlap.lines()
         self._index.finish({split: writer.shards for split, writer in self._writers.items()})
         sums = {shard: crc for writer in self._writers.values() for shard, crc in writer.checksums.items()}
-        write_marker(self._root, self._format_version, samples, self.report.parts, sums)
+        write_marker(self._root, self._format_version, samples, self.report.parts, sums, self._kinds)
 
     def close(self) -> None:
         with ExitStack() as stack:  # on a full disk, closing one may fail too

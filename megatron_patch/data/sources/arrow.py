@@ -12,7 +12,15 @@ import pyarrow
 from pyarrow import ipc, types
 
 from megatron_patch.data.sources.json_files import parse_row, unique_keys
-from megatron_patch.data.sources.row import MAX_ROW_SIZE, MAX_ROW_VALUES, Row, RowError, row_too_large
+from megatron_patch.data.sources.row import (
+    MAX_ROW_SIZE,
+    MAX_ROW_VALUES,
+    Row,
+    RowError,
+    Struct,
+    Timestamp,
+    row_too_large,
+)
 from megatron_patch.errors import UserError
 
 BATCH_ROWS = 128
@@ -101,7 +109,7 @@ class _Reader:
             ]
         if types.is_struct(kind):
             # Objects are padded with null for each other's keys. But a key that is always null was written so.
-            objects: list[Any] = [{} if valid else None for valid in array.is_valid().to_pylist()]
+            objects: list[Any] = [Struct() if valid else None for valid in array.is_valid().to_pylist()]
             for field, child in zip(kind, array.flatten(), strict=True):
                 for each, value in zip(objects, self.values(child, _child(feature, field.name)), strict=True):
                     if each is not None and (value is not None or types.is_null(field.type)):
@@ -122,6 +130,8 @@ class _Reader:
         elif types.is_temporal(kind) and not types.is_interval(kind):  # Python has no type for pandas' nanoseconds
             array = array.cast(pyarrow.string())
         values = array.to_pylist()
+        if types.is_timestamp(kind):
+            return [value and Timestamp(value) for value in values]
         if described == "ClassLabel" and types.is_integer(kind):
             names = feature.get("names") or ()
             return [names[value] if value is not None and 0 <= value < len(names) else None for value in values]

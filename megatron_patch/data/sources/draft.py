@@ -61,6 +61,7 @@ class Draft:
     payload: Payload | None = None
     normalised: bool = False  #: whether boxes and points run from 0 to 1
     stated_size: tuple[int, int] | None = None  #: the width and height that the row gives for its only image
+    tools: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

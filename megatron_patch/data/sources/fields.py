@@ -12,21 +12,31 @@ from megatron_patch.data.sources.literals import STRINGS, unpack
 from megatron_patch.data.sources.row import RowError
 
 _REPR = reprlib.Repr(maxstring=60, maxlevel=2)
+_REPR.repr_Struct = _REPR.repr_dict  # type: ignore[attr-defined]
 
 PROMPTS = ("query", "instruction", "prompt", "question", "problem")
 RESPONSES = ("response", "output", "completion", "solution", "answer")
-LOSS_FIELDS = ("loss", "weight", "loss_weight", "loss_scale", "sample_weight", "train", "training", "loss_mask")
 REASONING = ("reasoning_content", "thinking")
+
+NOTHING = ("[]", "{}", "null")  #: some exports write an absent list as JSON inside a string
+KTO = ("preference data", "KTO is not supported. Keep the rows that are labelled true, without the field.")
 
 # Fields that change what a sample means, and that a record cannot express: (cause, remedy) -> names.
 _UNSUPPORTED = {
-    ("tool use", "Write the tools and calls into the turns' text."): "tools functions tool_calls function_call",
-    ("preference data", "Keep the preferred answers as plain conversations."): (
-        "chosen rejected rejected_response rejected_messages rejected_images kto_tag"
-    ),
+    KTO: "kto_tag",
     ("audio", "Remove the field to train without the sound."): "audio audios audio_path audio_url speech",
 }
-_UNSUPPORTED_BY_NAME = {name: reason for reason, names in _UNSUPPORTED.items() for name in names.split()}
+# Those that only some dialects read.
+_MISPLACED = {
+    ("tool use", "Give it in the row of a conversation, beside `messages`."): "tools functions",
+    ("tool use", "Give it in an assistant's turn."): "tool_calls function_call",
+    ("preference data", "Give the row a prompt, `chosen` and `rejected`, or keep only the preferred answer."): (
+        "chosen rejected rejected_response rejected_messages rejected_images"
+    ),
+}
+_UNSUPPORTED_BY_NAME, _MISPLACED_BY_NAME = (
+    {name: reason for reason, names in table.items() for name in names.split()} for table in (_UNSUPPORTED, _MISPLACED)
+)
 _NORMALISED = {"real": False, "norm1": True}
 FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 # Fields that take a list or an object, which a table may hold as text.
@@ -53,6 +63,14 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, list):
         return value
     return [] if is_empty(value) else [value]
+
+
+def as_entries(listed: Any) -> Any:
+    """Hugging Face datasets store a sequence of objects as an object of equally long lists."""
+    columns = list(listed.values()) if isinstance(listed, dict) else []
+    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [type(listed)(zip(listed, values, strict=True)) for values in zip(*columns, strict=True)]
+    return listed
 
 
 def as_text(value: Any, what: str) -> str:
@@ -158,29 +176,18 @@ class Fields:
             if name in self.left:
                 raise RowError(cause, f"`{name}` cannot be honoured. {remedy}")
 
-    def refuse_unsupported(self) -> None:
+    def refuse_unsupported(self, reasons: dict[str, tuple[str, str]] = _UNSUPPORTED_BY_NAME) -> None:
         for name, value in list(self.left.items()):
-            if value in ("[]", "{}", "null"):  # some exports write an absent list as JSON inside a string
+            if value in NOTHING:
                 if name in ("objects", *REASONING):
                     del self.left[name]
-            elif name in _UNSUPPORTED_BY_NAME:
-                self.refuse([name], *_UNSUPPORTED_BY_NAME[name])
-
-    def require_usual_loss(self, trained: bool) -> None:
-        """Loss flags and weights are accepted where they ask for what training does anyway."""
-        for name in LOSS_FIELDS:
-            if name in self.left and (flag := FLAGS.get(str(self.left.pop(name)).strip().lower())) != trained:
-                remedy = "Remove the field to train the row that way."
-                if flag is False:
-                    remedy = "Remove the row, or list the turns that must not train in `prompt`, before a `completion`."
-                raise RowError(
-                    "loss flags or weights",
-                    f"`{name}` cannot be honoured, since all answers and only those train, with equal weight. {remedy}",
-                )
+            elif name in reasons:
+                self.refuse([name], *reasons[name])
 
     def finish(self, prefix: str = "") -> None:
         """Notes the fields that nothing took, for the report."""
         self.refuse_unsupported()
+        self.refuse_unsupported(_MISPLACED_BY_NAME)
         self.refuse(["objects"], "grounding objects", "Give it in the row of a conversation, with one answer.")
         self.refuse(REASONING, "separate reasoning", "Give it with an assistant's turn, or beside one response.")
         self.unused.update(prefix + name for name in self.left)

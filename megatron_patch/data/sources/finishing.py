@@ -46,6 +46,7 @@ def finish_record(
         answers=draft.answers,
         answer_weights=draft.answer_weights,
         payload=draft.payload,
+        tools=draft.tools,
     )
 
 
@@ -149,10 +150,16 @@ def _placed(part: Box | Point, canvas: Canvas, changes: Counter[str]) -> Box | P
     return replace(part, xy=(x, y))
 
 
+def all_turns(sample: Draft | Record) -> tuple[Turn, ...]:
+    return sample.turns + (sample.payload.own_turns if sample.payload else ())
+
+
 def typed_control_tokens(sample: Draft | Record) -> list[str]:
-    parts = [part for turn in sample.turns for part in (*turn.parts, turn.reasoning)]
+    turns = all_turns(sample)
+    parts = [part for turn in turns for part in (*turn.parts, turn.reasoning, *(c.arguments for c in turn.calls))]
     texts = [part.text if isinstance(part, Reference) else part for part in parts if isinstance(part, str | Reference)]
-    return sorted({token for text in (*texts, *sample.answers) for token in _CONTROL_TOKEN.findall(text)})
+    texts += [*sample.answers, *sample.tools]
+    return sorted({token for text in texts for token in _CONTROL_TOKEN.findall(text)})
 
 
 @dataclass

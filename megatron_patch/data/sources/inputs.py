@@ -13,6 +13,7 @@ from typing import Any
 
 from megatron_patch.data.record import Settings
 from megatron_patch.data.sources import joins, json_files, tables
+from megatron_patch.data.sources.dataset_info import DatasetInfos
 from megatron_patch.data.sources.dialects import is_row
 from megatron_patch.data.sources.dialects.content import literal_part
 from megatron_patch.data.sources.fields import FLAGS, PROMPTS, Fields, as_list, as_number, is_empty, show
@@ -53,6 +54,7 @@ def file_sources(
         source = _joined_sources([path]).get(path) or _source(path, _open(path, reading), as_kind, names)
         return replace(source, split=source.split or split_of_file(path))
 
+    infos = DatasetInfos()
     sources: dict[Path, list[Source]] = {path: [] for path in files}
     for path in files:
         if path in joined:
@@ -60,7 +62,8 @@ def file_sources(
         elif path in outlines and is_meta(outlines[path]):
             sources[path] = listed_sources(path, outlines[path], reading.media_roots, open_listed)
         elif path in opened and path not in halves:
-            sources[path] = [_source(path, opened[path], as_kind, names)]
+            source = _source(path, opened[path], as_kind, names)
+            sources[path] = [source if reading.columns.answer else infos.followed(source, names)]
     return sources
 
 

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Callable, Generator, Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from megatron_patch.data.sources.row import (
+    LOSS_FIELDS,
     MAX_NESTING,
     MAX_ROW_SIZE,
     MAX_ROW_VALUES,
@@ -48,10 +50,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-# Python and pandas write NaN for a missing value.
-_ROW_DECODER = json.JSONDecoder(
-    object_pairs_hook=unique_keys, parse_float=_WrittenNumber, parse_constant=lambda _: None
-)
+_ROW_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, parse_float=_WrittenNumber)
 _PLAIN_DECODER = json.JSONDecoder()
 
 
@@ -74,7 +73,19 @@ def _require_shallow(value: Any) -> None:
     raise row_too_deep()
 
 
-def parse_row(text: str, remedy: str = f"Each line must be one whole JSON object. {_STRICT}") -> Any:
+def _without_constants(value: Any) -> Any:
+    """Python and pandas write NaN for a missing value. A weight that is none must not pass for the usual one."""
+    if isinstance(value, dict):
+        return {key: each if key.lower() in LOSS_FIELDS else _without_constants(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_constants, value))
+    return None if type(value) is float and not math.isfinite(value) else value
+
+
+def parse_row(
+    text: str, remedy: str = f"Each line must be one whole JSON object. {_STRICT}", keeps_constants: bool = False
+) -> Any:
+    """The constants are NaN and Infinity."""
     if _is_oversized(text):
         raise row_too_large()
     require_utf8(text)
@@ -88,7 +99,7 @@ def parse_row(text: str, remedy: str = f"Each line must be one whole JSON object
         raise RowError("invalid JSON", "a number has thousands of digits. Put it in quotes.") from None
     if isinstance(value, dict | list):
         _require_shallow(value)
-    return value
+    return _without_constants(value) if not keeps_constants and ("NaN" in text or "Infinity" in text) else value
 
 
 class _Paced(io.BufferedReader):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from megatron_patch.data.record import Box, Part, Point, Reference, Role, Slot, Turn
+from megatron_patch.data.record import Box, Call, Part, Point, Reference, Role, Slot, Turn, Weight
 from megatron_patch.data.sources.draft import Draft, ImageRef, RowMedia, VideoRef, looks_like_media
 from megatron_patch.data.sources.row import RowError
 
@@ -34,7 +34,14 @@ class RawTurn:
     role: Role
     pieces: Sequence[Piece]
     reasoning: str | None = None
-    context: bool = False
+    weight: float = 1.0
+    calls: tuple[Call, ...] = ()
+    ids: tuple[str | None, ...] = ()  #: of each of its calls, or of the one whose result it is
+    joins: bool = False  #: whether it makes one answer with the assistant's messages next to it
+
+    def placed(self, parts: tuple[Part, ...]) -> Turn:
+        is_context = not self.weight and not any(isinstance(part, Weight) for part in parts)
+        return Turn(self.role, parts, self.reasoning, is_context, self.calls, 1.0 if is_context else self.weight)
 
 
 def _slot(piece: Piece) -> Slot | None:
@@ -88,10 +95,7 @@ def place_media(kind: str, turns: Sequence[RawTurn], media: RowMedia) -> Draft:
     _refuse_unread_markers(pieces, has_images=bool(images), unplaced=unplaced_images > 0)
     first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
     unplaced = [IMAGE] * unplaced_images + [VIDEO] * unplaced_videos
-    placed = [
-        Turn(turn.role, _joined([*unplaced * (index == first), *turn.pieces]), turn.reasoning, turn.context)
-        for index, turn in enumerate(turns)
-    ]
+    placed = [turn.placed(_joined([*unplaced * (index == first), *turn.pieces])) for index, turn in enumerate(turns)]
     return Draft(kind, tuple(placed), images, videos)
 
 
@@ -158,6 +162,9 @@ def _joined(pieces: Sequence[Piece]) -> tuple[Part, ...]:
         if isinstance(piece, str):
             run.append(piece)
         else:
-            parts += ["".join(run), piece if isinstance(piece, Reference | Box | Point) else _slot(piece) or ""]
+            parts += [
+                "".join(run),
+                piece if isinstance(piece, Reference | Box | Point | Weight) else _slot(piece) or "",
+            ]
             run = []
     return tuple(part for part in [*parts, "".join(run)] if part != "")

@@ -4,7 +4,7 @@ import io
 import pickle
 import pickletools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -16,6 +16,17 @@ MAX_ROW_VALUES = 2_000_000  #: commas and opening brackets; a parsed value takes
 MAX_NESTING = 64
 MAX_IMAGE_BYTES = 512 * 2**20
 MAX_VIDEO_BYTES = 4 * 2**30
+#: What says how much a turn trains. The flags are true or false, and the others may be numbers.
+LOSS_FLAGS = ("loss", "train", "training", "loss_mask")
+LOSS_FIELDS = (*LOSS_FLAGS, "weight", "loss_weight", "loss_scale", "sample_weight")
+
+
+class Struct(dict[str, Any]):
+    """An object in a table's column, which shares its keys and their types with the other rows."""
+
+
+class Timestamp(str):
+    """From a table, which may have made it of a text that was spelt otherwise."""
 
 
 class RowError(Exception):
@@ -78,6 +89,7 @@ class Source:
     folder: Path | None = None  #: the dataset's, if it was found in one
     is_downloaded: bool = False  #: its rows may then name no file outside `folder` and the user's media roots
     longer_name: str | None = None  #: if another input has the same plain name
+    renamed: Mapping[str, str] = field(default_factory=dict)  #: its own names of columns, and the dialect's for them
 
     def numbered(self) -> Iterator[tuple[int, Row]]:
         return ((row.number or number, row) for number, row in enumerate(self.rows, 1))

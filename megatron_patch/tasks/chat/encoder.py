@@ -15,6 +15,7 @@ from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.config.parse import parse_data_keys
 from megatron_patch.config.schema import Config, ModelConfig, all_keys
 from megatron_patch.data.datasets.base import Dataset
+from megatron_patch.data.datasets.kinds import require_kinds
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
@@ -268,6 +269,7 @@ def open_loader(
         data, split, config.swap_red_blue, resampling=config.resampling and split == "train", bit_depth=config.bit_depth
     )
     encoder = ChatTaskEncoder(inputs, config.seq_length, augment=split == "train")
+    require_kinds(dataset, encoder)
     encoder.check_template(lambda: dataset)
     jobs = RowJobs(dataset, encoder, seed=0, shuffle=config.shuffle)
     return PaddedLoader(

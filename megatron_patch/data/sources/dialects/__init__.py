@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Set
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from megatron_patch.data.sources.dialects import documents
-from megatron_patch.data.sources.dialects.advice import options_to_try
+from megatron_patch.data.sources.dialects.advice import options_to_try, other_training
 from megatron_patch.data.sources.dialects.conversation import (
     ANSWERS,
     QUESTION_LISTS,
@@ -17,6 +18,8 @@ from megatron_patch.data.sources.dialects.conversation import (
     take_system,
 )
 from megatron_patch.data.sources.dialects.named import fill_turns, with_system
+from megatron_patch.data.sources.dialects.tools import take_tools
+from megatron_patch.data.sources.dialects.weights import refuse_row_weight
 from megatron_patch.data.sources.draft import (
     MEDIA_FIELDS,
     Draft,
@@ -118,7 +121,7 @@ def read_row(
     drafts = _read(row, _follow(columns, row, changes))
     if as_kind and drafts[0].kind != as_kind:
         drafts = [PAYLOADS[as_kind].converted(row, drafts)]
-    row.require_usual_loss(trained=True)
+    refuse_row_weight(row)
     if drafts[0].videos:
         refuse_segments(row)
     elif not drafts[0].images:
@@ -150,13 +153,14 @@ def _read(row: Fields, media: RowMedia | None) -> list[Draft]:
     if dialect is None and not row.needs_answer:
         media = media or take_media(row)
         if media.images or media.videos:  # the question is added later
-            return [place_media("chat", [*take_system(row, media), RawTurn("user", [])], media)]
+            draft = place_media("chat", [*take_system(row, media), RawTurn("user", [])], media)
+            return [replace(draft, tools=take_tools(row))]
     # Tables give every row every column, so filled fields decide. Empty ones only choose who reports the fault.
     dialect = dialect or _dialect(row.names, row)
     if dialect is None:
         *hints, last = (each.hint for each in _first_to_last(len(DIALECTS)) if each.hint)
         known = f"Or give {', '.join(hints)}, or {last}."
-        raise RowError("unknown dialect", f"{row.describe()}. {options_to_try(row)} {known}")
+        raise RowError("unknown dialect", f"{row.describe()}. {other_training(row)}{options_to_try(row)} {known}")
     if dialect is CAPTIONS and row.has(*documents.TEXTS):
         raise RowError("ambiguous row", "the row has both a caption and a text. Keep the one to train on.")
     media = media or (RowMedia((), ()) if dialect.finds_own_media else take_media(row))

@@ -13,6 +13,20 @@ _OPTION_LISTS = ("choices", "options", "candidates", "multiple_choices")
 _BACKGROUND = ("context", "passage")
 _ONE_OPTION = re.compile(r"(option|choice|opt?|ans|answer|ending|candidate)[_ ]?[a-j\d]|a\d")
 _BOOKKEEPING = re.compile(r"(.*_)?(u?u?id|idx|index|split|source|url|width|height)")
+GRPO = "Prompts without answers, as for GRPO, are not trained on."
+#: Columns of rows in no dialect, and what such rows are for.
+_OTHER_TRAINING = {
+    **dict.fromkeys(("reward_model", "ground_truth"), "GRPO"),
+    **dict.fromkeys(("completions", "step_labels"), "a reward model"),
+    **dict.fromkeys(("teacher_prompt", "teacher_logits", "teacher_logprobs"), "distillation"),
+}
+
+
+def other_training(row: Fields) -> str:
+    """A sentence and a space, or nothing."""
+    if name := next(filter(row.has, _OTHER_TRAINING), None):
+        return f"With `{name}` it seems to be for {_OTHER_TRAINING[name]}, which is not supported. "
+    return f"{GRPO} " if row.has(*PROMPTS) and not row.has("label") else ""
 
 
 def refuse_prompt_extras(row: Fields) -> None:

@@ -19,7 +19,6 @@ from megatron_patch.data.sources.draft import (
     with_rates,
 )
 from megatron_patch.data.sources.fields import (
-    LOSS_FIELDS,
     Fields,
     as_coordinates,
     as_id,
@@ -40,7 +39,7 @@ from megatron_patch.data.sources.placement import (
     place_media,
     split_markers,
 )
-from megatron_patch.data.sources.row import RowError
+from megatron_patch.data.sources.row import LOSS_FIELDS, RowError
 
 _TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
@@ -100,7 +99,7 @@ class ContentReader:
         literal = [part.take("literal") is True for part in parts]
         pieces = [self._piece(part) for part in parts]
         for part in parts:
-            part.refuse(LOSS_FIELDS, "loss flags or weights", "A turn is trained whole. Keep only what may train.")
+            part.refuse(LOSS_FIELDS, "loss flags or weights", "Give it in the turn, and each part a turn.")
             part.finish("content.")
         if any(literal):
             if not all(is_literal for is_literal, p in zip(literal, pieces, strict=True) if isinstance(p, str)):

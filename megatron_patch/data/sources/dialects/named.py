@@ -16,6 +16,7 @@ from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.placement import IMAGE, VIDEO, LiteralText, Piece, split_markers
 from megatron_patch.data.sources.reading import Columns, Field, Template, parse_template
 from megatron_patch.data.sources.row import RowError
+from megatron_patch.registry import DIALECTS
 
 _MARKER = re.compile("<image>|<video>")
 _STEP = re.compile(r"\[(.+?)\]|\.([^.[]+)")
@@ -61,6 +62,9 @@ def _own_question(row: Fields) -> dict[str, Any]:
 
 
 def _own_answer(row: Fields) -> dict[str, Any]:
+    for dialect in DIALECTS.values():
+        if row.has(*dialect.answer_fields) and dialect.recognises(row.left.keys(), row):
+            return _moved(row, *dialect.answer_fields, *RESPONSES)
     if row.has(*ANSWERS, *RESPONSES):
         return _moved(row, *ANSWERS, *RESPONSES, *WEIGHTS, *REASONING)
     if row.names.isdisjoint((*ANSWERS, *RESPONSES)):  # nothing stands in for an answer that is only empty
@@ -85,10 +89,13 @@ def _refuse_unfilled_columns(row: Fields, columns: Columns) -> None:
 
 
 def with_system(draft: Draft, system: str, changes: Counter[str]) -> Draft:
-    if draft.kind not in ("chat", "vqa"):
+    branches = draft.payload.own_turns if draft.payload else ()
+    if any(turn.role == "system" for turn in branches):
+        raise RowError("ambiguous row", "the row compares system prompts, which --system would replace. Leave it out.")
+    if draft.kind not in ("chat", "vqa") and not branches:
         changes["samples that are no conversation, and so get no system prompt"] += 1
         return draft
-    own = draft.turns[0].parts if draft.turns[0].role == "system" else None
+    own = draft.turns[0].parts if draft.turns and draft.turns[0].role == "system" else None
     changes["system prompts replaced"] += own not in (None, (system,))
     slots = [part for part in own or () if isinstance(part, Slot)]
     return replace(draft, turns=(Turn("system", (system, *slots)), *draft.turns[own is not None :]))
