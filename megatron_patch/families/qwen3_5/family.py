@@ -3,16 +3,23 @@
 import copy
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.families.qwen3_vl.family import Qwen3VL
 from megatron_patch.models.common.architecture import Architecture, DecoderShape
 from megatron_patch.models.common.hybrid import DeltaNet, ExpertsWithShared, GatedAttention
 from megatron_patch.models.common.layers import DenseMLP, LayerKind, Sublayer
 from megatron_patch.models.decoders import LLAMA_LAYER, LanguageModel, RopeAxes, read_llama_like, refuse
 
+if TYPE_CHECKING:
+    from megatron_patch.models.inputs import ChatInputs
 
-def _read_decoder(config: Any, tied: bool, _: RopeAxes, mlp: Sublayer = DenseMLP()) -> DecoderShape:  # noqa: B008
+_DENSE = DenseMLP()
+
+
+def _read_decoder(config: Any, tied: bool, _: RopeAxes, mlp: Sublayer = _DENSE) -> DecoderShape:
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads
     linear = DeltaNet(
         keys, values, config.linear_key_head_dim, config.linear_value_head_dim, config.linear_conv_kernel_dim
@@ -51,6 +58,11 @@ class Qwen35(Qwen3VL):
         config = copy.deepcopy(config)
         config.vision_config.deepstack_visual_indexes = []  # transformers ignores the key, and may leave it out
         return super().read_architecture(config)
+
+    def build_inputs(self, files: Path, data: DataConfig) -> "ChatInputs":
+        from megatron_patch.families.qwen3_5.inputs import Qwen35Inputs
+
+        return Qwen35Inputs(files, data)
 
     def keep_first_layers(self, config: Any, layers: int) -> None:
         """The decoder keeps more, if it takes more to have a layer of each type."""

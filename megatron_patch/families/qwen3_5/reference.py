@@ -21,9 +21,15 @@ class _InFloat64(TorchFunctionMode):
         return function(*(torch.float64 if each is torch.float32 else each for each in arguments), **options or {})
 
 
+def _undecorated(function: Any) -> Any:
+    if isinstance(function, torch.nn.Module):  # as the package `kernels` wraps it, where that is installed
+        function = inspect.getclosurevars(function.forward).nonlocals["func"]
+    return inspect.unwrap(function)
+
+
 def exact_delta_rule(model: Any) -> AbstractContextManager[Any]:
     module = sys.modules[type(model).__module__]
-    in_torch, convolution = map(inspect.unwrap, (module.torch_chunk_gated_delta_rule, module.causal_conv1d_fn))
+    in_torch, convolution = map(_undecorated, (module.torch_chunk_gated_delta_rule, module.causal_conv1d_fn))
 
     def in_float64(query: torch.Tensor, *arguments: Any, **options: Any) -> tuple[torch.Tensor, Any]:
         with _InFloat64():
