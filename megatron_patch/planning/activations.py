@@ -8,10 +8,12 @@ from typing import NamedTuple
 from megatron_patch.models.common.architecture import Architecture, StackShape, TowerShape, round_up
 from megatron_patch.models.common.footprint import Footprint, Usage, chain, keeping
 from megatron_patch.models.common.head import GPU_CHUNK_LOGITS, KEPT_BYTES, MIN_CHUNK_COLUMNS
-from megatron_patch.models.common.layers import Experts, LayerKind, Sublayer
+from megatron_patch.models.common.layers import Experts, LayerKind, Sublayer, stack_norm
 from megatron_patch.planning.parameters import Parameters, Piece, split_around_tower
 from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.layout import Layout
+
+INDEX_BYTES = 88  #: for each token: the eleven int64 of a `RankShare`
 
 
 class Sharing(NamedTuple):
@@ -64,8 +66,8 @@ class Activations:
             context=sharing.context,
             expert=sharing.expert,
             expert_load=load,
-            longest=max(lengths),
-            is_ragged=len(set(lengths)) > 1,
+            spans=tuple(lengths),
+            prefixed=sizes.prefixed,
             rotates=bool(self._decoder.rope_axes),
             dropout=dropout,
         )
@@ -77,9 +79,11 @@ class Activations:
             shards=shards,
             sequence=sharing.sequence and shards > 1,
             context=1,
-            is_ragged=len({span for frame in set(frames) for span in _spans(tower, *frame)}) > 1,
+            spans=tuple(map(math.prod, frames)),
+            prefixed=0,
             rotates=bool(tower.rope_theta),
         )
+        self._windows = tuple(span for frame in frames for span in _window_spans(tower, *frame))
         self._own_features = sum(tower.frame_tokens(*frame) for frame in frames)
         self._features = sum(tower.frame_tokens(*frame) for frame in sizes.frames)
         self._additions = tower.additions if sizes.frames else 0
@@ -92,7 +96,7 @@ class Activations:
         is_first, is_last = layers.start == 0, layers.stop == self._decoder.layers
         stream = self.tokens.own.size(self._decoder.hidden)
         first_backward = self._parameters.decoder_backward.start if is_first else 0
-        steps = [self._rotary_table(self._decoder, self.tokens)]
+        steps = [keeping(self.tokens.rows * INDEX_BYTES), self._rotary_table(self._decoder, self.tokens)]
         for layer in layers:
             costs, place = self._decoder_layers[layer], layer - max(layers.start, first_backward)
             if place < 0:
@@ -121,6 +125,15 @@ class Activations:
         return [
             self._layer(shape, layer, _for(piece, tokens), read if layer == shape.layers - 1 else tokens.rows)
             for layer, piece in enumerate(self._parameters.decoder_layers)
+        ]
+
+    @functools.cached_property
+    def _tower_layers(self) -> list[_Layer]:
+        shape, windowed = self._tower, replace(self.patches, spans=self._windows)
+        usages = (self.patches if n in shape.full_attention_layers else windowed for n in range(shape.layers_run))
+        return [
+            self._layer(shape, layer, _for(self._parameters.tower_layers[layer], usage), usage.rows)
+            for layer, usage in enumerate(usages)
         ]
 
     @property
@@ -157,7 +170,7 @@ class Activations:
             forward=hidden + read.own.size(shape.hidden) + softmax + logits + rounded,
             backward=2 * hidden + labels.fp32(shape.hidden) + max(in_loop, at_end),
         )
-        norm = read.own.norm("decoder.final_layernorm", shape.hidden, shape.norm)
+        norm = stack_norm(shape, read.own, "decoder.final_layernorm", shape.hidden)
         return chain(norm, keeping(self._sizes.head_values * last.value_bytes), loss)
 
     def _tower_and_embedding(self, recomputed: int) -> Footprint:
@@ -185,8 +198,7 @@ class Activations:
         centred = rest.size(values or shape.channels * shape.patch**2)
         embedding_trains = "tower.patch_embedding" in rest.trained
         steps = [Footprint(centred * embedding_trains, centred + 2 * stream, (centred + stream) * embedding_trains)]
-        for layer in range(shape.layers_run):
-            costs = self._layer(shape, layer, _for(self._parameters.tower_layers[layer], self.patches), rest.rows)
+        for layer, costs in enumerate(self._tower_layers):
             place = layer - backward.start
             steps.append(
                 costs.without_backward if place < 0 else costs.recomputed if place < recomputed else costs.plain
@@ -208,7 +220,9 @@ class Activations:
         tower, parameters = self._tower, self._parameters
         usage = _for(parameters.tower_rest, self.patches)
         usage = replace(usage, rows=self._own_features, sequence=False, has_backward=parameters.tower_learns)
-        steps, inner = [], 0.0
+        # With DeepStack the mergers' inputs lie side by side, and one norm needs its own in a copy.
+        copied = usage.has_backward and tower.additions and not usage.widened(1)
+        steps, inner = [keeping(usage.size(tower.merged_hidden) if copied else 0)], 0.0
         for rule in parameters.around_tower:
             if not rule.key.startswith("tower.projector."):
                 continue
@@ -244,8 +258,9 @@ class Activations:
         return keeping(usage.fp32(shape.head_dim) * usage.rotates)
 
 
-def _spans(tower: TowerShape, height: int, width: int) -> set[int]:
-    return {rows * columns for rows in tower.window_sides(height) for columns in tower.window_sides(width)}
+def _window_spans(tower: TowerShape, height: int, width: int) -> list[int]:
+    spans = (rows * columns for rows in tower.window_sides(height) for columns in tower.window_sides(width))
+    return sorted(spans, reverse=True)
 
 
 def _for(piece: Piece, usage: Usage) -> Usage:
@@ -260,14 +275,14 @@ def _halves(shape: StackShape, kind: LayerKind, usage: Usage, read: float) -> tu
         return attention, mlp.beside(usage.own.size(shape.hidden))
     if isinstance(kind.mlp, Experts):  # its router sees every row
         unread = replace(usage, rows=usage.rows - read).own
-        routed = unread.norm("pre_mlp_layernorm", shape.hidden, shape.norm).kept + unread.size(shape.hidden)
+        routed = stack_norm(shape, unread, "pre_mlp_layernorm", shape.hidden).kept + unread.size(shape.hidden)
         mlp = chain(keeping(routed), mlp)
     return attention, mlp
 
 
 def _half(shape: StackShape, sublayer: Sublayer, usage: Usage, norm: str, slot: str) -> Footprint:
     stream = usage.own.size(shape.hidden)
-    steps = [usage.own.norm(norm, shape.hidden, shape.norm), sublayer.footprint(shape, usage.within(slot))]
+    steps = [stack_norm(shape, usage.own, norm, shape.hidden), sublayer.footprint(shape, usage.within(slot))]
     if not usage.has_backward:
         return Footprint(0, max(steps[0].forward, 2 * stream + steps[1].forward), 0)
     if shape.layer_scale and usage.trained:

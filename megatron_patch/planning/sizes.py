@@ -15,7 +15,8 @@ class Sizes:
     labelled: int
     frames: tuple[tuple[int, int], ...] = ()  #: each one's height and width in patches
     pixel_bytes: int = 0
-    kept_values: int = 0  #: this and the next two as in `MicroBatch`
+    prefixed: int = 0  #: this and the next three as in `MicroBatch`
+    kept_values: int = 0
     recomputable_values: int = 0
     head_values: int = 0
 

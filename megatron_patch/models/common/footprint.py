@@ -3,6 +3,8 @@
 Each term names a tensor that the code, or autograd on its behalf, holds. None is fitted to a measurement.
 """
 
+import itertools
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -49,8 +51,8 @@ class Usage:
     context: int = 1
     expert: int = 1  #: expert-parallel ranks
     expert_load: float = 1  #: the tokens that this rank's experts get, over the mean
-    longest: int = 0  #: of the samples, whole
-    is_ragged: bool = False  #: the spans that attend within themselves differ in length
+    spans: tuple[int, ...] = ()  #: the whole samples, frames or windows that attend within themselves
+    prefixed: int = 0  #: tokens that a second sample attends to as well
     rotates: bool = False
     has_backward: bool = True
     #: Modules by their names within the piece, such as "linear_qkv". A tensor that is not a `weight` has its own name.
@@ -94,14 +96,46 @@ class Usage:
             return Footprint(0, inputs + outputs + forward, 0)
         return Footprint(kept, max(kept, inputs) + outputs + forward, kept + inputs + outputs + backward)
 
-    def norm(self, module: str, width: float, kind: str) -> Footprint:
-        size, fp32 = self.size(width), self.fp32(width)
-        if self.on_gpu or kind == "LayerNorm":
-            widened = self.widened(width)
-            return self.step(size, size, widened or size, forward=2 * widened, backward=2 * widened)
-        # A CPU composes an RMSNorm of plain operations in fp32. Its weight's gradient needs the normalised input.
-        kept = fp32 * (1 + (module in self.trained))
-        return self.step(size, size, kept, forward=fp32 + self.widened(width), backward=2 * fp32)
+    def norm(self, module: str, width: float, kind: str, heads: float = 1, is_centred: bool = False) -> Footprint:
+        """Over each of `heads` parts of the width. A centred one applies its weight in a step of its own."""
+        size, fp32, widened = self.size(width), self.fp32(width), self.widened(width)
+        is_composed = kind == "RMSNorm" and not self.on_gpu  # of plain operations in fp32
+        normalised = size if is_centred else fp32 * is_composed  # for the weight's gradient
+        statistics = self.fp32(heads * (2 if kind == "LayerNorm" else 1))
+        kept = (widened or size) + statistics + normalised * (module in self.trained)
+        if is_composed:
+            return self.step(size, size, kept, forward=fp32 + widened, backward=2 * fp32)
+        return self.step(size, size, kept, forward=2 * widened, backward=2 * widened)
+
+    def attention(self, heads: float, groups: float, channels: int, is_output_kept: bool) -> Footprint:
+        """Of this rank's heads and key-value heads. With `is_output_kept`, the next step counts that."""
+        query, keys = self.size(heads * channels), self.size(2 * groups * channels)
+        output, is_flash = query + self.fp32(heads), self.on_gpu and self.value_bytes == 2  # with the normalisers
+        # FlashAttention sums the queries' gradient in fp32, and gives each query head a key's and a value's.
+        summing = 2 * query * (1 + (groups < heads)) * is_flash
+        if self.context > 1:
+            seen = keys * (self.context + 0.5)  # by this rank's two chunks of each sample
+            scattered = (seen * (self.value_bytes < 4) + keys * (self.context + 1)) * 4 / self.value_bytes
+            mask = 0 if is_flash else max(self.spans) ** 2 / (2 * self.context) * self.value_bytes
+            gathering, summing = 2 * seen + mask, (summing or query) + 3 * seen + max(scattered, mask)
+            kept = (output - query * is_output_kept) * is_flash
+        elif is_flash or len(set(self.spans)) == 1:
+            gathering, kept = 0, output - query * is_output_kept
+        else:  # one call for each length, whose outputs are then joined
+            gathering, kept = query, output + (query + keys) * _share_copied(self.spans) * (not self.prefixed)
+        kept += query + keys * (1 + self.prefixed / max(self.rows, 1))
+        if not self.has_backward:
+            return Footprint(0, 2 * query + keys + gathering, 0)
+        return Footprint(kept, kept + query + gathering, kept + 2 * query + keys + summing + query * is_output_kept)
+
+    def gated_linear(self, module: str, inputs: int, outputs: int) -> Footprint:
+        """SwiGLU, and the row-parallel layer after it. Their product is not kept, unless an adapter needs it."""
+        inner, linear = self.size(inputs / self.shards), self.row_linear(module, inputs, outputs)
+        gating = self.step(2 * inner, inner, kept=2 * inner, backward=inner * (not self.on_gpu))
+        if self.rank_of(module) or not self.has_backward:
+            return chain(gating, linear.beside(forward=2 * inner * (not self.has_backward)))
+        backward = max(gating.backward, 4 * inner + linear.backward - linear.kept)
+        return Footprint(2 * inner, 2 * inner + linear.forward, backward)
 
     def column_linear(self, module: str, inputs: int, outputs: int) -> Footprint:
         """Its outputs are sharded. Under sequence parallelism it keeps only its own rows, and gathers them again."""
@@ -129,3 +163,9 @@ class Usage:
         if self.dropout:  # the dropped copy, and a mask, which on a GPU has one byte for each value
             kept += input_bytes + (input_bytes / self.value_bytes if self.on_gpu else input_bytes)
         return self.step(input_bytes, output_bytes, kept, forward=output_bytes, backward=input_bytes * self.dropout)
+
+
+def _share_copied(spans: tuple[int, ...]) -> float:
+    """Spans of one length that lie apart are copied together. Any other span is a view, which keeps the original."""
+    runs = Counter(length for length, _ in itertools.groupby(spans))
+    return sum(length for length in spans if runs[length] > 1) / sum(spans) if 1 in runs.values() else 0

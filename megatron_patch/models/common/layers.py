@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from megatron_patch.checkpoint.mapping import Rows, Rule, gated, qkv, rename
 from megatron_patch.models.common.footprint import Footprint, Split, Usage, chain, keeping
-from megatron_patch.models.common.mapping import LayerNames, linear_rules
+from megatron_patch.models.common.mapping import LayerNames, is_zero_centred, linear_rules
 
 if TYPE_CHECKING:
     from megatron_patch.models.common.architecture import StackShape
@@ -75,49 +75,30 @@ class Attention(Sublayer):
         return 4 * shape.heads * shape.head_dim
 
     def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
-        all_heads, fused = shape.heads * shape.head_dim, (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        projected = usage.column_linear("linear_qkv", shape.hidden, fused)
-        output = usage.row_linear("linear_proj", all_heads, shape.hidden)
-        return chain(projected, self._attending(shape, usage, usage.keeps_input("linear_proj")), output)
+        output = usage.row_linear("linear_proj", shape.heads * shape.head_dim, shape.hidden)
+        return chain(self._up_to_heads(shape, usage, usage.keeps_input("linear_proj")), output)
 
-    def _attending(self, shape: StackShape, usage: Usage, is_output_kept: bool) -> Footprint:
-        """From the fused projection's output to that of the heads."""
+    def _up_to_heads(self, shape: StackShape, usage: Usage, is_output_kept: bool, gates: int = 0) -> Footprint:
+        """`gates` are further heads that are projected along with the queries."""
         heads, groups = shape.heads / usage.shards, max(1, shape.kv_heads / usage.shards)
         query, key = usage.size(heads * shape.head_dim), usage.size(groups * shape.head_dim)
-        # Ranks that share a key-value head gather all heads.
-        fused = (
-            (query + 2 * key)
-            if shape.kv_heads >= usage.shards
-            else usage.size((shape.heads + 2 * shape.kv_heads) * shape.head_dim)
-        )
-        copied = query if 1 < groups < heads else 0  # Megatron reshapes the queries of several groups
-        steps = []
+        width = (shape.heads + gates + 2 * shape.kv_heads) * shape.head_dim
+        fused = usage.size(width / usage.shards if shape.kv_heads >= usage.shards else width)  # or ranks gather it
+        # All are views of the fused tensor, and so keep the whole, but for queries that Megatron must reshape.
+        sources, norms = fused + query * (1 < groups < heads), []
         if shape.qk_norm:
-            are_views_kept = shape.qk_norm == "head" and not usage.widened(1)
-            steps = [
-                keeping((fused + copied - query - key) * are_views_kept * usage.has_backward),
-                usage.norm("q_layernorm", heads * shape.head_dim, shape.norm),
-                usage.norm("k_layernorm", groups * shape.head_dim, shape.norm),
-            ]
-        inputs = query + 2 * key if usage.rotates else fused + (query + key if shape.qk_norm else copied)
-        is_flash = usage.on_gpu and usage.value_bytes == 2
-        # FlashAttention sums the queries' gradient in fp32, and gives each query head a key's and a value's.
-        scratch = 2 * query + 2 * query * (groups < heads) if is_flash else 0
-        output = query + usage.fp32(heads)  # with each softmax's normaliser
-        if usage.context > 1:
-            seen = 2 * key * (usage.context + 0.5)  # by a rank's two chunks of each sample
-            in_fp32 = (seen + 2 * key * (usage.context + 1)) * 4 / usage.value_bytes - seen * (usage.value_bytes == 4)
-            mask = 0 if is_flash else usage.longest**2 / (2 * usage.context) * usage.value_bytes
-            scratch += 3 * seen + max(in_fp32, mask) + query * (not is_flash)
-            output *= is_flash
-        is_shared = is_output_kept and output and (is_flash or not usage.is_ragged)  # or the next layer has a copy
-        attending = usage.step(
-            query + 2 * key, query, inputs + output, fused + copied + query * usage.is_ragged, scratch
-        )
-        if not usage.has_backward:
-            return chain(*steps, attending)
-        forward = inputs + output + fused + copied + (2 * seen + mask if usage.context > 1 else 0)
-        return chain(*steps, attending._replace(kept=attending.kept - query * bool(is_shared), forward=forward))
+            sizes = ("q_layernorm", heads), ("k_layernorm", groups)
+            norms = [stack_norm(shape, usage, name, count * shape.head_dim, count) for name, count in sizes]
+        if shape.qk_norm == "head" and not usage.widened(1):
+            unused = sources - query - key
+        else:
+            unused = 0 if usage.rotates else query + key if shape.qk_norm else sources - fused
+        unused *= usage.has_backward
+        attention = usage.attention(heads, groups, shape.head_dim, is_output_kept)
+        # The sources are let go once the queries and keys have been turned.
+        turning = Footprint(forward=usage.rotates * (sources + query + 2 * key))
+        projection = usage.column_linear("linear_qkv", shape.hidden, width)
+        return chain(projection, turning, keeping(unused), *norms, attention)
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         # With more ranks than key-value heads, Megatron lets several ranks share one.
@@ -156,7 +137,7 @@ class DenseMLP(Sublayer):
         inner = usage.size(shape.padded_ffn / usage.shards)
         first = usage.column_linear("linear_fc1", shape.hidden, (1 + shape.gated) * shape.padded_ffn)
         if shape.gated and shape.activation == "silu":
-            return chain(first, gated_output(usage, "linear_fc2", shape.padded_ffn, shape.hidden))
+            return chain(first, usage.gated_linear("linear_fc2", shape.padded_ffn, shape.hidden))
         if shape.gated:  # Megatron keeps the gate's activation, and a shifted copy of the other half
             activation = usage.step(2 * inner, inner, kept=4 * inner, forward=2 * inner, backward=inner)
         else:
@@ -237,17 +218,8 @@ class LayerKind:
         return self.attention, self.mlp
 
 
-def gated_output(usage: Usage, linear: str, inputs: int, outputs: int) -> Footprint:
-    """SwiGLU, and the linear layer after it. The product is not kept, unless an adapter needs it."""
-    inner = usage.size(inputs / usage.shards)
-    gating = usage.step(2 * inner, inner, kept=2 * inner, backward=inner * (not usage.on_gpu))
-    if usage.rank_of(linear):
-        return chain(gating, usage.row_linear(linear, inputs, outputs))
-    product = usage.row_linear(linear, inputs, outputs)
-    if not usage.has_backward:
-        return product.beside(forward=2 * inner)
-    both = max(gating.backward, 4 * inner + product.backward - product.kept)
-    return Footprint(2 * inner, 2 * inner + product.forward, both)
+def stack_norm(shape: StackShape, usage: Usage, module: str, width: float, heads: float = 1) -> Footprint:
+    return usage.norm(module, width, shape.norm, heads, is_zero_centred(shape))
 
 
 def _weight_and_bias(inputs: int, bias: bool) -> list[tuple[str, tuple[int, ...]]]:
