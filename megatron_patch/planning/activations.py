@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from megatron_patch.models.common.architecture import Architecture, StackShape, TowerShape, round_up
 from megatron_patch.models.common.footprint import Footprint, Usage, chain, keeping
+from megatron_patch.models.common.frames import HELD_BYTES
 from megatron_patch.models.common.head import GPU_CHUNK_LOGITS, KEPT_BYTES, MIN_CHUNK_COLUMNS
 from megatron_patch.models.common.layers import Experts, LayerKind, Sublayer, stack_norm
-from megatron_patch.planning.parameters import Parameters, Piece, split_around_tower
+from megatron_patch.planning.parameters import Learning, Parameters, split_around_tower
 from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.layout import Layout
 
@@ -88,7 +89,6 @@ class Activations:
         self._features = sum(tower.frame_tokens(*frame) for frame in sizes.frames)
         self._additions = tower.additions if sizes.frames else 0
         self._labels = min(sizes.labelled, self.tokens.rows)  # labels come in runs, so one rank may have them all
-        self._layers: dict[tuple[bool, LayerKind, Usage, float], _Layer] = {}
         self.stage = functools.cache(self._stage)
         self._front = functools.cache(self._tower_and_embedding)
 
@@ -119,44 +119,41 @@ class Activations:
 
     @functools.cached_property
     def _decoder_layers(self) -> list[_Layer]:
-        shape, tokens = self._decoder, self.tokens
-        # Only labelled rows go through the last MLP, unless a task reads more than the head does.
-        read = tokens.rows if self._sizes.head_values else self._read_rows
-        return [
-            self._layer(shape, layer, _for(piece, tokens), read if layer == shape.layers - 1 else tokens.rows)
-            for layer, piece in enumerate(self._parameters.decoder_layers)
-        ]
+        shape, tokens, pieces = self._decoder, self.tokens, self._parameters.decoder_layers
+
+        @functools.cache
+        def alike(kind: LayerKind, learning: Learning, is_last: bool) -> _Layer:
+            read = self._read_rows if is_last else tokens.rows
+            return _layer(shape, kind, learning.of(tokens), read, self._sharing.recomputes_mlps)
+
+        return [alike(kind, pieces[n].learning, n == shape.layers - 1) for n, kind in enumerate(shape.layer_kinds)]
 
     @functools.cached_property
     def _tower_layers(self) -> list[_Layer]:
-        shape, windowed = self._tower, replace(self.patches, spans=self._windows)
-        usages = (self.patches if n in shape.full_attention_layers else windowed for n in range(shape.layers_run))
+        shape, patches, pieces = self._tower, self.patches, self._parameters.tower_layers
+
+        @functools.cache
+        def alike(kind: LayerKind, learning: Learning, has_windows: bool) -> _Layer:
+            usage = replace(patches, spans=self._windows) if has_windows else patches
+            return _layer(shape, kind, learning.of(usage), patches.rows, recomputes_mlp=False)
+
         return [
-            self._layer(shape, layer, _for(self._parameters.tower_layers[layer], usage), usage.rows)
-            for layer, usage in enumerate(usages)
+            alike(kind, pieces[n].learning, n not in shape.full_attention_layers)
+            for n, kind in enumerate(shape.layer_kinds[: shape.layers_run])
         ]
 
     @property
     def _read_rows(self) -> float:
-        """Under sequence parallelism, each rank reads as many as the one with the most labels."""
-        return min(self.tokens.rows, self._labels * (self.tokens.shards if self.tokens.sequence else 1))
-
-    def _layer(self, shape: StackShape, layer: int, usage: Usage, read: float) -> _Layer:
-        kind, in_decoder = shape.layer_kinds[layer], shape is self._decoder
-        if (key := (in_decoder, kind, usage, read)) not in self._layers:
-            attention, mlp = _halves(shape, kind, usage, read)
-            bare_attention, bare_mlp = _halves(shape, kind, replace(usage, has_backward=False), read)
-            bare, own = chain(bare_attention, bare_mlp), usage.own
-            recomputed = _recomputed(chain(attention, mlp), bare, own, shape.hidden)
-            if in_decoder and self._sharing.recomputes_mlps:
-                mlp = _recomputed(mlp, bare_mlp, own, shape.hidden)
-            self._layers[key] = _Layer(chain(attention, mlp), recomputed, bare)
-        return self._layers[key]
+        """Those that go through the last MLP: only the labelled ones, unless a task reads more than the head does.
+        Under sequence parallelism, each rank reads as many as the one with the most labels."""
+        tokens = self.tokens
+        for_head = self._labels * (tokens.shards if tokens.sequence else 1)
+        return tokens.rows if self._sizes.head_values else min(tokens.rows, for_head)
 
     @functools.cached_property
     def _head(self) -> Footprint:
-        shape, last = self._decoder, _for(self._parameters.last, self.tokens)
-        read = replace(last, rows=last.rows if self._sizes.head_values else self._read_rows)
+        shape, last = self._decoder, self._parameters.last.learning.of(self.tokens)
+        read = replace(last, rows=self._read_rows)
         labels, columns = replace(last, rows=self._labels), min(shape.vocab, shape.padded_vocab / last.shards)
         chunk = min(columns, max(MIN_CHUNK_COLUMNS, GPU_CHUNK_LOGITS // max(labels.rows, 1) * last.on_gpu))
         softmax, hidden = min(labels.fp32(columns), KEPT_BYTES), labels.size(shape.hidden)
@@ -193,7 +190,7 @@ class Activations:
 
     def _encoder(self, recomputed: int) -> Footprint:
         shape, backward = self._tower, self._parameters.tower_backward
-        rest = _for(self._parameters.tower_rest, self.patches)
+        rest = self._parameters.tower_rest.learning.of(self.patches)
         stream, values = rest.size(shape.hidden), self._sizes.pixel_bytes / self._sizes.patches
         centred = rest.size(values or shape.channels * shape.patch**2)
         embedding_trains = "tower.patch_embedding" in rest.trained
@@ -218,7 +215,7 @@ class Activations:
         """Read from its weights: each vector is a norm's, each matrix a linear layer's, and between two of those lies
         an activation."""
         tower, parameters = self._tower, self._parameters
-        usage = _for(parameters.tower_rest, self.patches)
+        usage = parameters.tower_rest.learning.of(self.patches)
         usage = replace(usage, rows=self._own_features, sequence=False, has_backward=parameters.tower_learns)
         # With DeepStack the mergers' inputs lie side by side, and one norm needs its own in a copy.
         copied = usage.has_backward and tower.additions and not usage.widened(1)
@@ -239,6 +236,11 @@ class Activations:
             inner = 0 if inner else own.size(outputs / own.shards)
         encoded, projected = usage.size(tower.merged_hidden) * (1 + tower.additions), self._merged(usage.rows)
         return chain(*steps).beside(encoded + projected, usage.has_backward * projected)
+
+    def waiting_features(self, count: int) -> float:
+        """The most that a frozen tower holds of frames that a step of `count` micro-batches uses again."""
+        features = self._own_features * self._tower.merged_hidden * (1 + self._additions) * self.tokens.value_bytes
+        return 0 if self._parameters.tower_backward else min(HELD_BYTES, count * features)
 
     def _merged(self, rows: float) -> float:
         """These many embeddings, with what DeepStack adds to each."""
@@ -263,8 +265,14 @@ def _window_spans(tower: TowerShape, height: int, width: int) -> list[int]:
     return sorted(spans, reverse=True)
 
 
-def _for(piece: Piece, usage: Usage) -> Usage:
-    return replace(usage, trained=frozenset(piece.trained), adapted=frozenset(piece.adapted.items()))
+def _layer(shape: StackShape, kind: LayerKind, usage: Usage, read: float, recomputes_mlp: bool) -> _Layer:
+    attention, mlp = _halves(shape, kind, usage, read)
+    bare_attention, bare_mlp = _halves(shape, kind, replace(usage, has_backward=False), read)
+    bare, own = chain(bare_attention, bare_mlp), usage.own
+    recomputed = _recomputed(chain(attention, mlp), bare, own, shape.hidden)
+    if recomputes_mlp:
+        mlp = _recomputed(mlp, bare_mlp, own, shape.hidden)
+    return _Layer(chain(attention, mlp), recomputed, bare)
 
 
 def _halves(shape: StackShape, kind: LayerKind, usage: Usage, read: float) -> tuple[Footprint, Footprint]:

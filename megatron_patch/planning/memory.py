@@ -5,6 +5,7 @@ It counts live tensors at the rank's fullest moment. examples/planning/README.md
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ class Peak(NamedTuple):
     head: float
     in_flight: float  #: what a pipeline's other micro-batches keep
     buffers: float  #: for communication, and the pixels that wait
-    margin: float
+    margin: float  #: for the allocator, for uneven experts, and for the features of repeated frames
     cuda: float
     total: float | None  #: what the rank has, or None if that is no limit
 
@@ -87,6 +88,7 @@ class RankMemory:
     def __init__(self, model: ModelMemory, layout: Layout, rank: int, total: float | None) -> None:
         self.model, self.layout, self.rank, self.total = model, layout, rank, total
         self._sharing, self._stages = Sharing.of(layout), _stage_ranges(layout.stage_layers)[rank :: layout.pipeline]
+        self._fitting: tuple[float, ...] = ()
         held = model.parameters.held(layout, self._stages)
         self.parameters, self.trained_dense, self.trained_experts, self._summed = held
         trained, value_bytes = self.trained_dense + self.trained_experts, self._sharing.value_bytes
@@ -114,7 +116,8 @@ class RankMemory:
         waiting = 2 * (count * sizes.pixel_bytes if pixel_bytes is None else pixel_bytes) if self.rank == 0 else 0
         *activations, buffers = even = self._fullest_moment(sizes, recomputed, count, 1)
         uneven = self._fullest_moment(sizes, recomputed, count, UNEVEN_LOAD) if layout.expert > 1 else even
-        margin = (1 + MARGIN) * sum(uneven) - sum(even)
+        repeats = self.model.activations(sizes, self._sharing, 1).waiting_features(count) if self.rank == 0 else 0
+        margin = (1 + MARGIN) * sum(uneven) - sum(even) + repeats
         groups = layout.tensor, layout.pipeline, layout.context, layout.data, layout.expert, layout.ranks
         cuda = CUDA_BYTES + GROUP_BYTES * sum(size > 1 for size in groups) if layout.device == "cuda" else 0
         state = self.weights, self.gradients, self.optimizer
@@ -130,7 +133,14 @@ class RankMemory:
         def fits(decoder: int, tower: int) -> bool:
             return self.peak(sizes, Recomputed(decoder, tower), count, pixel_bytes).fits
 
-        if self.total is None or least == most or fits(least.decoder, least.tower):
+        if self.total is None or least == most:
+            return least
+        # A run asks for each micro-batch, and first for the dearest. If that fits, the others need no estimate.
+        demands = (*sizes.extents, count, pixel_bytes or count * sizes.pixel_bytes, -self.total)
+        if self._fitting and all(map(operator.le, demands, self._fitting)):
+            return least
+        if fits(least.decoder, least.tower):
+            self._fitting = self._fitting or demands
             return least
         if not fits(most.decoder, most.tower):
             return most

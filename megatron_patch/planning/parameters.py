@@ -6,14 +6,14 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from megatron_patch.checkpoint.mapping import Rule
 from megatron_patch.models.common.architecture import StackShape
-from megatron_patch.models.common.footprint import Split
+from megatron_patch.models.common.footprint import Split, Usage
 from megatron_patch.models.common.layers import DenseMLP
 from megatron_patch.models.common.mapping import UNUSED
 from megatron_patch.models.source import ModelSource
@@ -34,18 +34,32 @@ class Held(NamedTuple):
     summed: int  #: the trained ones that are whole on each tensor-parallel rank, and get other gradients on each
 
 
+class Learning(NamedTuple):
+    """As in `Usage`."""
+
+    trained: frozenset[str]
+    adapted: frozenset[tuple[str, int]]
+
+    def of(self, usage: Usage) -> Usage:
+        return replace(usage, trained=self.trained, adapted=self.adapted)
+
+
 @dataclass
 class Piece:
     """A layer, the embedding, the rest of the tower, or all that follows the decoder's layers."""
 
     #: [all and trained, SPLITS]
     entries: np.ndarray = field(default_factory=lambda: np.zeros((2, len(SPLITS)), dtype=np.int64))
-    trained: set[str] = field(default_factory=set)  #: named as in `Usage`
+    trained: set[str] = field(default_factory=set)
     adapted: Counter[str] = field(default_factory=Counter)
 
     @property
     def learns(self) -> bool:
         return bool(self.entries[1].any())
+
+    @functools.cached_property
+    def learning(self) -> Learning:
+        return Learning(frozenset(self.trained), frozenset(self.adapted.items()))
 
 
 class Parameters:

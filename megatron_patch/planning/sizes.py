@@ -57,3 +57,9 @@ class Sizes:
     def largest_frame(self) -> int:
         """In patches."""
         return max(map(math.prod, self.frames), default=0)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """A micro-batch that has no more of any of these takes no more memory."""
+        of_task = self.prefixed, self.kept_values, self.recomputable_values, self.head_values
+        return self.tokens, self.longest, self.labelled, self.patches, self.largest_frame, *of_task

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_patch.models.common.attention import Segments, to_device
+from megatron_patch.models.common.hybrid import CHUNK
 
 logger = logging.getLogger(__name__)
 
-CHUNK = 64
 #: A log decay below this counts as complete. Its products would be denormal numbers, on which a CPU is very slow.
 _FORGOTTEN = -40.0
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from megatron_patch.checkpoint.mapping import Rows, Rule, Shape, rename
+from megatron_patch.models.common.footprint import Footprint, Split, Usage, chain
 from megatron_patch.models.common.layers import Attention, DenseMLP, Experts, Sublayer
 from megatron_patch.models.common.mapping import LayerNames, as_norm
 
 if TYPE_CHECKING:
     from megatron_patch.models.common.architecture import StackShape
     from megatron_patch.models.common.stack import Backend
+
+CHUNK = 64  #: the tokens between two states that the recurrence makes, in torch and in flash-linear-attention
 
 
 @dataclass(frozen=True)
@@ -80,8 +86,56 @@ class DeltaNet(Sublayer):
     def pair_flops(self, shape: StackShape) -> int:
         return 0
 
-    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        return 2 * self.convolved + 64 * self.value_heads + (3 + adapter_copies) * self.values
+    def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
+        # Context-parallel ranks trade tokens for heads, which leaves each with as many values.
+        own = replace(usage, rows=usage.rows / usage.shards)
+        projected, convolved, values = own.size(self.projected), own.size(self.convolved), own.size(self.values)
+        # A plan takes it that a GPU will have flash-linear-attention. A run knows.
+        has_kernels = usage.on_gpu and (not torch.cuda.is_initialized() or importlib.util.find_spec("fla"))
+        mixing = self._in_kernels(own) if has_kernels and usage.value_bytes == 2 else self._in_torch(own)
+        # With one key head on a rank, the convolution's input is a view of all that came to it.
+        source = projected - values * (usage.context > 1)
+        is_view = self.key_heads == usage.shards * usage.context
+        convolution = own.step(
+            convolved, convolved, source if is_view else convolved, backward=2 * own.fp32(self.convolved)
+        )
+        norm = own.norm("norm", self.values, "RMSNorm", self.value_heads)
+        inner = chain(
+            chain(convolution, mixing).beside(forward=source * (usage.context > 1), backward=values),
+            norm,
+            usage.gated_linear("linear_proj", self.values, shape.hidden).beside(forward=values),
+        )
+        return chain(usage.column_linear("linear_in", shape.hidden, self.projected), inner.beside(forward=projected))
+
+    def _in_kernels(self, own: Usage) -> Footprint:
+        """flash-linear-attention keeps q, k, v and one matrix for each chunk. Its backward pass makes the states
+        again, and holds them with their gradients, four tensors like v, and four like k for each value head."""
+        convolved, values = own.size(self.convolved), own.size(self.values)
+        states, keys = own.size(self.key_dim * self.values / CHUNK), own.size(self.value_heads * self.key_dim)
+        kept = convolved + own.size(self.value_heads * CHUNK)
+        return own.step(
+            convolved, values, kept, convolved + states + keys + 2 * values, 2 * states + 4 * (keys + values)
+        )
+
+    def _in_torch(self, own: Usage) -> Footprint:
+        """`_delta_rule` and the steps before it, in fp32 and with each sample padded to whole chunks."""
+        padded = sum(-(-span // CHUNK) * CHUNK for span in own.spans) / max(sum(own.spans), 1)
+        chunked = replace(own, rows=own.rows * padded)
+        square, keys, values = (chunked.fp32(self.value_heads * size) for size in (CHUNK, self.key_dim, self.value_dim))
+        cut, convolved = chunked.fp32(self.convolved), own.size(self.convolved)
+        states = chunked.fp32(self.key_dim * self.values / CHUNK)
+        # SiLU keeps its input, and the scaling to length 1 keeps the queries and keys.
+        before = convolved + (own.widened(self.convolved - self.values) or convolved)
+        # Seven matrices for each value head's chunk and two for each key head's; three decayed queries and keys; what
+        # each token would write, and writes.
+        rule = cut + 7 * square + chunked.fp32(2 * self.key_heads * CHUNK) + 3 * keys + 2 * values + states
+        if not own.has_backward:
+            return Footprint(0, convolved + own.fp32(self.convolved) + cut + 5 * square + 3 * keys + 2 * values, 0)
+        kept = before + rule + chunked.fp32(8 * self.value_heads)  # with the decays and beta
+        return Footprint(kept, kept + cut + square + 2 * values, kept + 2 * square + 3 * keys)
+
+    def split(self, name: str) -> Split:
+        return None if name == "norm.weight" else "tensor"
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         return self.key_heads % ranks == 0
@@ -102,8 +156,13 @@ class GatedAttention(Attention):
     def weights(self, shape: StackShape) -> int:
         return super().weights(shape) + shape.heads * shape.head_dim * shape.hidden
 
-    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        return super().saved_values(shape, adapter_copies) + 3 * shape.heads * shape.head_dim
+    def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
+        all_heads = shape.heads * shape.head_dim
+        output = usage.size(all_heads / usage.shards)
+        # The product keeps both of its factors. The gates wait for it.
+        gating = usage.step(output, output, kept=2 * output, forward=2 * output, backward=output)
+        attention = self._up_to_heads(shape, usage, is_output_kept=True, gates=shape.heads).beside(output, output)
+        return chain(attention, gating, usage.row_linear("linear_proj", all_heads, shape.hidden))
 
 
 def _with_gates(ungated: Rule, shape: StackShape) -> Rule:
@@ -135,9 +194,15 @@ class ExpertsWithShared(Experts):
     def weights(self, shape: StackShape) -> int:
         return super().weights(shape) + DenseMLP().weights(shape) + shape.hidden
 
-    def saved_values(self, shape: StackShape, adapter_copies: float) -> float:
-        shared = DenseMLP().saved_values(shape, adapter_copies) + shape.hidden
-        return super().saved_values(shape, adapter_copies) + shared
+    def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
+        within, stream = usage.within("shared"), usage.own.size(shape.hidden)
+        shared = DenseMLP().footprint(shape, within).beside(stream, stream * usage.has_backward)
+        if usage.has_backward and within.keeps_input("linear_fc1"):  # the router keeps the same tensor
+            shared = Footprint(*(size - stream for size in shared))
+        return chain(super().footprint(shape, usage), shared, usage.step(stream, stream, kept=stream, backward=stream))
+
+    def split(self, name: str) -> Split:
+        return DenseMLP().split(name.removeprefix("shared.")) if name.startswith("shared.") else super().split(name)
 
     def can_shard(self, shape: StackShape, ranks: int) -> bool:
         return DenseMLP().can_shard(shape, ranks)

@@ -38,7 +38,8 @@ class Sublayer(Protocol):
 
     def footprint(self, shape: StackShape, usage: Usage) -> Footprint:
         """Its activations, with its input. By default a guess: those of an MLP with as many weights."""
-        return DenseMLP().footprint(replace(shape, ffn=self.weights(shape) // (2 * shape.hidden), gated=False), usage)
+        alike = replace(shape, ffn=self.weights(shape) // (2 * shape.hidden), gated=False)
+        return DenseMLP().footprint(alike, replace(usage, trained=frozenset({"linear_fc1", "linear_fc2"})))
 
     def split(self, name: str) -> Split:
         """`name` is a tensor's within the slot. By default, Megatron's linear layers are sharded."""
