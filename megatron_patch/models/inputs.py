@@ -116,6 +116,10 @@ class ChatInputs(ABC):
         """For the images of one sample. A family that has a key for their size names it."""
         return [SizeLimit(visual, None) for visual in next(self.media_plans(images, settings))]
 
+    def most_frame_tokens(self) -> int | None:
+        """What the settings allow one frame, if its size is not fixed. None stands for a whole row."""
+        return None
+
     def reductions(self, visuals: Sequence[Visual], settings: Settings) -> list[Reduction | None]:
         """For the images of one sample, as they were fitted into its row. None for one that keeps its size."""
         if not any(map(self._is_reduced, visuals)):

@@ -71,6 +71,10 @@ class Qwen2VLInputs(ChatInputs):
     def size_limits(self, images: Sequence[ImageEntry], settings: Settings) -> list[SizeLimit]:
         return [SizeLimit(self._exported_budgets.plan(image), "data.max_pixels") for image in images]
 
+    def most_frame_tokens(self) -> int:
+        budgets = self.budgets
+        return max(1, max(budgets.image_max_pixels, budgets.frame_max_pixels) // budgets.token_side**2)
+
     def lay_out(self, visual: Visual, in_document: bool = False) -> str:
         placeholder = f"<|{visual.modality}_pad|>"
         return f"<|vision_start|>{placeholder}<|vision_end|>" if in_document else placeholder
