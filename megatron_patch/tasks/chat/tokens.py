@@ -1,6 +1,5 @@
 """Text to token ids, in which users' text can never produce a control token."""
 
-import json
 import math
 import re
 from array import array
@@ -40,16 +39,12 @@ class TextTokenizer:
         }
         self._control_ids = frozenset(self.control_tokens.values())
 
-        # A copy that spells out control tokens as text, and still knows box, reference and user-added tokens.
-        settings = json.loads(tokenizer.backend_tokenizer.to_str())
-        for token in settings["added_tokens"]:
-            token["special"] = token["id"] in self._control_ids
-        settings.update(post_processor=None, truncation=None, padding=None)
-        text = json.dumps(settings)
+        backend = tokenizer.backend_tokenizer
+        steps = _steps_before_model(backend)
         # SentencePiece-like tokenizers may add a space to a sequence's first text, and not to one after a token.
-        later = text.replace('"prepend_scheme": "first"', '"prepend_scheme": "never"')
-        self._first = _spelling_out(text)
-        self._later = self._first if later == text else _spelling_out(later)
+        later = steps.replace('"prepend_scheme":"first"', '"prepend_scheme":"never"')
+        self._first = _spelling_out(self._control_ids, backend, steps)
+        self._later = self._first if later == steps else _spelling_out(self._control_ids, backend, later)
         added = tokenizer.added_tokens_decoder
         self._eat_before = {token_id for token_id in self._control_ids if added[token_id].lstrip}
         self._eat_after = {token_id for token_id in self._control_ids if added[token_id].rstrip}
@@ -115,8 +110,21 @@ class TextTokenizer:
                 yield ids, [weights[span] if firsts[span] < end else 0.0 for span, end in nearest]
 
 
-def _spelling_out(settings: str) -> Tokenizer:
-    tokenizer = Tokenizer.from_str(settings)
+def _steps_before_model(backend: Tokenizer) -> str:
+    """A tokenizer's JSON without the vocabulary, which takes a second to write and read."""
+    hollow = Tokenizer(BPE())
+    hollow.normalizer, hollow.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    return hollow.to_str()
+
+
+def _spelling_out(control_ids: frozenset[int], backend: Tokenizer, steps: str) -> Tokenizer:
+    """A copy that spells out control tokens as text, and still knows box, reference and user-added tokens."""
+    tokenizer = Tokenizer.from_str(steps)
+    tokenizer.model = backend.model
+    added = backend.get_added_tokens_decoder()
+    for token_id, token in added.items():
+        token.special = token_id in control_ids
+    tokenizer.add_tokens([added[token_id] for token_id in sorted(added)])
     tokenizer.encode_special_tokens = True
     return tokenizer
 
