@@ -3,6 +3,7 @@ import fnmatch
 import functools
 import gc
 import importlib
+import multiprocessing
 import os
 import pkgutil
 import re
@@ -88,6 +89,7 @@ def pytest_configure(config):
     """The CPU tests fork this process, which is not safe once it has used CUDA. So the two kinds never run together."""
     gc.set_threshold(50_000, 20, 100)  # the imports leave 600,000 objects, which each full collection walks
     atexit.register(gc.freeze)
+    os.fsync = os.fstat  # no test cuts the power, and each run would wait for the disk dozens of times
     from megatron_patch.runtime.process import select_device
 
     select_device("auto" if config.option.markexpr == "gpu" else "cpu")
@@ -121,6 +123,20 @@ def pytest_runtest_setup(item):
 
     if (marker := item.get_closest_marker("gpu")) and gpu_count() < (needed := marker.kwargs.get("count", 1)):
         pytest.skip(f"needs {needed} GPU(s), and `make test-gpu`")
+
+
+@pytest.fixture
+def energon_workers():
+    """Each begins by looking at every object that is not frozen, which takes seconds.
+
+    Their loader is held by a cycle. Left to the collector, it would wait 5 seconds for each of them, in any test.
+    """
+    gc.freeze()
+    yield
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+        worker.join()
+    gc.unfreeze()
 
 
 @pytest.fixture

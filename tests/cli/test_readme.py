@@ -18,6 +18,7 @@ from tests.support import ROOT, read_metrics, read_tensors, shrunk_release
 
 RELEASED = "Qwen/Qwen2.5-VL-3B-Instruct"
 BUDGETS = ["data.max_pixels=12544", "data.video_max_frames=4"]
+WITHOUT_COLLECTOR = "import atexit, gc; gc.disable(); atexit.register(gc.freeze)"  # which saves seconds
 GENERATE = """
 import json, sys, numpy, torch, transformers
 folder = sys.argv[1]
@@ -114,16 +115,22 @@ def test_the_export_keeps_the_sources_files_names_and_types(folder):
     assert {n: v.dtype for n, v in read_tensors(export).items()} == dict.fromkeys(read_tensors(source), torch.bfloat16)
 
 
-@pytest.mark.parametrize("version", ["5.", "4.57"])
-def test_the_export_generates_with_the_budgets_of_training(folder, version):
-    environment = dict(os.environ)
-    if version == "4.57":
-        environment["PYTHONPATH"] = os.environ.get("MEGATRON_PATCH_TRANSFORMERS4") or pytest.skip(
-            "`make test` sets it up"
-        )
-    command = [sys.executable, "-c", GENERATE, folder / "runs/next/hf"]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 0, result.stderr
-    answer = json.loads(result.stdout.splitlines()[-1])
+def assert_generated(printed, version):
+    answer = json.loads(printed.splitlines()[-1])
     assert answer.pop("version").startswith(version)
     assert answer == {"new_tokens": 4, "grids": [[1, 4, 10], [2, 4, 10]]}
+
+
+def test_the_export_generates_with_the_budgets_of_training(folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["-c", str(folder / "runs/next/hf")])
+    exec(GENERATE, {})
+    assert_generated(capsys.readouterr().out, "5.")
+
+
+def test_transformers_4_does_the_same_without_this_package(folder):
+    packages = os.environ.get("MEGATRON_PATCH_TRANSFORMERS4") or pytest.skip("`make test` sets it up")
+    command = [sys.executable, "-c", WITHOUT_COLLECTOR + GENERATE, folder / "runs/next/hf"]
+    environment = os.environ | {"PYTHONPATH": packages}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert_generated(result.stdout, "4.57")

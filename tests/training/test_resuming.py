@@ -66,8 +66,9 @@ def assert_same_course(run, unbroken, tolerance=1e-5):
     ],
 )
 def test_any_layout_resumes_any_other(model, chat_shards, unbroken, tmp_path, before, after):
-    train(model, chat_shards, tmp_path, f"{RUN} {before[0]}", before[1])
-    train(model, chat_shards, rewind(tmp_path, 3), f"{RUN} {ONE_RANK} {after[0]}", after[1])
+    keys = f"{RUN} run.save_every=3"
+    train(model, chat_shards, tmp_path, f"{keys} {before[0]}", before[1])
+    train(model, chat_shards, rewind(tmp_path, 3), f"{keys} {ONE_RANK} {after[0]}", after[1])
     assert_same_course(tmp_path, unbroken)
 
 

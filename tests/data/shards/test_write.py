@@ -70,6 +70,7 @@ def test_the_index_equals_the_one_that_energon_prepares(annotations, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("energon_workers")
 @pytest.mark.parametrize("val_fraction", [0, 0.25])
 def test_energons_tools_accept_the_shards(annotations, tmp_path, val_fraction):
     out, _ = shard_files(tmp_path, annotations, val_fraction=val_fraction)

@@ -20,7 +20,7 @@ from tests.data.samples import encoded, picture, tiny_folder
 MARKS = [
     pytest.mark.filterwarnings("ignore:.*pin_memory"),
     pytest.mark.timeout(120),
-    pytest.mark.usefixtures("frozen_objects", "ended_workers"),
+    pytest.mark.usefixtures("energon_workers"),
 ]
 #: Its header can be read, so it fails only once its pixels are needed.
 CUT_JPEG = encoded(picture(200, 200), "JPEG")[:900]
