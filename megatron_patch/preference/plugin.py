@@ -10,5 +10,6 @@ register_task(
     "megatron_patch.preference.task:PreferenceTask",
     keys=[PreferenceKeys],
     viewer="megatron_patch.preference.viewer:PairViewer",
+    check="megatron_patch.preference.check:PairCheck",
     rates=(1e-5, 1e-6),
 )

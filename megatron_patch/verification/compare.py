@@ -16,10 +16,11 @@ from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.chat.samples import FlatBatch
-from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
+from megatron_patch.training.reference import ReferenceWeights
+from megatron_patch.verification.check import Check
 from megatron_patch.verification.reference import Reference
 from megatron_patch.verification.routing import OurChoices
 
@@ -56,12 +57,14 @@ class OurStep:
     `batches` are a whole global batch, on every rank.
     """
 
-    def __init__(self, task: ChatTask, groups: Groups, batches: list[FlatBatch]) -> None:
-        source, everyone = task.source, groups.everyone
+    def __init__(self, check: Check, groups: Groups, batches: list[FlatBatch]) -> None:
+        task, source, everyone = check.task, check.task.source, groups.everyone
         self._groups, self._yardsticks = groups, _yardsticks(source)
         engine = Engine(task, groups)
         optimizer = Optimizer(engine, task.config.optimizer)
         optimizer.load_weights(source.weights)
+        if task.has_reference:
+            ReferenceWeights(optimizer).read(check.start.weights)
         count = len(batches) // groups.layout.data
         first = groups.megatron.dp.rank() * count
         labels = [int((batch.run.targets != IGNORED).sum()) for batch in batches]
@@ -73,7 +76,7 @@ class OurStep:
         self._logits = _watch_logits(engine, {run: sum(labels[:number]) for run, number in numbers.items()})
         choices = OurChoices(engine.stages, numbers)
         self._loss = sum(from_all_ranks(everyone, engine.forward_backward(micro_batches).item())) / sum(labels)
-        self.choices = choices.of_all_ranks(batches, groups)  #: of experts, if there are any
+        self.choices = choices.of_all_ranks(groups)  #: of experts, if there are any
 
         self._gradients: dict[str, Pieces] = defaultdict(list)
         rules = {rule.key: rule for rule in source.mapping.rules} | {k: r for k, (r, _) in engine.tuning.added.items()}
@@ -121,7 +124,7 @@ def _yardsticks(source: ModelSource) -> dict[str, str]:
 def _watch_logits(engine: Engine, first_labels: dict[int, int]) -> Pieces:
     """A list that fills with this rank's logits as the micro-batches run. The head itself never holds them all.
 
-    `first_labels` goes by the `id` of each one's run of tokens.
+    `first_labels` goes by the `id` of each one's run of tokens. A later pass over one overrules an earlier.
     """
     stage, pieces = engine.stages[-1], Pieces()
     if stage.post_process:

@@ -1,6 +1,7 @@
 """What transformers computes. It loads the weights itself, and works out the positions itself."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,20 @@ class Reference:
     flips: Flips | None = None  #: if it was given our choices of experts
 
 
+@contextmanager
+def loaded(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Iterator[Any]:
+    transformers.logging.disable_progress_bar()
+    torch.backends.cudnn.allow_tf32 = False  # on by default, for the patch embedding's convolution
+    if own := source.location.family.own_reference(source.config):
+        model = own.load(source, *_stored_tensors(source), dtype).to(device)
+    else:
+        model = load_pretrained(source, dtype, device)
+    if source.architecture.decoder.experts:
+        model.set_experts_implementation("eager")  # which takes fp64, and shares no kernel with ours
+    with source.location.family.as_reference(model):
+        yield model
+
+
 def compute_reference(
     source: ModelSource,
     batches: list[FlatBatch],
@@ -33,25 +48,18 @@ def compute_reference(
     device: torch.device,
     recompute: bool = False,
     choices: SharedChoices | None = None,
+    run: Callable[..., tuple[float, torch.Tensor]] | None = None,
 ) -> Reference:
-    transformers.logging.disable_progress_bar()
-    torch.backends.cudnn.allow_tf32 = False  # on by default, for the patch embedding's convolution
-    own = source.location.family.own_reference(source.config)
-    if own:
-        model = own.load(source, *_stored_tensors(source), dtype).to(device)
-    else:
-        model = load_pretrained(source, dtype, device)
-    if source.architecture.decoder.experts:
-        model.set_experts_implementation("eager")  # which takes fp64, and shares no kernel with ours
-    if recompute:
-        model.train().gradient_checkpointing_enable()
-    with source.location.family.as_reference(model):
-        loss, logits = run_batches(model, batches, device, choices)
+    """`run` stands in for `run_batches`."""
+    with loaded(source, dtype, device) as model:
+        if recompute:
+            model.train().gradient_checkpointing_enable()
+        loss, logits = (run or run_batches)(model, batches, device, choices)
     gradients = {
         name: torch.zeros(weight.shape) if weight.grad is None else weight.grad.cpu()
         for name, weight in model.named_parameters()
     }
-    if own:
+    if own := source.location.family.own_reference(source.config):
         names = [name for rule in source.mapping.rules for name in rule.sources]
         gradients = {name: own.as_stored(name, source.config, gradients) for name in names}
     else:

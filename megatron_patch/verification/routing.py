@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_patch.models.common.experts import Router
+from megatron_patch.models.common.labels import whole_samples
 from megatron_patch.models.common.sequence import RankShare
 from megatron_patch.runtime.groups import Groups, from_all_ranks
 from megatron_patch.tasks.chat.samples import FlatBatch
@@ -35,34 +36,40 @@ class Flips:
 
 
 class OurChoices:
-    """Records what this rank's routers choose in one run of micro-batches."""
+    """Records what this rank's routers choose in the last run of micro-batches."""
 
     def __init__(self, stages: list[Any], numbers: dict[int, int]) -> None:
         """`numbers` has each micro-batch's, by the `id` of its run of tokens."""
         self._numbers = numbers
         self._rows: dict[Place, tuple[Tensor, Tensor]] = {}  #: their places among the tokens, and their experts
+        self._whole: dict[int, Tensor] = {}  #: each one's `whole_samples`
         for stage in stages:
-            started: list[RankShare] = []
-            stage.register_forward_pre_hook(lambda _, arguments, own=started: own.append(arguments[0]))
+            started: list[tuple[RankShare, set[Router]]] = []  # each with the routers that have seen it
+            stage.register_forward_pre_hook(lambda _, arguments, own=started: own.append((arguments[0], set())))
             for router in (module for module in stage.modules() if isinstance(module, Router)):
                 router.register_forward_hook(partial(self._note, started))
 
-    def _note(self, started: list[RankShare], router: Router, _: Any, result: tuple[Tensor, Tensor]) -> None:
-        number, tokens = self._numbers.get(id(started[-1].run)), started[-1].row_places
-        if number is None or (place := (number, router.layer_number - 1)) in self._rows:
+    def _note(self, started: list[Any], router: Router, _: Any, result: tuple[Tensor, Tensor]) -> None:
+        share, seen = started[-1]
+        number, tokens = self._numbers.get(id(share.run)), share.row_places
+        if number is None or router in seen:
             return  # a blank, or a recomputation
+        seen.add(router)
+        self._whole[number] = torch.cat(whole_samples(share.run.lengths, share.run.prefixes))
         experts = result[1].nonzero()[:, 1].view(-1, router.topk).cpu()
-        self._rows[place] = tokens[tokens >= 0], experts[tokens >= 0]
+        self._rows[number, router.layer_number - 1] = tokens[tokens >= 0], experts[tokens >= 0]
 
-    def of_all_ranks(self, batches: list[FlatBatch], groups: Groups) -> dict[Place, Tensor]:
-        """[the micro-batch's tokens, experts per token], in rising order."""
+    def of_all_ranks(self, groups: Groups) -> dict[Place, Tensor]:
+        """[the tokens of the micro-batch's whole samples, experts per token], in rising order."""
         choices: dict[Place, Tensor] = {}
-        for rows in from_all_ranks(groups.everyone, self._rows):
+        whole: dict[int, Tensor] = {}
+        for rows, its_whole in from_all_ranks(groups.everyone, (self._rows, self._whole)):
+            whole |= its_whole
             for place, (tokens, experts) in rows.items():
                 if place not in choices:
-                    choices[place] = experts.new_zeros(len(batches[place[0]].run.tokens), experts.shape[1])
+                    choices[place] = experts.new_zeros(len(whole[place[0]]), experts.shape[1])
                 choices[place][tokens] = experts
-        return choices
+        return {place: experts[whole[place[0]]] for place, experts in choices.items()}
 
 
 @dataclass

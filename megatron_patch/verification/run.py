@@ -27,15 +27,17 @@ from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.start import open_start
+from megatron_patch.registry import TASKS, resolved
 from megatron_patch.runtime.groups import Groups, from_all_ranks, init_groups, long_timeout_group, on_first_rank
 from megatron_patch.runtime.layout import Layout
+from megatron_patch.tasks.base import make_task
 from megatron_patch.tasks.chat.samples import FlatBatch
-from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.verification.check import Check
 from megatron_patch.verification.compare import Errors, OurStep, reference_on_first_rank
 from megatron_patch.verification.inputs import InputReport, compare_inputs
-from megatron_patch.verification.reference import Reference, compute_reference
+from megatron_patch.verification.reference import Reference
 from megatron_patch.verification.routing import NEAR_TIE, Flips, SharedChoices
-from megatron_patch.verification.rows import MEDIA, first_rows, global_batches
+from megatron_patch.verification.rows import MEDIA
 
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
 #: Without `train.precision`. Only fp32 shows small faults, but a GPU trains in bf16, with other kernels.
@@ -128,46 +130,47 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
     config = replace(config, train=train, model=config.without("random").model)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
         source = open_start(config, layers, verifying=True)
-    if (name := config.train.task or source.location.own_task) != "chat":
+    config.train.task = name = config.train.task or source.location.own_task
+    if name != "chat" and not TASKS[name].check:
         raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
     first, *others = [config.train.precision] if config.train.precision else PRECISIONS[device]
     layout = replace(plan_layout(config, source.architecture, device, everyone.size()), precision=first)
-    task, data = ChatTask(source, config), config.data
+    check, data = resolved(TASKS[name].check or Check)(make_task(source, config)), config.data
     with ExitStack() as cleanup:
         shards = on_first_rank(everyone, lambda: cleanup.enter_context(temporary_data(data)) if data.path else None)
-        inputs = on_first_rank(everyone, lambda: compare_inputs(task, first_rows(task, shards)))
+        inputs = on_first_rank(everyone, lambda: compare_inputs(check.task, check.conversations(shards)))
         groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
-        verdict = _judge(task, groups, shards, inputs, TOLERANCES[first] if tolerance is None else tolerance)
+        verdict = _judge(check, groups, shards, inputs, TOLERANCES[first] if tolerance is None else tolerance)
         for precision in others if verdict.passed else ():
             groups = replace(groups, layout=replace(layout, precision=precision))
-            verdict = replace(verdict, following=_judge(task, groups, shards, inputs, TOLERANCES[precision]))
+            verdict = replace(verdict, following=_judge(check, groups, shards, inputs, TOLERANCES[precision]))
     return verdict
 
 
-def _judge(task: ChatTask, groups: Groups, shards: Data | None, inputs: InputReport, tolerance: float) -> Verdict:
-    upcoming, comparisons = global_batches(task, shards), []
+def _judge(check: Check, groups: Groups, shards: Data | None, inputs: InputReport, tolerance: float) -> Verdict:
+    upcoming, comparisons = check.global_batches(shards), []
     while batches := on_first_rank(groups.everyone, lambda: next(upcoming, None)):
         if groups.device.type == "cuda":
             gc.collect()  # an earlier comparison's model is held by cycles
-        comparisons.append(_compare(task, groups, batches, tolerance))
+        comparisons.append(_compare(check, groups, batches, tolerance))
         if not comparisons[-1].is_only_noise(tolerance):
             break
     return Verdict(groups.layout, inputs, comparisons, tolerance)
 
 
-def _compare(task: ChatTask, groups: Groups, batches: list[FlatBatch], tolerance: float) -> Comparison:
+def _compare(check: Check, groups: Groups, batches: list[FlatBatch], tolerance: float) -> Comparison:
     layout = groups.layout
     # transformers goes first, so that its memory is free again, unless it must be given our choices of experts.
-    step = OurStep(task, groups, batches) if task.source.architecture.decoder.experts else None
+    step = OurStep(check, groups, batches) if check.task.source.architecture.decoder.experts else None
     ours = step.choices if step else None
 
     def reference(dtype: torch.dtype, recompute: bool) -> Reference:
         choices = SharedChoices(ours, NEAR_TIE[layout.precision]) if ours else None
-        compute = partial(compute_reference, task.source, batches, dtype, groups.device, recompute, choices)
+        compute = partial(check.expected, batches, dtype, groups.device, recompute, choices)
         return reference_on_first_rank(groups, compute)
 
     expected = reference(DTYPES[layout.precision], recompute=layout.recompute == "full")
-    step = step or OurStep(task, groups, batches)
+    step = step or OurStep(check, groups, batches)
     errors, flips = step.errors(expected), on_first_rank(groups.everyone, lambda: expected.flips)
     if layout.precision == "bf16" and tolerance < errors.worst:
         exact = reference(torch.float32, recompute=True)

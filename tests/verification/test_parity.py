@@ -16,6 +16,7 @@ from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.verification import run
+from megatron_patch.verification.check import Check
 from megatron_patch.verification.compare import OurStep, reference_on_first_rank
 from megatron_patch.verification.reference import compute_reference
 from megatron_patch.verification.rows import probe_samples
@@ -62,7 +63,7 @@ def compare(task, groups, batches, as_reference=None, peer=compute_reference):
     """`as_reference` holds the same samples in other rows."""
     compute = functools.partial(peer, task.source, as_reference or batches, torch.float32, groups.device)
     reference = reference_on_first_rank(groups, compute)
-    return OurStep(task, groups, batches).errors(reference)
+    return OurStep(Check(task), groups, batches).errors(reference)
 
 
 def assert_matches(errors, model, without=()):

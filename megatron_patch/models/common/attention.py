@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import attention
 
+from megatron_patch.models.common.labels import whole_samples
+
 logger = logging.getLogger(__name__)
 
 #: By the major number of a GPU's compute capability: torch's name for a faster kernel, and the package that has it.
@@ -37,8 +39,7 @@ class _Prefixed:
     """The keys of spans that go on from the start of another. Each span's queries are the last of its keys."""
 
     def __init__(self, lengths: list[int], prefixes: Sequence[int], device: torch.device) -> None:
-        own = torch.arange(sum(lengths)).split(lengths)
-        seen = [torch.cat([own[span - 1][:prefix], own[span]]) for span, prefix in enumerate(prefixes)]
+        seen = whole_samples(lengths, prefixes)
         self._keys, self._rows = Segments(list(map(len, seen)), device), to_device(torch.cat(seen), device)
         self._mask = functools.cache(last_queries_mask)  # one for all the layers to keep
 

@@ -1,8 +1,10 @@
 """What loaders and models agree on. Loader workers import this, so it must stay free of Megatron."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import torch
 from torch import Tensor
 
 IGNORED = -100  #: a target that has no loss
@@ -36,3 +38,10 @@ class TokenRun:
         """These tokens, as samples of these lengths."""
         per_token = self.tokens[own], self.targets[own], self.positions[:, own], self.feature_rows[own]
         return TokenRun(lengths, *per_token, None if self.weights is None else self.weights[own])
+
+
+def whole_samples(lengths: list[int], prefixes: Sequence[int]) -> list[Tensor]:
+    """Each one's tokens with its prefix, as indices into the run."""
+    own = torch.arange(sum(lengths)).split(lengths)
+    prefixes = prefixes or [0] * len(lengths)
+    return [torch.cat([own[sample - 1][:prefix], own[sample]]) for sample, prefix in enumerate(prefixes)]
