@@ -9,12 +9,15 @@ APART := $(TRANSFORMERS4)/installed $(TRANSFORMER_ENGINE)/installed
 PYTEST := MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) \
 	MEGATRON_PATCH_TRANSFORMER_ENGINE=$(abspath $(TRANSFORMER_ENGINE)) $(BIN)/pytest
 
-.PHONY: install example demo test test-slow test-gpu gpu lint
+.PHONY: install example example-pairs demo test test-slow test-gpu gpu lint
 
 install: .venv/installed
 
 example: .venv/installed
 	$(BIN)/python examples/smolvlm/fashion.py $(ARGS)
+
+example-pairs: .venv/installed
+	$(BIN)/python examples/smolvlm/fashion_pairs.py $(ARGS)
 
 demo: .venv/installed
 	$(BIN)/megatron-patch demo

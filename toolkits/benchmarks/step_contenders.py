@@ -21,6 +21,7 @@ from megatron_patch.tasks.chat.task import ChatTask
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare
 from megatron_patch.training.optimizer import Optimizer
+from megatron_patch.training.reference import ReferenceWeights
 
 TORCH_FLASH = "torch_flash_attention"
 TrainingStep = Callable[[], tuple[float, float]]  #: returns the loss and the gradient's norm
@@ -44,6 +45,8 @@ def our_step(task: ChatTask, batches: list[FlatBatch], device: str) -> tuple[Tra
     engine = Engine(task, groups)
     optimizer = Optimizer(engine, task.config.optimizer)
     optimizer.load_weights(task.source.weights)
+    if task.has_reference:
+        ReferenceWeights(optimizer).read(task.source.weights)
     micro_batches = prepare(task, batches, groups.device)
 
     def step() -> tuple[float, float]:
