@@ -20,13 +20,14 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.demo.tiny import tiny_sizes, write_random_weights, write_tiny_model
 from megatron_patch.models.common.planning import plan_layout
-from megatron_patch.models.start import open_start
+from megatron_patch.models.start import open_model, open_start
 from megatron_patch.runtime.groups import from_all_ranks, init_groups, long_timeout_group
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.tasks.base import make_task
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.optimizer import Optimizer
+from megatron_patch.training.reference import ReferenceWeights
 from tests.families.internvl.building import write_internvl
 from tests.families.smolvlm.building import write_smolvlm
 
@@ -126,18 +127,20 @@ def train(model, data, run_dir, settings="", nproc=None):
     return read_metrics(run_dir)
 
 
-def gradients(settings, nproc=1, batches=None):
+def gradients(settings, nproc=1, batches=None, reference=None):
     """The loss of one global batch on real ranks, and each trained tensor's gradient under its name in the rules.
 
     `batches` are the micro-batches, or a function from the task to them; each data-parallel rank takes a consecutive
     share. By default they are the first step of `data.path`. A new adapter is noisy, and does not drop out.
+    `reference` is the folder of the model that stands for the start, if the task compares with that.
     """
     config = parse_config(["runtime.device=cpu", "data.workers=0", *settings])
-    loss, arrays = run_ranks(Launch("cpu", nproc, False), functools.partial(_gradients_on_rank, config, batches))
+    job = functools.partial(_gradients_on_rank, config, batches, reference)
+    loss, arrays = run_ranks(Launch("cpu", nproc, False), job)
     return loss, {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _gradients_on_rank(config, batches):
+def _gradients_on_rank(config, batches, reference):
     everyone, source = long_timeout_group(), open_start(config, verifying=True)
     task = make_task(source, config)
     groups = init_groups(plan_layout(config, source.architecture, "cpu", everyone.size()), everyone)
@@ -153,6 +156,8 @@ def _gradients_on_rank(config, batches):
     engine = Engine(task, groups)
     optimizer = Optimizer(engine, config.optimizer)
     optimizer.load_weights(source.weights)
+    if task.has_reference:
+        ReferenceWeights(optimizer).read(open_model(str(reference)).weights)
     micro_batches = share(prepare(task, own, groups.device), groups)
     for _ in range(2 if groups.layout.overlap else 1):  # Megatron only overlaps from the second step on
         loss = engine.forward_backward(micro_batches).item()

@@ -23,7 +23,7 @@ from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.locate import Location, context_length
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.start import open_model, with_template
-from megatron_patch.registry import TASKS
+from megatron_patch.registry import PAYLOADS, TASKS
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import make_task
 
@@ -65,19 +65,20 @@ def open_candidates(request: Request, device: str, ranks: int) -> list[Candidate
 def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: int) -> Candidate:
     stored, folder = open_model(entry.path, base, together=True), fetch(entry.path, weights=False)
     source = with_template(as_exported(stored), request.keys.get("model.chat_template"))
-    task = request.keys.get("train.task") or entry.keys.get("train.task") or source.location.task
+    task = request.keys.get("train.task") or entry.keys.get("train.task") or _usual_task(source.location)
     entry = replace(entry, keys={name: value for name, value in entry.keys.items() if _applies(name, task)})
     length = min(filter(None, [context_length(source.location), source.architecture.decoder.sliding_window]))
 
     def planned(lent: dict[str, Any]) -> tuple[Config, Layout]:
-        config = build_config({"data.seq_length": length} | lent | entry.keys | request.keys)
+        config = build_config({"data.seq_length": length, "train.task": task} | lent | entry.keys | request.keys)
         config.train.global_batch_size = ranks * (config.train.micro_batch_size or 1)  # there is no step to divide
         layout = plan_layout(config, source.architecture, device, ranks)
         if source.location.choose_task(config).attachment is not source.location.attachment:
             raise UserError(
                 f"train.task={config.train.task} adds to the model, and {entry.path} has not been trained so."
             )
-        make_task(source, config)  # for its refusals, and its imports before the CPU's stand-ins are installed
+        # For its refusals, and its imports before the CPU's stand-ins are installed.
+        make_task(source, config).check_evaluates_alone()
         return config, layout
 
     try:
@@ -104,6 +105,12 @@ def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: 
         check_answer_length(model := candidate.chat_model(), request.asking.decoding.max_new_tokens)
         require_room_for(source, model.dtype, model.device)
     return candidate
+
+
+def _usual_task(location: Location) -> str:
+    """On other rows than its run's. A task that takes only records of its own leaves a model for the usual ones."""
+    has_own_records = any(payload.trained_by == location.task for payload in PAYLOADS.values())
+    return location.own_task if has_own_records else location.task
 
 
 def _applies(name: str, task: str) -> bool:

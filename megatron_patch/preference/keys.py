@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from megatron_patch.config import keys
 from megatron_patch.config.keys import Amount, Keys, Positive
@@ -22,7 +20,7 @@ class PreferenceKeys(Keys):
     )
     beta: Positive | None = key(None, "Scales the rewards. By default 0.1, or for `simpo` 2.")
     gamma: Amount | None = key(None, "For `simpo`: by how much the chosen answer's reward should lead. By default 1.")
-    mpo_weights: Annotated[list[Amount], Field(min_length=3, max_length=3)] | None = key(
+    mpo_weights: list[Amount] | None = key(
         None, "For `mpo`: of DPO, of each answer's own reward, and of the chosen tokens' loss. By default [0.8,0.2,1]."
     )
 
@@ -45,5 +43,5 @@ class PreferenceKeys(Keys):
                     f"preference.{name} has no effect on preference.loss={self.loss}. "
                     f"Set preference.loss={loss}, or preference.{name}=null."
                 )
-        if self.mpo_weights and not any(self.mpo_weights):
-            raise UserError("preference.mpo_weights are all 0, so nothing would be learnt. Raise one.")
+        if self.mpo_weights is not None and (len(self.mpo_weights) != 3 or not any(self.mpo_weights)):
+            raise UserError("preference.mpo_weights needs three numbers that are not all 0, such as [0.8,0.2,1].")

@@ -79,23 +79,30 @@ class PairLoss:
         return {name: sums[name] for name in self.terms}
 
     def measures(self, answers: Answers) -> dict[str, Tensor]:
-        """Summed over the pairs. A tie counts as half right, so a run begins at the accuracy of a guess."""
+        """Summed over the pairs."""
         rewards, logps = self.rewards(answers).detach(), answers.logps.detach()
         of_pairs = {
             "reward_chosen": rewards[:, 0],
             "reward_rejected": rewards[:, 1],
             "reward_margin": _lead(rewards),
-            "pair_accuracy": (1 + _lead(rewards).sign()) / 2,
+            "pair_accuracy": _wins(rewards),
             "logp_chosen": logps[:, 0],
             "logp_rejected": logps[:, 1],
-            "chosen_likelier": (1 + _lead(logps).sign()) / 2,
+            "chosen_likelier": _wins(logps),
         }
+        if answers.reference is not None:
+            of_pairs["chosen_likelier_at_start"] = _wins(answers.reference)
         return {name: values.sum() for name, values in of_pairs.items()}
 
 
 def counts(lengths: Tensor) -> dict[str, int]:
     """Each term's denominator."""
     return {PAIRS: len(lengths), CHOSEN_TOKENS: int(lengths[:, 0].sum())}
+
+
+def _wins(values: Tensor) -> Tensor:
+    """A tie counts half, so that a run begins at the accuracy of a guess."""
+    return (1 + _lead(values).sign()) / 2
 
 
 def _lead(values: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_regi
 from torch import Tensor
 
 from megatron_patch.config.schema import Config
+from megatron_patch.errors import UserError
 from megatron_patch.models.common.attention import to_device
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.common.sequence import RankShare
@@ -36,8 +37,19 @@ class PreferenceTask(ChatTask):
         self.pair_loss = PairLoss(self.keys)
         self.terms, self.has_reference = self.pair_loss.terms, self.keys.has_reference
         self.untrained_loss = self.pair_loss.at_a_tie
-        decoder = source.architecture.decoder
-        self.shares_prompts = config.parallel.context == 1 and decoder.shares_prefixes(config.data.seq_length)
+
+    @property
+    def shares_prompts(self) -> bool:
+        decoder = self.source.architecture.decoder
+        return self.config.parallel.context == 1 and decoder.shares_prefixes(self.config.data.seq_length)
+
+    def check_evaluates_alone(self) -> None:
+        if self.has_reference:
+            raise UserError(
+                f"preference.loss={self.keys.loss} needs a reference, which only a run has: its metrics.jsonl has the "
+                "rewards of its validation pairs. To compare models by their own log-probabilities of the answers, "
+                "add preference.loss=simpo."
+            )
 
     def encoder(self, training: bool) -> PairEncoder:
         return PairEncoder(self.inputs, self.config.data.seq_length, self.keys, augment=training)

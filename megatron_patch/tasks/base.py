@@ -20,6 +20,7 @@ from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.data.origins import SampleOrigin
+from megatron_patch.errors import UserError
 from megatron_patch.models.source import ModelSource
 from megatron_patch.registry import resolved
 from megatron_patch.runtime.groups import Groups
@@ -96,6 +97,11 @@ class Task(Protocol):
     def reference_forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
         """The stage's output. On the last stage, it may be any tensor."""
         raise NotImplementedError
+
+    def check_evaluates_alone(self) -> None:
+        """Refuses `evaluate`, where a model has no start to be compared with."""
+        if self.has_reference:
+            raise UserError("This task compares a model with its run's start. Give that run the rows as data.val_path.")
 
     def export_patches(self) -> Patches: ...
 
