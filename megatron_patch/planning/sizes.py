@@ -29,6 +29,7 @@ class Sizes:
             labelled=micro_batch.labelled,
             frames=micro_batch.frames or tuple((1, len(each)) for each in pixels),
             pixel_bytes=sum(each.nbytes for each in pixels),
+            prefixed=micro_batch.prefixed,
             kept_values=micro_batch.kept_values,
             recomputable_values=micro_batch.recomputable_values,
             head_values=micro_batch.head_values,

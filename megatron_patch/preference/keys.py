@@ -16,7 +16,7 @@ class PreferenceKeys(Keys):
     section = "preference"
 
     loss: Literal["dpo", "hinge", "ipo", "mpo", "simpo", "orpo"] = key(
-        "dpo", "`simpo` and `orpo` have no reference. That of the others is the model at step 0."
+        "dpo", "`simpo` and `orpo` have no reference. That of the others is the model at step 0.", traits=("published",)
     )
     beta: Positive | None = key(None, "Scales the rewards. By default 0.1, or for `simpo` 2.")
     gamma: Amount | None = key(None, "For `simpo`: by how much the chosen answer's reward should lead. By default 1.")

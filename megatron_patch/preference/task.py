@@ -79,7 +79,8 @@ class PreferenceTask(ChatTask):
         own = {"answers": answers, "lengths": lengths, "margins": torch.tensor(margins, dtype=torch.float64)}
         description = PairDescription(**vars(chat.description) | own)
         flops = chat.flops + (self._reference_flops(chat) if self.has_reference else 0)
-        return replace(chat, description=description, samples=len(answers), counts=counts(lengths), flops=flops)
+        sizes: dict[str, Any] = {"samples": len(answers), "flops": flops, "prefixed": sum(run.prefixes)}
+        return replace(chat, description=description, counts=counts(lengths), **sizes)
 
     def _reference_flops(self, chat: MicroBatch) -> float:
         architecture, description = self.source.architecture, chat.description

@@ -18,6 +18,7 @@ from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip
 from megatron_patch.preference.records import conversations, pair_of
 from megatron_patch.tasks.chat.samples import TokenizedSample
+from megatron_patch.tasks.chat.template import PLAIN, REASONED
 from megatron_patch.tasks.chat.tokenization import RecordTokenizer, media_in_order, too_long
 
 type Plan = tuple[list[Visual], list[Visual]]  #: of the chosen conversation and the rejected one
@@ -37,7 +38,9 @@ class TokenizedPair:
 
     @property
     def counts(self) -> dict[str, int]:
-        return Counter(self.chosen.counts) | Counter(self.rejected.counts)
+        """Whether the export reasons follows from the chosen answers alone."""
+        of_rejected = {name: count for name, count in self.rejected.counts.items() if name not in (PLAIN, REASONED)}
+        return Counter(self.chosen.counts) | Counter(of_rejected)
 
     @property
     def visuals(self) -> list[Visual]:

@@ -35,6 +35,7 @@ class MicroBatch:
     labelled: int  #: the loss's denominator
     flops: float
     counts: dict[str, int] = field(default_factory=dict)  #: the denominator of each of the task's `terms`
+    prefixed: int = 0  #: for estimates: the sum of its `TokenRun.prefixes`
     kept_values: int = 0  #: for estimates: a first-stage rank's activations outside the tower and the decoder
     recomputable_values: int = 0  #: further ones there, which go if any of the tower is recomputed
     head_values: int = 0  #: for estimates: a last-stage rank's activations beyond the language model's head

@@ -160,6 +160,11 @@ def _progress_line(metrics: dict[str, Any], total_steps: int) -> str:
         f"step {metrics['step']}/{total_steps}",
         f"epoch {metrics['epoch']:.2f}",
         f"loss {_number(metrics['loss'], '.4f')}",
+        *(
+            f"{name.replace('_', ' ')} {_number(metrics[name], '.2f')}"
+            for name in metrics
+            if name.endswith("_accuracy")
+        ),
         f"grad norm {_number(metrics['grad_norm'], '.3g')}",
         f"lr {metrics['lr']:.2e}",
         f"{metrics['tokens_per_second']:,.0f} tokens/s",

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from examples.smolvlm import fashion
+from examples.smolvlm import fashion, fashion_pairs
 from megatron_patch.cli.main import main
 from tests.inference.peers import read_lines
 
@@ -74,3 +74,13 @@ def test_it_trains_and_compares_the_export_with_its_base(noisy_models, tmp_path,
     assert len(after) == 3 and [line["answer"] for line in after] != [line["answer"] for line in before]
     assert [line["prompt_tokens"] for line in after] == [line["prompt_tokens"] for line in before]
     assert re.search(r"Model +Loss +Token accuracy +Right +Names a class\n.*\n.*run/hf.*\n +difference", printed)
+
+    monkeypatch.setitem(fashion_pairs.FASHION, "run", fashion.run)
+    fashion_pairs.main(["--example", str(tmp_path / "out"), "--out", str(tmp_path / "pairs")])
+    assert "On 3 held-out pairs, the pair accuracy is" in capfd.readouterr().out
+
+
+def test_each_round_of_pairs_rejects_every_class_once_and_never_the_true_one(tmp_path):
+    rows = read_lines(fashion_pairs.write_pairs(fashion.write_rows(tmp_path, True, 30), tmp_path / "pairs.jsonl", 20))
+    assert len(rows) == 20 and all(row["rejected_response"] != row["messages"][-1]["content"] for row in rows)
+    assert {row["rejected_response"] for row in rows[10:]} == set(fashion.CLASSES)

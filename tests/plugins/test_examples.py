@@ -91,6 +91,12 @@ def test_llava_equals_transformers_on_four_ranks(command, llava):
     assert_verified(command, llava, "parallel.tensor=2", "parallel.sequence=true", "parallel.pipeline=2")
 
 
+@pytest.mark.slow
+def test_llava_trains_on_pairs(command, llava):
+    shown = command("verify", llava, *LLAVA, "--tolerance", 1e-5, "runtime.device=cpu", "train.task=preference")
+    assert "16 of 16 rows compared, 0 differ" in str(shown) and "PASS" in shown, shown
+
+
 def test_llava_with_the_class_token_among_its_features_and_todays_names(command, tmp_path):
     settings = {"vision_feature_layer": 3, "multimodal_projector_bias": False, "tie_word_embeddings": True}
     model = write_llava(tmp_path / "model", vision_feature_select_strategy="full", **settings)

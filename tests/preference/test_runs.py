@@ -69,6 +69,7 @@ def test_it_begins_at_log_2_and_logs_its_rewards(model, pairs, unbroken):
     assert first["worst_sample"]["loss"] == pytest.approx(math.log(2)) and first["samples"] == 4
     assert later[-1]["reward_margin"] > 0.1 and later[-1]["worst_sample"]["loss"] > later[-1]["loss"]
     assert_rewards(unbroken, model, pairs[2])
+    assert "| `preference.loss` | `dpo` |" in (unbroken / "hf/README.md").read_text()
 
 
 def test_a_run_killed_in_a_save_resumes_bit_identical_without_its_model(model, pairs, unbroken, tmp_path):
@@ -141,6 +142,10 @@ def test_the_first_loss_is_log_2_whatever_is_drawn(noisy_models, pairs, tmp_path
 def test_a_loss_that_begins_high_is_no_explosion(model, pairs, tmp_path):
     lines = train(model, pairs[0], tmp_path, f"{pairs[1]} preference.loss=ipo preference.beta=0.01")
     assert lines[0]["loss"] == pytest.approx(2500) and (tmp_path / "hf").is_dir()
+
+
+def test_inspect_replays_a_step(unbroken, command):
+    assert "pairs.jsonl" in command("inspect", unbroken, "--step", 2)
 
 
 def test_a_resume_cannot_change_the_loss(unbroken):

@@ -31,6 +31,8 @@ CASES = [
     ("qwen3_5", "", 1),
     ("qwen3_5", f"{TP2_SP} parallel.context=2 train.recompute=full", 4),
     ("qwen3_5_moe", "parallel.expert=2 lora.rank=4", 2),
+    ("qwen3_vl", "train.task=preference", 1),
+    ("qwen2_5_vl", "train.task=preference preference.loss=mpo lora.rank=4 parallel.context=2", 4),
     ("qwen2_5_vl", "", 2),
     ("qwen2_5_vl", TP2_SP, 2),
     ("qwen3_vl", "parallel.context=2", 2),
