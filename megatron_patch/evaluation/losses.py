@@ -1,6 +1,7 @@
 """One model's loss and token accuracy in Megatron: in all, for each dataset, and for each row."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from megatron_patch.evaluation.request import Request
 from megatron_patch.evaluation.rows import SurveyedRow, as_dataset, places_in
 from megatron_patch.inference.placement import enough_memory
 from megatron_patch.runtime.groups import Groups
+from megatron_patch.runtime.progress import show_progress
 from megatron_patch.tasks.base import MicroBatch, make_task
 from megatron_patch.training import measuring
 from megatron_patch.training.engine import Engine
@@ -29,10 +31,14 @@ class Measured:
 
 
 class _CountingEngine(Engine):
-    tokens = 0  #: that this rank has read
+    tokens = samples = 0  #: that this rank has read
+    on_forward: Callable[[], None]
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
-        self.tokens += sum(each.tokens for each in micro_batches) if self.groups.reads_data else 0
+        if self.groups.reads_data:
+            self.tokens += sum(each.tokens for each in micro_batches)
+            self.samples += sum(each.samples for each in micro_batches)
+        self.on_forward()
         return super().forward(micro_batches)
 
 
@@ -50,8 +56,11 @@ def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow],
         if groups.reads_data:
             dataset = as_dataset(request.rows, surveyed, request.asking.wording)
             sets = dict(task.validation(dataset, groups.megatron.dp.rank(), groups.layout.data))
-        with enough_memory(_LESS_MEMORY):
-            figures = measuring.evaluate(engine := _CountingEngine.for_evaluation(task, groups), sets, 1.0, scores)
+        own_samples = sum(map(len, places.values())) / groups.layout.data  # about
+        with enough_memory(_LESS_MEMORY), show_progress(lambda: "Loss", groups.everyone.rank() == 0) as update:
+            engine = _CountingEngine.for_evaluation(task, groups)
+            engine.on_forward = lambda: update(min(engine.samples / own_samples, 1))
+            figures = measuring.evaluate(engine, sets, 1.0, scores)
         tokens = int(measuring.add_sums([engine.tokens], groups)[0])
         own = {(name, kind): count for name, loader in sets.items() for kind, count in loader.skipped.items()}
         for (name, kind), count in measuring.add_counts(own, groups).items():

@@ -2,17 +2,16 @@
 
 import json
 import logging
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.progress import track
-
 from megatron_patch.errors import UserError
 from megatron_patch.files import free_path, publish, real_path, require_free, require_room, write_bytes, writing
+from megatron_patch.runtime.progress import show_progress
 
 if TYPE_CHECKING:
     from megatron_patch.inference.guarding import Inputs
@@ -88,6 +87,9 @@ def json_lines(path: Path, overwrite: bool = False) -> Iterator[Callable[[dict[s
         publish(staging, path)
 
 
-def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    console = Console(stderr=True)
-    return track(items, label, total, console=console, transient=True, disable=not console.is_terminal)
+def progress[T](items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
+    done, total = 0, total or operator.length_hint(items)
+    with show_progress(lambda: f"{label}: {done:,}") as update:
+        for done, item in enumerate(items):
+            update(done / total if total else None)
+            yield item

@@ -10,7 +10,6 @@ import pytest
 from typer.testing import CliRunner
 
 from megatron_patch.cli.main import build_app
-from megatron_patch.data.shards import report
 from tests.data.shards.sharding import GOOD_ROW, add_pictures, read_records, write_rows
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +32,7 @@ def start(path, out, limits=()):
 
 
 def test_the_command_shows_progress_and_prints_all_three_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "_LOG_SECONDS", 0)
+    monkeypatch.setattr("megatron_patch.runtime.progress._LOG_SECONDS", 0)
     add_pictures(tmp_path / "media")
     first = write_rows(tmp_path / "a.json", [{"image": name, **GOOD_ROW} for name in ("a.png", "gone.png")])
     second = write_rows(tmp_path / "b.jsonl", [GOOD_ROW] * 3)

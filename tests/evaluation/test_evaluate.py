@@ -13,6 +13,7 @@ import yaml
 from torch.nn.functional import cross_entropy
 
 import megatron_patch
+from megatron_patch.cli.main import main
 from megatron_patch.evaluation.request import read_request
 from megatron_patch.inference.chat_model import ChatModel
 from megatron_patch.inference.decoding import Asking
@@ -126,6 +127,16 @@ def test_on_a_runs_own_file_its_base_has_the_loss_of_step_0(folder, noisy_models
     assert [each["eval_loss"] for each in result["models"]] == pytest.approx([last, first], abs=1e-6)
     assert "As in the run whose data these are: data.seq_length=128" in str(result)
     assert [len(lines) for lines in result.predictions] == [7, 7] and files_here() == []
+
+
+def test_a_log_shows_the_progress_of_each_pass(folder, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("megatron_patch.runtime.progress._LOG_SECONDS", 0)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main(["evaluate", str(folder / "run/hf"), "--data", str(folder / "rows.jsonl"), *map(str, SHORT)])
+    lines = capfd.readouterr().err.splitlines()
+    assert {"Reading", "Loss", "Answering"} <= {line.split()[0].rstrip(":") for line in lines if line}
+    assert any(line.startswith("Loss (") and line != "Loss (0%)" for line in lines)
 
 
 def rerun(folder, name, **data):

@@ -1,16 +1,10 @@
 """What sharding tells the user: its progress, the count of rows, and the list of those rejected."""
 
 import json
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from megatron_patch.data.shards.format import REJECTED_NAME, SplitPart
 from megatron_patch.data.shards.samples import Outcome, ShardJob
@@ -21,8 +15,6 @@ from megatron_patch.data.sources.splits import UNSTATED
 _REJECTION_KEYS = ("file", "row", "line", "id", "cause", "reason")
 _MOST_REASONS = 30
 _FILES_SHOWN = 3
-_BAR_SECONDS = 0.1
-_LOG_SECONDS = 10.0
 
 
 @dataclass
@@ -84,6 +76,9 @@ class ShardReport:
     def row_counts(self) -> str:
         return f"Rows: {self.read} read, {self.written} written, {self.rejected} rejected."
 
+    def so_far(self) -> str:
+        return f"Sharding: {self.written:,} written, {self.rejected:,} rejected"
+
     def summary(self) -> str:
         test = f", {self.test} test" if self.test else ""
         lines = [self.row_counts(), f"Samples: {self.train} train, {self.val} val{test}."]
@@ -112,29 +107,3 @@ def is_failed_run(folder: Path) -> bool:
             return tuple(json.loads(file.readline())) == _REJECTION_KEYS
     except (OSError, ValueError, TypeError):
         return False
-
-
-@contextmanager
-def show_progress(report: ShardReport, enabled: bool) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with the share done."""
-    console = Console(stderr=True, quiet=not enabled)
-    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    # No refresh thread, since workers are forked while the bar is up.
-    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("Sharding", total=1.0)
-    interval = _BAR_SECONDS if console.is_terminal else _LOG_SECONDS
-    due = time.monotonic() + interval
-
-    def update(done: float) -> None:
-        nonlocal due
-        if time.monotonic() < due:
-            return
-        due = time.monotonic() + interval
-        text = f"Sharding: {report.written:,} written, {report.rejected:,} rejected"
-        if console.is_terminal:
-            bar.update(task, description=text, completed=done, refresh=True)
-        else:
-            console.print(f"{text} ({done:.0%})", highlight=False)
-
-    with bar:
-        yield update

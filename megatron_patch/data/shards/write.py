@@ -16,7 +16,7 @@ from typing import NamedTuple
 from megatron_patch.data.finding.address import Address
 from megatron_patch.data.finding.opening import OTHER_SPLITS, open_sources
 from megatron_patch.data.shards.format import MEDIA_LIST, REJECTED_NAME, SPLITS, SplitPart, write_marker
-from megatron_patch.data.shards.report import ShardReport, is_failed_run, show_progress
+from megatron_patch.data.shards.report import ShardReport, is_failed_run
 from megatron_patch.data.shards.samples import Outcome, SampleMaker, ShardJob
 from megatron_patch.data.shards.split import Holdout, Overlap
 from megatron_patch.data.shards.tars import EnergonIndex, SplitWriter, TarSample
@@ -26,6 +26,7 @@ from megatron_patch.data.workers import WorkerDied, Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free, staged_folder
 from megatron_patch.registry import PAYLOADS
+from megatron_patch.runtime.progress import show_progress
 
 _BATCH_SECONDS = 0.2  # a text row takes microseconds and a video seconds, so a worker's batches are sized by time
 _BATCH_ROWS = 512
@@ -143,7 +144,7 @@ class _Run:
         with (
             (self._root / REJECTED_NAME).open("w", encoding="utf-8", errors="backslashreplace") as log,
             (self._root / MEDIA_LIST).open("w") if lists_media else nullcontext() as listing,
-            show_progress(self.report, progress) as update,
+            show_progress(self.report.so_far, progress) as update,
             closing(Workers(make, workers, arena=False)) as pool,
         ):
             for job, outcome in self._outcomes(make, pool):
