@@ -7,26 +7,27 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path, PurePath
 from tempfile import mkdtemp
 
 from megatron_patch.config.data import READING_KEYS, DataConfig
 from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.finding.address import HELD_OUT, Address
-from megatron_patch.data.finding.folders import could_give_rows, files_of, lasting_name, list_files
+from megatron_patch.data.finding.folders import could_give_rows, endings_of, files_at, files_of, lasting_name
 from megatron_patch.data.finding.opening import open_sources
 from megatron_patch.data.shards.format import COMPRESSED_TARS, SPLITS
 from megatron_patch.data.shards.report import ShardReport, is_failed_run
 from megatron_patch.data.shards.write import DRAWN, write_dataset
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import Source
-from megatron_patch.data.sources.splits import settle, split_of_file
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS, splits_of_tars
 from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _TARS = (".tar", *COMPRESSED_TARS)
-_HELD_OUT_FIRST = ("val", "test", "train")
+_HELD_OUT_FIRST = (*HELD_OUT_SPLITS, "train")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +41,9 @@ class Listed:
     weight: float | None = None
     validates: bool = False  #: whether `data.val_path` lists it
 
-    @property
+    @cached_property
     def address(self) -> Address:
+        """It is kept, so that its folder is listed once."""
         return Address.of(self.written)
 
     @property
@@ -79,7 +81,7 @@ class Listed:
         if address.config or (address.split and not address.kinds):
             raise UserError(f"{address.place} has no configs, and only the splits {', '.join(SPLITS)}.")
         is_pattern = not (address.is_file or "://" in address.place or Path(address.place).is_dir())
-        if is_pattern and not address.place.endswith(_TARS) and not list_files(address.place)[1]:
+        if is_pattern and not address.place.endswith(_TARS) and not files_at(address)[1]:
             raise UserError(f"The pattern {address.place} matches no file. Check it.")
         member = Member(self.name, address.place, self.weight, address.rows)
         if address.split:
@@ -111,13 +113,9 @@ def _names(paths: Sequence[str]) -> list[str]:
     """The last part of each path, or as many parts as tell it from the others."""
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise UserError(f"{twice[0]} is listed twice. List it once; data.weights sets its share.")
-    parts = [PurePath(Address.of(path).place).parts or (".",) for path in paths]
-    names = []
-    for path, own in zip(paths, parts, strict=True):
-        endings = (own[-count:] for count in range(1, len(own) + 1))
-        unique = (end for end in endings if sum(other[-len(end) :] == end for other in parts) == 1)
-        names.append(str(PurePath(*found)) if (found := next(unique, None)) else path)
-    return names
+    endings = [endings_of(PurePath(Address.of(path).place).parts or (".",)) for path in paths]
+    uses = Counter(ending for own in endings for ending in own)
+    return [next((each for each in own if uses[each] == 1), path) for path, own in zip(paths, endings, strict=True)]
 
 
 def holds_annotations(address: Address) -> bool:
@@ -129,7 +127,7 @@ def holds_annotations(address: Address) -> bool:
         return False
     if address.is_file:
         return os.path.isfile(place)  # noqa: PTH113 (a name may be too long)
-    names = list_files(place)[1]
+    names = files_at(address)[1]
     return any(map(could_give_rows, names)) and not any(name.endswith(".tar") for name in names)
 
 
@@ -153,24 +151,22 @@ def check_new_run(config: DataConfig) -> None:
     everything = listed_in(config)
     for listed in (each for each in everything if not each.validates):
         if not holds_annotations(listed.address):
-            _check_tars(listed, [each.address.place for each in everything if each.validates])
+            _check_tars(listed, [each.address for each in everything if each.validates])
         elif len(config.paths) > 1 and not listed.address.split:
             for file in {lasting_name(source.path) for source in listed.sources()}:
                 if (other := brought.setdefault(file, listed)) is not listed:
                     raise UserError(f"{other.written} and {listed.written} both bring {file.name}. Leave one out.")
 
 
-def _check_tars(listed: Listed, held_out: Sequence[str]) -> None:
+def _check_tars(listed: Listed, held_out: Sequence[Address]) -> None:
     if "://" in listed.address.place or listed.address.is_file:
         return
-    held_out = [place for place in held_out if "://" not in place]
-    root, names = list_files(listed.address.place)
-    tars = [name for name in names if name.endswith(".tar")]
-    trained = {
-        lasting_name(root / name) for name in tars if settle(None, split_of_file(root / name, root)).split == "train"
-    }
-    for place in held_out if trained else ():
-        other_root, others = (Path(), [place]) if Address(place).is_file else list_files(place)
+    held_out = [each for each in held_out if "://" not in each.place]
+    root, names = files_at(listed.address)
+    tars = splits_of_tars(root, (name for name in names if name.endswith(".tar")))
+    trained = {lasting_name(root / name) for name, split in tars.items() if split == "train"}
+    for other in held_out if trained else ():
+        other_root, others = (Path(), [other.place]) if other.is_file else files_at(other)
         if both := trained.intersection(lasting_name(other_root / name) for name in others):
             raise UserError(f"{min(both)} of data.val_path would also train, in {root}. Put val into its name.")
     stems = {name.removesuffix(".tar") for name in tars}  # img2dataset keeps a table beside each tar
@@ -187,13 +183,12 @@ def mixture_of(config: DataConfig, member: Callable[[Listed], Member]) -> Mixtur
     return Mixture(members, tuple(member(each) for each in listed if each.validates))
 
 
-def require_training_rows(listed: Listed, address: Address) -> None:
+def require_training_rows(listed: Listed, sources: Sequence[Source]) -> None:
     """Before hours go into shards that the run would then refuse."""
     if listed.validates or len(listed.config.paths) > 1:
         return
-    sources = listed.sources(address)
-    if all(source.usual_split in ("val", "test") for source in sources):
-        why = sources[0].split.why if sources[0].split and not address.used_as else "as asked"
+    if all(source.usual_split in HELD_OUT_SPLITS for source in sources):
+        why = sources[0].split.why if sources[0].split and not listed.address.used_as else "as asked"
         raise UserError(
             f"{listed.written} has no rows to train on: they are all held out, {why}. "
             f"To train on them anyway, write data.path={listed.written}#as=train."
@@ -214,7 +209,7 @@ class TemporaryShards(ExitStack):
             return listed.member()
         address = listed.to_read()
         if self._to_train:
-            require_training_rows(listed, address)
+            require_training_rows(listed, listed.sources(address))
         if self._first_rows and self._first_rows < (address.rows or self._first_rows + 1):
             shards, report = self._write(listed, replace(address, rows=self._first_rows))
             marked = sum(

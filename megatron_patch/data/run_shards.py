@@ -61,9 +61,10 @@ def run_dataset(
         return current
     address, place = _pinned(listed, before), shards.resolve()
     is_unstated = bool(resuming and before and "reading" not in before)
+    sources = listed.sources(address)
     if not is_unstated:
-        require_training_rows(listed, address)
-    stamp: Stamp = {"path": listed.address.place, "identity": _identity(listed, address)}
+        require_training_rows(listed, sources)
+    stamp: Stamp = {"path": listed.address.place, "identity": _identity(listed, sources)}
     stamp |= {"commit": open_dataset_repository(address.place)[0].commit} if address.on_hub else {}
     stamp |= {"file": str(_absolute(Path(address.place)))} | ({} if is_unstated else {"reading": _reading(listed)})
     is_first = not resuming and _is_vacant(place)
@@ -205,7 +206,7 @@ def _change(listed: Listed, shards: Path, before: Stamp, is_gone: bool, resuming
     for name in sorted((was.keys() | now.keys()) - ({"data.media_root"} if resuming else set())):  # media may move
         if was.get(name) != now.get(name):
             return f"{name} changed since {listed.address.place} was sharded, from {as_typed(was.get(name))}"
-    if not is_gone and _identity(listed, _pinned(listed, before)) != before["identity"]:
+    if not is_gone and _identity(listed, listed.sources(_pinned(listed, before))) != before["identity"]:
         return f"{listed.address.place} changed since it was sharded, or is other data, or a file of it changed"
     if _is_vacant(shards):
         return None
@@ -251,8 +252,9 @@ def _absolute(file: Path) -> Path:
     return file.parent.resolve() / file.name
 
 
-def _identity(listed: Listed, address: Address) -> list[str | float]:
-    sources = listed.sources(address)
+def _identity(listed: Listed, sources: Sequence[Source]) -> list[str | float]:
+    """It may use up the sources' rows."""
+    address = listed.address
     files = dict.fromkeys(file for each in sources for file in (each.path, *each.companions))
     if address.is_file:
         return [*map(_digest, dict.fromkeys([Path(address.place), *files])), listed.val_fraction]

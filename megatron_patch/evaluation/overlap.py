@@ -12,6 +12,7 @@ from megatron_patch.data.datasets.mixture import Mixture
 from megatron_patch.data.finding.address import HELD_OUT
 from megatron_patch.data.listing import Listed, holds_annotations, listed_in
 from megatron_patch.data.sources.row import Source
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS
 from megatron_patch.errors import UserError
 from megatron_patch.evaluation.runs import OwnRun, place_of
 from megatron_patch.files import real_path
@@ -68,7 +69,7 @@ def _files_in_common(trained: Listed, rows: Selection, owner: OwnRun | None) -> 
         if on_hub and place_of(listed.written) != place_of(trained.written):  # which spares a download
             continue
         # Rows that are marked as held out train only if the run asked for that.
-        are_marked = not listed.val_fraction and {rows.split, *listed.address.kinds[:1]} & {"val", "test"}
+        are_marked = not listed.val_fraction and {rows.split, *listed.address.kinds[:1]} & set(HELD_OUT_SPLITS)
         with suppress(UserError):
             if holds_annotations(trained.address) and holds_annotations(listed.address):
                 own = (each for each in trained.sources() if each.usual_split == "train")

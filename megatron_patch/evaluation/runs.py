@@ -17,7 +17,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.files import real_path
 from megatron_patch.inference.chat_model import showing_keys
 from megatron_patch.training.request import read_request
-from megatron_patch.training.starts import stamp_key
+from megatron_patch.training.starts import own_shards
 
 OF_MEDIA = ("swap_red_blue", "bit_depth")  #: the keys that say how any dataset's media are stored
 
@@ -54,9 +54,9 @@ class OwnRun:
         return mixture_of(self.config.data, self.member)
 
     def member(self, listed: Listed) -> Member:
-        if not (read_stamp(self.folder) or {}).get(stamp_key(listed.folder)):
+        if not (shards := own_shards(self.folder, listed.folder)):
             return listed.member()
-        if not (shards := self.folder / listed.folder).is_dir():
+        if not shards.is_dir():
             raise UserError(f"{shards} is gone, and with it the run's validation rows. Name rows with --data.")
         return listed.member(str(shards))
 

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_patch.checkpoint.manifest import saved_checkpoints
-from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.listing import Listed, listed_in
 from megatron_patch.errors import UserError
 from megatron_patch.models.locate import Location, locate, locate_start
 from megatron_patch.training.request import read_request
-from megatron_patch.training.starts import latest_start, stamp_key
+from megatron_patch.training.starts import latest_start, own_shards
 
 
 class StoredRun:
@@ -38,9 +37,9 @@ class StoredRun:
 
     def _member(self, listed: Listed) -> Member:
         """Its own shards are as they were, whatever has become of the annotations."""
-        if not (read_stamp(self.dir) or {}).get(stamp_key(listed.folder)):
+        if not (shards := own_shards(self.dir, listed.folder)):
             return listed.member()
-        if (shards := self.dir / listed.folder).exists():
+        if shards.exists():
             return listed.member(str(shards))
         if self._is_moved:
             return listed.member()

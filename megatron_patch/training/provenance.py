@@ -19,6 +19,7 @@ from megatron_patch.data.datasets.opening import member_fingerprint
 from megatron_patch.data.listing import Listed, listed_in
 from megatron_patch.data.run_shards import content_of
 from megatron_patch.data.shards.format import read_marker
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS
 from megatron_patch.errors import UserError
 from megatron_patch.models.card import Facts
 from megatron_patch.models.provenance import known, public_bases, public_dataset
@@ -55,7 +56,7 @@ def _dataset(listed: Listed, member: Member, data: Mixture, folder: RunFolder) -
         fingerprint: str | None = content_of(Path(member.path))[:32]
     else:
         fingerprint = member_fingerprint(member, listed.config.swap_red_blue, data.stated_splits)
-    is_held_out = listed.validates or listed.address.used_as in ("val", "test")
+    is_held_out = listed.validates or listed.address.used_as in HELD_OUT_SPLITS
     facts = {
         "use": "validation" if is_held_out else "training",
         "weight": listed.weight,

@@ -22,6 +22,11 @@ def stamp_key(shards: str) -> str:
     return shards.replace("shards", "sharded")
 
 
+def own_shards(run_dir: Path, name: str) -> Path | None:
+    """Its folder of this name, if the run has sharded annotations into it. It may be gone."""
+    return run_dir / name if (read_stamp(run_dir) or {}).get(stamp_key(name)) else None
+
+
 def latest_start(run_dir: Path) -> dict[str, Any]:
     return ((read_stamp(run_dir) or {}).get("starts") or [{}])[-1]
 

@@ -14,7 +14,6 @@ import transformers
 
 from megatron_patch import api
 from megatron_patch.checkpoint.manifest import Manifest, checkpoint_path
-from megatron_patch.cli.main import main
 from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.inspection import replay
 from megatron_patch.training import step_samples
@@ -77,20 +76,6 @@ def traced(model, tmp_path_factory):
     for number, *ids in map(str.split, (folder / "seen").read_text().splitlines()):
         seen[int(number)].update(ids)
     return run, seen
-
-
-@pytest.fixture
-def command(capfd, tmp_path, monkeypatch):
-    """Gives the error, or else what was printed."""
-
-    def run(*words):
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as caught:
-            main(list(map(str, words)))
-        return caught.value.code or capfd.readouterr().out
-
-    monkeypatch.chdir(tmp_path)
-    return run
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from megatron_patch.data.skips import Skip
 from megatron_patch.data.sources.draft import Draft
 from megatron_patch.data.sources.fields import Fields
 from megatron_patch.data.sources.row import RowError
-from megatron_patch.data.sources.splits import split_called
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS, split_called
 from megatron_patch.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -185,14 +185,14 @@ def _unless_held_out(read: ReadSample, key: str, files: Files) -> Sequence[Draft
         if suffix_of(name) in JSON_SUFFIXES and b'"split"' in content.lower():
             row = decode_file(name, content)
             split = split_called(Fields(row, "its JSON").take("split")) if isinstance(row, dict) else None
-            if split in ("val", "test"):
+            if split in HELD_OUT_SPLITS:
                 raise RowError("held out", f"its `split` marks it for {split}")
     return read(key, files)
 
 
 def held_out_split(data: Data, swap_red_blue: bool | None = None) -> str | None:
     """val if it has samples, or else test."""
-    return next((name for name in ("val", "test") if open_dataset(data, name, swap_red_blue) is not None), None)
+    return next((name for name in HELD_OUT_SPLITS if open_dataset(data, name, swap_red_blue) is not None), None)
 
 
 def _free_name(name: str, taken: Container[str]) -> str:

@@ -27,7 +27,7 @@ from megatron_patch.data.datasets.sample_types import read_by_suffix
 from megatron_patch.data.datasets.tar_files import Shard, Stored
 from megatron_patch.data.energon.internals import EPath, skip_meta_re, split_name_re
 from megatron_patch.data.shards.format import COMPRESSED_TARS, META, SPLITS
-from megatron_patch.data.sources.splits import UNCLEAR, split_called, split_of_file
+from megatron_patch.data.sources.splits import split_called, splits_of_tars
 from megatron_patch.data.workers import Workers, available_cores
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_bytes
@@ -49,10 +49,7 @@ class RawTars:
     tars: dict[str, EPath]  #: by their path from the root
 
     def splits(self) -> dict[str, str]:
-        """Each tar's split, as for annotation files. One whose name is unclear is held out."""
-        root = Path(self.root.internal_path)
-        stated = {name: split_of_file(root / name, root) for name in self.tars}
-        return {name: own.split.replace(UNCLEAR, "val") if own else "train" for name, own in stated.items()}
+        return splits_of_tars(Path(self.root.internal_path), self.tars)
 
     def early_splits(self) -> dict[str, str]:
         """As runs of early releases began: by the last word such as `val` below the root."""

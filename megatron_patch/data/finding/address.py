@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_patch.data.sources.row import Stated
@@ -24,6 +24,8 @@ class Address:
     split: str | None = None  #: the only one to take
     used_as: str | None = None  #: the split that all its rows go to
     without: frozenset[Path] = frozenset()  #: files that a folder or a meta file does not bring, by `lasting_name`
+    #: By place, what `files_at` has found. Copies share it, so that they all see the same files.
+    listings: dict[str, tuple[Path, list[str]]] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, written: "str | Path | Address") -> "Address":

@@ -44,8 +44,14 @@ class Folder:
     media: frozenset[str]
 
 
-def list_files(place: str) -> tuple[Path, list[str]]:
+def files_at(address: Address) -> tuple[Path, list[str]]:
     """A folder, or the one that a pattern starts from, and the files that are meant, by their paths from there."""
+    if address.place not in address.listings:
+        address.listings[address.place] = _list_files(address.place)
+    return address.listings[address.place]
+
+
+def _list_files(place: str) -> tuple[Path, list[str]]:
     root = Path(place)
     while not os.path.lexists(root) and glob.is_magic(str(root), flags=_PATTERNS):
         root = root.parent
@@ -83,7 +89,7 @@ def could_give_rows(name: str) -> bool:
 def open_folder(address: Address) -> Folder:
     """Of a hub dataset, it downloads the files that give rows, and the media that those may name."""
     if not address.on_hub:
-        root, names = list_files(address.place)
+        root, names = files_at(address)
         return _chosen(address, root, names, root.joinpath, "")
     from megatron_patch.checkpoint.hub import open_dataset_repository  # it imports torch
 
@@ -166,6 +172,11 @@ def _in_a_split(splits: dict[str, Stated | None], fetch: Fetch) -> list[str]:
 def lasting_name(file: Path) -> Path:
     """The same by any path, and at any commit. The file is not resolved: equal files of a download are links to one."""
     return Path(re.sub("/snapshots/[0-9a-f]{40}", "", str(file.parent.resolve()))) / file.name
+
+
+def endings_of(parts: Sequence[str]) -> list[str]:
+    """The last of a path's parts, then the last two, and so on."""
+    return [str(PurePath(*parts[-count:])) for count in range(1, len(parts) + 1)]
 
 
 def _described_only(names: list[str], described: Set[str], media: Set[str]) -> list[str]:

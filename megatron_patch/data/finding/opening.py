@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_patch.data.finding.address import HELD_OUT, Address
 from megatron_patch.data.finding.described import Cards, is_metadata
-from megatron_patch.data.finding.folders import Folder, lasting_name, open_folder
+from megatron_patch.data.finding.folders import Folder, endings_of, lasting_name, open_folder
 from megatron_patch.data.finding.image_folders import ImageFolder, with_splits_of_images
 from megatron_patch.data.sources.inputs import file_sources
 from megatron_patch.data.sources.reading import AS_THEY_ARE, Reading
@@ -40,7 +40,7 @@ def _told_apart(sources: list[Source]) -> list[Source]:
     for source, path in zip(sources, paths, strict=True):
         files[source.plain_name].add(path)
     kept = {name for name, own in files.items() if len(own) == 1}
-    uses = Counter(ending for path in set(paths) for ending in _endings(path))
+    uses = Counter(ending for path in set(paths) for ending in endings_of(path.parts[1:]))
 
     @cache
     def common_folder(name: str) -> str:
@@ -50,16 +50,11 @@ def _told_apart(sources: list[Source]) -> list[Source]:
         if source.plain_name in kept:
             return None
         within = str(path.relative_to(common_folder(path.name)))  # that folder tells nothing, and may be renamed
-        endings = _endings(path)[source.plain_name.count("/") :]
+        endings = endings_of(path.parts[1:])[source.plain_name.count("/") :]
         free = (each for each in endings if each not in kept and (uses[each] == 1 or len(each) >= len(within)))
         return next(free, within).encode(errors="replace").decode()
 
     return [replace(each, longer_name=longer_name(each, path)) for each, path in zip(sources, paths, strict=True)]
-
-
-def _endings(path: Path) -> list[str]:
-    """Of an absolute path, the shortest first. Each is relative."""
-    return ["/".join(path.parts[-count:]) for count in range(1, len(path.parts))]
 
 
 def _sources(addresses: Sequence[Address], reading: Reading, as_kind: str | None) -> list[Source]:

@@ -12,6 +12,7 @@ import numpy as np
 from megatron_patch.data.shards.format import SPLITS
 from megatron_patch.data.shards.media import digest_of
 from megatron_patch.data.sources.row import Source
+from megatron_patch.data.sources.splits import HELD_OUT_SPLITS
 from megatron_patch.errors import UserError
 
 
@@ -88,7 +89,7 @@ class Overlap:
 
     def lines(self) -> list[str]:
         lines = []
-        for split in ("val", "test"):
+        for split in HELD_OUT_SPLITS:
             same, shown = (np.isin(each[split], each["train"]).sum() for each in (self._rows, self._media))
             if same or shown:
                 lines.append(

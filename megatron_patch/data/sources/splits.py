@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,12 @@ def split_of_file(file: Path, root: Path | None = None) -> Stated | None:
         if split := split_called(folder):
             stated.append(Stated(split, f"by the folder {folder}"))
     return strictest(*stated, _split_above(root or file.parent, is_sure=bool(stated)))
+
+
+def splits_of_tars(root: Path, names: Iterable[str]) -> dict[str, str]:
+    """Each tar's split, as for annotation files. One whose name is unclear is held out."""
+    stated = {name: split_of_file(root / name, root) for name in names}
+    return {name: own.split.replace(UNCLEAR, "val") if own else "train" for name, own in stated.items()}
 
 
 def _split_above(nearest: Path, is_sure: bool) -> Stated | None:
