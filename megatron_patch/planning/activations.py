@@ -9,7 +9,8 @@ from megatron_patch.models.common.architecture import Architecture, StackShape, 
 from megatron_patch.models.common.footprint import Footprint, Usage, chain, keeping
 from megatron_patch.models.common.frames import HELD_BYTES
 from megatron_patch.models.common.head import GPU_CHUNK_LOGITS, KEPT_BYTES, MIN_CHUNK_COLUMNS
-from megatron_patch.models.common.layers import Experts, LayerKind, Sublayer, stack_norm
+from megatron_patch.models.common.layers import LayerKind, stack_norm
+from megatron_patch.planning.layer_costs import LayerCosts, layer_costs
 from megatron_patch.planning.parameters import Learning, Parameters, split_around_tower
 from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.layout import Layout
@@ -40,12 +41,6 @@ class Stage(NamedTuple):
     tower: Footprint  #: with the embedding, and the merging of both
     decoder: Footprint
     head: Footprint
-
-
-class _Layer(NamedTuple):
-    plain: Footprint
-    recomputed: Footprint
-    without_backward: Footprint
 
 
 class Activations:
@@ -98,16 +93,12 @@ class Activations:
         first_backward = self._parameters.decoder_backward.start if is_first else 0
         steps = [keeping(self.tokens.rows * INDEX_BYTES), self._rotary_table(self._decoder, self.tokens)]
         for layer in layers:
-            costs, place = self._decoder_layers[layer], layer - max(layers.start, first_backward)
-            if place < 0:
-                steps.append(costs.without_backward)
-                continue
-            # DeepStack's features for later layers share one tensor with the input.
-            if place < recomputed or not self.tokens.widened(1):
-                steps.append(keeping(stream * max(0, self._additions - layer)))
-            elif layer == layers.start and not is_first:  # the schedule holds what a stage has received
-                steps.append(keeping(stream * (1 + max(0, self._additions - layer))))
-            steps.append(costs.recomputed if place < recomputed else costs.plain)
+            place, later = layer - max(layers.start, first_backward), max(0, self._additions - layer)
+            if 0 <= place < recomputed or (place >= 0 and not self.tokens.widened(1)):
+                steps.append(keeping(stream * later))  # DeepStack's features share one tensor with the kept input
+            elif place == 0 and not is_first:
+                steps.append(keeping(stream * (1 + later)))  # the schedule holds what a stage has received
+            steps.append(self._decoder_layers[layer].at(place, recomputed))
         decoder, head = chain(*steps), self._head if is_last else Footprint()
         if not is_first:
             return Stage(Footprint(), decoder, head)
@@ -118,24 +109,24 @@ class Activations:
         return Stage(self._front(recomputed_in_tower), decoder.beside(held), head.beside(held * is_last))
 
     @functools.cached_property
-    def _decoder_layers(self) -> list[_Layer]:
+    def _decoder_layers(self) -> list[LayerCosts]:
         shape, tokens, pieces = self._decoder, self.tokens, self._parameters.decoder_layers
 
         @functools.cache
-        def alike(kind: LayerKind, learning: Learning, is_last: bool) -> _Layer:
+        def alike(kind: LayerKind, learning: Learning, is_last: bool) -> LayerCosts:
             read = self._read_rows if is_last else tokens.rows
-            return _layer(shape, kind, learning.of(tokens), read, self._sharing.recomputes_mlps)
+            return layer_costs(shape, kind, learning.of(tokens), read, self._sharing.recomputes_mlps)
 
         return [alike(kind, pieces[n].learning, n == shape.layers - 1) for n, kind in enumerate(shape.layer_kinds)]
 
     @functools.cached_property
-    def _tower_layers(self) -> list[_Layer]:
+    def _tower_layers(self) -> list[LayerCosts]:
         shape, patches, pieces = self._tower, self.patches, self._parameters.tower_layers
 
         @functools.cache
-        def alike(kind: LayerKind, learning: Learning, has_windows: bool) -> _Layer:
+        def alike(kind: LayerKind, learning: Learning, has_windows: bool) -> LayerCosts:
             usage = replace(patches, spans=self._windows) if has_windows else patches
-            return _layer(shape, kind, learning.of(usage), patches.rows, recomputes_mlp=False)
+            return layer_costs(shape, kind, learning.of(usage), patches.rows, recomputes_mlp=False)
 
         return [
             alike(kind, pieces[n].learning, n not in shape.full_attention_layers)
@@ -194,12 +185,8 @@ class Activations:
         stream, values = rest.size(shape.hidden), self._sizes.pixel_bytes / self._sizes.patches
         centred = rest.size(values or shape.channels * shape.patch**2)
         embedding_trains = "tower.patch_embedding" in rest.trained
-        steps = [Footprint(centred * embedding_trains, centred + 2 * stream, (centred + stream) * embedding_trains)]
-        for layer, costs in enumerate(self._tower_layers):
-            place = layer - backward.start
-            steps.append(
-                costs.without_backward if place < 0 else costs.recomputed if place < recomputed else costs.plain
-            )
+        embedding = Footprint(centred * embedding_trains, centred + 2 * stream, (centred + stream) * embedding_trains)
+        layers = [costs.at(layer - backward.start, recomputed) for layer, costs in enumerate(self._tower_layers)]
         # The tower holds its embedded patches, and a copy of them in their windows' order, until its layers are done.
         held = stream * (1 + bool(shape.window)) + rest.own.size(shape.hidden) * shape.additions * (not backward)
         norms = [
@@ -208,7 +195,7 @@ class Activations:
             if len(rule.shape) == 1 and not rule.key.startswith("tower.projector.")
         ]
         table = self._rotary_table(shape, rest) if backward else Footprint()
-        return chain(table, steps[0], chain(*steps[1:], *norms).beside(held))
+        return chain(table, embedding, chain(*layers, *norms).beside(held))
 
     @functools.cached_property
     def _projector(self) -> Footprint:
@@ -237,6 +224,19 @@ class Activations:
         encoded, projected = usage.size(tower.merged_hidden) * (1 + tower.additions), self._merged(usage.rows)
         return chain(*steps).beside(encoded + projected, usage.has_backward * projected)
 
+    def exchanged(self, layers: range) -> float:
+        """Beside the micro-batches in flight, a stage holds another input, an input's gradient and an output's."""
+        stream = self.tokens.own.size(self._decoder.hidden)
+        entering, leaving = (stream * (1 + max(0, self._additions - layer)) for layer in (layers.start, layers.stop))
+        return 2 * entering * (layers.start > 0) + leaving * (layers.stop < self._decoder.layers)
+
+    def gathering_buffer(self, has_tower: bool) -> float:
+        """Under sequence parallelism, Megatron keeps one for the inputs of all layers that train."""
+        parameters, tokens, patches = self._parameters, self.tokens, self.patches
+        in_tower = has_tower and patches.sequence and parameters.trains_tower_matrices
+        in_decoder = tokens.sequence and parameters.trains_matrices
+        return max(tokens.size(self._decoder.hidden) * in_decoder, patches.size(self._tower.hidden) * in_tower)
+
     def waiting_features(self, count: int) -> float:
         """The most that a frozen tower holds of frames that a step of `count` micro-batches uses again."""
         features = self._own_features * self._tower.merged_hidden * (1 + self._additions) * self.tokens.value_bytes
@@ -263,42 +263,3 @@ class Activations:
 def _window_spans(tower: TowerShape, height: int, width: int) -> list[int]:
     spans = (rows * columns for rows in tower.window_sides(height) for columns in tower.window_sides(width))
     return sorted(spans, reverse=True)
-
-
-def _layer(shape: StackShape, kind: LayerKind, usage: Usage, read: float, recomputes_mlp: bool) -> _Layer:
-    attention, mlp = _halves(shape, kind, usage, read)
-    bare_attention, bare_mlp = _halves(shape, kind, replace(usage, has_backward=False), read)
-    bare, own = chain(bare_attention, bare_mlp), usage.own
-    recomputed = _recomputed(chain(attention, mlp), bare, own, shape.hidden)
-    if recomputes_mlp:
-        mlp = _recomputed(mlp, bare_mlp, own, shape.hidden)
-    return _Layer(chain(attention, mlp), recomputed, bare)
-
-
-def _halves(shape: StackShape, kind: LayerKind, usage: Usage, read: float) -> tuple[Footprint, Footprint]:
-    """`read` rows go through the MLP."""
-    attention = _half(shape, kind.attention, usage, "input_layernorm", "self_attention")
-    mlp = _half(shape, kind.mlp, replace(usage, rows=read), "pre_mlp_layernorm", "mlp")
-    if not usage.has_backward:  # nothing keeps the layer's input, but its caller holds it
-        return attention, mlp.beside(usage.own.size(shape.hidden))
-    if isinstance(kind.mlp, Experts):  # its router sees every row
-        unread = replace(usage, rows=usage.rows - read).own
-        routed = stack_norm(shape, unread, "pre_mlp_layernorm", shape.hidden).kept + unread.size(shape.hidden)
-        mlp = chain(keeping(routed), mlp)
-    return attention, mlp
-
-
-def _half(shape: StackShape, sublayer: Sublayer, usage: Usage, norm: str, slot: str) -> Footprint:
-    stream = usage.own.size(shape.hidden)
-    steps = [stack_norm(shape, usage.own, norm, shape.hidden), sublayer.footprint(shape, usage.within(slot))]
-    if not usage.has_backward:
-        return Footprint(0, max(steps[0].forward, 2 * stream + steps[1].forward), 0)
-    if shape.layer_scale and usage.trained:
-        steps.append(usage.step(stream, stream, kept=stream))
-    return chain(*steps).beside(backward=stream)  # the residual's gradient
-
-
-def _recomputed(plain: Footprint, bare: Footprint, own: Usage, hidden: int) -> Footprint:
-    """Only the input is kept. The backward pass holds the recomputed output too."""
-    stream = own.size(hidden)
-    return Footprint(stream, bare.forward, plain.peak + stream + (stream if own.widened(1) else 0))

@@ -160,20 +160,23 @@ class RankMemory:
         in_step = max(
             (
                 (*at_work[chunk], sum(map(math.prod, zip(flying, kept, strict=True))) - kept[chunk])
-                for flying, chunk in _moments(layout.pipeline, layout.virtual_pipeline, self.rank, count)
+                for flying, chunk in schedule_moments(layout.pipeline, layout.virtual_pipeline, self.rank, count)
             ),
             key=sum,
         )
-        tokens, hidden = activations.tokens, self.model.architecture.decoder.hidden
-        # Megatron keeps one buffer for gathering the inputs of layers that train.
-        gathered = tokens.size(hidden) if layout.sequence and self.model.parameters.trains_matrices else 0
-        if self.rank == 0 and activations.patches.sequence and self.model.parameters.trains_tower_matrices:
-            gathered = max(gathered, activations.patches.size(self.model.architecture.tower.hidden))
-        # A stage's next input, and the gradient of its output.
-        neighbours = 2 if layout.virtual_pipeline > 1 else (self.rank > 0) + (self.rank < layout.pipeline - 1)
-        exchanged = neighbours * tokens.own.size(hidden)
-        # After the last backward pass, the gradients that tensor-parallel ranks must add up are copied into one.
-        return max((*in_step, gathered + exchanged), (0, 0, 0, 0, gathered + 4 * self._summed), key=sum)
+        gathered = activations.gathering_buffer(self.rank == 0)
+        exchanged = sum(map(activations.exchanged, self._stages))
+        return max((*in_step, gathered + exchanged), (0, 0, 0, 0, gathered + self._reducing), key=sum)
+
+    @property
+    def _reducing(self) -> float:
+        """After the last backward pass, the gradients that tensor-parallel ranks must add up are copied into one
+        tensor. Before that, gloo copies each buffer that it reduces; NCCL does not."""
+        layout, copies = self.layout, [self._summed]
+        if layout.device == "cpu":
+            copies.append(self.trained_dense * (layout.data * layout.context > 1))
+            copies.append(self.trained_experts * (layout.expert_copies > 1))
+        return 4 * max(copies)
 
     def _with_backward(self, layers: range) -> range:
         return layers[self.model.decoder_backward.start :] if layers.start == 0 else layers
@@ -196,7 +199,7 @@ def _fullest_in(stage: Stage) -> tuple[float, float, float]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _moments(ranks: int, chunks: int, rank: int, count: int) -> list[tuple[tuple[int, ...], int]]:
+def schedule_moments(ranks: int, chunks: int, rank: int, count: int) -> list[tuple[tuple[int, ...], int]]:
     """When Megatron's schedule may be at its fullest: each virtual stage's micro-batches in flight, and the stage at
     work. After its warm-up, a rank takes turns between a forward and a backward pass."""
     if chunks == 1:

@@ -27,7 +27,7 @@ class Sizes:
         return cls(
             lengths=micro_batch.lengths or (micro_batch.tokens,),
             labelled=micro_batch.labelled,
-            frames=micro_batch.frames or tuple((1, len(each)) for each in pixels),
+            frames=micro_batch.frames or tuple((1, len(each)) for each in pixels if len(each)),
             pixel_bytes=sum(each.nbytes for each in pixels),
             prefixed=micro_batch.prefixed,
             kept_values=micro_batch.kept_values,
