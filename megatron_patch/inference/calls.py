@@ -13,7 +13,8 @@ type ToolCall = dict[str, Any]  #: as in a message: {"type": "function", "functi
 _OPENING = re.compile(r"<tool_call>\s*")
 _CLOSING = re.compile(r"\s*</tool_call>")
 _FUNCTION, _END_OF_FUNCTION = re.compile(r"<function=([^>\n]+)>\s*"), "</function>"
-_PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|</function>)", re.DOTALL)
+_NEXT = "<parameter=|</function>"  # no value runs past these, or one that is left open would swallow the next
+_PARAMETER = re.compile(rf"<parameter=([^>\n]*)>\n?((?:(?!{_NEXT}).)*?)\n?</parameter>\s*(?={_NEXT})", re.DOTALL)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template writes them
 _TYPE_NAMES = {
     type(None): {"null"},

@@ -40,7 +40,7 @@ def serving_notes(source: "ModelSource", files: Path, as_adapter: bool = False) 
         serving = Serving()
     if options := read_if_present(files, GENERATION_FILE).get(STORED_AS):
         serving.vllm["--default-chat-template-kwargs"] = options
-        serving.remarks.append(f"to be asked as it was trained, its chat template needs {json.dumps(options)}.")
+        serving.remarks.append(f"elsewhere, give its chat template these options: {json.dumps(options)}")
     if as_adapter and (adapter := source.adapter):
         rank = max(map(adapter.rank_of, adapter.modules), default=adapter.rank)
         if rank > _VLLM_RANKS[-1]:

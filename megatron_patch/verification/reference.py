@@ -88,12 +88,15 @@ def run_batches(
         if choices:
             choices.give_to(model, number, batch)
         output = model(**arguments, num_items_in_batch=labels)
-        loss += output.loss.item()
         following = F.pad(arguments["labels"][:, 1:], (0, 1), value=IGNORED)
         predicting = output.logits[following != IGNORED]
         # torch's fp32 softmax adds up a vocabulary term by term on a CPU, and loses the many tiny terms of a trained
         # model. That alone puts errors of 1e-3 into SmolVLM's gradients, so they start from the same loss in fp64.
-        (F.cross_entropy(predicting.double(), following[following != IGNORED], reduction="sum") / labels).backward()
+        losses = F.cross_entropy(predicting.double(), following[following != IGNORED], reduction="none")
+        if batch.run.weights is not None:  # transformers takes none
+            losses = losses * batch.run.weights[batch.run.targets != IGNORED].to(device)
+        (share := losses.sum() / labels).backward()
+        loss += (output.loss if batch.run.weights is None else share).item()
         logits.append(predicting.detach().cpu())
     return loss, torch.cat(logits)
 

@@ -23,5 +23,6 @@ def _thinking(inputs: ChatInputs, counts: Mapping[str, int]) -> Options:
     if reasons == bool(counts.get(PLAIN)) or THINKING in inputs.data.template_options:
         return {}
     question = [{"role": "user", "content": [{"type": "text", "text": "?"}]}]
-    usual, learnt = (inputs.render(question, add_generation_prompt=True, **each) for each in ({}, {THINKING: reasons}))
-    return {} if learnt == usual else {THINKING: reasons}
+    learnt: Options = {THINKING: reasons}
+    usual, fitting = (inputs.render(question, add_generation_prompt=True, **each) for each in ({}, learnt))
+    return {} if fitting == usual else learnt

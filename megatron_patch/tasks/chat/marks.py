@@ -32,7 +32,7 @@ class MarkedTurn:
 
     def message(self) -> dict[str, Any]:
         content = [{"type": kind, "text": text} if kind == "text" else {"type": kind} for kind, text in self.parts]
-        message = {"role": self.role, "content": content or ""}
+        message: dict[str, Any] = {"role": self.role, "content": content or ""}
         if self.reasoning is not None:
             message["reasoning_content"] = self.reasoning
         if self.calls:
@@ -57,7 +57,8 @@ class Marker:
         self._in_reasoning = _either(start, end)
         self._in_answer = _either(tags, start, *outer) if thinks else _either(*outer)
         self._in_question = _either(responses, *outer) if thinks else _either(*outer)
-        self._after_medium = _either(*outer, r"\A\n")  # some templates add a newline, unless the text has it
+        newline = r"\A\n"  # some templates add one after a medium, unless the text has it
+        self._after_medium = self._in_question if trims else _either(newline)
         edges = {each[at] for each in (*tokens, MARK, ESCAPE) for at in (0, -1)}
         self._escapes = {ord(character): ESCAPE.format(ord(character)) for character in edges}
 
@@ -89,7 +90,7 @@ class Marker:
         reasoning = _mark([(turn.reasoning, opening)], self._in_reasoning, texts) if answer and turn.reasoning else None
         thought = len(texts)
         marked: list[tuple[str, str]] = []
-        if answer and self._thinks and parts and isinstance(parts[0], Slot):  # parts the <think> block from the medium
+        if answer and self._thinks and isinstance(parts[0], Slot):  # parts the <think> block from the medium
             marked.append(("text", _add("", opening, texts)))
         for place, part in enumerate(parts):
             if isinstance(part, Slot):

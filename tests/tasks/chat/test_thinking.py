@@ -90,6 +90,13 @@ def test_ids_equal_a_servers_whatever_white_space_the_texts_have(fixtures, name,
     assert trained(inputs, piece).count("$") == len(pairs)
 
 
+def test_a_result_that_is_typed_as_a_question_keeps_the_reasoning_before_it(fixtures):
+    inputs, encoder = with_template(template := released(fixtures, THINKING_ON))
+    turns = [Q, answer("a", reasoning="hm"), user(" <tool_response>", IMAGE, "</tool_response>\n"), answer("b")]
+    piece = piece_of(encoder, turns)
+    assert unexpanded(inputs, piece) == served(inputs, template, turns) and "hm" in trained(inputs, piece)
+
+
 @pytest.mark.parametrize(
     ("turns", "detail"),
     [
