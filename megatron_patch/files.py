@@ -86,8 +86,17 @@ def staged_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+_scratch_root: Path | None = None
+
+
+def keep_scratch_in(folder: Path) -> None:
+    """For a process that may be killed, by one that then removes `folder`."""
+    global _scratch_root
+    _scratch_root = folder
+
+
 def scratch_folder() -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="megatron-patch-"))
+    folder = Path(tempfile.mkdtemp(prefix="megatron-patch-", dir=_scratch_root))
     # Unlike atexit, this also runs in a rank that multiprocessing started, and never in that rank's children.
     multiprocessing.util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
     return folder

@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_patch.errors import UserError, storage_error
+from megatron_patch.files import keep_scratch_in
 from megatron_patch.registry import NAMED_PLUGINS, load_plugins
 from megatron_patch.runtime.cluster import adopt_slurm_environment, agree_to_start, allow_open_files
 from megatron_patch.runtime.gpus import bind_near_gpu
@@ -199,13 +200,14 @@ def _start[T](launch: Launch, job: Callable[[], T]) -> T:
             if process.pid and process.is_alive():
                 os.kill(process.pid, number)
 
-    with TemporaryDirectory(prefix="megatron-patch-") as scratch, contextlib.ExitStack() as cleanup:
+    with contextlib.ExitStack() as cleanup:
+        scratch = cleanup.enter_context(TemporaryDirectory(prefix="megatron-patch-", ignore_cleanup_errors=True))
         gc.freeze()  # or each forked rank's collector would touch, and so copy, everything that was imported
         cleanup.callback(gc.unfreeze)
         _end_openmp_threads()
         for rank in range(launch.ranks):
             receiver, sender = context.Pipe(duplex=False)
-            arguments = (_Quietly(), launch, job, rank, Path(scratch, "store"), sender, os.getpid(), NAMED_PLUGINS)
+            arguments = (_Quietly(), launch, job, rank, Path(scratch), sender, os.getpid(), NAMED_PLUGINS)
             process = context.Process(target=_run_local_rank, args=arguments)
             process.start()
             cleanup.callback(process.join)
@@ -274,7 +276,7 @@ def _run_local_rank(
     launch: Launch,
     job: Callable[[], Any],
     rank: int,
-    store: Path,
+    scratch: Path,
     pipe: Connection,
     parent: int,
     plugins: list[str],
@@ -284,12 +286,13 @@ def _run_local_rank(
     if os.getppid() != parent:
         return
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    keep_scratch_in(scratch)
     cores = max(1, len(os.sched_getaffinity(0)) // launch.ranks)
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", cores)))
     try:
         load_plugins(plugins)  # a spawned rank has none yet
         gpu = _own_gpu(rank) if launch.device == "cuda" else None
-        _init_process_group(launch, dist.FileStore(str(store), launch.ranks), rank, gpu)
+        _init_process_group(launch, dist.FileStore(str(scratch / "store"), launch.ranks), rank, gpu)
         with exit_on(signal.SIGTERM, signal.SIGINT):
             result = job()
         if dist.is_initialized():

@@ -1,7 +1,9 @@
+import contextlib
 import multiprocessing
 import os
 import signal
 import socket
+import tempfile
 import time
 
 import psutil
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import run as torchrun
 
 from megatron_patch import UserError
+from megatron_patch.files import scratch_folder
 from megatron_patch.runtime.launch import Launch, plan_launch, run_ranks
 from tests.support import ROOT, read_metrics, read_tensors, run_python, run_settings, train
 
@@ -44,6 +47,20 @@ def test_one_failure_stops_all_ranks_and_is_the_one_shown(fail, message):
     with pytest.raises(UserError, match=message):
         run_ranks(Launch("cpu", 3, False), job)
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_rank_leaves_a_temporary_folder(tmp_path, monkeypatch, fails):
+    def job():
+        (scratch_folder() / "file").touch()
+        dist.barrier()
+        if fails and dist.get_rank():
+            refuse()
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(UserError) if fails else contextlib.nullcontext():
+        run_ranks(Launch("cpu", 2, False), job)
+    assert not list(tmp_path.iterdir())
 
 
 def test_slurms_tasks_join_but_a_batch_script_starts_its_own_ranks(monkeypatch):
