@@ -18,7 +18,7 @@ from megatron_patch.registry import (
 from megatron_patch.version import __version__
 
 if TYPE_CHECKING:
-    from megatron_patch.api import evaluate, load_model, open_loader, train
+    from megatron_patch.api import evaluate, load_model, open_loader, plan, train
     from megatron_patch.config.keys import Keys, key
     from megatron_patch.data.record import Payload
     from megatron_patch.models.attachment import Attachment
@@ -53,6 +53,7 @@ __all__ = [
     "load_model",
     "load_plugins",
     "open_loader",
+    "plan",
     "register_callback",
     "register_command",
     "register_dialect",
@@ -81,6 +82,7 @@ _HOMES = {
     "load_captioner": "regions.captioning.loading",
     "load_model": "api",
     "open_loader": "api",
+    "plan": "api",
     "train": "api",
 }
 

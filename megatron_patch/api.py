@@ -11,7 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from megatron_patch.checkpoint.runs import exported_step, read_metrics
 from megatron_patch.config.data import READING_KEYS
@@ -21,9 +23,16 @@ from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import require_free
 from megatron_patch.inference.decoding import Asking, Decoding, Wording
+from megatron_patch.planning.cards import read_card
 from megatron_patch.registry import TASKS, resolved
 from megatron_patch.runtime.gpus import order_kernel_launches, require_compiler
-from megatron_patch.runtime.process import collector_paused, launcher_ranks, select_device, silence_expected_warnings
+from megatron_patch.runtime.process import (
+    collector_paused,
+    gpu_count,
+    launcher_ranks,
+    select_device,
+    silence_expected_warnings,
+)
 from megatron_patch.training.callbacks import Callback, relayed
 from megatron_patch.training.request import Request, read_request
 from megatron_patch.training.starts import export_status, read_ending
@@ -33,6 +42,8 @@ if TYPE_CHECKING:
     from megatron_patch.inference.loaded import LoadedModel
     from megatron_patch.runtime.launch import Launch
     from megatron_patch.tasks.chat.samples import Batch
+    from megatron_patch.training.estimate import DryRun
+    from megatron_patch.training.plan import Plan
     from megatron_patch.verification.run import Verdict
 
 
@@ -90,13 +101,16 @@ def train(
 
     The ranks are processes of their own, but `callbacks` run in this one. Under torchrun, those of rank 0 run.
     """
-    arguments = [] if recipe is None else [str(recipe)]
-    arguments += [f"{key}={_as_argument(value)}" for key, value in by_entry(keys or {}).items()]
-    request = read_request(arguments, nproc or launcher_ranks())
+    request, nproc = _read_training(_as_arguments(recipe, keys), nproc)
     _train(request, nproc, callbacks, export=True)
     run_dir = Path(request.config.run.dir)
     export = None if exported_step(run_dir) is None else run_dir / "hf"
     return Result(run_dir, export, read_metrics(run_dir))
+
+
+def _as_arguments(recipe: str | Path | None, keys: Mapping[str, Any] | None) -> list[str]:
+    typed = [f"{key}={_as_argument(value)}" for key, value in by_entry(keys or {}).items()]
+    return typed if recipe is None else [str(recipe), *typed]
 
 
 def _as_argument(value: Any) -> str:
@@ -110,7 +124,16 @@ def train_command(
     arguments: Sequence[str], nproc: int | None = None, callbacks: Sequence[Callback] = (), *, export: bool = True
 ) -> int:
     """`arguments` are the command's: an optional recipe or run folder, and keys. Returns its exit status."""
-    return _train(read_request(arguments, nproc or launcher_ranks()), nproc, callbacks, export)
+    return _train(*_read_training(arguments, nproc), callbacks, export)
+
+
+def _read_training(arguments: Sequence[str], nproc: int | None) -> tuple[Request, int | None]:
+    """And the ranks to start. A layout that the run chose itself does not limit those: it takes every GPU again."""
+    request = read_request(arguments, ranks := nproc or launcher_ranks())
+    if ranks is None and request.planned_for:
+        nproc = (request.config.runtime.device != "cpu" and gpu_count()) or request.planned_for
+        request = read_request(arguments, nproc)
+    return request, nproc
 
 
 def _train(request: Request, nproc: int | None, callbacks: Sequence[Callback], export: bool) -> int:
@@ -118,7 +141,7 @@ def _train(request: Request, nproc: int | None, callbacks: Sequence[Callback], e
         from megatron_patch.runtime.launch import run_ranks
 
         launch = _plan_launch(request.config, nproc)
-        _check_training(request.config, launch.ranks)
+        _check_training(request, launch.device, launch.ranks)
         from megatron_patch.training.run import run_training
 
         resolved(TASKS[request.config.train.task or "chat"].task)  # imported once, rather than in each forked rank
@@ -144,16 +167,52 @@ def export_command(arguments: Sequence[str]) -> None:
 
 
 def dry_run(arguments: Sequence[str], nproc: int | None = None) -> str:
+    return dry_run_command(arguments, nproc).text
+
+
+def dry_run_command(arguments: Sequence[str], nproc: int | None = None, gpu: str | None = None) -> "DryRun":
     """Checks the keys, the model, the data and any run that they would resume, on any machine."""
-    request = read_request(arguments, nproc)
-    config = request.config
-    device = select_device("auto") if config.runtime.device == "auto" else config.runtime.device
-    ranks = nproc or config.parallel.fewest_ranks
-    _check_training(config, ranks)
-    from megatron_patch.tasks.base import make_task
+    card = None if gpu is None else read_card(gpu)
+    request, nproc = _read_training(arguments, nproc)
+    device: str = request.config.runtime.device
+    if card and device == "cpu":
+        raise UserError("--gpu has no effect with runtime.device=cpu. Set runtime.device=cuda, or remove one.")
+    if device == "auto":
+        device = "cuda" if card else select_device("auto")
+    local, fewest = gpu_count() if device == "cuda" and not card else 0, request.config.parallel.fewest_ranks
+    ranks = nproc or max(fewest, local - local % fewest)
+    _check_training(request, device, ranks)
     from megatron_patch.training.estimate import estimate_run
 
-    return estimate_run(request, device, ranks, make_task)
+    return estimate_run(request, device, ranks, card)
+
+
+def plan(
+    recipe: str | Path | None = None,
+    keys: Mapping[str, Any] | None = None,
+    *,
+    gpus: int,
+    gpu: str,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+) -> "Plan":
+    """`megatron-patch plan`, from Python. `recipe` and `keys` are those of `train`."""
+    return plan_command(_as_arguments(recipe, keys), gpus, gpu, None if out is None else Path(out), overwrite)
+
+
+def plan_command(arguments: Sequence[str], gpus: int, gpu: str, out: Path | None, overwrite: bool) -> "Plan":
+    from megatron_patch.data.listing import check_keys
+
+    gpus, card = checked(Annotated[int, Field(ge=1, le=2**16)], gpus, f"--gpus {gpus}"), read_card(gpu)
+    if out and os.path.lexists(out) and not (overwrite and out.is_file()):
+        raise UserError(f"{out} already exists. Choose another --out{', or add --overwrite' * out.is_file()}.")
+    request = read_request(arguments, gpus)
+    if request.config.data.paths:
+        check_keys(request.config.data)
+    with collector_paused():
+        from megatron_patch.training.plan import plan_run
+
+    return plan_run(request, gpus, card, out)
 
 
 def verify(
@@ -317,12 +376,14 @@ def _plan_launch(config: Config, nproc: int | None) -> "Launch":
     return plan_launch(device, nproc, parallel.fewest_ranks, runtime.timeout_minutes)
 
 
-def _check_training(config: Config, ranks: int) -> None:
+def _check_training(request: Request, device: str, ranks: int) -> None:
     from megatron_patch.data.listing import check_keys
 
+    config = request.config
     if not config.data.paths:
         raise UserError("Set data.path to an annotation file or a folder of shards.")
     check_keys(config.data)
     if config.run.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("run.wandb_project needs the wandb package. Install it with `pip install wandb`.")
-    config.data_parallel_size(ranks)
+    if not (request.layout_is_open and (device == "cuda" or config.runtime.memory_gib)):  # or the model decides
+        config.data_parallel_size(ranks)

@@ -18,7 +18,7 @@ from megatron_patch.cli.answers import evaluate, generate
 from megatron_patch.cli.data import index, inspect, shard
 from megatron_patch.cli.models import convert
 from megatron_patch.cli.options import keys_and_defaults
-from megatron_patch.cli.training import demo, export, train, verify
+from megatron_patch.cli.training import demo, export, plan, train, verify
 from megatron_patch.errors import UserError, os_error_in, storage_error
 from megatron_patch.registry import COMMANDS, load_plugins
 from megatron_patch.runtime.gpus import order_kernel_launches
@@ -40,7 +40,7 @@ PLUGIN_OPTION = Parameter(
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_program)
-    commands: list[Callable[..., None]] = [demo, shard, index, inspect, train, export, convert, verify]
+    commands: list[Callable[..., None]] = [demo, shard, index, inspect, plan, train, export, convert, verify]
     commands += [generate, evaluate]
     own = {command.__name__: command for command in commands}
     if twice := own.keys() & set(COMMANDS):

@@ -1,5 +1,6 @@
-"""The commands that start ranks, `demo`, `train` and `verify`; and `export`, which ends a run."""
+"""The commands that start ranks, `demo`, `train` and `verify`; `plan`, which comes before a run; and `export`."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,8 @@ from megatron_patch.cli.options import Nproc, warn_of_repeats
 from megatron_patch.errors import UserError
 from megatron_patch.files import writing
 from megatron_patch.registry import TASKS, resolved
+
+_GPU_HELP = "Such as H100 or 'A100 40GB'. Figures may follow, as in H100,node=4,network=25, or stand for it."
 
 
 def demo(
@@ -39,6 +42,9 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check everything and describe the run, without weights or GPUs.")
     ] = False,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --dry-run: the GPUs to judge by, named as for `plan`.")
+    ] = None,
     no_export: Annotated[
         bool, typer.Option("--no-export", help="Leave the export to the `export` command, which needs no GPU.")
     ] = False,
@@ -50,9 +56,38 @@ def train(
     from megatron_patch import api
 
     if dry_run:
-        typer.echo(api.dry_run(settings or [], nproc))
-    else:
-        raise typer.Exit(api.train_command(settings or [], nproc, export=not no_export))
+        outcome = api.dry_run_command(settings or [], nproc, gpu)
+        typer.echo(outcome.text)
+        raise typer.Exit(0 if outcome.fits else 1)
+    if gpu is not None:
+        raise UserError("--gpu goes with --dry-run. A real run finds its GPUs itself.")
+    raise typer.Exit(api.train_command(settings or [], nproc, export=not no_export))
+
+
+def plan(
+    gpus: Annotated[int, typer.Option(metavar="N", help="How many GPUs there are, on all nodes together.")],
+    gpu: Annotated[str, typer.Option(metavar="NAME", help=_GPU_HELP)],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RECIPE.yaml | RUN] [KEY=VALUE]...", help="As for `train`. They all stay fixed."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Writes a recipe with these keys and the best layout.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replaces that file.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Prints the layouts as a list in JSON.")] = False,
+) -> None:
+    """Find the fastest layouts that fit some GPUs, with their memory, hours and disk space. Exits with 1 if none fits.
+
+    It needs no GPU and no weights. model.path is enough, and data.path makes the times those of your rows.
+    """
+    from megatron_patch import api
+
+    found = api.plan_command(settings or [], gpus, gpu, out, overwrite)
+    if as_json:
+        typer.echo("\n".join(found.notes), err=True)
+    typer.echo(json.dumps(found.layouts, indent=2) if as_json else found)
+    raise typer.Exit(0 if found.fits else 1)
 
 
 def export(

@@ -253,8 +253,8 @@ class GlooExchange:
 
 
 def between_loaders(rank: int, ranks: int, timeout_minutes: int) -> GlooExchange | None:
-    """None outside a distributed run. It connects when it is first used."""
-    if dist.group.WORLD is None:
+    """None outside a distributed run, and for a loader that is alone. It connects when it is first used."""
+    if dist.group.WORLD is None or ranks == 1:
         return None
     store = dist.PrefixStore(f"loaders/{next(_opened)}", dist.group.WORLD.get_group_store())
     return GlooExchange(store, rank, ranks, timedelta(minutes=timeout_minutes))

@@ -37,6 +37,14 @@ class Layout:
         """The ranks that hold the same experts."""
         return self.ranks // (self.pipeline * self.expert)
 
+    def runnable_count(self, count: int, forward_only: bool = False) -> int:
+        """The micro-batches that the schedule takes for so many. Blank ones make up the difference."""
+        if self.virtual_pipeline == 1:
+            return max(count, 1)
+        # Virtual stages take micro-batches in rounds. With a single round the first rank never leaves its warm-up,
+        # and the exchange of shapes deadlocks with the others' backward passes.
+        return max(count + -count % self.pipeline, self.pipeline * (1 if forward_only else 2))
+
     def __str__(self) -> str:
         parts = [f"TP{self.tensor}{'+SP' if self.sequence else ''}", f"PP{self.pipeline}"]
         if self.pipeline > 1:

@@ -13,7 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import _fork_rng
 
 from megatron_patch.checkpoint.distributed import placements
-from megatron_patch.models.common.architecture import round_up
+from megatron_patch.config.schema import Config
 from megatron_patch.models.common.attention import choose_flash
 from megatron_patch.models.common.decoder import Scored
 from megatron_patch.models.common.experts import ExpertLoad
@@ -27,6 +27,15 @@ from megatron_patch.runtime.process import keep_freed_memory
 from megatron_patch.tasks.base import Losses, MicroBatch, Task
 from megatron_patch.training.profiling import mark
 from megatron_patch.training.scores import Tally
+
+
+def rank_memory(config: Config, device: str, everyone: dist.ProcessGroup) -> float | None:
+    """In bytes. The same on all ranks: those that share a layer must agree on whether they recompute it."""
+    if gib := config.runtime.memory_gib:
+        return gib * GIB
+    if device != "cuda":
+        return None
+    return min(from_all_ranks(everyone, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
 
 
 class _WithoutGradients(torch.nn.Module):
@@ -55,7 +64,7 @@ class Engine:
             keep_freed_memory()
         self.tuning = plan_tuning(task.source, task.config)
         self.memory = ModelMemory(task.source, self.tuning).rank(
-            layout, groups.megatron.pp.rank(), self._total_memory()
+            layout, groups.megatron.pp.rank(), rank_memory(task.config, layout.device, groups.everyone)
         )
         self.estimated_peak: float | None = None  #: the fullest rank's bytes, once the dearest step has been tried
         #: The attention kernel's name.
@@ -159,14 +168,6 @@ class Engine:
         dist.all_reduce(most, dist.ReduceOp.MAX, group=self.groups.megatron.dp)
         return int(most)
 
-    def _total_memory(self) -> float | None:
-        """The same on all ranks: those that share a layer must agree on whether they recompute it."""
-        if gib := self.task.config.runtime.memory_gib:
-            return gib * GIB
-        if self.groups.device.type != "cuda":
-            return None
-        return min(from_all_ranks(self.groups.everyone, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()))
-
     def _tell_schedules(self, config: Any) -> None:
         # Without the count of labels, which is in the loss already: Megatron would take a pass over all gradients.
         config.finalize_model_grads_func = lambda stages, _, **options: finalize_model_grads(stages, **options)
@@ -193,14 +194,6 @@ class Engine:
             pad_buckets_for_high_nccl_busbw=overlap,
         )
         return DistributedDataParallel(stage.config, settings, stage, disable_bucketing=later)
-
-    def _runnable_count(self, count: int, forward_only: bool) -> int:
-        layout = self.groups.layout
-        if layout.virtual_pipeline == 1:
-            return max(count, 1)
-        # Virtual stages take micro-batches in rounds. With a single round the first rank never leaves its warm-up,
-        # and the exchange of shapes deadlocks with the others' backward passes.
-        return max(round_up(count, layout.pipeline), layout.pipeline * (1 if forward_only else 2))
 
     def _denominators(self, micro_batches: list[MicroBatch]) -> tuple[int, dict[str, float]]:
         """The global batch's labels, which divide the whole loss, and the factor that gives each term its own count."""
@@ -254,7 +247,7 @@ class Engine:
     ) -> torch.Tensor:
         """Without `labels` there is no backward pass. `forward` stands in for the task's."""
         forward_only = labels is None
-        count = self._runnable_count(self.most_micro_batches(len(micro_batches)), forward_only)
+        count = self.groups.layout.runnable_count(self.most_micro_batches(len(micro_batches)), forward_only)
         if blanks := count - len(micro_batches):  # at the end, so that they do not change what dropout draws
             micro_batches = [*micro_batches, *[self.task.micro_batch(None)] * blanks]
         self.ratios, self.tally = defaultdict(lambda: [0.0, 0.0]), Tally()

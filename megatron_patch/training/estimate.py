@@ -1,89 +1,158 @@
 """`train --dry-run`: what a run would do, from the checkpoint's config and a sample of the data."""
 
+import itertools
 import math
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.schema import Config
-from megatron_patch.data.datasets.mixture import Member
-from megatron_patch.data.listing import Listed, TemporaryShards, check_new_run, mixture_of
+from megatron_patch.data.datasets.mixture import Member, Mixture
+from megatron_patch.data.listing import Listed, TemporaryShards, check_new_run, holds_annotations, mixture_of
 from megatron_patch.data.run_shards import can_take_over
 from megatron_patch.models.common.planning import plan_layout
-from megatron_patch.models.source import ModelSource
-from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
-from megatron_patch.planning.memory import GIB, ModelMemory, RankMemory, Recomputed
-from megatron_patch.planning.sizes import Sizes
-from megatron_patch.tasks.base import Task
-from megatron_patch.training.fitting import describe_recomputation, most_micro_batches
+from megatron_patch.models.tuning.plan import describe_tuning
+from megatron_patch.planning import report
+from megatron_patch.planning.cards import Card
+from megatron_patch.planning.choosing import Planner
+from megatron_patch.planning.job import Job, with_keys
+from megatron_patch.planning.keys import TRIED_KEYS
+from megatron_patch.planning.memory import GIB
+from megatron_patch.planning.options import Option
+from megatron_patch.planning.storage import describe_storage
+from megatron_patch.planning.workload import SAMPLED_ROWS, full_rows, survey
+from megatron_patch.tasks.base import make_task
+from megatron_patch.training.fitting import describe_recomputation
+from megatron_patch.training.own_layout import card_for, choose_layout, overflows
 from megatron_patch.training.request import Request
-from megatron_patch.training.resuming import Origin, newest_whole_checkpoint, open_origin
+from megatron_patch.training.resuming import Origin, lacks_weights, newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.shrinking import describe_shrinking
 from megatron_patch.training.start import Start
 from megatron_patch.training.starts import stamp_key
+from megatron_patch.training.state import TrainingState, total_steps
 
-SAMPLED_ROWS = 64
 FIRST_ROWS = 1000  #: of each split of annotations that are not sharded yet
-USUAL_GPU_GIB = 78.5  #: what an H100 of 80 GB has free
-MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations")
+OTHER_LAYOUTS = 3
 
 
-def estimate_run(request: Request, device: str, ranks: int, make_task: Callable[[ModelSource, Config], Task]) -> str:
+@dataclass(frozen=True)
+class DryRun:
+    text: str
+    fits: bool = True
+
+
+@dataclass(frozen=True)
+class Sampled:
+    data: Mixture
+    notes: list[str]  #: on the annotations that were not read to their end
+    shard_bytes: float  #: that the run has yet to write
+
+
+def estimate_run(request: Request, device: str, ranks: int, named: Card | None) -> DryRun:
     """It refuses what the real start would, short of reading weights, and writes nothing into the run's folder."""
-    folder = RunFolder(Path(request.config.run.dir))
-    checkpoint, _ = newest_whole_checkpoint(folder.path, None)
-    origin = open_origin(request, checkpoint, reads_weights=False)
-    config, source = origin.config, origin.source
-    layout = plan_layout(config, source.architecture, device, ranks)
-    tuning = plan_tuning(source, config)
-    task = make_task(source, config)
-    if not checkpoint:
-        check_new_run(config.data)
-    with TemporaryShards(FIRST_ROWS, to_train=True) as shards, TemporaryDirectory() as scratch:
-        shard = partial(folder.remade, scratch=Path(scratch)) if checkpoint else shards.member
-        data = mixture_of(config.data, lambda listed: _already_there(listed, folder, origin) or shard(listed))
-        data = replace(data, stated_splits=folder.stated_splits(bool(checkpoint)))
-        run = config.run
+    folder, origin = open_without_weights(request)
+    card, chosen = card_for(origin.config, device, named), []
+    task = make_task(origin.source, origin.config)
+    must_plan = request.layout_is_open and overflows(task, card, device, ranks)
+    if not must_plan:
+        plan_layout(origin.config, origin.source.architecture, device, ranks)  # for its refusals
+    with sampled_data(folder, origin) as sampled:
+        data = sampled.data
+        if must_plan:
+            keys, line = choose_layout(task, data, card, device, ranks)
+            origin, chosen = replace(origin, config=with_keys(origin.config, keys)), [line]
+            task = make_task(origin.source, origin.config)
+        config, source = origin.config, origin.source
+        layout, run = plan_layout(config, source.architecture, device, ranks), config.run
         expects_validation = run.eval_every or run.eval_first or run.patience or run.export == "best"
-        validates = bool(task.validation(data, 0, 1) or (shards.cut and expects_validation))
+        validates = bool(task.validation(data, 0, 1) or (sampled.notes and expects_validation))
         task.loader(data, 0, layout.data).close()  # for its checks of the sizes
         with closing(task.loader(data, 0, 1)) as loader:
             start = Start.judge(origin, task, device, validates)
             start, size = replace(start, state=start.position(loader)), loader.samples_per_pass
             if start.is_complete(size):
-                return f"{folder.path} is complete at step {start.state.step}, so nothing would be trained."
+                return DryRun(f"{folder.path} is complete at step {start.state.step}, so nothing would be trained.")
             steps = [loader.next_step() for _ in range(math.ceil(SAMPLED_ROWS / config.train.global_batch_size))]
         shrinking = describe_shrinking(task, data)
-    micro_batches = [task.micro_batch(batch) for step in steps for batch in step.batches]
-    largest = max(micro_batches, key=lambda each: each.flops)
-    tokens, skipped = sum(each.tokens for each in micro_batches), sum(sum(step.skipped.values()) for step in steps)
-    count = math.ceil(max(len(step.batches) for step in steps) / layout.data)
-    verb = {"new": "start", "resume": "resume", "branch": "branch off"}[origin.kind]
+        workload = survey(task, data) if device == "cuda" else full_rows(source, config, task)
+    tokens = sum(task.micro_batch(batch).tokens for step in steps for batch in step.batches)
+    skipped = sum(sum(step.skipped.values()) for step in steps)
+    length = run_length(config, start.state, steps[0].samples / max(steps[0].rows, 1), size)
+    planner = Planner(Job(source, config, task, workload), card, device, ranks, TRIED_KEYS)
+    option, verb = planner.judge(config), {"new": "start", "resume": "resume", "branch": "branch off"}[origin.kind]
+    saves = length.saves(config, option.step_seconds) if device == "cuda" else length.steps or math.inf
     lines = [
         *request.warnings,
+        *chosen,
         f"Would {verb} at step {start.state.step}: {layout}; {layout.ranks} rank(s)",
         *start.describe(size, steps[0].samples, steps[0].rows),
-        *(f"Only the first {FIRST_ROWS:,} rows of {name} were read, so its size is an estimate" for name in shards.cut),
+        *sampled.notes,
+        *missing_weights(origin),
         f"The next {len(steps)} step(s) have {tokens / len(steps):,.0f} tokens each, and skip {skipped} samples",
         *shrinking,
         "",
-        describe_tuning(source, tuning),
+        describe_tuning(source, planner.job.tuning),
         "",
-        f"Each rank's estimated memory in GiB, for the largest micro-batch seen ({largest.tokens:,} tokens):",
-        f"{'ranks':>12} {'parameters':>14} " + " ".join(f"{name:>11}" for name in (*MEMORY_KINDS, "total")),
+        *_describe_memory(planner, option, is_named=named is not None),
+        *describe_storage(planner.job, layout.precision, saves, sampled.shard_bytes),
+        *(_describe_speed(planner, option, length) if device == "cuda" else []),
     ]
-    gib = config.runtime.memory_gib or (USUAL_GPU_GIB if device == "cuda" else None)
-    model = ModelMemory(source, tuning)
-    memories = [model.rank(layout, rank, gib and gib * GIB) for rank in range(layout.pipeline)]
-    lines += [_rank_line(memory, Sizes.of(largest), count) for memory in memories]
-    if dearest := task.dearest_micro_batch():
-        lines += _dearest_lines(config, memories, Sizes.of(dearest))
-    return "\n".join(lines)
+    return DryRun("\n".join(lines), option.fits)
+
+
+def open_without_weights(request: Request) -> tuple[RunFolder, Origin]:
+    folder = RunFolder(Path(request.config.run.dir))
+    return folder, open_origin(request, newest_whole_checkpoint(folder.path, None)[0], reads_weights=False)
+
+
+def missing_weights(origin: Origin) -> list[str]:
+    model = origin.config.model
+    is_missing = origin.kind == "new" and model.init == "pretrained" and lacks_weights(model.path)
+    return [f"note: {model.path} holds no weights yet. `train` needs them, or model.init=random."] * is_missing
+
+
+@contextmanager
+def sampled_data(folder: RunFolder, origin: Origin) -> Iterator[Sampled]:
+    """The run's shards, or for the time of the block, those of the annotations' first rows."""
+    keys, resumes, shard_bytes = origin.config.data, origin.kind == "resume", 0.0
+    if not resumes:
+        check_new_run(keys)
+    with TemporaryShards(FIRST_ROWS, to_train=True) as shards, TemporaryDirectory() as scratch:
+        shard = partial(folder.remade, scratch=Path(scratch)) if resumes else shards.member
+
+        def member(listed: Listed) -> Member:
+            nonlocal shard_bytes
+            if there := _already_there(listed, folder, origin):
+                return there
+            made = shard(listed)
+            if holds_annotations(listed.address):
+                shard_bytes += made.estimated_scale * sum(file.stat().st_size for file in Path(made.path).rglob("*"))
+            return made
+
+        data = replace(mixture_of(keys, member), stated_splits=folder.stated_splits(resumes))
+        notes = [
+            f"Only the first {FIRST_ROWS:,} rows of {name} were read, so its size is an estimate" for name in shards.cut
+        ]
+        yield Sampled(data, notes, shard_bytes)
+
+
+def run_length(config: Config, state: TrainingState, samples_per_row: float, samples_per_pass: int) -> report.Length:
+    """From `state` on. Without data, `samples_per_pass` is 0."""
+    if not samples_per_pass:
+        return report.Length(config.train.steps and max(config.train.steps - state.step, 1))
+    samples = round(samples_per_row * config.train.global_batch_size)
+    first = min(samples, samples_per_pass)
+    rows = max(1, round(first / (samples_per_row or 1)))
+    later = replace(state, step=state.step + 1, samples=state.samples + first, rows=state.rows + rows)
+    steps = max(total_steps(config.train, later, samples_per_pass) - state.step, 1)
+    return report.Length(
+        steps, config.train.epochs or (steps * samples / samples_per_pass if config.train.steps else 1)
+    )
 
 
 def _already_there(listed: Listed, folder: RunFolder, origin: Origin) -> Member | None:
@@ -95,23 +164,26 @@ def _already_there(listed: Listed, folder: RunFolder, origin: Origin) -> Member 
     return folder.current(listed, resuming=origin.kind == "resume")
 
 
-def _rank_line(memory: RankMemory, micro_batch: Sizes, count: int) -> str:
-    activations = memory.peak(micro_batch, memory.recomputed(micro_batch, count), count).tensors - memory.state
-    sizes = memory.weights, memory.gradients, memory.optimizer, activations
-    rank, size = memory.rank, memory.layout.ranks // memory.layout.pipeline
-    ranks = f"{rank * size}-{(rank + 1) * size - 1}" if size > 1 else str(rank)
-    columns = (f"{value / GIB:>11.2f}" for value in (*sizes, sum(sizes)))
-    return f"{ranks:>12} {memory.parameters:>14,} {' '.join(columns)}"
+def _describe_memory(planner: Planner, option: Option, is_named: bool) -> list[str]:
+    job, card, layout = planner.job, planner.card, option.layout
+    parameters = [job.memory.rank(layout, rank, None).parameters for rank in range(layout.pipeline)]
+    lines = [
+        f"A micro-batch can have {job.dearest(job.config).tokens:,} tokens. Each rank's estimated GiB for that one:",
+        *report.memory_by_rank(option, parameters),
+    ]
+    if card.memory < math.inf:
+        need = f"The fullest rank needs {option.peak.needed / GIB:.2f} GiB, which with a margin"
+        whose = card.name if is_named else f"{card.name}; --gpu names another"
+        room = f"{card.memory:.4g} ({'runtime.memory_gib' if job.config.runtime.memory_gib else whose})"
+        advice = "`megatron-patch plan` says what would."
+        lines.append(f"{need} fits into {room}." if option.fits else f"{need} DOES NOT FIT into {room}. {advice}")
+    if layout.device == "cpu" and job.config.runtime.device == "auto":
+        lines.append("All this is for THIS MACHINE'S CPU. For GPUs, add their name and number: --gpu H100 --nproc 8")
+    return [*lines, f"{describe_recomputation(job.config, option.recomputed)}."]
 
 
-def _dearest_lines(config: Config, memories: list[RankMemory], dearest: Sizes) -> list[str]:
-    count = most_micro_batches(config, memories[0].layout.data)
-    chosen = {memory: memory.recomputed(dearest, count) for memory in memories}
-    peaks = [memory.peak(dearest, each, count) for memory, each in chosen.items()]
-    worst = max(peak.tensors for peak in peaks)
-    line = f"A micro-batch can have {dearest.tokens:,} tokens. The fullest rank then needs {worst / GIB:.2f} GiB"
-    if total := memories[0].total:
-        verdict = "fits" if all(peak.fits for peak in peaks) else "DOES NOT FIT"
-        line += f", which with a margin {verdict} into {total / GIB:.1f} (runtime.memory_gib)"
-    most = Recomputed(max(each.decoder for each in chosen.values()), chosen[memories[0]].tower)
-    return [f"{line}.", f"{describe_recomputation(config, most)}."]
+def _describe_speed(planner: Planner, option: Option, length: report.Length) -> list[str]:
+    lines = ["", f"On {planner.ranks} x {planner.card}.", report.describe_time(planner, option, length)]
+    if others := list(itertools.islice(planner.fitting(), OTHER_LAYOUTS)):
+        lines += ["The fastest layouts that fit:", *report.describe_options(planner, others, length), ""]
+    return [*lines, report.ESTIMATES]

@@ -9,6 +9,7 @@ import torch
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.attention import to_device
+from megatron_patch.planning.job import most_micro_batches
 from megatron_patch.planning.memory import GIB, Recomputed
 from megatron_patch.planning.sizes import Sizes
 from megatron_patch.runtime.groups import from_all_ranks
@@ -42,6 +43,17 @@ def try_dearest_step(engine: Engine, optimizer: Optimizer) -> list[str]:
     return [f"{size}, of {engine.memory.total / GIB:.1f}", describe_recomputation(config, Recomputed(decoder, tower))]
 
 
+def describe_peak(engine: Engine) -> str | None:
+    """Of the steps that a GPU has taken since the trial. All ranks call it."""
+    if engine.estimated_peak is None:
+        return None
+    measured = max(from_all_ranks(engine.groups.everyone, torch.cuda.max_memory_allocated()))
+    return (
+        f"The fullest GPU's tensors took {measured / GIB:.1f} GiB at their peak. "
+        f"The estimate for the dearest micro-batch was {engine.estimated_peak / GIB:.1f}."
+    )
+
+
 @contextlib.contextmanager
 def _routing_at_random(engine: Engine) -> Iterator[None]:
     """A made-up micro-batch's tokens are all alike, and would all go to the experts of a few ranks."""
@@ -50,10 +62,6 @@ def _routing_at_random(engine: Engine) -> Iterator[None]:
     yield
     for stage in engine.stages:
         stage.config.moe_router_force_load_balancing = False
-
-
-def most_micro_batches(config: Config, replicas: int) -> int:
-    return config.train.global_batch_size // (replicas * (config.train.micro_batch_size or 1))
 
 
 def describe_recomputation(config: Config, dearest: Recomputed) -> str:

@@ -14,31 +14,12 @@ import torch.distributed as dist
 from megatron_patch.data.loader import BatchLoader, Step
 from megatron_patch.data.skips import check_skipped
 from megatron_patch.errors import UserError
+from megatron_patch.planning.cards import known_card
 from megatron_patch.runtime.groups import Groups, from_all_ranks, on_first_rank
 from megatron_patch.tasks.base import MicroBatch
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.feeding import prepare, share
 from megatron_patch.training.scores import SampleScore, joined
-
-#: Dense bf16 TFLOP/s by the start of the device's name, the more specific first. `runtime.peak_tflops` gives others.
-PEAK_TFLOPS = {
-    "NVIDIA A100": 312.0,
-    "NVIDIA A800": 312.0,
-    "NVIDIA L40S": 362.0,
-    "NVIDIA H100 PCIe": 756.0,
-    "NVIDIA H800 PCIe": 756.0,
-    "NVIDIA H100 NVL": 835.0,
-    "NVIDIA H800 NVL": 835.0,
-    "NVIDIA H200 NVL": 835.0,
-    "NVIDIA H100": 989.0,
-    "NVIDIA H800": 989.0,
-    "NVIDIA H200": 989.0,
-    "NVIDIA GH200": 989.0,
-    "NVIDIA B200": 2250.0,
-    "NVIDIA B300": 2250.0,
-    "NVIDIA GB200": 2500.0,
-    "NVIDIA GB300": 2500.0,
-}
 
 
 @dataclass(frozen=True)
@@ -139,9 +120,7 @@ def peak_memory_bytes(device: str) -> int:
 def rank_peak_flops(device: str, precision: str, given_tflops: float | None) -> float | None:
     tflops = given_tflops
     if tflops is None and (device, precision) == ("cuda", "bf16"):
-        name = torch.cuda.get_device_name()
-        tflops = next((peak for start, peak in PEAK_TFLOPS.items() if name.startswith(start)), None)
-        tflops = None if " MIG " in name else tflops  # a slice of that GPU
+        tflops = card.tflops if (card := known_card(torch.cuda.get_device_name())) else None
     return tflops and tflops * 1e12
 
 

@@ -13,6 +13,8 @@ from megatron_patch.config.parse import build_config, overridden, read_keys, rea
 from megatron_patch.config.schema import Config, RunConfig
 from megatron_patch.data.finding.address import Address
 from megatron_patch.errors import UserError
+from megatron_patch.planning.keys import PLAIN_LAYOUT
+from megatron_patch.training.starts import latest_start
 from megatron_patch.training.state import read_state
 
 #: They belong to one start, and the next does not inherit them.
@@ -31,6 +33,8 @@ class Request:
     config: Config
     given: frozenset[str]  #: the keys that came from a recipe or an argument
     warnings: tuple[str, ...] = ()
+    layout_is_open: bool = False  #: the user has chosen none, so the run may choose its own
+    planned_for: int | None = None  #: if `config` has the layout that an earlier start chose, that start's ranks
 
 
 def read_request(arguments: Sequence[str], ranks: int | None = None) -> Request:
@@ -44,13 +48,22 @@ def read_request(arguments: Sequence[str], ranks: int | None = None) -> Request:
         named = None
     run_dir = Path(given.get("run.dir", RunConfig.dir))
     if named or any(saved_checkpoints(run_dir)):  # but for step 0, which a run that failed at once may have left
-        stored = _stored_keys(run_dir)
+        stored, record = _stored_keys(run_dir), run_dir
     elif origin := given.get("run.from"):
         checkpoint = branch_point(origin)
-        stored = _with_data_found(read_state(checkpoint).keys, checkpoint.parent.parent)
+        stored = _with_data_found(read_state(checkpoint).keys, record := checkpoint.parent.parent)
     else:
-        stored = {}
-    return Request(_inheriting(stored, given, ranks), frozenset(given), tuple(repeated_keys(arguments)))
+        stored, record = {}, None
+    layout = {key: stored.get(key, default) for key, default in PLAIN_LAYOUT.items()}
+    own = latest_start(record).get("own_layout", {}) if record else {}
+    was_open = not stored or own.get("keys") == layout  # unless the user has edited it since
+    if was_open and ranks not in (None, own.get("ranks")):
+        stored = {key: value for key, value in stored.items() if key not in layout}
+    config = _inheriting(stored, given, ranks)
+    is_kept = all(config[key] == value for key, value in layout.items())
+    is_open = (was_open or not is_kept) and not layout.keys() & given.keys()
+    planned_for = own["ranks"] if is_open and is_kept and layout != PLAIN_LAYOUT else None
+    return Request(config, frozenset(given), tuple(repeated_keys(arguments)), is_open, planned_for)
 
 
 def branch_point(path: str) -> Path:
@@ -92,14 +105,17 @@ def _with_data_found(keys: dict[str, Any], run_dir: Path) -> dict[str, Any]:
     typed_in = (read_stamp(run_dir) or {}).get("working_directory")
     if not typed_in or Path(typed_in) == Path.cwd():
         return keys
+    paths = ("data.path", "data.val_path", "data.media_root")
+    return keys | {key: found_from(typed_in, keys[key]) for key in paths if keys.get(key)}
 
-    def found(path: str) -> str:
-        there = os.path.join(typed_in, path)  # noqa: PTH118
-        place = Address.of(there).place
-        return there if os.path.exists(place) or glob.glob(place, recursive=True) else path  # noqa: PTH110, PTH207
 
-    paths = {key: keys[key] for key in ("data.path", "data.val_path", "data.media_root") if keys.get(key)}
-    return keys | {key: found(own) if isinstance(own, str) else list(map(found, own)) for key, own in paths.items()}
+def found_from(folder: str, paths: str | list[str]) -> Any:
+    """Each with `folder` before it, if it is there."""
+    if not isinstance(paths, str):
+        return [found_from(folder, path) for path in paths]
+    there = os.path.join(folder, paths)  # noqa: PTH118
+    place = Address.of(there).place
+    return there if os.path.exists(place) or glob.glob(place, recursive=True) else paths  # noqa: PTH110, PTH207
 
 
 def _inheriting(stored: Mapping[str, Any], given: Mapping[str, Any], ranks: int | None) -> Config:

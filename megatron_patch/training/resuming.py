@@ -9,7 +9,7 @@ from typing import Literal
 import torch.distributed as dist
 
 from megatron_patch.checkpoint.hub import is_hub_id, pinned, split_revision
-from megatron_patch.checkpoint.huggingface import is_adapter
+from megatron_patch.checkpoint.huggingface import WEIGHT_FILES, is_adapter
 from megatron_patch.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpointError,
@@ -104,12 +104,19 @@ def _with_first_start(config: Config, before: Config, last_step: int) -> Config:
     return config
 
 
+def lacks_weights(path: str | None) -> bool:
+    """Whether it is a folder of configs alone."""
+    if not (path and Path(path, "config.json").exists()):
+        return False
+    return not any(any(Path(path).glob(pattern)) for pattern in WEIGHT_FILES)
+
+
 def _new(config: Config, reads_weights: bool) -> Origin:
     model = config.model
-    is_left_on_hub = not reads_weights and model.path and is_hub_id(model.path)
+    needs_none = not reads_weights and model.path and (is_hub_id(model.path) or lacks_weights(model.path))
     # A run that ended before its first checkpoint begins again with the same model.
     with pinned(latest_start(Path(config.run.dir)).get("commits", {})) as commits:
-        source = open_start(replace(config, model=replace(model, init="random")) if is_left_on_hub else config)
+        source = open_start(replace(config, model=replace(model, init="random")) if needs_none else config)
     path, named = model.path or config.lora.path or f"{model.vision} and {model.language}", source.named
     if Path(path).exists():  # so that it means the same from elsewhere, and after a run that it names has gone on
         path = str(model_of_run(Path(path)).resolve())

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import signal
 import time
 from dataclasses import replace
@@ -21,14 +22,19 @@ from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.export_files import describe_changes
 from megatron_patch.models.notes import carried_note, left_out_notes
 from megatron_patch.models.tuning.plan import describe_tuning, plan_tuning
+from megatron_patch.planning.job import with_keys
+from megatron_patch.planning.memory import GIB
 from megatron_patch.runtime.groups import Groups, from_all_ranks, init_groups, long_timeout_group, on_first_rank
 from megatron_patch.runtime.launch import last_work
 from megatron_patch.runtime.process import StopRequest
 from megatron_patch.tasks.base import Task, make_task
 from megatron_patch.training.callbacks import Callback, check_wandb_login
 from megatron_patch.training.divergence import DivergedError
+from megatron_patch.training.engine import rank_memory
 from megatron_patch.training.feeding import Feed
 from megatron_patch.training.finishing import finish
+from megatron_patch.training.fitting import describe_peak
+from megatron_patch.training.own_layout import card_for, choose_layout, overflows
 from megatron_patch.training.provenance import record_provenance
 from megatron_patch.training.reporting import Reporter, RunLog
 from megatron_patch.training.request import Request
@@ -65,7 +71,7 @@ def _run(
     checkpoint, damaged = newest_whole_checkpoint(run_dir, everyone)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
         origin = open_origin(request, checkpoint)
-    start, task, groups, feed, data = _open(origin, folder, device, everyone)
+    start, task, groups, feed, data = _open(origin, folder, device, everyone, request.layout_is_open)
     is_complete = start.is_complete(feed.samples_per_pass)
     step, stopped_by, reporter = start.state.step, 0, None
 
@@ -76,7 +82,7 @@ def _run(
         trainer = Trainer(start, task, groups, feed)
         trainer.ends_early = is_complete  # a callback may have ended an earlier start
         if folder:
-            folder.begin(start, damaged)
+            folder.begin(start, damaged, everyone.size() if request.layout_is_open else None)
             tuning = describe_tuning(task.source, trainer.engine.tuning)
             plan += trainer.notes + ([] if is_complete else describe_shrinking(task, data))
             logger.info("\n".join([f"{_beginning(start)}: {groups.layout}", tuning, *plan, *_notes(start, task)]))
@@ -86,6 +92,8 @@ def _run(
         log.open(run_dir)
         stopped_by = _train(trainer, reporter, stop, started_at)
         step = trainer.state.step
+        if device == "cuda" and step > start.state.step and (peak := describe_peak(trainer.engine)) and folder:
+            logger.info(peak)
     feed.close()
     ending = Ending(step, task.best_by, has_adapter=bool(task.source.adapter and task.source.adapter.base))
     if folder and reporter and not stopped_by:
@@ -105,19 +113,29 @@ def _run(
 
 
 def _open(
-    origin: Origin, folder: RunFolder | None, device: str, everyone: dist.ProcessGroup
+    origin: Origin, folder: RunFolder | None, device: str, everyone: dist.ProcessGroup, layout_is_open: bool
 ) -> tuple[Start, Task, Groups, Feed, Data]:
     """All but the weights, so that any fault in the keys or the data shows before those load."""
-    config, source = origin.config, origin.source
-    layout = plan_layout(config, source.architecture, device, everyone.size())
+    config, source, ranks = origin.config, origin.source, everyone.size()
     plan_tuning(source, config)  # for its refusals
     task = make_task(source, config)
+    card = replace(card_for(config, device), memory=(rank_memory(config, device, everyone) or math.inf) / GIB)
+    must_plan = layout_is_open and overflows(task, card, device, ranks)
+    if not must_plan:
+        plan_layout(config, source.architecture, device, ranks)  # likewise
     is_resumed = origin.kind == "resume"
     parent_run = source.location.folder.parent.parent if origin.kind == "branch" else None
     data = on_first_rank(everyone, lambda: folder.dataset(config.data, is_resumed, parent_run) if folder else None)
     assert data is not None
     if origin.kind != "resume":
         on_first_rank(everyone, lambda: warn_of_overlap(data, config.data.swap_red_blue))
+    if must_plan:
+        keys, reason = on_first_rank(everyone, lambda: choose_layout(task, data, card, device, ranks))
+        origin = replace(origin, config=with_keys(config, keys))
+        task = make_task(source, origin.config)
+        if folder:
+            logger.log(logging.INFO if keys else logging.WARNING, reason)
+    layout = plan_layout(origin.config, source.architecture, device, ranks)
     groups = init_groups(layout, everyone, config.runtime.timeout_minutes)
     feed = Feed(task, groups, data)
     start = Start.judge(origin, task, device, feed.validates)

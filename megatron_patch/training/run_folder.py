@@ -25,6 +25,7 @@ from megatron_patch.data.listing import Listed, check_new_run, mixture_of
 from megatron_patch.data.run_shards import Stamp, can_take_over, current_shards, run_dataset, take_over
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
+from megatron_patch.planning.keys import LAYOUT_KEYS
 from megatron_patch.training import step_samples
 from megatron_patch.training.lineage import evaluations_to_inherit
 from megatron_patch.training.saving import remove
@@ -110,8 +111,11 @@ class RunFolder:
         """A resumed run keeps the rows that it began with."""
         return not resuming or latest_start(self.path).get("stated_splits", False)
 
-    def begin(self, start: Start, damaged: Mapping[Path, str]) -> None:
-        """Records a start that has been accepted, and clears up after the last one."""
+    def begin(self, start: Start, damaged: Mapping[Path, str], open_ranks: int | None) -> None:
+        """Records a start that has been accepted, and clears up after the last one.
+
+        `open_ranks` are its ranks, if the layout was the run's own choice.
+        """
         os.ftruncate(self._lock, 0)
         os.write(self._lock, f"process {os.getpid()} on {socket.gethostname()}".encode())
         for leftover in [path for pattern in _UNFINISHED for path in self.path.glob(pattern)]:
@@ -137,6 +141,8 @@ class RunFolder:
             "commits": start.state.commits,
             "stated_splits": self.stated_splits(start.origin.kind == "resume"),
         }
+        if open_ranks:
+            entry["own_layout"] = {"ranks": open_ranks, "keys": {key: start.config[key] for key in LAYOUT_KEYS}}
         if start.origin.kind != "resume":
             entry["origin"] = self._origin(start.origin.run_dir)
             entry["evaluations"] = evaluations_to_inherit(start)

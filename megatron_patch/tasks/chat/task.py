@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from megatron_patch.checkpoint.descriptions import Patches
@@ -86,7 +87,8 @@ class ChatTask(Task):
         places = torch.arange(rows * (length := self.config.data.seq_length))
         frames = tower.dearest_frames(length, length) * rows
         features = sum(tower.frame_tokens(*frame) for frame in frames)
-        patches = torch.zeros(sum(map(math.prod, frames)), tower.channels * tower.patch**2, dtype=torch.uint8)
+        # numpy's zeros take no memory until they are read, and a plan only asks for their sizes.
+        patches = torch.from_numpy(np.zeros((sum(map(math.prod, frames)), tower.channels * tower.patch**2), np.uint8))
         feature_rows, zeros = places.where(places < features, -1), torch.zeros_like(places)
         run = TokenRun([length] * rows, zeros, zeros, (places % length).expand(3, -1), feature_rows)
         description = replace(self.micro_batch(None).description, run=run, grids={"images": frames})

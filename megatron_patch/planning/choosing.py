@@ -1,0 +1,199 @@
+"""The layouts of a job, the fastest that fits first.
+
+There are tens of thousands. Each waits in a queue under a time that it should not beat, and is looked at more closely
+only when it comes up: its micro-batch size, its virtual stages, its split by work, and last its memory.
+"""
+
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from megatron_patch.config.schema import Config, ParallelConfig
+from megatron_patch.errors import UserError
+from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.planning.cards import Card
+from megatron_patch.planning.job import Job
+from megatron_patch.planning.keys import TRIED_KEYS
+from megatron_patch.planning.options import Option, Trial
+from megatron_patch.planning.timing import Timing
+from megatron_patch.runtime.layout import Layout
+
+MOST_JOINED_ROWS = 32  #: a larger micro-batch gains nothing
+
+type _Waiting = tuple[float, Option | Callable[[], Iterator[_Waiting]]]  #: the least time, and what comes next
+
+
+class Planner:
+    def __init__(self, job: Job, card: Card, device: str, ranks: int, free: Collection[str]) -> None:
+        """`free` are those of `TRIED_KEYS` that it may change."""
+        self.job, self.card, self.device, self.ranks, self.free = job, card, device, ranks, free
+        self._trial = functools.partial(Trial, job, card, Timing(job, card))
+        self._split = None if "parallel.stage_layers" in free else job.config.parallel.stage_layers
+        self._refusal: UserError | None = None
+        self._refused_kinds: set[frozenset[str]] = set()
+        self._too_large: list[tuple[tuple[bool, float], Trial]] = []
+
+    def best(self, count: int) -> list[Option]:
+        """If none fits, those that come nearest."""
+        if fitting := list(itertools.islice(self.fitting(), count)):
+            return sorted(fitting, key=lambda each: each.step_seconds)
+        nearest: dict[tuple[int, ...], Option] = {}
+        for _, trial in sorted(self._too_large, key=lambda each: each[0]):
+            if len(nearest) < 2 * count and (sizes := _sizes(trial.layout)) not in nearest:
+                option = trial.option(self._staged(trial, trial.layout.virtual_pipeline), resplit=not self._split)
+                nearest |= {sizes: option} if self._is_accepted(option) else {}
+        if not nearest:
+            raise UserError(f"No layout of {self.ranks} GPUs goes with these keys. {self._refusal}")
+        return sorted(nearest.values(), key=lambda each: (each.overflow, each.step_seconds))[:count]
+
+    def fitting(self) -> Iterator[Option]:
+        """Any two differ in their tensor-, pipeline-, context- or expert-parallel ranks."""
+        order, listed = itertools.count(), set()
+        queue = [(seconds, next(order), sizes, step) for sizes, (seconds, step) in self._legal()]
+        heapq.heapify(queue)
+        while queue:
+            _, _, sizes, step = heapq.heappop(queue)
+            if sizes in listed:
+                continue
+            if not isinstance(step, Option):
+                for seconds, later in step():
+                    heapq.heappush(queue, (seconds, next(order), sizes, later))
+            elif self._is_accepted(step):
+                listed.add(sizes)
+                yield step
+
+    def judge(self, config: Config) -> Option:
+        """The layout that `train` makes of these keys."""
+        layout = plan_layout(config, self.job.source.architecture, self.device, self.ranks)
+        return self._trial(config, layout).option(layout)
+
+    def _choices(self, key: str, tried: Collection[Any]) -> Collection[Any]:
+        return tried if key in self.free else [self.job.config[key]]
+
+    def _legal(self) -> Iterator[tuple[tuple[int, ...], _Waiting]]:
+        seen, smallest = set(), min(self._choices("train.micro_batch_size", [None]))
+        for parallel in self._arrangements():
+            config = replace(_with_train(self.job.config, micro_batch_size=smallest), parallel=parallel)
+            try:
+                layout = plan_layout(config, self.job.source.architecture, self.device, self.ranks)
+            except UserError as error:
+                self._refusal = self._refusal or error
+                continue
+            if layout not in seen:  # the keys may say the same in two ways
+                seen.add(layout)
+                batched = self._batched(config, layout)
+                seconds = min(self._trial(each, layout).least_seconds() for each in batched[:1] + batched[1:][-1:])
+                yield _sizes(layout), (seconds, functools.partial(self._try_batches, batched, layout))
+
+    def _arrangements(self) -> Iterator[ParallelConfig]:
+        """With even stages, and as few as may be. `plan_layout` says which of them are legal."""
+        given, decoder = self.job.config.parallel, self.job.source.architecture.decoder
+        for pipeline in self._choices("parallel.pipeline", _divisors(self.ranks)):
+            (chunks,) = self._choices("parallel.virtual_pipeline", [max(1, len(self._split or ()) // pipeline)])
+            stages, in_stage = pipeline * chunks, max(1, self.ranks // pipeline)
+            if pipeline == 1 and chunks > 1:
+                continue
+            even = [(decoder.layers + stage) // stages for stage in range(stages)] if stages <= decoder.layers else None
+            staged = replace(given, pipeline=pipeline, virtual_pipeline=chunks, stage_layers=self._split or even)
+            for tensor in self._choices("parallel.tensor", _divisors(in_stage)):
+                for context, expert, sequence, vision in itertools.product(
+                    self._choices("parallel.context", _divisors(max(1, in_stage // tensor))),
+                    self._choices("parallel.expert", _divisors(in_stage) if decoder.experts else [1]),
+                    self._choices("parallel.sequence", [True, False] if tensor > 1 else [False]),
+                    self._choices("parallel.vision", ["tensor", "data"] if tensor > 1 else [None]),
+                ):
+                    yield replace(
+                        staged, tensor=tensor, context=context, expert=expert, sequence=sequence, vision=vision
+                    )
+
+    def _batched(self, config: Config, layout: Layout) -> list[Config]:
+        """With each micro-batch size, from the least memory up."""
+        rows = config.train.global_batch_size // layout.data
+        sizes = [size for size in range(1, MOST_JOINED_ROWS + 1) if rows % size == 0]
+        if self.job.workload.micro_batches(config, layout.data)[0] == rows:
+            sizes.remove(1)  # no rows would be joined anyway
+        return [
+            _with_train(config, micro_batch_size=n) for n in self._choices("train.micro_batch_size", [None, *sizes])
+        ]
+
+    def _try_batches(self, batched: list[Config], layout: Layout) -> Iterator[_Waiting]:
+        trials = [self._trial(config, layout) for config in batched]
+        counts = range(layout.virtual_pipeline, self._most_chunks(layout) + 1)
+        seconds = [min(map(trial.least_seconds, counts)) for trial in trials]
+        yield min(seconds), functools.partial(self._try_smallest, list(zip(seconds, trials, strict=True)), counts)
+
+    def _try_smallest(self, trials: list[tuple[float, Trial]], counts: range) -> Iterator[_Waiting]:
+        """Larger micro-batches and more virtual stages only take more memory."""
+        smallest = trials[0][1]
+        if (excess := smallest.excess_state()) > 0:
+            self._too_large.append(((True, excess), smallest))
+        elif factor := self._slowdown(smallest, smallest.layout):
+            for seconds, trial in trials:
+                yield factor * seconds, functools.partial(self._try_chunks, trial, counts)
+
+    def _try_chunks(self, trial: Trial, counts: range) -> Iterator[_Waiting]:
+        if factor := self._slowdown(trial, trial.layout):
+            for chunks in counts:
+                yield factor * trial.least_seconds(chunks), functools.partial(self._try_split, trial, chunks, factor)
+
+    def _try_split(self, trial: Trial, chunks: int, factor: float) -> Iterator[_Waiting]:
+        layout = self._staged(trial, chunks)
+        yield factor * trial.unrecomputed_seconds(layout), functools.partial(self._try_some_ranks, trial, layout)
+
+    def _try_some_ranks(self, trial: Trial, layout: Layout) -> Iterator[_Waiting]:
+        if factor := self._slowdown(trial, layout):
+            yield factor * trial.unrecomputed_seconds(layout), functools.partial(self._try_memory, trial, layout)
+
+    def _slowdown(self, trial: Trial, layout: Layout) -> float | None:
+        """What recomputation will at least multiply its time by, or None if it cannot fit."""
+        overflow, factor = trial.probe(layout)
+        if overflow:
+            self._too_large.append(((False, overflow), trial))
+        return None if overflow else factor
+
+    def _try_memory(self, trial: Trial, layout: Layout) -> Iterator[_Waiting]:
+        option = trial.option(layout, resplit=not self._split)
+        if not option.fits:
+            self._too_large.append(((False, option.overflow), trial))
+            return
+        yield option.step_seconds, option
+        if option.recomputes and layout.recompute == "auto" and "train.recompute" in self.free:
+            layout = replace(layout, recompute="selective")
+            trial = self._trial(_with_train(trial.config, recompute="selective"), layout)
+            yield from self._try_some_ranks(trial, layout)
+
+    def _most_chunks(self, layout: Layout) -> int:
+        is_free = "parallel.virtual_pipeline" in self.free and not self._split and layout.pipeline > 1
+        return sum(layout.stage_layers) // layout.pipeline if is_free else layout.virtual_pipeline
+
+    def _staged(self, trial: Trial, chunks: int) -> Layout:
+        return trial.layout if self._split else trial.split_by_work(chunks)
+
+    def _is_accepted(self, option: Option) -> bool:
+        """By all that `train` checks. A task that refuses some kinds of parallelism is not asked about them again."""
+        plain = Config()
+        if (kinds := frozenset(key for key in TRIED_KEYS if option.config[key] != plain[key])) in self._refused_kinds:
+            return False
+        try:
+            self.job.check(option.config, self.device, self.ranks)
+        except UserError as error:
+            self._refusal = error
+            self._refused_kinds.add(kinds)
+            return False
+        return True
+
+
+def _sizes(layout: Layout) -> tuple[int, ...]:
+    return layout.tensor, layout.pipeline, layout.context, layout.expert
+
+
+def _with_train(config: Config, **keys: Any) -> Config:
+    return replace(config, train=replace(config.train, **keys))
+
+
+@functools.cache
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]

@@ -1,0 +1,139 @@
+"""`plan`: the layouts in which a run fits some GPUs, and a recipe with the fastest."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_patch.config.data import DataConfig
+from megatron_patch.config.schema import all_keys
+from megatron_patch.errors import UserError
+from megatron_patch.files import write_text, writing
+from megatron_patch.planning import report
+from megatron_patch.planning.advice import faster_ways, remedies
+from megatron_patch.planning.cards import Card
+from megatron_patch.planning.choosing import Planner
+from megatron_patch.planning.job import Job
+from megatron_patch.planning.keys import TRIED_KEYS
+from megatron_patch.planning.memory import GIB
+from megatron_patch.planning.options import Option
+from megatron_patch.planning.storage import describe_storage
+from megatron_patch.planning.workload import full_rows, survey
+from megatron_patch.registry import NAMED_PLUGINS
+from megatron_patch.tasks.base import Task, make_task
+from megatron_patch.training.estimate import missing_weights, open_without_weights, run_length, sampled_data
+from megatron_patch.training.own_layout import card_for
+from megatron_patch.training.request import Request, found_from
+from megatron_patch.training.resuming import Origin
+
+LISTED = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `plan` returns. As a string, it is what the command prints."""
+
+    #: Best first, each with `keys`, `peak_gib`, `fits` and `step_seconds`. If none fits, those that come nearest.
+    layouts: list[dict[str, Any]]
+    notes: list[str]  #: what it has assumed, and what would fit or be faster
+    text: str
+
+    @property
+    def fits(self) -> bool:
+        return self.layouts[0]["fits"]
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def plan_run(request: Request, gpus: int, named: Card, out: Path | None) -> Plan:
+    folder, origin = open_without_weights(request)
+    config, source = origin.config, origin.source
+    device = "cpu" if config.runtime.device == "cpu" else "cuda"
+    task, notes = _task_or_why_not(origin)
+    notes = [*request.warnings, *missing_weights(origin), *notes]
+    if task and config.data.paths:
+        with sampled_data(folder, origin) as sampled:
+            workload, shard_bytes = survey(task, sampled.data), sampled.shard_bytes
+        notes += sampled.notes
+    else:
+        workload, shard_bytes = full_rows(source, config, task), None
+    job, free = Job(source, config, task, workload), [key for key in TRIED_KEYS if key not in request.given]
+    planner = Planner(job, card_for(config, device, named), device, gpus, free)
+    options = planner.best(LISTED)
+    best, notes = options[0], [report.describe_rows(job), *notes]
+    length = run_length(config, origin.state, workload.samples / len(workload.rows), workload.samples_per_pass)
+    if length.steps is None:
+        notes.append("Give data.path or train.steps for the hours of the whole run.")
+
+    if best.fits:
+        advice = faster_ways(planner, best)
+        if out:
+            advice.append(f"Wrote the first layout. To train: {_write_recipe(out, request, best, planner)}")
+    else:
+        advice = ["NOTHING FITS" + f", so {out} was not written" * bool(out) + ". What would:"]
+        advice += [f"- {line}" for line in remedies(planner)]
+    saves = length.saves(config, best.step_seconds)
+    lines = [
+        f"{origin.state.model_path} on {gpus} x {planner.card}.",
+        *notes,
+        "",
+        *report.describe_options(planner, options, length),
+        "",
+        *report.memory_by_option(options),
+        "",
+        *describe_storage(job, best.layout.precision, saves, shard_bytes),
+        report.ESTIMATES,
+        *([""] if advice else []),
+        *advice,
+    ]
+    layouts = [
+        {"keys": each.keys, "peak_gib": each.peak.needed / GIB, "fits": each.fits, "step_seconds": each.step_seconds}
+        for each in options
+    ]
+    return Plan(layouts, [*notes, *advice], "\n".join(lines))
+
+
+def _task_or_why_not(origin: Origin) -> tuple[Task | None, list[str]]:
+    """A chat model's config.json is enough for a plan, though not for a task."""
+    location = origin.source.location
+    try:
+        return make_task(origin.source, origin.config), []
+    except UserError:
+        if location.family.task != "chat":
+            raise
+        try:
+            location.family.inputs(location.files, DataConfig())
+        except UserError:
+            unread = ", and data.path is not read" * bool(origin.config.data.paths)
+            return None, [
+                f"note: The model has no usable tokenizer and processor files, so rows are taken as chats{unread}."
+            ]
+        raise
+
+
+def _write_recipe(out: Path, request: Request, option: Option, planner: Planner) -> str:
+    """With the user's own keys, whose paths then hold from any folder. Returns the command that trains it."""
+    sections: dict[str, Any] = {}
+    for key, value in option.config.flat().items():
+        section, name, *entry = key.split(".", 2)
+        if key in request.given or key in TRIED_KEYS:
+            if key == "run.dir":
+                value = str(Path(value).absolute())
+            elif value and "path" in all_keys()[f"{section}.{name}"].traits:
+                value = found_from(str(Path.cwd()), value)
+            keys = sections.setdefault(section, {})
+            keys |= {name: keys.get(name, {}) | {entry[0]: value} if entry else value}
+    plugins = [word for plugin in NAMED_PLUGINS for word in ("--plugin", plugin)]  # a recipe never names code to run
+    words = ["megatron-patch", "train", str(out), *plugins]
+    words += ["data.path=DATA"] * (not option.config.data.paths)
+    words += ["--nproc", str(planner.ranks)] * (planner.ranks <= planner.card.node)
+    command = shlex.join(words)
+    header = f"Planned for {planner.ranks} x {planner.card.name}.\n{command}"
+    text = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, "".join(f"# {line}\n" for line in header.splitlines()) + text)
+    return command
