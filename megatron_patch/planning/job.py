@@ -15,7 +15,7 @@ from megatron_patch.models.tuning.plan import Tuning, plan_tuning
 from megatron_patch.models.tuning.selection import piece_of
 from megatron_patch.planning.memory import ModelMemory, Peak, Recomputed
 from megatron_patch.planning.sizes import Sizes
-from megatron_patch.planning.workload import Work, Workload, with_config
+from megatron_patch.planning.workload import Work, Workload, image_tokens, with_config
 from megatron_patch.registry import resolved
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import Task, make_task
@@ -67,7 +67,8 @@ class Job:
             if made_up := self.task and with_config(self.task, config).dearest_micro_batch():
                 self._dearest[key] = Sizes.of(made_up)
             else:
-                self._dearest[key] = Sizes.dearest(self.source.architecture.tower, config.data.seq_length, rows or 1)
+                tower, length = self.source.architecture.tower, config.data.seq_length
+                self._dearest[key] = Sizes.dearest(tower, length, rows or 1, image_tokens(tower, config))
         return self._dearest[key]
 
     def micro_batches(self, config: Config, replicas: int) -> tuple[int, Work]:

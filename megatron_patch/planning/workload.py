@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.packing import balance, best_fit_packs, even_runs
-from megatron_patch.models.common.architecture import Architecture
+from megatron_patch.models.common.architecture import Architecture, TowerShape
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import flop_estimate
 from megatron_patch.tasks.base import MicroBatch, Task
@@ -93,6 +93,12 @@ def with_config(task: Task, config: Config) -> Task:
     return other
 
 
+def image_tokens(tower: TowerShape, config: Config) -> int:
+    """The most that the keys allow one image, whatever the model's processor says."""
+    pixels = config.data.max_pixels
+    return max(1, pixels // (tower.patch * tower.merge) ** 2) if pixels else config.data.seq_length
+
+
 def full_rows(source: ModelSource, config: Config, task: Task | None) -> Workload:
     """One sample of data.seq_length in each. A task that is no chat has its own dearest row."""
     if (
@@ -102,8 +108,7 @@ def full_rows(source: ModelSource, config: Config, task: Task | None) -> Workloa
     ):
         return Workload([_measured(task, dearest)], joins_rows=False)
     tower, length = source.architecture.tower, config.data.seq_length
-    allowed = math.ceil((config.data.max_pixels or 2**40) / (tower.patch * tower.merge) ** 2)
-    frames = tower.dearest_frames(int(VISUAL_SHARE * length), min(USUAL_IMAGE_TOKENS, allowed))
+    frames = tower.dearest_frames(int(VISUAL_SHARE * length), min(USUAL_IMAGE_TOKENS, image_tokens(tower, config)))
     sizes = [length], math.ceil(LABELLED_SHARE * length), frames
     return Workload([Work.of(source.architecture, *sizes)._replace(flops=flop_estimate(source, config)(*sizes))])
 

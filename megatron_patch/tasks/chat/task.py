@@ -85,7 +85,7 @@ class ChatTask(Task):
         """Samples of full length, in which every token has a label and as many as can be are of the largest images."""
         tower, rows = self.source.architecture.tower, self.config.train.micro_batch_size or 1
         places = torch.arange(rows * (length := self.config.data.seq_length))
-        frames = tower.dearest_frames(length, length) * rows
+        frames = tower.dearest_frames(length, self.inputs.most_frame_tokens() or length) * rows
         features = sum(tower.frame_tokens(*frame) for frame in frames)
         # numpy's zeros take no memory until they are read, and a plan only asks for their sizes.
         patches = torch.from_numpy(np.zeros((sum(map(math.prod, frames)), tower.channels * tower.patch**2), np.uint8))
