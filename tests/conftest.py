@@ -39,10 +39,11 @@ LAZY_IMPORTS = (
 )
 #: With all their modules, and only by the workers of a whole run.
 LAZY_PACKAGES = (
-    *(f"megatron_patch.{name}" for name in ("families", "models", "tasks", "training")),
+    *(f"megatron_patch.{name}" for name in ("families", "models", "tasks", "training", "planning", "preference")),
+    *(f"megatron_patch.{name}" for name in ("verification", "evaluation", "inference", "regions", "search")),
     *(f"transformers.models.{name}" for name in ("qwen2", "qwen3", "qwen2_vl", "qwen3_vl", "internvl", "got_ocr2")),
     *(f"transformers.models.{name}" for name in ("llama", "gpt2", "idefics3", "smolvlm", "sam", "owlvit")),
-    *(f"transformers.models.{name}" for name in ("qwen3_5", "qwen3_5_moe")),
+    *(f"transformers.models.{name}" for name in ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")),
 )
 #: These files start first, in this order, so that no worker is left alone with a long one at the end.
 LONGEST = (
