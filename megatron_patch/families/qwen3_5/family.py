@@ -34,7 +34,7 @@ def _read_decoder(config: Any, tied: bool, _: RopeAxes, mlp: Sublayer = _DENSE) 
         }
     )
     biases = {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias, "bias": False}
-    shape = read_llama_like(config, tied, None, partial_rotary=True, qk_norm="head", **biases)
+    shape = read_llama_like(config, tied, None, partial_rotary=True, qk_norm="head", zero_centred=True, **biases)
     # The axes take turns, as in Qwen3-VL, but only over the channels that turn.
     sections = config.rope_parameters.get("mrope_section", [11, 11, 10])
     axes = tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(len(shape.rope_axes)))

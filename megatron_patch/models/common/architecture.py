@@ -31,6 +31,7 @@ class StackShape:
     bias: bool  #: on the other linear layers
     output_bias: bool | None = None  #: on attention's output projection, where that differs from `bias`
     qk_norm: Literal["head", "channels"] | None = None  #: over each head, or over all; the latter cannot be sharded
+    zero_centred: bool = False  #: its norms multiply by 1 + weight
     rope_theta: float = 0.0
     pattern: tuple[LayerKind, ...] = (LayerKind(),)  #: the kinds of the layers from the first on; a short one repeats
 

@@ -26,8 +26,6 @@ CHUNK = 64  #: the tokens between two states that the recurrence makes, in torch
 class DeltaNet(Sublayer):
     """Linear attention. Each value head has a matrix as its state, which decays and is corrected at each token."""
 
-    zero_centred = True  # its stack's norms multiply by 1 + weight
-
     key_heads: int
     value_heads: int  #: consecutive ones share a key head
     key_dim: int
@@ -141,11 +139,13 @@ class DeltaNet(Sublayer):
         return self.key_heads % ranks == 0
 
 
+def delta_nets(shape: StackShape) -> set[DeltaNet]:
+    return {kind.attention for kind in shape.layer_kinds if isinstance(kind.attention, DeltaNet)}
+
+
 @dataclass(frozen=True)
 class GatedAttention(Attention):
     """Each head's output is multiplied by the sigmoid of a gate, which is projected along with its query."""
-
-    zero_centred = True
 
     def rules(self, shape: StackShape, key: str, layer: str, names: LayerNames) -> Iterator[Rule]:
         for rule in super().rules(shape, key, layer, names):

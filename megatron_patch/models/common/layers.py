@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from megatron_patch.checkpoint.mapping import Rows, Rule, gated, qkv, rename
 from megatron_patch.models.common.footprint import Footprint, Split, Usage, chain, keeping
-from megatron_patch.models.common.mapping import LayerNames, is_zero_centred, linear_rules
+from megatron_patch.models.common.mapping import LayerNames, linear_rules
 
 if TYPE_CHECKING:
     from megatron_patch.models.common.architecture import StackShape
@@ -220,7 +220,7 @@ class LayerKind:
 
 
 def stack_norm(shape: StackShape, usage: Usage, module: str, width: float, heads: float = 1) -> Footprint:
-    return usage.norm(module, width, shape.norm, heads, is_zero_centred(shape))
+    return usage.norm(module, width, shape.norm, heads, shape.zero_centred)
 
 
 def _weight_and_bias(inputs: int, bias: bool) -> list[tuple[str, tuple[int, ...]]]:

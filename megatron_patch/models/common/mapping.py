@@ -121,11 +121,7 @@ def norm_rules(key: str, name: str, shape: StackShape, width: int = 0) -> Iterat
 
 
 def as_norm(rule: Rule, shape: StackShape) -> Rule:
-    return replace(rule, drawn_between=(0.0, 0.0)) if is_zero_centred(shape) else rule
-
-
-def is_zero_centred(shape: StackShape) -> bool:
-    return any(getattr(kind.attention, "zero_centred", False) for kind in shape.pattern)
+    return replace(rule, drawn_between=(0.0, 0.0)) if shape.zero_centred else rule
 
 
 def merger_rules(

@@ -3,7 +3,7 @@
 from megatron_patch.config.schema import Config, ParallelConfig
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import Architecture, DecoderShape
-from megatron_patch.models.common.hybrid import DeltaNet
+from megatron_patch.models.common.hybrid import delta_nets
 from megatron_patch.runtime.layout import Layout, stage_ranges
 
 
@@ -52,7 +52,7 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
 
 
 def _check_linear_attention(parallel: ParallelConfig, decoder: DecoderShape) -> None:
-    for heads in {kind.attention.key_heads for kind in decoder.layer_kinds if isinstance(kind.attention, DeltaNet)}:
+    for heads in (layer.key_heads for layer in delta_nets(decoder)):
         if heads % (parallel.tensor * parallel.context):
             choices = [str(size) for size in range(1, heads + 1) if heads % size == 0]
             raise UserError(

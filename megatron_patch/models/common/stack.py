@@ -23,7 +23,6 @@ from megatron_patch.models.common.hybrid import DeltaNet, GatedAttention
 from megatron_patch.models.common.kernels import tanh_gelu
 from megatron_patch.models.common.layers import Experts
 from megatron_patch.models.common.linear import ColumnLinear, RowLinear
-from megatron_patch.models.common.mapping import is_zero_centred
 from megatron_patch.models.common.shared_expert import ExpertLayerWithShared
 from megatron_patch.runtime.layout import Layout
 
@@ -56,7 +55,7 @@ def stack_config(shape: StackShape, layout: Layout, **overrides: Any) -> Transfo
         "activation_func": ACTIVATIONS[shape.activation],
         "normalization": shape.norm,
         "layernorm_epsilon": shape.norm_eps,
-        "layernorm_zero_centered_gamma": is_zero_centred(shape),
+        "layernorm_zero_centered_gamma": shape.zero_centred,
         "attention_output_gate": any(isinstance(kind.attention, GatedAttention) for kind in shape.pattern),
         "add_qkv_bias": shape.qkv_bias,
         "add_bias_linear": shape.bias,
