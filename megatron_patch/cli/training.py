@@ -117,7 +117,12 @@ def verify(
     ] = None,
     nproc: Nproc = None,
     layers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Keep only the first N layers of the tower and the decoder.")
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Keep only the first N layers of the tower and the decoder, or enough to have each kind.",
+        ),
     ] = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, metavar="X", help="The relative error allowed: 1e-4 in fp32, 0.1 in bf16.")

@@ -24,6 +24,7 @@ from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.listing import temporary_data
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import round_up
+from megatron_patch.models.common.hybrid import delta_nets
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.start import open_start
@@ -123,13 +124,16 @@ class Verdict:
 def run_verification(config: Config, device: str, layers: int | None, tolerance: float | None) -> Verdict:
     transformers.logging.set_verbosity_error()  # it lists every tensor beyond a cut, and advises on its own defaults
     everyone = long_timeout_group()
-    # As few rows as hold every kind of sample and fill the layout.
-    rows_at_once = (config.train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
     # transformers takes its balance loss over each micro-batch, and so has none to compare with.
-    train = replace(config.train, global_batch_size=round_up(len(MEDIA), rows_at_once), balance_loss=0.0)
+    train = replace(config.train, balance_loss=0.0)
     config = replace(config, train=train, model=config.without("random").model)
     with fetching_together(everyone.rank(), partial(from_all_ranks, everyone)):
         source = open_start(config, layers, verifying=True)
+    if delta_nets(source.architecture.decoder):  # state that passes between samples shows only where they are joined
+        train.micro_batch_size = max(2, train.micro_batch_size or 1)
+    # As few rows as hold every kind of sample and fill the layout.
+    rows_at_once = (train.micro_batch_size or 1) * max(1, everyone.size() // config.parallel.replica_size)
+    train.global_batch_size = round_up(len(MEDIA), rows_at_once)
     config.train.task = name = config.train.task or source.location.own_task
     if name != "chat" and not TASKS[name].check:
         raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
