@@ -52,7 +52,9 @@ def with_engine():
         slow("qwen2_vl", f"{TP2_SP} model.freeze=[tower,embeddings] train.recompute=selective", 2, LINEAR),
         slow("qwen3_vl", f"{TP2_SP} parallel.pipeline=2 parallel.context=2", 8, LINEAR),
         slow("qwen3_5", f"{TP2_SP} parallel.context=2 train.recompute=full", 4, LINEAR),
-        slow("qwen3_5_moe", "parallel.tensor=2 parallel.expert=2 lora.rank=2", 2, FROZEN_LINEAR),
+        slow(
+            "qwen3_5_moe", "parallel.tensor=2 parallel.expert=2 lora.rank=2", 2, LINEAR
+        ),  # a frozen router has all three
         slow("idefics3", "parallel.tensor=3", 3, LINEAR),
         slow("internvl_chat", f"{FEW_TILES} {TP2_SP} train.recompute=full", 2, LINEAR),
     ],

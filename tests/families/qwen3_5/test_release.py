@@ -1,0 +1,52 @@
+"""The released models' files around small layers, and the recipes for them."""
+
+import json
+import re
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, models
+
+from megatron_patch import api
+from megatron_patch.demo.tiny import write_random_weights
+from tests.support import ROOT, edit_json, write_shards
+from tests.verification.test_parity import verify
+
+pytestmark = pytest.mark.slow
+
+
+def test_verify_passes_with_the_released_template_processor_and_head_sizes(fixtures, tmp_path):
+    release, qwen2 = fixtures / "models/Qwen3.5-0.8B", fixtures / "models/Qwen2-VL-2B-Instruct"
+    config = json.loads((release / "config.json").read_text())
+    sizes, text = {"hidden_size": 16, "intermediate_size": 24}, config["text_config"]
+    text |= sizes | {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4], "num_attention_heads": 2}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    config["vision_config"] |= sizes | {"out_hidden_size": 16, "num_heads": 2, "depth": 1}
+    write_random_weights(tmp_path, config)
+    for file in release.iterdir():
+        if file.name != "config.json":
+            shutil.copyfile(file, tmp_path / file.name)
+    # Qwen2's vocabulary, filled up so that the added tokens keep their ids.
+    vocabulary, merges = models.BPE.read_file(str(qwen2 / "vocab.json"), str(qwen2 / "merges.txt"))
+    vocabulary |= {f"unused{index}": index for index in range(len(vocabulary), text["eos_token_id"])}
+    Tokenizer(models.BPE(vocabulary, merges)).save(str(tmp_path / "tokenizer.json"))
+    verdict = verify(tmp_path, "data.max_pixels=65536", 1)
+    assert verdict.passed and verdict.inputs.compared == 8, str(verdict)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpus", "gib"), [("0_8b_lora", 1, 22), ("27b", 16, 78), ("35b_a3b", 16, 78), ("35b_a3b_lora", 2, 78)]
+)
+def test_each_recipe_fits_the_gpus_that_it_names(fixtures, noisy_models, tmp_path, recipe, gpus, gib):
+    path = ROOT / f"examples/qwen3_5/{recipe}.yaml"
+    release = fixtures / "models" / re.search(r"Qwen/(\S+)", path.read_text())[1]
+    sizes = json.loads((release / "config.json").read_text())
+    tiny = noisy_models(sizes["model_type"])
+    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    edit_json(
+        model / "config.json", **{key: sizes[key] for key in ("text_config", "vision_config", "tie_word_embeddings")}
+    )
+    keys = f"model.path={model} model.init=random data.path={write_shards(tmp_path, rows=300)} data.workers=0"
+    keys += f" run.dir={tmp_path / 'run'} runtime.device=cuda runtime.memory_gib={gib}"
+    shown = api.dry_run([str(path), *keys.split()], gpus)
+    assert f"with a margin fits into {gib}" in shown
