@@ -26,7 +26,7 @@ _REMEDIES = {
     "no_labels": "Give each conversation an assistant turn",
     "bad_media": "Replace or remove those files",
     "damaged": "Copy or shard the dataset again",
-    "wrong_kind": "Give data for this task: `shard --as regions` writes regions, and plain `shard` conversations",
+    "wrong_kind": "Set train.task for this data, or give data for this task: `shard --as regions` writes regions",
     "has_margin": "Remove the rows' margins, or choose another preference.loss",
     "no_video": "Train a model that takes video, or leave those samples out",
     "held_out": "Put those samples in tars of their own, such as val-0.tar, or add #as=train to train on them",

@@ -60,6 +60,8 @@ def read_pair(row: Fields, media: RowMedia) -> list[Draft]:
     _lift_input(row)
     margin = as_number(row.take("margin") or 0, "`margin`") or None
     chosen, rejected = _take_answers(row)
+    if row.has(*TURN_LISTS) or _is_whole(chosen):
+        row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
     other, other_media = _rejected_side(row, media)
     if _is_whole(chosen) and _is_whole(rejected):
         first = read_turns(chosen, row, ContentReader(row, media))
@@ -130,14 +132,16 @@ def _are_messages(answer: Any) -> bool:
 
 
 def _role(message: Any) -> str | None:
+    """As it is written. None for an object that is no message."""
     fields = Fields(message, "a turn") if isinstance(message, dict) else None
     if not fields or fields.names.isdisjoint(("content", "value", "text", *CALLS)):
         return None
-    return ROLES.get(str(fields.take_first("role", "from")).strip().lower())
+    name = fields.take_first("role", "from", "speaker")
+    return None if name is None else str(name).strip().lower()
 
 
 def _is_whole(answer: Any) -> bool:
-    return _are_messages(answer) and _role(answer[0]) in ("system", "user")
+    return _are_messages(answer) and ROLES.get(str(_role(answer[0]))) in ("system", "user")
 
 
 def _with_implicit_prompt(row: Fields, *answers: Any) -> list[Any]:
@@ -177,18 +181,13 @@ def _rejected_side(row: Fields, media: RowMedia) -> tuple[Fields, RowMedia]:
     listed = take_media(row.inner(shown | {name: row.given.get(name) for name in ("fps", "sample_fps")}, "the row"))
     if listed.videos and any(video.clip for video in media.videos):
         raise RowError("video segment", "`clip` is for one video, and there are `rejected_videos`. Cut the files.")
-    images, videos = (
-        listed.images if "images" in own else media.images,
-        listed.videos if "videos" in own else media.videos,
-    )
-    return other, RowMedia(images, videos)
+    return other, listed if is_whole else RowMedia(listed.images or media.images, listed.videos or media.videos)
 
 
 def _turns(row: Fields, media: RowMedia, chosen: Any, answer: Any) -> list[RawTurn]:
     """The prompt as context, and then the answer. A row without `chosen` has that after its last question."""
     content = ContentReader(row, media)
     if row.has(*TURN_LISTS):
-        row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
         turns = read_turns(take_entries(row), row, content)
         asked = max((number for number, turn in enumerate(turns, 1) if turn.role == "user"), default=0)
         prompt, own = (turns[:asked], turns[asked:]) if chosen is None else (turns, [])

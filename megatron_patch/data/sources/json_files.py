@@ -74,9 +74,10 @@ def _require_shallow(value: Any) -> None:
 
 
 def _without_constants(value: Any) -> Any:
-    """Python and pandas write NaN for a missing value. A weight that is none must not pass for the usual one."""
+    """Python and pandas write NaN for a missing value. A weight or a margin must not vanish that way."""
     if isinstance(value, dict):
-        return {key: each if key.lower() in LOSS_FIELDS else _without_constants(each) for key, each in value.items()}
+        kept = (*LOSS_FIELDS, "margin")
+        return {key: each if key.lower() in kept else _without_constants(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(_without_constants, value))
     return None if type(value) is float and not math.isfinite(value) else value

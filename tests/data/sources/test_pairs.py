@@ -73,6 +73,8 @@ SAME_PAIR = {
     "alpaca": {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B", "images": ["a.png"]},
     "ms-swift": {"messages": said("Q", "A"), "rejected_response": "B", "images": ["a.png"], "margin": 0},
     "ms-swift, listed": {"messages": said("Q", "A"), "rejected_response": [answer("B")], "images": ["a.png"]},
+    "ms-swift, padded": {"messages": said("Q", "A"), "rejected_response": "B", "images": ["a.png"]}
+    | {"rejected_images": [{"bytes": None, "path": None}]},
     "ms-swift 2": {"query": "Q", "response": "A", "rejected_response": "B", "images": ["a.png"]},
     "ms-swift, whole": {"messages": said("Q", "A"), "rejected_messages": said("Q", "B")}
     | {"images": ["a.png"], "rejected_images": ["a.png"]},
@@ -200,7 +202,9 @@ SWIFT = {"messages": said("Q", "A")}
         (SWIFT | {"rejected_messages": said("Q", "B"), "images": ["a.png"]}, "bad pair", "`rejected_images`"),
         (SWIFT | {"rejected_messages": said("Q", "B"), "tools": [{"name": "f"}]}, "bad pair", "`rejected_tools`"),
         (PAIR | {"chosen": [answer("A", loss_scale=2)]}, "loss flags or weights", "pair"),
-        (PAIR | {"margin": "high"}, "bad number", "`margin`"),
+        (PAIR | {"margin": float("inf")}, "bad number", "`margin`"),
+        (PAIR | {"chosen": {"from": "narrator", "value": "A"}}, "unknown role", "narrator"),
+        ({"chosen": said("Q", "A"), "rejected": said("Q", "B"), "history": [["H", "R"]]}, "ambiguous row", "`history`"),
         (PAIR | {"choices": ["x"]}, "question in several fields", "`choices`"),
         (PAIR | {"reasoning_content": "Hm."}, "separate reasoning", "`reasoning_content`"),
         ({"prompt": "Q", "completion": "A", "label": True}, "preference data", "KTO"),

@@ -19,7 +19,7 @@ from megatron_patch.data.sources.draft import Draft
 from megatron_patch.data.sources.fields import NOTHING, Fields, as_entries, as_id, as_json, as_list, is_empty, show
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.literals import unpack
-from megatron_patch.data.sources.placement import RawTurn
+from megatron_patch.data.sources.placement import IMAGE, VIDEO, RawTurn
 from megatron_patch.data.sources.row import RowError, Struct, Timestamp
 
 TOOLS = ("tools", "functions")
@@ -121,15 +121,16 @@ def in_order_of_calls(draft: Draft, turns: Sequence[RawTurn]) -> Draft:
     if order == sorted(order):
         return draft
 
-    def media_order(modality: str) -> list[int]:
-        holders = [index for index, turn in enumerate(draft.turns) for part in turn.parts if part == Slot(modality)]  # type: ignore[arg-type]
+    def media_order(slot: Slot) -> list[int]:
+        holders = [index for index, turn in enumerate(draft.turns) for part in turn.parts if part == slot]
         return sorted(range(len(holders)), key=lambda number: order.index(holders[number]))
 
-    images, videos = media_order("image"), media_order("video")
+    images, videos = media_order(IMAGE), media_order(VIDEO)
 
     def renumbered(part: Part) -> Part:
-        is_moved = isinstance(part, Box | Point) and part.image in images
-        return replace(part, image=images.index(part.image)) if is_moved else part  # type: ignore[type-var, union-attr]
+        if isinstance(part, Box | Point) and part.image in images:
+            return replace(part, image=images.index(part.image))
+        return part
 
     return replace(
         draft,
