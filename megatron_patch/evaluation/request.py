@@ -201,7 +201,7 @@ def _validation_rows(run: OwnRun | None, of_rows: Mapping[str, Any], split: str 
     if reading := [name for name in READING_KEYS if of_rows.get(f"data.{name}")]:
         raise UserError(f"data.{reading[0]} is for annotations, and a run's own rows are read already. Add --data.")
     data, shards = run.config.data, run.shards()
-    if not split and open_dataset(shards, "val", data.swap_red_blue, bit_depth=data.bit_depth) is None:
+    if not split and open_dataset(shards, "val", data) is None:
         raise UserError(f"{run.folder} has no validation rows. Name some with --data, or another split with --split.")
     named = {"data.path": data.val_path if data.val_path and split in (None, "val") else data.path}
     stored = {f"data.{name}": getattr(data, name) for name in OF_MEDIA}

@@ -53,15 +53,15 @@ class Selection:
         return listed.sources(at if self.split or at.is_file else replace(at, split=at.split or HELD_OUT))
 
     def dataset(self, data: Listed | Mixture) -> Dataset:
-        swap, split = self.config.swap_red_blue, self.split or "val"
+        keys, split = replace(self.config, resampling=False), self.split or "val"
         if isinstance(data, Listed):
             written, data = data.written, Mixture((data.member(),))
-            if not (own := self.split or next(iter(data.members[0].splits), None) or held_out_split(data, swap)):
+            if not (own := self.split or next(iter(data.members[0].splits), None) or held_out_split(data, keys)):
                 raise UserError(
                     f"{written} has no val or test split. To answer its training samples, add --split train."
                 )
             split = own
-        return require_dataset(data, split, swap, bit_depth=self.config.bit_depth)
+        return require_dataset(data, split, keys)
 
     @property
     def _most_of_each(self) -> int:

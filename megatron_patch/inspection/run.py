@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -65,8 +64,7 @@ def open_samples(config: DataConfig, split: str | None) -> Samples:
     def of_one(listed: Listed) -> Samples:
         if not holds_annotations(listed.address):
             data = Mixture((listed.member(),))
-            flags: dict[str, Any] = {"resampling": config.resampling, "to_inspect": True, "bit_depth": config.bit_depth}
-            return DatasetSamples(require_dataset(data, split or "train", config.swap_red_blue, **flags))
+            return DatasetSamples(require_dataset(data, split or "train", config, to_inspect=True))
         sources = listed.sources()
         has_training = not listed.address.is_file and any(each.usual_split == "train" for each in sources)
         own_split = None if listed.validates else split or ("train" if has_training else None)

@@ -20,7 +20,7 @@ from megatron_patch.training.step_samples import StepSample, StepSamples
 def inspect_step(run: StoredRun, found: StepSamples, page: Path, cards: int) -> Summary:
     select_device("cpu")
     config, data = run.config, run.config.data
-    dataset = require_dataset(run.training_data(), "train", data.swap_red_blue, resampling=data.resampling)
+    dataset = require_dataset(run.training_data(), "train", data)
     if dataset.fingerprint() != found.fingerprint:
         raise run.other_data()
     samples = _Samples(dataset, found.samples, config.train.seed)

@@ -104,7 +104,7 @@ class PairCheck(Check):
             yield from map(_as_pair, probe_rows(count, video="video" in self.task.inputs.placeholder_ids))
             return
         data = self.task.config.data
-        dataset = require_dataset(shards, "train", data.swap_red_blue, bit_depth=data.bit_depth)
+        dataset = require_dataset(shards, "train", replace(data, resampling=False))
         require_kinds(dataset, PairEncoder)
         for position in range(min(count, len(dataset))):
             index = dataset.index_at(position, seed=None)

@@ -20,9 +20,7 @@ def training_loader[BatchT](
     data: Data, encoder: RowEncoder[BatchT], config: Config, cost: Callable[[Any], float], rank: int, ranks: int
 ) -> StepLoader[BatchT]:
     fit_waiting_into(60 * config.runtime.timeout_minutes)
-    dataset = require_dataset(
-        data, "train", config.data.swap_red_blue, resampling=config.data.resampling, bit_depth=config.data.bit_depth
-    )
+    dataset = require_dataset(data, "train", config.data)
     require_kinds(dataset, encoder)
     return StepLoader(
         dataset,
@@ -45,7 +43,7 @@ def validation_loaders[BatchT](
     They are read in the calling process, so that a rank never has more than `data.workers` workers.
     """
     fit_waiting_into(60 * config.runtime.timeout_minutes)
-    dataset = open_dataset(data, "val", config.data.swap_red_blue, bit_depth=config.data.bit_depth)
+    dataset = open_dataset(data, "val", config.data)
     if dataset is not None:
         require_kinds(dataset, encoder)
     return {

@@ -128,7 +128,7 @@ def _open(
     data = on_first_rank(everyone, lambda: folder.dataset(config.data, is_resumed, parent_run) if folder else None)
     assert data is not None
     if origin.kind != "resume":
-        on_first_rank(everyone, lambda: warn_of_overlap(data, config.data.swap_red_blue))
+        on_first_rank(everyone, lambda: warn_of_overlap(data, config.data))
     if must_plan:
         keys, reason = on_first_rank(everyone, lambda: choose_layout(task, data, card, device, ranks))
         origin = replace(origin, config=with_keys(config, keys))

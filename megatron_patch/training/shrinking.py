@@ -25,9 +25,7 @@ def describe_shrinking(task: Task, data: Data) -> list[str]:
         return []
     keys, seed, encoder = task.config.data, task.config.train.seed, task.encoder(training=True)
     try:
-        dataset = require_dataset(
-            data, "train", keys.swap_red_blue, resampling=keys.resampling, bit_depth=keys.bit_depth
-        )
+        dataset = require_dataset(data, "train", keys)
     except UserError:  # a subclass's loader may read something else
         return []
     reductions, samples, deadline = Reductions(), 0, None

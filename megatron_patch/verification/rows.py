@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -83,7 +84,7 @@ MOST_BATCHES = 3
 def first_rows(task: ChatTask, shards: Data | None) -> list[StoredRow]:
     if shards is None:
         return probe_rows(len(MEDIA), _takes_video(task))
-    dataset, rows = require_dataset(shards, "train", task.config.data.swap_red_blue), []
+    dataset, rows = require_dataset(shards, "train", replace(task.config.data, resampling=False)), []
     for position in range(min(task.config.train.global_batch_size, len(dataset))):
         index = dataset.index_at(position, seed=None)
         with contextlib.suppress(Skip, MediaError):  # the loader reports it
@@ -98,7 +99,7 @@ def global_batches(task: ChatTask, shards: Data | None) -> Iterator[list[FlatBat
         return
     rows, size = task.config.train.global_batch_size, task.config.train.micro_batch_size or 1
     data = task.config.data
-    dataset = require_dataset(shards, "train", data.swap_red_blue, resampling=data.resampling, bit_depth=data.bit_depth)
+    dataset = require_dataset(shards, "train", data)
     count = min(MOST_BATCHES, math.ceil(len(dataset) / rows))
     jobs = RowJobs(dataset, task.encoder(training=True), seed=0, shuffle=False)
     loader = BatchLoader(jobs, batch_size=size, workers=0, repeat=True, max_skipped=data.max_skipped)

@@ -98,18 +98,18 @@ def test_validation_rows_are_never_repeated_or_trained_on(tmp_path):
 
 def test_resampling_draws_by_the_square_root_after_repetition_and_resumes_exactly(tmp_path):
     out, _ = shard_files(tmp_path, meta_file(tmp_path, a=(100, {}), b=(10, {"repeat_time": 1000})))
-    dataset = open_dataset(out, "train", resampling=True)
+    dataset = open_dataset(out, "train", DataConfig(resampling=True))
     assert (len(dataset), dataset.shares()) == (10_100, pytest.approx({"a": 1 / 11, "b": 10 / 11}))
     whole, _ = steps(dataset, 88)
     ids = [each for step in whole for each in step.batches[0]]
     assert len({each for each in ids if each.startswith("a")}) == 64
     assert sum((Counter(step.counts) for step in whole), Counter()) == {"a.jsonl": 64, "b.jsonl": 640}
     _, state = steps(dataset, 5)
-    assert steps(open_dataset(out, "train", resampling=True), 6, state)[0] == whole[5:11]
+    assert steps(open_dataset(out, "train", DataConfig(resampling=True)), 6, state)[0] == whole[5:11]
     with pytest.raises(UserError, match="fingerprint"):
         steps(open_dataset(out, "train"), 1, state)
     with pytest.raises(UserError, match=r"data\.resampling is for a meta file"):
-        open_dataset(shard_files(tmp_path, tmp_path / "b.jsonl")[0], "train", resampling=True)
+        open_dataset(shard_files(tmp_path, tmp_path / "b.jsonl")[0], "train", DataConfig(resampling=True))
 
 
 def test_a_run_shards_once_and_notices_a_changed_meta_file_or_dataset(tmp_path):

@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 
 from megatron_patch import api
+from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.datasets.overlap import warn_of_overlap
@@ -100,7 +101,7 @@ def test_one_value_may_stand_for_a_list_but_a_path_may_hold_a_comma():
 
 def test_the_overlap_between_datasets_is_counted(caplog):
     with opened("data.path=[a.jsonl,shards] data.val_path=held.jsonl") as data:
-        warn_of_overlap(data, None)
+        warn_of_overlap(data, DataConfig())
     assert "1 of 2 validation samples also occur in training" in caplog.text
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.base import Dataset, Head, RepeatedBlend, Subset, WeightedBlend, spaced_indices
 from megatron_patch.data.datasets.energon import energon_split, is_energon_dataset, resolve
 from megatron_patch.data.datasets.foreign import JSON_SUFFIXES, Files, ReadSample, decode_file, suffix_of
@@ -36,18 +37,8 @@ logger = logging.getLogger(__name__)
 _SAMPLES_TRIED = 32
 
 
-def require_dataset(
-    data: Data,
-    split: str,
-    swap_red_blue: bool | None = None,
-    *,
-    resampling: bool = False,
-    to_inspect: bool = False,
-    bit_depth: int | None = None,
-) -> Dataset:
-    dataset = open_dataset(
-        data, split, swap_red_blue, resampling=resampling, to_inspect=to_inspect, bit_depth=bit_depth
-    )
+def require_dataset(data: Data, split: str, keys: DataConfig | None = None, *, to_inspect: bool = False) -> Dataset:
+    dataset = open_dataset(data, split, keys, to_inspect=to_inspect)
     if dataset is None:
         raise _empty(data, split)
     return dataset
@@ -67,25 +58,19 @@ def _empty(data: object, split: str) -> UserError:
     return EmptySplit(f"The {split} split of {data} is empty: it has no samples. {remedy[split]}")
 
 
-def open_dataset(
-    data: Data,
-    split: str,
-    swap_red_blue: bool | None = None,
-    *,
-    resampling: bool = False,
-    to_inspect: bool = False,
-    bit_depth: int | None = None,
-) -> Dataset | None:
-    """None if the split is empty. `swap_red_blue` is for those of Pai-Megatron-Patch's shards that do not say.
+def open_dataset(data: Data, split: str, keys: DataConfig | None = None, *, to_inspect: bool = False) -> Dataset | None:
+    """None if the split is empty. Of the `keys` it reads swap_red_blue, bit_depth and, for training, resampling.
 
-    Without it they are refused, unless they are opened `to_inspect`.
+    Pai-Megatron-Patch's shards that do not say their colours need the first, unless they are opened `to_inspect`.
     """
+    keys = keys or DataConfig()
     if split not in SPLITS:
         raise UserError(f"There is no split {split!r}. Choose from {', '.join(SPLITS)}.")
     if isinstance(data, Dataset):
         return data
     mixture = data if isinstance(data, Mixture) else Mixture((Member(str(data), str(data)),))
-    opener = _Opener(swap_red_blue, resampling and split == "train", to_inspect, bit_depth, mixture.stated_splits)
+    resampling = keys.resampling and split == "train"
+    opener = _Opener(keys.swap_red_blue, resampling, to_inspect, keys.bit_depth, mixture.stated_splits)
     members = mixture.validation if split == "val" and mixture.validation else mixture.members
     found = {member: dataset for member in members if (dataset := opener.member(member, split)) is not None}
     if not found:
@@ -94,7 +79,7 @@ def open_dataset(
         if idle[0].weight:
             raise _empty(idle[0].name, split)
         logger.warning("%s has no training rows, only held-out ones.", ", ".join(member.name for member in idle))
-    if swap_red_blue and split == "train" and not opener.has_pai:
+    if keys.swap_red_blue and split == "train" and not opener.has_pai:
         raise nothing_to_swap(data)
     if members is mixture.members and len(members) == 1:
         return found[members[0]]
@@ -190,9 +175,9 @@ def _unless_held_out(read: ReadSample, key: str, files: Files) -> Sequence[Draft
     return read(key, files)
 
 
-def held_out_split(data: Data, swap_red_blue: bool | None = None) -> str | None:
+def held_out_split(data: Data, keys: DataConfig | None = None) -> str | None:
     """val if it has samples, or else test."""
-    return next((name for name in HELD_OUT_SPLITS if open_dataset(data, name, swap_red_blue) is not None), None)
+    return next((name for name in HELD_OUT_SPLITS if open_dataset(data, name, keys) is not None), None)
 
 
 def _free_name(name: str, taken: Container[str]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.mixture import Data, Mixture
 from megatron_patch.data.datasets.opening import open_dataset
@@ -21,15 +22,15 @@ logger = logging.getLogger(__name__)
 _SECONDS = 20  #: for each of the two splits, while the other ranks wait
 
 
-def warn_of_overlap(data: Data, swap_red_blue: bool | None) -> None:
+def warn_of_overlap(data: Data, keys: DataConfig) -> None:
     """`shard` has counted it within each dataset."""
     if not isinstance(data, Mixture) or len(data.members) + len(data.validation) < 2:
         return
-    if (val := open_dataset(data, "val", swap_red_blue)) is None:
+    if (val := open_dataset(data, "val", keys)) is None:
         return
-    if data.validation and open_dataset(replace(data, validation=()), "val", swap_red_blue):
+    if data.validation and open_dataset(replace(data, validation=()), "val", keys):
         logger.info("data.val_path takes the place of the validation rows of data.path, which are not used.")
-    if (train := open_dataset(data, "train", swap_red_blue)) is None:
+    if (train := open_dataset(data, "train", replace(keys, resampling=False))) is None:
         return
     by_text, read = defaultdict(list), 0
     for index, record in _records(val):

@@ -265,9 +265,7 @@ def open_loader(
     data: Data, inputs: ChatInputs, config: DataConfig, *, split: str, batch_size: int, repeat: bool
 ) -> PaddedLoader:
     """Never packs."""
-    dataset = require_dataset(
-        data, split, config.swap_red_blue, resampling=config.resampling and split == "train", bit_depth=config.bit_depth
-    )
+    dataset = require_dataset(data, split, config)
     encoder = ChatTaskEncoder(inputs, config.seq_length, augment=split == "train")
     require_kinds(dataset, encoder)
     encoder.check_template(lambda: dataset)

@@ -154,7 +154,7 @@ class ChatTask(Task):
         encoder = self.encoder(training=split == "train")
         if (named := self.config.model.chat_template) and encoder.template_fault:  # or the export would carry it
             raise UserError(f"model.chat_template={named} cannot be used: {encoder.template_fault}.")
-        encoder.check_template(lambda: open_dataset(data, split, self.config.data.swap_red_blue))
+        encoder.check_template(lambda: open_dataset(data, split, replace(self.config.data, resampling=False)))
         return encoder
 
     def _cost(self, sample: TokenizedSample) -> float:

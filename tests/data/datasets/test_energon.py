@@ -104,7 +104,9 @@ def test_crude_datasets_follow_the_rules_of_raw_tars(tmp_path):
     dataset = open_dataset(prepare(tmp_path / "a", crude, a=captions("a", 1) | {"b": {"txt": "Lost."}}), "train")
     with pytest.raises(Skip, match="no image"):
         dataset.record(1)
-    dataset = open_dataset(prepare(tmp_path / "b", crude, a={"x": pai_sample()}), "train", swap_red_blue=True)
+    dataset = open_dataset(
+        prepare(tmp_path / "b", crude, a={"x": pai_sample()}), "train", DataConfig(swap_red_blue=True)
+    )
     (image,) = dataset.members(0).values()
     assert decode_image(image).getpixel((0, 0))[0] > 200
 
@@ -186,14 +188,16 @@ def test_pais_time_is_doubled_and_its_colours_swap_on_request(pai, tmp_path):
     assert colours(pai, swap_red_blue=False) == ([2, 2], [0.5, 1.0])
     swapped = metadataset(tmp_path / "m.yaml", train={"path": str(pai), "subflavors": {"swap_red_blue": True}})
     assert colours(swapped) == ([0, 0], [0.5, 1.0])
-    by_key, stored = (open_dataset(pai, "train", swap).fingerprint() for swap in (True, False))
+    by_key, stored = (
+        open_dataset(pai, "train", DataConfig(swap_red_blue=swap)).fingerprint() for swap in (True, False)
+    )
     assert open_dataset(swapped, "train").fingerprint() == by_key != stored
 
 
 @pytest.mark.parametrize(("index", "message"), [(3, "second_per_grid_ts"), (4, "sound"), (5, "not the content")])
 def test_pais_faulty_samples_are_skipped_by_name(pai, index, message):
     with pytest.raises(Skip, match=message):
-        open_dataset(pai / "a.tar", "train", swap_red_blue=False).record(index)
+        open_dataset(pai / "a.tar", "train", DataConfig(swap_red_blue=False)).record(index)
 
 
 def test_one_of_several_captions_is_drawn_for_each_pass(tmp_path):

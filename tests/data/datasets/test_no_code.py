@@ -11,6 +11,7 @@ import pytest
 import torch
 from megatron.energon import load_dataset
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.foreign import decode_file
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.sources.row import RowError
@@ -50,7 +51,7 @@ class Touch:
 
 def assert_only_theirs_runs(marker, path, message, theirs):
     with pytest.raises(UserError, match=message):
-        open_dataset(path, "train", swap_red_blue=False)
+        open_dataset(path, "train", DataConfig(swap_red_blue=False))
     assert not marker.exists()
     with suppress(Exception):
         theirs()

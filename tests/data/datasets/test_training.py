@@ -6,6 +6,7 @@ import shutil
 import pytest
 import yaml
 
+from megatron_patch.config.data import DataConfig
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.errors import UserError
@@ -52,9 +53,9 @@ def store(tmp_path_factory):
 @pytest.mark.parametrize("name", [*KINDS, "all.yaml", "raw/deep/a.tar", "raw/*/{a,b}.tar"])
 def test_a_remote_dataset_equals_the_local_one(store, name):
     files = set(store.rglob("*"))
-    remote = open_dataset(f"msc://store/{name}", "train", swap_red_blue=False)
+    remote = open_dataset(f"msc://store/{name}", "train", DataConfig(swap_red_blue=False))
     assert set(store.rglob("*")) == files
-    local = open_dataset(store / name, "train", swap_red_blue=False)
+    local = open_dataset(store / name, "train", DataConfig(swap_red_blue=False))
     assert keys_in_order(remote, seed=1) == keys_in_order(local, seed=1)
     assert remote.fingerprint() == local.fingerprint()
 
