@@ -65,7 +65,7 @@ def open_loader(
     Without `seq_length`, a sample may be as long as the model's context. `keys` are those of
     `ChatTaskEncoder.from_pretrained`, and those that mix datasets and read annotations.
     """
-    from megatron_patch.data.listing import temporary_data
+    from megatron_patch.data.temporary_shards import temporary_data
     from megatron_patch.tasks.chat import encoder
 
     keys |= {"max_pixels": max_pixels, "seq_length": seq_length, "decode": decode}
@@ -201,7 +201,7 @@ def plan(
 
 
 def plan_command(arguments: Sequence[str], gpus: int, gpu: str, out: Path | None, overwrite: bool) -> "Plan":
-    from megatron_patch.data.listing import check_keys
+    from megatron_patch.data.checks import check_keys
 
     gpus, card = checked(Annotated[int, Field(ge=1, le=2**16)], gpus, f"--gpus {gpus}"), read_card(gpu)
     if out and os.path.lexists(out) and not (overwrite and out.is_file()):
@@ -377,7 +377,7 @@ def _plan_launch(config: Config, nproc: int | None) -> "Launch":
 
 
 def _check_training(request: Request, device: str, ranks: int) -> None:
-    from megatron_patch.data.listing import check_keys
+    from megatron_patch.data.checks import check_keys
 
     config = request.config
     if not config.data.paths:

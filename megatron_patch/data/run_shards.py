@@ -17,10 +17,11 @@ from typing import Any
 from megatron_patch.checkpoint.hub import dataset_at, open_dataset_repository
 from megatron_patch.config.data import READING_KEYS
 from megatron_patch.config.keys import as_typed
+from megatron_patch.data.checks import require_training_rows
 from megatron_patch.data.datasets.mixture import Member
 from megatron_patch.data.finding.address import Address
 from megatron_patch.data.finding.opening import open_sources
-from megatron_patch.data.listing import Listed, holds_annotations, require_training_rows
+from megatron_patch.data.listing import Listed, holds_annotations
 from megatron_patch.data.shards.format import MEDIA_LIST, SPLITS, read_marker, written_paths
 from megatron_patch.data.shards.media import digest_of, digest_of_frames
 from megatron_patch.data.shards.report import is_failed_run

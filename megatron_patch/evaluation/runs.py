@@ -51,7 +51,7 @@ class OwnRun:
 
     def shards(self) -> Mixture:
         """Its data as it read them, whatever has become of the annotations."""
-        return mixture_of(self.config.data, self.member)
+        return mixture_of(listed_in(self.config.data), self.member)
 
     def member(self, listed: Listed) -> Member:
         if not (shards := own_shards(self.folder, listed.folder)):

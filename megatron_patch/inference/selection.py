@@ -9,11 +9,12 @@ from typing import Any
 
 from megatron_patch.config.data import DataConfig
 from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples, mixed
+from megatron_patch.data.checks import check_keys
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.mixture import Mixture
 from megatron_patch.data.datasets.opening import held_out_split, require_dataset
 from megatron_patch.data.finding.address import HELD_OUT
-from megatron_patch.data.listing import Listed, check_keys, holds_annotations, listed_in
+from megatron_patch.data.listing import Listed, holds_annotations, listed_in
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.shards.samples import ShardJob
 from megatron_patch.data.skips import Skip

@@ -11,9 +11,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.schema import Config
 from megatron_patch.data.browsing import AnnotationSamples, DatasetSamples, Sample, Samples, mixed
+from megatron_patch.data.checks import check_keys
 from megatron_patch.data.datasets.mixture import Mixture
 from megatron_patch.data.datasets.opening import require_dataset
-from megatron_patch.data.listing import Listed, check_keys, holds_annotations, listed_in
+from megatron_patch.data.listing import Listed, holds_annotations, listed_in
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.media.image import decode_image
 from megatron_patch.data.record import Box, Part, Record, Reference, Slot, Weight

@@ -11,9 +11,11 @@ from tempfile import TemporaryDirectory
 
 from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.schema import Config
+from megatron_patch.data.checks import check_new_run
 from megatron_patch.data.datasets.mixture import Member, Mixture
-from megatron_patch.data.listing import Listed, TemporaryShards, check_new_run, holds_annotations, mixture_of
+from megatron_patch.data.listing import Listed, holds_annotations, listed_in, mixture_of
 from megatron_patch.data.run_shards import can_take_over
+from megatron_patch.data.temporary_shards import TemporaryShards
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.tuning.plan import describe_tuning
 from megatron_patch.planning import report
@@ -120,8 +122,9 @@ def missing_weights(origin: Origin) -> list[str]:
 def sampled_data(folder: RunFolder, origin: Origin) -> Iterator[Sampled]:
     """The run's shards, or for the time of the block, those of the annotations' first rows."""
     keys, resumes, shard_bytes = origin.config.data, origin.kind == "resume", 0.0
+    entries = listed_in(keys)
     if not resumes:
-        check_new_run(keys)
+        check_new_run(entries)
     with TemporaryShards(FIRST_ROWS, to_train=True) as shards, TemporaryDirectory() as scratch:
         shard = partial(folder.remade, scratch=Path(scratch)) if resumes else shards.member
 
@@ -134,7 +137,7 @@ def sampled_data(folder: RunFolder, origin: Origin) -> Iterator[Sampled]:
                 shard_bytes += made.estimated_scale * sum(file.stat().st_size for file in Path(made.path).rglob("*"))
             return made
 
-        data = replace(mixture_of(keys, member), stated_splits=folder.stated_splits(resumes))
+        data = replace(mixture_of(entries, member), stated_splits=folder.stated_splits(resumes))
         notes = [
             f"Only the first {FIRST_ROWS:,} rows of {name} were read, so its size is an estimate" for name in shards.cut
         ]

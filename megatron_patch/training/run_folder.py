@@ -20,8 +20,9 @@ from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import checksums, saved_checkpoints
 from megatron_patch.checkpoint.runs import METRICS, RECIPE, STAMP, exported_step, read_stamp
 from megatron_patch.config.data import DataConfig
+from megatron_patch.data.checks import check_new_run
 from megatron_patch.data.datasets.mixture import Member, Mixture
-from megatron_patch.data.listing import Listed, check_new_run, mixture_of
+from megatron_patch.data.listing import Listed, listed_in, mixture_of
 from megatron_patch.data.run_shards import Stamp, can_take_over, current_shards, run_dataset, take_over
 from megatron_patch.errors import UserError
 from megatron_patch.files import set_aside, write_json, write_text
@@ -88,8 +89,9 @@ class RunFolder:
 
     def dataset(self, config: DataConfig, resuming: bool, origin: Path | None) -> Mixture:
         """It shards any annotations. `origin` is the run that this branches from."""
+        entries = listed_in(config)
         if not resuming:
-            check_new_run(config)
+            check_new_run(entries)
         inherited = (origin and read_stamp(origin)) or {}
 
         def member(listed: Listed) -> Member:
@@ -100,7 +102,7 @@ class RunFolder:
                 return take_over(listed, shards, before, note, origin / listed.folder, inherited[key])
             return run_dataset(listed, shards, before, note, resuming, inherited.get(key))
 
-        return replace(mixture_of(config, member), stated_splits=self.stated_splits(resuming))
+        return replace(mixture_of(entries, member), stated_splits=self.stated_splits(resuming))
 
     def remade(self, listed: Listed, scratch: Path) -> Member:
         """Shards that are lost, as a resume would make them again, but elsewhere."""

@@ -21,7 +21,7 @@ import transformers
 from megatron_patch.checkpoint.hub import fetching_together
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Data
-from megatron_patch.data.listing import temporary_data
+from megatron_patch.data.temporary_shards import temporary_data
 from megatron_patch.errors import UserError
 from megatron_patch.models.common.architecture import round_up
 from megatron_patch.models.common.hybrid import delta_nets

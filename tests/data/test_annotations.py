@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.data.listing import temporary_data
+from megatron_patch.data.temporary_shards import temporary_data
 from megatron_patch.errors import UserError
 from tests.data.shards.sharding import GOOD_ROW, write_rows
 

@@ -14,11 +14,13 @@ import pytest
 from megatron_patch import api
 from megatron_patch.config.data import DataConfig
 from megatron_patch.config.parse import parse_config
+from megatron_patch.data.checks import check_new_run
 from megatron_patch.data.datasets.opening import open_dataset, require_dataset
 from megatron_patch.data.datasets.overlap import warn_of_overlap
-from megatron_patch.data.listing import check_new_run, temporary_data
+from megatron_patch.data.listing import listed_in
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.data.skips import Skip
+from megatron_patch.data.temporary_shards import temporary_data
 from megatron_patch.errors import UserError
 from tests.data.finding.test_folders import lay_out
 from tests.support import read_metrics, run_settings
@@ -91,7 +93,7 @@ def test_refusals(keys, message):
 
 def test_a_file_that_two_entries_bring_is_refused():
     with pytest.raises(UserError, match=r"both bring b\.parquet"):
-        check_new_run(parse_config(["data.path=[x,x/b.parquet]"]).data)
+        check_new_run(listed_in(parse_config(["data.path=[x,x/b.parquet]"]).data))
 
 
 def test_one_value_may_stand_for_a_list_but_a_path_may_hold_a_comma():
@@ -129,7 +131,7 @@ def test_tars_train_no_held_out_sample_unless_their_run_began_so(tmp_path):
     with opened("data.path=[train,val]") as data:
         assert [drawn(require_dataset(data, split)) for split in ("train", "val")] == ["t", "v"]
     with pytest.raises(UserError, match="would also train"):
-        check_new_run(parse_config(["data.path=t", "data.val_path=t/0.tar"]).data)
+        check_new_run(listed_in(parse_config(["data.path=t", "data.val_path=t/0.tar"]).data))
     with opened("data.path=t/dev-0.tar#as=train data.val_path=t/dev-0.tar") as data:
         assert drawn(require_dataset(data, "train")) == drawn(require_dataset(data, "val")) == "c"
 

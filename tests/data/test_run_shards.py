@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from megatron_patch.config.data import DataConfig
+from megatron_patch.data.checks import check_new_run
 from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.listing import listed_in
 from megatron_patch.data.record import Record
@@ -238,3 +239,12 @@ def test_a_resume_refuses_another_reading_or_a_changed_folder(run):
     run.refuses("data.system changed", True, f"{run.data}#3", system="Be brief.")
     write_rows(run.data / "more.jsonl", [{"text": "a"}])
     run.refuses("changed since it was sharded", True, f"{run.data}#3")
+
+
+def test_a_new_run_lists_its_folder_once(tmp_path, monkeypatch):
+    run, walked, walk = Run(tmp_path), [], os.walk
+    monkeypatch.setattr(os, "walk", lambda top, **options: walked.append(top) or walk(top, **options))
+    (listed,) = listed_in(DataConfig(path=str(run.data)))
+    check_new_run([listed])
+    run_dataset(listed, run.shards, None, run.note, resuming=False)
+    assert walked.count(run.data) == 1

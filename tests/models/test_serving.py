@@ -20,7 +20,7 @@ from transformers.video_utils import load_video
 
 from megatron_patch import api, open_loader
 from megatron_patch.config.parse import parse_config
-from megatron_patch.data.listing import temporary_data
+from megatron_patch.data.temporary_shards import temporary_data
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.locate import locate

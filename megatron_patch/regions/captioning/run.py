@@ -13,9 +13,10 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.opening import held_out_split, require_dataset
 from megatron_patch.data.finding.address import Address
-from megatron_patch.data.listing import holds_annotations, temporary_data
+from megatron_patch.data.listing import holds_annotations
 from megatron_patch.data.media.errors import MediaError
 from megatron_patch.data.skips import Skip, SkipLog, Skipped, as_skip, describe
+from megatron_patch.data.temporary_shards import temporary_data
 from megatron_patch.errors import UserError, printable
 from megatron_patch.files import staged_folder, write_json
 from megatron_patch.inference.metrics import score
