@@ -10,7 +10,7 @@ import torch
 from megatron_patch.checkpoint.descriptions import PROVENANCE_FILE
 from megatron_patch.checkpoint.hub import fetch, is_hub_id
 from megatron_patch.checkpoint.huggingface import is_adapter
-from megatron_patch.config.parse import build_config
+from megatron_patch.config.parse import build_config, declared_name
 from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError
 from megatron_patch.evaluation.request import Entry, Request
@@ -114,7 +114,7 @@ def _usual_task(location: Location) -> str:
 
 
 def _applies(name: str, task: str) -> bool:
-    group = all_keys()[name].group
+    group = all_keys()[declared_name(name)].group
     return group in TASKS[task].keys or not any(group in entry.keys for entry in TASKS.values())
 
 

@@ -39,7 +39,14 @@ class Answer:
     reasoning: str | None  #: what stood in a <think> block before it
     tokens: int  #: with the end token
     finished: bool  #: False if it was cut at the limit
-    calls: Sequence[ToolCall] = ()  #: taken out of the text
+    calls: Sequence[ToolCall] = ()
+
+    def calling(self, tools: Sequence[str] | None) -> "Answer":
+        """With its calls taken out of its text. `tools` are its record's, or None where no call is looked for."""
+        if tools is None:
+            return self
+        text, calls = split_calls(self.text, tools)
+        return replace(self, text=text, calls=tuple(calls))
 
 
 class ChatModel:
@@ -66,10 +73,7 @@ class ChatModel:
         return self.encoder.add_pixels(self._fitted(lambda encoder: encoder.prompt(key, record)), members)
 
     @torch.inference_mode()
-    def generate(
-        self, prompts: Sequence[EncodedSample], decoding: Decoding, tools: Sequence[Sequence[str] | None] = ()
-    ) -> list[Answer]:
-        """`tools` are those of each prompt's record, or None where no calls are looked for."""
+    def generate(self, prompts: Sequence[EncodedSample], decoding: Decoding) -> list[Answer]:
         arguments = self.arguments(prompts)
         written = self.model.generate(
             **arguments,
@@ -77,8 +81,7 @@ class ChatModel:
             repetition_penalty=float(decoding.repetition_penalty),
             logits_processor=samplers(decoding, [prompt.__key__ for prompt in prompts], self.device),
         )
-        new = written[:, arguments["input_ids"].shape[1] :].tolist()
-        return list(map(self._answer, prompts, new, tools or [None] * len(prompts)))
+        return list(map(self._answer, prompts, written[:, arguments["input_ids"].shape[1] :].tolist()))
 
     def arguments(self, samples: Sequence[EncodedSample]) -> dict[str, Any]:
         """For the transformers model: on its device, padded on the left, and without labels."""
@@ -148,7 +151,7 @@ class ChatModel:
         except Skip as skip:
             raise UserError(f"The model cannot take this question: {skip}.") from None
 
-    def _answer(self, prompt: EncodedSample, ids: list[int], tools: Sequence[str] | None = None) -> Answer:
+    def _answer(self, prompt: EncodedSample, ids: list[int]) -> Answer:
         stops = self.model.generation_config.eos_token_id
         end = next((place for place, token in enumerate(ids) if token in stops), len(ids))
         decode = lambda ids: self.inputs.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # noqa: E731
@@ -158,8 +161,7 @@ class ChatModel:
         if asked.rstrip().endswith("<think>") or text.lstrip().startswith("<think>"):
             thought, _, text = text.partition("</think>")
             text, reasoning = text.lstrip("\n"), thought.strip().removeprefix("<think>").lstrip()
-        text, calls = (text, []) if tools is None else split_calls(text, tools)
-        return Answer(text, reasoning, min(end + 1, len(ids)), end < len(ids), tuple(calls))
+        return Answer(text, reasoning, min(end + 1, len(ids)), end < len(ids))
 
 
 def open_chat_model(

@@ -100,7 +100,8 @@ def _generate(model: ChatModel, asking: Asking, rows: list[_Asked]) -> list[Answ
         return []
     load_weights(model)
     with enough_memory("Lower --batch-size or data.seq_length."):
-        return model.generate([row.prompt for row in rows], asking.decoding, [row.question.tools for row in rows])
+        answers = model.generate([row.prompt for row in rows], asking.decoding)
+    return [answer.calling(row.question.tools) for answer, row in zip(answers, rows, strict=True)]
 
 
 def _prepare(model: ChatModel, asking: Asking, samples: Sequence[Sample]) -> _Asked | AnsweredRow:

@@ -40,4 +40,10 @@ def _variables(template: str) -> list[str]:
         names = meta.find_undeclared_variables(environment.parse(_GENERATION_TAG.sub("", template)))
     except TemplateError:
         return []
-    return sorted(names - _SUPPLIED)
+    return sorted(name for name in names - _SUPPLIED if not _is_local(name, template))
+
+
+def _is_local(name: str, template: str) -> bool:
+    """Jinja also lists what a template sets under a condition. An option is set only to give it a default."""
+    is_defaulted = re.search(rf"\b{name}\s*(is (not )?defined|\|\s*default|or\b)", template)
+    return bool(re.search(rf"\bset {name}\b", template)) and not is_defaulted

@@ -116,7 +116,7 @@ def test_an_option_that_would_do_nothing_is_refused(fixtures, tmp_path):
     for options, message in [
         ({"preserve_thinking": True}, "preserve_thinking has no effect.*never reads it"),
         ({"enable_thinkng": True}, "Did you mean enable_thinking"),
-        ({"messages": "x"}, "never reads it"),
+        ({"content": "x"}, r"It reads add_vision_id, enable_thinking\.$"),
         ({"enable_thinking": "maybe"}, "enable_thinking=maybe is not valid"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -157,6 +157,8 @@ def test_a_run_keeps_its_options_and_its_export_is_asked_as_it_trained(fixtures,
         return json.loads((tmp_path / "a.jsonl").read_text())["prompt_tokens"]
 
     assert prompt_tokens(run / "hf") - len("\n</think>\n\n") == prompt_tokens(model) == prompt_tokens(run, f"data.{ON}")
+    printed = command("evaluate", model, run, "--data", shards, "--split", "train", f"data.{ON}")
+    assert f"data.{PRESERVED.lower()}" in printed  # which the run lends to its base
     command("convert", run, "converted")
     options = json.loads((tmp_path / "converted/generation_config.json").read_text())["default_chat_template_kwargs"]
     assert options == {"preserve_thinking": True, "enable_thinking": False}
