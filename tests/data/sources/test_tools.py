@@ -8,8 +8,10 @@ import pyarrow.json
 import pyarrow.parquet
 import pytest
 
+from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.record import Box, Call, Slot, Turn, Weight
 from megatron_patch.data.shards.format import read_marker
+from tests.data.datasets.building import write_tar
 from tests.data.shards.sharding import (
     add_pictures,
     read_records,
@@ -169,6 +171,11 @@ def test_cells_of_text_give_the_same_calls(folder, write):
     assert len(records) == len(AGENTS)
     for record in records:
         assert_is_the_agent(record)
+
+
+def test_a_tar_is_read_in_place(folder):
+    files = {"json": AGENTS["anthropic"], **{name: (folder / name).read_bytes() for name in PICTURES}}
+    assert_is_the_agent(require_dataset(str(write_tar(folder / "a.tar", {"x": files})), "train").record(0)[1])
 
 
 def using(properties, arguments):
