@@ -72,7 +72,7 @@ class PairTokenizer(RecordTokenizer):
 
     def _plans(self, both: tuple[Record, Record], rng: random.Random | None) -> Iterator[Plan]:
         """Each conversation's own, which shrink in step. A medium of both follows the chosen one's."""
-        seed, (chosen, rejected) = rng and rng.getrandbits(64), map(media_in_order, both)
+        seed, (chosen, rejected) = rng.getrandbits(64) if rng else None, map(media_in_order, both)
         own = [
             self._inputs.media_plans(entries, both[0].settings, rng and random.Random(seed))
             for entries in (chosen, rejected)

@@ -310,6 +310,6 @@ class Engine:
             return
         counts = micro_batch.counts if megatron.cp.rank() == 0 else {}  # they are those of the whole micro-batch
         terms = {f"loss_{name}": (term.detach(), counts.get(name, 0)) for name, term in losses.terms.items()}
-        for name, (numerator, denominator) in (terms | losses.measures).items():
+        for name, (numerator, denominator) in {**terms, **losses.measures}.items():
             self.ratios[name][0] += numerator
             self.ratios[name][1] += denominator

@@ -14,6 +14,7 @@ import gc
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -139,7 +140,8 @@ def run_verification(config: Config, device: str, layers: int | None, tolerance:
         raise UserError(f"transformers has no model for the {name} task to compare with. Give a chat model.")
     first, *others = [config.train.precision] if config.train.precision else PRECISIONS[device]
     layout = replace(plan_layout(config, source.architecture, device, everyone.size()), precision=first)
-    check, data = resolved(TASKS[name].check or Check)(make_task(source, config)), config.data
+    check_class: Any = resolved(TASKS[name].check or Check)
+    check, data = check_class(make_task(source, config)), config.data
     with ExitStack() as cleanup:
         shards = on_first_rank(everyone, lambda: cleanup.enter_context(temporary_data(data)) if data.path else None)
         inputs = on_first_rank(everyone, lambda: compare_inputs(check.task, check.conversations(shards)))

@@ -152,6 +152,7 @@ def test_flash_attention_is_given_each_branchs_keys(monkeypatch):
 
 def test_inspect_shows_the_answers_side_by_side(inspect, tmp_path):
     path = peers.write_pairs(tmp_path, rows=1)
+    assert "it is a pair, which needs train.task=preference" in inspect(path, "--out chat.html")
     assert "1 sample" in inspect(path, "train.task=preference --out page.html")
     prompt, chosen, rejected = (tmp_path / "page.html").read_text().split("<article>")[1].split("<section>")
     row = json.loads(path.read_text())

@@ -166,6 +166,8 @@ def _check_shapes(record: Record, images: int) -> None:
 
 def media_in_order(record: Record) -> list[ImageEntry | VideoEntry]:
     if record.kind not in TEXT_KINDS:
+        if record.payload and (task := record.payload.trained_by):
+            raise Skip("wrong_kind", f"it is a {record.kind}, which needs train.task={task}")
         raise Skip("wrong_kind", f"it holds {record.kind}, and no conversation")
     slots = [part.modality for turn in record.turns for part in turn.parts if isinstance(part, Slot)]
     if (slots.count("image"), slots.count("video")) != (len(record.images), len(record.videos)):
