@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.mapping import Region, as_rows
+from megatron_patch.checkpoint.mapping import Region, Shape, as_rows
 from megatron_patch.models.common.head import LossHead
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.models.common.sequence import RankShare
@@ -88,18 +88,25 @@ class OurStep:
 
     def errors(self, reference: Reference) -> Errors:
         groups, expected, gradients = self._groups, reference.gradients, {}
+        shapes, logits_shape = on_first_rank(
+            groups.everyone,
+            lambda: ({name: tuple(each.shape) for name, each in expected.items()}, reference.logits.shape),
+        )
         for name in self._trained:
             scale = expected.get(self._yardsticks.get(name, ""))
-            gradients[name] = _error(expected.get(name), self._gradients[name], groups, scale)
-        loss, norm = on_first_rank(
-            groups.everyone, lambda: (reference.loss, math.hypot(*(expected[n].double().norm() for n in self._trained)))
-        )
-        return Errors(
-            loss=_ratio(abs(self._loss - loss), loss),
-            logits=_error(reference.logits, self._logits, groups),
-            gradient_norm=_ratio(abs(self._norm - norm), norm),
-            gradients=gradients,
-        )
+            gradients[name] = _error(expected.get(name), shapes.get(name, ()), self._gradients[name], groups, scale)
+        logits = _error(reference.logits, tuple(logits_shape), self._logits, groups)
+
+        def of_first_rank() -> Errors:
+            norm = math.hypot(*(expected[name].double().norm() for name in self._trained))
+            return Errors(
+                loss=_ratio(abs(self._loss - reference.loss), reference.loss),
+                logits=logits,
+                gradient_norm=_ratio(abs(self._norm - norm), norm),
+                gradients=gradients,
+            )
+
+        return on_first_rank(groups.everyone, of_first_rank)
 
     def rounding(self, rounded: Reference, exact: Reference) -> dict[str, float]:
         """The errors of the reference itself against a more exact one, for the gradients that are compared."""
@@ -143,20 +150,24 @@ def _watch_logits(engine: Engine, first_labels: dict[int, int]) -> Pieces:
     return pieces
 
 
-def _error(expected: torch.Tensor | None, pieces: Pieces, groups: Groups, scale: torch.Tensor | None = None) -> float:
-    """`expected` and `scale` are on rank 0. Every rank's pieces count, copies included, and must cover the tensor."""
-    first = groups.everyone.rank() == 0
-    shape = as_rows(on_first_rank(groups.everyone, lambda: () if expected is None else tuple(expected.shape)))
+def _error(
+    expected: torch.Tensor | None, shape: Shape, pieces: Pieces, groups: Groups, scale: torch.Tensor | None = None
+) -> float:
+    """`expected`, `scale` and the result are on rank 0.
+
+    Every rank's pieces count, copies included, and must cover the tensor.
+    """
+    first, shape = groups.everyone.rank() == 0, as_rows(shape)
     expected = expected.float().reshape(shape) if first and expected is not None else torch.empty(shape)
     dist.broadcast(expected, group=groups.everyone, group_src=0)
     differences = torch.full(shape, -1.0)
     for region, values in pieces:
         differences[region] = (values.float().cpu() - expected[region]).abs().nan_to_num(math.inf)
     dist.all_reduce(differences, dist.ReduceOp.MAX, group=groups.everyone)
-    if differences.min() < 0:
+    if not first or differences.min() < 0:
         return math.inf
     scale = expected if scale is None else scale.float()
-    return on_first_rank(groups.everyone, lambda: _relative(differences, scale, groups))
+    return _relative(differences, scale, groups)
 
 
 def _relative(difference: torch.Tensor, scale: torch.Tensor, groups: Groups) -> float:
