@@ -66,7 +66,7 @@ def traced(model, tmp_path_factory):
     keys = (
         "optimizer.lr=0 train.global_batch_size=2 data.packing=true data.max_skipped=0.5 run.save_every=1 run.keep=all"
     )
-    first = f"{keys} train.steps=2 parallel.tensor=2 parallel.pipeline=2"
+    first = f"{keys} data.bit_depth=12 train.steps=2 parallel.tensor=2 parallel.pipeline=2"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "step", spying)
         api.train_command(run_settings(model, write_data(folder), run := folder / "run", first), 4)
