@@ -9,9 +9,5 @@ train:
   global_batch_size: 64
 optimizer:
   lr: 5.0e-6
-parallel:
-  tensor: 4
-  sequence: true
-  pipeline: 4
 run:
   dir: runs/qwen3_5_27b

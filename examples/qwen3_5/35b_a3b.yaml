@@ -9,8 +9,5 @@ train:
   global_batch_size: 64
 optimizer:
   lr: 5.0e-6
-parallel:
-  pipeline: 2
-  expert: 8
 run:
   dir: runs/qwen3_5_35b_a3b

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -33,7 +34,7 @@ def main(argv: list[str]) -> None:
         launch, first = Launch(device, 1, False), None
         run_ranks(launch, functools.partial(write_model, Path(scratch), options.size, "fp32"))
         config = parse_config([f"model.path={scratch}", *options.settings])
-        for tokens in options.tokens:  # each in its own process, which has its own peak
+        for tokens in options.tokens:
             timing, peak = run_ranks(launch, functools.partial(measure, config, device, tokens, options.runs))
             seconds, size = timing.median / tokens, peak / tokens
             first = first or (seconds, size)
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> None:
 
 
 def measure(config: Config, device: str, tokens: int, runs: int) -> tuple[Timing, int]:
-    """The bytes are those that the passes add to the peak."""
+    """The bytes are the most that the passes' tensors take at once."""
     from megatron_patch.models.common.attention import Segments
     from megatron_patch.models.common.blocks import Plan
     from megatron_patch.models.common.planning import plan_layout
@@ -50,7 +51,6 @@ def measure(config: Config, device: str, tokens: int, runs: int) -> tuple[Timing
     from megatron_patch.runtime.groups import init_groups, long_timeout_group
     from megatron_patch.tasks.chat.task import ChatTask
     from megatron_patch.training.engine import Engine
-    from megatron_patch.training.measuring import peak_memory_bytes
 
     source = open_start(config, 1)
     groups = init_groups(plan_layout(config, source.architecture, device, 1), long_timeout_group())
@@ -63,8 +63,9 @@ def measure(config: Config, device: str, tokens: int, runs: int) -> tuple[Timing
         output, _ = layer(hidden.requires_grad_(), Plan(segments=Segments([length], groups.device), causal=True))
         output.backward(hidden.detach())
 
-    both_passes(2)
-    before = peak_memory_bytes(device)
-    both_passes(tokens)
-    peak = peak_memory_bytes(device) - before
+    # The process's own peak would hide some of a short sample's memory, which fits into what was freed before.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        both_passes(tokens)
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    peak = max(itertools.accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
     return Timing(time_steps(functools.partial(both_passes, tokens), runs, device)), peak

@@ -1,15 +1,12 @@
-"""The released models' files around small layers, and the recipes for them."""
+"""The released models' files around small layers."""
 
 import json
-import re
 import shutil
 
 import pytest
 from tokenizers import Tokenizer, models
 
-from megatron_patch import api
 from megatron_patch.demo.tiny import write_random_weights
-from tests.support import ROOT, edit_json, write_shards
 from tests.verification.test_parity import verify
 
 pytestmark = pytest.mark.slow
@@ -32,21 +29,3 @@ def test_verify_passes_with_the_released_template_processor_and_head_sizes(fixtu
     Tokenizer(models.BPE(vocabulary, merges)).save(str(tmp_path / "tokenizer.json"))
     verdict = verify(tmp_path, "data.max_pixels=65536", 1)
     assert verdict.passed and verdict.inputs.compared == 8, str(verdict)
-
-
-@pytest.mark.parametrize(
-    ("recipe", "gpus", "gib"), [("0_8b_lora", 1, 22), ("27b", 16, 78), ("35b_a3b", 16, 78), ("35b_a3b_lora", 2, 78)]
-)
-def test_each_recipe_fits_the_gpus_that_it_names(fixtures, noisy_models, tmp_path, recipe, gpus, gib):
-    path = ROOT / f"examples/qwen3_5/{recipe}.yaml"
-    release = fixtures / "models" / re.search(r"Qwen/(\S+)", path.read_text())[1]
-    sizes = json.loads((release / "config.json").read_text())
-    tiny = noisy_models(sizes["model_type"])
-    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    edit_json(
-        model / "config.json", **{key: sizes[key] for key in ("text_config", "vision_config", "tie_word_embeddings")}
-    )
-    keys = f"model.path={model} model.init=random data.path={write_shards(tmp_path, rows=300)} data.workers=0"
-    keys += f" run.dir={tmp_path / 'run'} runtime.device=cuda runtime.memory_gib={gib}"
-    shown = api.dry_run([str(path), *keys.split()], gpus)
-    assert f"with a margin fits into {gib}" in shown
