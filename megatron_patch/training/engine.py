@@ -70,7 +70,7 @@ class Engine:
         #: The attention kernel's name.
         self.attention = "torch's SDPA"
         if (layout.device, layout.precision) == ("cuda", "bf16"):
-            self.attention = choose_flash(groups.device)
+            self.attention = choose_flash(groups.device, task.source.architecture.decoder.head_dim)
         self.stages: list[Any] = [task.build_model(groups, chunk) for chunk in range(layout.virtual_pipeline)]
         for stage in self.stages:
             apply_tuning(stage, task.source, self.tuning, groups)

@@ -88,16 +88,19 @@ def flash(query: Tensor, key: Tensor, value: Tensor, queries: Segments, keys: Se
 
 
 @functools.cache
-def choose_flash(device: torch.device) -> str:
-    """Puts the newest FlashAttention that is installed behind `flash`, if it agrees with torch's. Returns its name."""
+def choose_flash(device: torch.device, head_dim: int) -> str:
+    """Puts the newest FlashAttention that is installed behind `flash`, if it agrees with torch's. Returns its name.
+
+    `head_dim` is the decoder's, since not every release takes every size.
+    """
     name, module = _NEWER_FLASH.get(torch.cuda.get_device_capability(device)[0], ("", ""))
     if name and importlib.util.find_spec(module.partition(".")[0]):
-        expected = _flash_samples(device)
+        expected = _flash_samples(device, head_dim)
         try:
             if not importlib.util.find_spec(module):  # this imports the package above it
                 return "FlashAttention-2"
             attention.activate_flash_attention_impl(name)
-            torch.testing.assert_close(_flash_samples(device), expected, atol=0.1, rtol=0.05)
+            torch.testing.assert_close(_flash_samples(device, head_dim), expected, atol=0.1, rtol=0.05)
             return f"FlashAttention-{name[-1]}"
         except Exception as error:  # of a package that was built for another torch, it may be any
             logger.warning("%s is installed but is not used, since it fails a test: %s", module, error)
@@ -107,11 +110,11 @@ def choose_flash(device: torch.device) -> str:
 
 
 @torch.enable_grad()
-def _flash_samples(device: torch.device) -> list[Tensor]:
+def _flash_samples(device: torch.device, head_dim: int) -> list[Tensor]:
     """Outputs and gradients, with grouped heads and with fewer queries than keys."""
     generator, results = torch.Generator(device).manual_seed(0), []
     queries, keys = Segments([100, 30], device), Segments([200, 30], device)
-    for causal, channels in ((True, 128), (False, 80), (False, 72)):
+    for causal, channels in ((True, head_dim), (False, 80), (False, 72)):
         shapes = [(130, 4, channels), (230, 2, channels), (230, 2, channels)]
         query, key, value = inputs = [
             torch.randn(shape, generator=generator, device=device).bfloat16().requires_grad_() for shape in shapes

@@ -49,5 +49,5 @@ def test_a_newer_flash_attention_that_is_broken_is_passed_over(tmp_path, monkeyp
     (tmp_path / f"{package}.py").write_text("raise ImportError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
-    monkeypatch.setattr(attention, "_flash_samples", lambda _: [])
-    assert attention.choose_flash.__wrapped__(None) == "FlashAttention-2" and "undefined symbol" in caplog.text
+    monkeypatch.setattr(attention, "_flash_samples", lambda *_: [])
+    assert attention.choose_flash.__wrapped__(None, 128) == "FlashAttention-2" and "undefined symbol" in caplog.text
