@@ -33,7 +33,7 @@ CLASS_PREFIXES = {
     "qwen3_5_moe": "Qwen3_5Moe",
 }
 TINY_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-TINY_HYBRID = {
+TINY_HYBRID: dict[str, Any] = {
     "num_hidden_layers": 4,  # the last has attention, and the others DeltaNet
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
@@ -50,7 +50,7 @@ OUTER_KEYS = ("architectures", "model_type", "vision_config")
 def tiny_sizes(family: str) -> dict[str, Any]:
     """The keys of a flat config.json that make a model small."""
     if family == "qwen3_5_moe":
-        sizes = tiny_sizes("qwen3_5") | TINY_EXPERTS | {"shared_expert_intermediate_size": 40}
+        sizes: dict[str, Any] = tiny_sizes("qwen3_5") | TINY_EXPERTS | {"shared_expert_intermediate_size": 40}
         return {key: value for key, value in sizes.items() if key != "intermediate_size"}
     if family.endswith("_moe"):
         return tiny_sizes(family.removesuffix("_moe")) | TINY_EXPERTS

@@ -54,7 +54,7 @@ class GatedDeltaNet(MegatronModule):
         sizes, (projected, _) = self.sizes, self.linear_in(hidden)
         width, gates = sizes.projected // sizes.key_heads, sizes.values // sizes.key_heads
         mixed, gate = projected.view(len(projected), -1, width).split([width - gates, gates], dim=2)
-        weights = [self.convolution, self.A_log, self.dt_bias]
+        weights: list[Tensor] = [self.convolution, self.A_log, self.dt_bias]
         if (context := plan.context) is None:
             output = self._mix(mixed, weights, plan.segments)
         else:

@@ -36,7 +36,7 @@ class TorchKernels:
         chunks, groups = _chunks(segments), key.shape[1]
         query, key = _unit(query.float(), key.shape[2] ** -0.5), _unit(key.float(), 1.0)
         parts = (query, key, value, decay[..., None], beta[..., None])
-        output = _delta_rule(*(chunks.cut(part.float().unflatten(1, (groups, -1))) for part in parts), chunks.steps)
+        output = _delta_rule(chunks.steps, *(chunks.cut(part.float().unflatten(1, (groups, -1))) for part in parts))
         return chunks.join(output).to(value.dtype)
 
 
@@ -165,7 +165,7 @@ def _remaining(log_decay: Tensor) -> Tensor:
     return F.threshold(log_decay.float(), _FORGOTTEN, -torch.inf).exp()
 
 
-def _delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, steps: list[int]) -> Tensor:
+def _delta_rule(steps: list[int], query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
     """Takes what `_Chunks.cut` gives. Each token decays the state S, adds k^T beta (v - k S) to it, and reads q S."""
     total = decay.double().cumsum(dim=-2)  # differences of these sums would lose their digits in fp32
     between, since_start = _remaining((total - total.mT).float().tril()), _remaining(total)
