@@ -8,6 +8,7 @@ TRANSFORMER_ENGINE := .venv/transformer_engine
 APART := $(TRANSFORMERS4)/installed $(TRANSFORMER_ENGINE)/installed
 PYTEST := MEGATRON_PATCH_TRANSFORMERS4=$(abspath $(TRANSFORMERS4)) \
 	MEGATRON_PATCH_TRANSFORMER_ENGINE=$(abspath $(TRANSFORMER_ENGINE)) $(BIN)/pytest
+RARELY_IMPORTED := site-packages/(.*/tests/|transformers/models/.*/mod(ular|eling)_)
 
 .PHONY: install example example-pairs demo test test-slow test-gpu gpu lint
 
@@ -51,7 +52,7 @@ $(BIN)/python:
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# On all cores, where pip would use one. Some packages ship files that do not compile.
-	@$(BIN)/python -m compileall -qq -j0 -x 'site-packages/.*/tests/' .venv/lib megatron_patch 2>/dev/null || true
+	@$(BIN)/python -m compileall -qq -j0 -x '$(RARELY_IMPORTED)' .venv/lib megatron_patch 2>/dev/null || true
 	touch $@
 
 $(APART): .venv/%/installed: tests/%.txt | $(BIN)/python
