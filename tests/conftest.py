@@ -111,6 +111,8 @@ def pytest_collection_modifyitems(config, items):
         return next((number for number, pattern in enumerate(LONGEST) if fnmatch.fnmatch(file, pattern)), len(LONGEST))
 
     items.sort(key=place)
+    # Loading a config prints it for a log that is off, and builds several more to that end.
+    importlib.import_module("transformers").PreTrainedConfig.__repr__ = object.__repr__
     for name in LAZY_IMPORTS:
         importlib.import_module(name)
     for name in LAZY_PACKAGES:

@@ -8,7 +8,8 @@ from tests.support import ROOT, run_python
 
 
 @pytest.mark.timeout(600)
-def test_the_demo_learns_to_see_when_run_from_a_wheel(tmp_path):
+def test_the_demo_learns_to_see_when_run_from_a_wheel(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each command compiles the package anew
     checkout = shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "runs", "build"))
     assert run_python("-m", "build", "--wheel", "--no-isolation", cwd=checkout).returncode == 0
     (wheel,) = checkout.glob("dist/*.whl")

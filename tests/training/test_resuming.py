@@ -231,7 +231,7 @@ def test_a_signal_saves_and_exits_and_a_second_run_is_refused_until_then(model, 
 
 
 def test_a_run_killed_again_and_again_ends_bit_identical(tmp_path):
-    result = kill_and_resume(tmp_path, kills=2)
+    result = kill_and_resume(tmp_path, kills=2, settings=("train.global_batch_size=2",))
     assert result["kills"] == 2 and result["same_weights"] and result["same_metrics"]
 
 
