@@ -92,8 +92,9 @@ def demo(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("added", [[], pytest.param(["lora.rank=16"], marks=pytest.mark.slow)], ids=["full", "lora"])
+@pytest.mark.parametrize("added", [[], ["lora.rank=16"]], ids=["full", "lora"])
 def test_the_defaults_take_300_steps_on_the_demos_rows_and_the_held_out_loss_falls(demo, tmp_path, monkeypatch, added):
     assert "For LoRA, add lora.rank=16." in (ROOT / "README.md").read_text()
     (command,) = (command for command in readme_commands() if command[0] == "train")

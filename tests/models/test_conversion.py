@@ -56,8 +56,15 @@ def test_round_trip_is_exact_and_stands_alone(copy_of, tmp_path, monkeypatch, fa
     assert descriptions(tmp_path / "back") == files
 
 
-@pytest.mark.parametrize("layout", ["parallel.tensor=2 parallel.pipeline=2", "parallel.tensor=4"])
-@pytest.mark.parametrize(("family", "tied"), [("qwen2_vl", True), ("qwen2_5_vl", False)])
+@pytest.mark.parametrize(
+    ("family", "tied", "layout"),
+    [
+        ("qwen2_vl", True, "parallel.tensor=2 parallel.pipeline=2"),
+        ("qwen2_5_vl", False, "parallel.tensor=4"),
+        pytest.param("qwen2_vl", True, "parallel.tensor=4", marks=pytest.mark.slow),
+        pytest.param("qwen2_5_vl", False, "parallel.tensor=2 parallel.pipeline=2", marks=pytest.mark.slow),
+    ],
+)
 def test_a_checkpoint_saved_in_parallel_exports_exactly(noisy_models, chat_shards, tmp_path, family, tied, layout):
     source = noisy_models(family, torch.bfloat16, tie_word_embeddings=tied)
     api.convert(str(source), tmp_path / "megatron")
