@@ -1,4 +1,4 @@
-# Every weight of the 26B model, whose tower has 25 heads. For 16 GPUs of 80 GB, or a multiple.
+# Every weight of the 26B model. For 16 GPUs of 80 GB, or a multiple.
 model:
   path: OpenGVLab/InternVL2-26B
   drop_path: 0.4
@@ -11,9 +11,5 @@ train:
 optimizer:
   lr: 2.0e-5
   weight_decay: 0.05
-parallel:
-  tensor: 4
-  sequence: true
-  vision: data
 run:
   dir: runs/internvl_26b

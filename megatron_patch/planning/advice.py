@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from megatron_patch.config.keys import as_typed
-from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.models.tuning.lora import add_adapter
 from megatron_patch.planning.choosing import Planner
 from megatron_patch.planning.job import Job
-from megatron_patch.planning.keys import TRIED_KEYS
+from megatron_patch.planning.keys import DEFAULTS, TRIED_KEYS
 from megatron_patch.planning.options import Option
 
 MOST_GPUS, SHORTEST_ROW, LORA_RANK = 4096, 256, 16
@@ -55,15 +54,14 @@ def faster_ways(planner: Planner, best: Option) -> list[str]:
 
 def typed_keys(option: Option) -> str:
     """Those that differ from their defaults."""
-    plain = Config()
-    typed = [f"{key}={as_typed(value)}" for key, value in option.keys.items() if value != plain[key]]
+    typed = [f"{key}={as_typed(value)}" for key, value in option.keys.items() if value != DEFAULTS[key]]
     return " ".join(typed) or "data parallelism alone, which needs no key"
 
 
 def _opened(planner: Planner) -> tuple[Job, list[str]]:
     """The job without the keys that hold its plan fixed, and those."""
-    plain, given = Config(), [key for key in TRIED_KEYS if key not in planner.free]
-    return planner.job.changed({key: plain[key] for key in given}), given
+    given = [key for key in TRIED_KEYS if key not in planner.free]
+    return planner.job.changed({key: DEFAULTS[key] for key in given}), given
 
 
 def _lighter_jobs(job: Job) -> Iterator[tuple[str, Job]]:

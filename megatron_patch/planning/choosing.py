@@ -16,7 +16,7 @@ from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.planning.cards import Card
 from megatron_patch.planning.job import Job
-from megatron_patch.planning.keys import TRIED_KEYS
+from megatron_patch.planning.keys import DEFAULTS, TRIED_KEYS
 from megatron_patch.planning.options import Option, Trial
 from megatron_patch.planning.timing import Timing
 from megatron_patch.runtime.layout import Layout
@@ -32,6 +32,7 @@ class Planner:
         self.job, self.card, self.device, self.ranks, self.free = job, card, device, ranks, free
         self._trial = functools.partial(Trial, job, card, Timing(job, card))
         self._split = None if "parallel.stage_layers" in free else job.config.parallel.stage_layers
+        self._given = {key: job.config[key] for key in TRIED_KEYS}
         self._refusal: UserError | None = None
         self._refused_kinds: set[frozenset[str]] = set()
         self._too_large: list[tuple[tuple[bool, float], Trial]] = []
@@ -71,7 +72,7 @@ class Planner:
         return self._trial(config, layout).option(layout)
 
     def _choices(self, key: str, tried: Collection[Any]) -> Collection[Any]:
-        return tried if key in self.free else [self.job.config[key]]
+        return tried if key in self.free else [self._given[key]]
 
     def _legal(self) -> Iterator[tuple[tuple[int, ...], _Waiting]]:
         seen, smallest = set(), min(self._choices("train.micro_batch_size", [None]))
@@ -174,8 +175,9 @@ class Planner:
 
     def _is_accepted(self, option: Option) -> bool:
         """By all that `train` checks. A task that refuses some kinds of parallelism is not asked about them again."""
-        plain = Config()
-        if (kinds := frozenset(key for key in TRIED_KEYS if option.config[key] != plain[key])) in self._refused_kinds:
+        if (
+            kinds := frozenset(key for key, value in option.keys.items() if value != DEFAULTS[key])
+        ) in self._refused_kinds:
             return False
         try:
             self.job.check(option.config, self.device, self.ranks)

@@ -53,7 +53,7 @@ class Option:
         parallel = replace(config.parallel, virtual_pipeline=layout.virtual_pipeline, stage_layers=split)
         return replace(config, parallel=parallel)
 
-    @property
+    @functools.cached_property
     def keys(self) -> dict[str, Any]:
         return {key: self.config[key] for key in TRIED_KEYS}
 

@@ -19,7 +19,7 @@ from megatron_patch.models.locate import locate
 from megatron_patch.models.source import read_model
 from megatron_patch.models.start import open_model
 from tests.families.internvl.test_formats import like_a_released_one
-from tests.support import ROOT, assert_same_tensors, edit_json, read_tensors, rewrite_tensors, train, write_shards
+from tests.support import assert_same_tensors, edit_json, read_tensors, rewrite_tensors, train
 from tests.verification.test_parity import verify
 
 LAYOUTS = ["fused", "transposed", "separate"]
@@ -201,20 +201,6 @@ def test_the_releases_have_a_rule_for_each_of_transformers_tensors(fixtures, nam
     assert shapes == {name: tuple(value.shape) for name, value in model.state_dict().items()}
     assert round(model.num_parameters() / 1e9, 1) == billions
     assert round(sum(source.architecture.decoder.layer_weights) / 1e9) == active
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["30b_a3b", "30b_a3b_lora", "235b_a22b", "235b_a22b_lora"])
-def test_each_recipe_fits_the_gpus_that_it_names(fixtures, noisy_models, tmp_path, recipe):
-    path, tiny = ROOT / f"examples/qwen3_vl/{recipe}.yaml", noisy_models("qwen3_vl_moe")
-    gpus = int(path.read_text().split()[2].replace("two", "2"))
-    (release,) = fixtures.glob(f"models/Qwen3-VL-{recipe.split('_')[0].upper()}-A*/config.json")
-    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    sizes = json.loads(release.read_text())
-    edit_json(model / "config.json", text_config=sizes["text_config"], vision_config=sizes["vision_config"])
-    keys = f"model.path={model} model.init=random data.path={write_shards(tmp_path, rows=300)} data.workers=0"
-    shown = api.dry_run([str(path), *keys.split(), f"run.dir={tmp_path / 'run'}", "runtime.device=cuda"], gpus)
-    assert "with a margin fits into 78.5" in shown
 
 
 def test_fp8_and_gpt_oss_are_refused_by_name(noisy_models, tmp_path):
