@@ -177,8 +177,9 @@ def dry_run_command(arguments: Sequence[str], nproc: int | None = None, gpu: str
     device: str = request.config.runtime.device
     if card and device == "cpu":
         raise UserError("--gpu has no effect with runtime.device=cpu. Set runtime.device=cuda, or remove one.")
-    if device == "auto":
-        device = "cuda" if card else select_device("auto")
+    if device != "cpu":
+        found = select_device("auto")  # without GPUs, this also keeps their packages from being imported
+        device = "cuda" if card or device == "cuda" else found
     local, fewest = gpu_count() if device == "cuda" and not card else 0, request.config.parallel.fewest_ranks
     ranks = nproc or max(fewest, local - local % fewest)
     _check_training(request, device, ranks)
@@ -209,7 +210,9 @@ def plan_command(arguments: Sequence[str], gpus: int, gpu: str, out: Path | None
     request = read_request(arguments, gpus)
     if request.config.data.paths:
         check_keys(request.config.data)
+    silence_expected_warnings()
     with collector_paused():
+        select_device("auto")
         from megatron_patch.training.plan import plan_run
 
     return plan_run(request, gpus, card, out)

@@ -13,7 +13,8 @@ from megatron_patch.planning.job import Job
 from megatron_patch.planning.keys import DEFAULTS, TRIED_KEYS
 from megatron_patch.planning.options import Option
 
-MOST_GPUS, SHORTEST_ROW, LORA_RANK = 4096, 256, 16
+GPU_COUNTS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048)
+SHORTEST_ROW, LORA_RANK = 256, 16
 WORTH_SAYING = 1.1  #: times as fast
 
 
@@ -23,15 +24,16 @@ def remedies(planner: Planner) -> list[str]:
     if given and (option := _first(planner, opened)):
         return [f"Leave out {', '.join(given)}. Then this fits: {typed_keys(option)}"]
     also = f", without {', '.join(given)}" if given else ""
-    powers = range(planner.ranks.bit_length(), MOST_GPUS.bit_length())
-    for gpus in (2**power for power in powers):
+    for gpus in (count for count in GPU_COUNTS if count > planner.ranks):
         if option := _first(planner, opened, gpus):
             found.append(f"{gpus} GPUs{also}: {typed_keys(option)}")
             break
     for key, changed in _lighter_jobs(opened):
         if not any(line.startswith(key) for line in found) and (option := _first(planner, changed)):
             found.append(f"{key}={changed.config[key]}, which changes what is learnt{also}: {typed_keys(option)}")
-    return found or [f"Neither {MOST_GPUS:,} GPUs, nor LoRA, nor data.seq_length={SHORTEST_ROW} would do by itself."]
+    return found or [
+        f"Neither {GPU_COUNTS[-1]:,} GPUs, nor LoRA, nor data.seq_length={SHORTEST_ROW} would do by itself."
+    ]
 
 
 def faster_ways(planner: Planner, best: Option) -> list[str]:
@@ -61,7 +63,7 @@ def typed_keys(option: Option) -> str:
 def _opened(planner: Planner) -> tuple[Job, list[str]]:
     """The job without the keys that hold its plan fixed, and those."""
     given = [key for key in TRIED_KEYS if key not in planner.free]
-    return planner.job.changed({key: DEFAULTS[key] for key in given}), given
+    return planner.job.changed({key: DEFAULTS[key] for key in given}) if given else planner.job, given
 
 
 def _lighter_jobs(job: Job) -> Iterator[tuple[str, Job]]:
@@ -76,6 +78,6 @@ def _lighter_jobs(job: Job) -> Iterator[tuple[str, Job]]:
 
 def _first(planner: Planner, job: Job, gpus: int | None = None, free: Collection[str] = TRIED_KEYS) -> Option | None:
     try:
-        return next(Planner(job, planner.card, planner.device, gpus or planner.ranks, free).fitting(), None)
+        return next(iter(Planner(job, planner.card, planner.device, gpus or planner.ranks, free).fastest(1)), None)
     except UserError:  # the change does not go with the other keys
         return None

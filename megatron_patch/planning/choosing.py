@@ -22,6 +22,7 @@ from megatron_patch.planning.timing import Timing
 from megatron_patch.runtime.layout import Layout
 
 MOST_JOINED_ROWS = 32  #: a larger micro-batch gains nothing
+SELECTIVE_GAIN = 1.03  #: that it needs over `auto`, since it also recomputes micro-batches that would fit
 
 type _Waiting = tuple[float, Option | Callable[[], Iterator[_Waiting]]]  #: the least time, and what comes next
 
@@ -35,23 +36,27 @@ class Planner:
         self._given = {key: job.config[key] for key in TRIED_KEYS}
         self._refusal: UserError | None = None
         self._refused_kinds: set[frozenset[str]] = set()
+        self._plainest_options: dict[Trial, Option] = {}
         self._too_large: list[tuple[tuple[bool, float], Trial]] = []
 
     def best(self, count: int) -> list[Option]:
         """If none fits, those that come nearest."""
-        if fitting := list(itertools.islice(self.fitting(), count)):
-            return sorted(fitting, key=lambda each: each.step_seconds)
+        if fitting := self.fastest(count):
+            return fitting
         nearest: dict[tuple[int, ...], Option] = {}
         for _, trial in sorted(self._too_large, key=lambda each: each[0]):
             if len(nearest) < 2 * count and (sizes := _sizes(trial.layout)) not in nearest:
-                option = trial.option(self._staged(trial, trial.layout.virtual_pipeline), resplit=not self._split)
+                option = self._plainest(trial)
                 nearest |= {sizes: option} if self._is_accepted(option) else {}
         if not nearest:
             raise UserError(f"No layout of {self.ranks} GPUs goes with these keys. {self._refusal}")
         return sorted(nearest.values(), key=lambda each: (each.overflow, each.step_seconds))[:count]
 
-    def fitting(self) -> Iterator[Option]:
-        """Any two differ in their tensor-, pipeline-, context- or expert-parallel ranks."""
+    def fastest(self, count: int) -> list[Option]:
+        """Of those that fit. Any two differ in their tensor-, pipeline-, context- or expert-parallel ranks."""
+        return sorted(itertools.islice(self._fitting(), count), key=lambda each: each.step_seconds)
+
+    def _fitting(self) -> Iterator[Option]:
         order, listed = itertools.count(), set()
         queue = [(seconds, next(order), sizes, step) for sizes, (seconds, step) in self._legal()]
         heapq.heapify(queue)
@@ -93,10 +98,9 @@ class Planner:
         """With even stages, and as few as may be. `plan_layout` says which of them are legal."""
         given, decoder = self.job.config.parallel, self.job.source.architecture.decoder
         for pipeline in self._choices("parallel.pipeline", _divisors(self.ranks)):
-            (chunks,) = self._choices("parallel.virtual_pipeline", [max(1, len(self._split or ()) // pipeline)])
+            needed = len(self._split or ()) // pipeline if pipeline > 1 else 1
+            (chunks,) = self._choices("parallel.virtual_pipeline", [max(1, needed)])
             stages, in_stage = pipeline * chunks, max(1, self.ranks // pipeline)
-            if pipeline == 1 and chunks > 1:
-                continue
             even = [(decoder.layers + stage) // stages for stage in range(stages)] if stages <= decoder.layers else None
             staged = replace(given, pipeline=pipeline, virtual_pipeline=chunks, stage_layers=self._split or even)
             for tensor in self._choices("parallel.tensor", _divisors(in_stage)):
@@ -122,29 +126,29 @@ class Planner:
 
     def _try_batches(self, batched: list[Config], layout: Layout) -> Iterator[_Waiting]:
         trials = [self._trial(config, layout) for config in batched]
+        if (excess := trials[0].excess_state()) > 0:
+            self._too_large.append(((True, excess), trials[0]))
+            return
         counts = range(layout.virtual_pipeline, self._most_chunks(layout) + 1)
         seconds = [min(map(trial.least_seconds, counts)) for trial in trials]
-        yield min(seconds), functools.partial(self._try_smallest, list(zip(seconds, trials, strict=True)), counts)
+        yield min(seconds), functools.partial(self._try_chunks, trials, seconds, counts)
 
-    def _try_smallest(self, trials: list[tuple[float, Trial]], counts: range) -> Iterator[_Waiting]:
-        """Larger micro-batches and more virtual stages only take more memory."""
-        smallest = trials[0][1]
-        if (excess := smallest.excess_state()) > 0:
-            self._too_large.append(((True, excess), smallest))
-        elif factor := self._slowdown(smallest, smallest.layout):
-            for seconds, trial in trials:
-                yield factor * seconds, functools.partial(self._try_chunks, trial, counts)
-
-    def _try_chunks(self, trial: Trial, counts: range) -> Iterator[_Waiting]:
+    def _try_chunks(self, trials: list[Trial], seconds: list[float], counts: range) -> Iterator[_Waiting]:
+        """Of the first trial. The others' larger micro-batches, and more virtual stages, only take more memory."""
+        trial, *larger = trials
         if factor := self._slowdown(trial, trial.layout):
             for chunks in counts:
                 yield factor * trial.least_seconds(chunks), functools.partial(self._try_split, trial, chunks, factor)
+            if larger:
+                yield factor * min(seconds[1:]), functools.partial(self._try_chunks, larger, seconds[1:], counts)
 
     def _try_split(self, trial: Trial, chunks: int, factor: float) -> Iterator[_Waiting]:
         layout = self._staged(trial, chunks)
         yield factor * trial.unrecomputed_seconds(layout), functools.partial(self._try_some_ranks, trial, layout)
 
     def _try_some_ranks(self, trial: Trial, layout: Layout) -> Iterator[_Waiting]:
+        if layout.virtual_pipeline > trial.layout.virtual_pipeline and not self._plainest(trial).fits:
+            return
         if factor := self._slowdown(trial, layout):
             yield factor * trial.unrecomputed_seconds(layout), functools.partial(self._try_memory, trial, layout)
 
@@ -156,15 +160,24 @@ class Planner:
         return None if overflow else factor
 
     def _try_memory(self, trial: Trial, layout: Layout) -> Iterator[_Waiting]:
-        option = trial.option(layout, resplit=not self._split)
+        is_plainest = layout.virtual_pipeline == trial.layout.virtual_pipeline
+        option = self._plainest(trial) if is_plainest else trial.option(layout, resplit=not self._split)
         if not option.fits:
             self._too_large.append(((False, option.overflow), trial))
             return
-        yield option.step_seconds, option
         if option.recomputes and layout.recompute == "auto" and "train.recompute" in self.free:
             layout = replace(layout, recompute="selective")
-            trial = self._trial(_with_train(trial.config, recompute="selective"), layout)
-            yield from self._try_some_ranks(trial, layout)
+            other = self._trial(_with_train(trial.config, recompute="selective"), layout).option(layout)
+            if other.fits and SELECTIVE_GAIN * other.step_seconds < option.step_seconds:
+                option = other
+        yield option.step_seconds, option
+
+    def _plainest(self, trial: Trial) -> Option:
+        """With the fewest virtual stages."""
+        if trial not in self._plainest_options:
+            layout = self._staged(trial, trial.layout.virtual_pipeline)
+            self._plainest_options[trial] = trial.option(layout, resplit=not self._split)
+        return self._plainest_options[trial]
 
     def _most_chunks(self, layout: Layout) -> int:
         is_free = "parallel.virtual_pipeline" in self.free and not self._split and layout.pipeline > 1
@@ -175,9 +188,8 @@ class Planner:
 
     def _is_accepted(self, option: Option) -> bool:
         """By all that `train` checks. A task that refuses some kinds of parallelism is not asked about them again."""
-        if (
-            kinds := frozenset(key for key, value in option.keys.items() if value != DEFAULTS[key])
-        ) in self._refused_kinds:
+        kinds = frozenset(key for key, value in option.keys.items() if value != DEFAULTS[key])
+        if any(refused <= kinds for refused in self._refused_kinds):
             return False
         try:
             self.job.check(option.config, self.device, self.ranks)

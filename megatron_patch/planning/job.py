@@ -16,7 +16,6 @@ from megatron_patch.models.tuning.selection import piece_of
 from megatron_patch.planning.memory import ModelMemory, Peak, Recomputed
 from megatron_patch.planning.sizes import Sizes
 from megatron_patch.planning.workload import Work, Workload, image_tokens, with_config
-from megatron_patch.registry import resolved
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import Task, make_task
 from megatron_patch.tasks.chat.task import ChatTask
@@ -26,7 +25,7 @@ from megatron_patch.tasks.chat.task import ChatTask
 class Job:
     source: ModelSource
     config: Config
-    task: Task | None  #: None for a folder without a tokenizer, which is then planned as a chat
+    task: Task | None  #: None for a chat whose model has no tokenizer
     workload: Workload
     _dearest: dict[tuple[int | None, ...], Sizes] = field(default_factory=dict, init=False)
 
@@ -54,8 +53,12 @@ class Job:
 
     @property
     def has_reference(self) -> bool:
-        task: Any = self.task or resolved(self.source.location.choose_task(self.config).task)
-        return task.has_reference
+        return bool(self.task and self.task.has_reference)
+
+    @property
+    def _minds_layout(self) -> bool:
+        """The plain chat task is the same in all, so it need not be asked or made again."""
+        return self.task is not None and type(self.task) is not ChatTask
 
     def changed(self, keys: Mapping[str, Any]) -> "Job":
         return replace(self, config=with_keys(self.config, keys))
@@ -63,7 +66,8 @@ class Job:
     def dearest(self, config: Config) -> Sizes:
         """`config` may have another layout and micro-batch size than the job's."""
         rows, parallel = config.train.micro_batch_size, config.parallel
-        if (key := (rows, parallel.tensor, parallel.context)) not in self._dearest:
+        key = (rows, parallel.tensor, parallel.context) if self._minds_layout else (rows,)
+        if key not in self._dearest:
             if made_up := self.task and with_config(self.task, config).dearest_micro_batch():
                 self._dearest[key] = Sizes.of(made_up)
             else:
@@ -74,7 +78,7 @@ class Job:
     def micro_batches(self, config: Config, replicas: int) -> tuple[int, Work]:
         """How many the busiest replica has in a step, and their mean."""
         count, work = self.workload.micro_batches(config, replicas)
-        if self.task and type(self.task) is not ChatTask and config.parallel.context != self.config.parallel.context:
+        if self._minds_layout and config.parallel.context != self.config.parallel.context:
             # A task may run other tokens when its samples are split.
             surveyed = replace(config, parallel=self.config.parallel)
             work = work._replace(tokens=work.tokens * self.dearest(config).tokens / self.dearest(surveyed).tokens)
@@ -99,7 +103,7 @@ class Job:
         """Raises as `train` would for these keys."""
         config.validate()
         plan_layout(config, self.source.architecture, device, ranks)
-        if self.task and type(self.task) is not ChatTask:  # that one takes any layout, and is slow to make
+        if self._minds_layout:
             make_task(self.source, config)
 
 

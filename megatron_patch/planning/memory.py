@@ -76,7 +76,7 @@ class ModelMemory:
         self.decoder_backward, self.tower_backward = self.parameters.decoder_backward, self.parameters.tower_backward
         dropout = bool(source.adapter and source.adapter.dropout)
         activations = functools.partial(Activations, self.architecture, self.parameters, dropout)
-        self.activations = functools.lru_cache(maxsize=512)(activations)
+        self.activations = functools.lru_cache(maxsize=2048)(activations)
 
     def rank(self, layout: Layout, rank: int, total: float | None = None) -> "RankMemory":
         return RankMemory(self, layout, rank, total)

@@ -104,8 +104,12 @@ class Trial:
     def probe(self, layout: Layout) -> tuple[float, float]:
         """From a few ranks: by what any split like this would overflow, and the least factor on its time."""
         middle, *ends = _probed(layout)
+        if ends and (overflow := self._dearest_lack(self.job.memory.rank(_lightest_first(layout), 0, self.total))) > 0:
+            return overflow, 1  # the tower cannot be moved
         rank = self._rank(layout, middle)
-        overflow = rank.lack if rank.lack <= 0 else min([rank.lack, *(self._rank(layout, end).lack for end in ends)])
+        overflow = rank.lack
+        for end in ends if overflow > 0 else ():
+            overflow = min(overflow, self._dearest_lack(self.job.memory.rank(layout, end, self.total)))
         unrecomputed = sum(map(self._pace.stage, stage_ranges(layout.stage_layers)[middle :: layout.pipeline]))
         return max(0, overflow), 1 + UNAVOIDABLE_SHARE * (rank.seconds / unrecomputed - 1)
 
@@ -160,9 +164,7 @@ class Trial:
         """Between the least and the most recomputation, time is taken to rise as memory falls."""
         memory, timing = self.job.memory.rank(layout, rank, self.total), self._timing
         least, most = self._recomputation(memory)
-        count = most_micro_batches(self.config, layout.data)
-        lack = self._lack(memory, self.job.dearest(self.config), most, count)
-        stages = timing.stages(layout, self._pace, rank, least)
+        lack, stages = self._dearest_lack(memory), timing.stages(layout, self._pace, rank, least)
         if recomputes := least != most and (over := self._lack(memory, self._usual, least, self._count)) > 0:
             spare = 0 if lack > 0 else max(0, -self._lack(memory, self._usual, most, self._count))
             slowest = timing.stages(layout, self._pace, rank, most)
@@ -173,6 +175,10 @@ class Trial:
     @functools.cached_property
     def _usual(self) -> Sizes:
         return self.job.usual(self.config, self.layout.data)
+
+    def _dearest_lack(self, memory: RankMemory) -> float:
+        count = most_micro_batches(self.config, self.layout.data)
+        return self._lack(memory, self.job.dearest(self.config), self._recomputation(memory)[1], count)
 
     def _lack(self, memory: RankMemory, sizes: Sizes, recomputed: Recomputed, count: int) -> float:
         return memory.peak(sizes, recomputed, count).needed - self.total
@@ -186,6 +192,15 @@ class Trial:
         )
         chooses_tower = layout.recompute_tower == "auto" and memory.rank == 0
         return least, Recomputed(decoder, len(model.tower_backward) or 1 if chooses_tower else least.tower)
+
+
+def _lightest_first(layout: Layout) -> Layout:
+    """With one layer in each stage of the first rank. The next rank takes the others."""
+    counts = list(layout.stage_layers)
+    for stage in range(0, len(counts), layout.pipeline):
+        moved = max(0, counts[stage] - 1)
+        counts[stage : stage + 2] = counts[stage] - moved, counts[stage + 1] + moved
+    return replace(layout, stage_layers=tuple(counts))
 
 
 def _probed(layout: Layout) -> list[int]:

@@ -109,9 +109,9 @@ def _brief(option: Option) -> str:
 
 
 def _ranged(value: float) -> str:
-    places = max(0, 1 - math.floor(math.log10(value)))
+    places = min(max(0, 1 - math.floor(math.log10(value))), 3)
     least, most = (f"{value * factor:,.{places}f}" for factor in RANGE)
-    return f"{value:,.{places + (value < 100)}f} ({least} to {most})"
+    return f"{value:,.{places + (0.1 <= value < 100)}f} ({least} to {most})"
 
 
 def _aligned(table: list[list[str]], words: int) -> list[str]:

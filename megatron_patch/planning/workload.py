@@ -17,7 +17,7 @@ from megatron_patch.models.tuning.plan import flop_estimate
 from megatron_patch.tasks.base import MicroBatch, Task
 from megatron_patch.tasks.chat.task import ChatTask
 
-SAMPLED_ROWS = 64
+FEWEST_ROWS, MOST_ROWS, ENOUGH_TOKENS = 64, 512, 2**17  #: of a survey
 VISUAL_SHARE, LABELLED_SHARE = 0.5, 0.25  #: of a row's tokens, without data
 USUAL_IMAGE_TOKENS = 1024  #: likewise, unless data.max_pixels says fewer
 _ROWS_AT_ONCE = 8  # bounds the pixels that a survey holds
@@ -110,7 +110,10 @@ def full_rows(source: ModelSource, config: Config, task: Task | None) -> Workloa
     tower, length = source.architecture.tower, config.data.seq_length
     frames = tower.dearest_frames(int(VISUAL_SHARE * length), min(USUAL_IMAGE_TOKENS, image_tokens(tower, config)))
     sizes = [length], math.ceil(LABELLED_SHARE * length), frames
-    return Workload([Work.of(source.architecture, *sizes)._replace(flops=flop_estimate(source, config)(*sizes))])
+    flops = flop_estimate(source, config)(*sizes)
+    if task and task.has_reference:
+        flops += source.architecture.training_flops(*sizes, frozen=False, adapted=True) / 2  # one forward pass
+    return Workload([Work.of(source.architecture, *sizes)._replace(flops=flops)])
 
 
 def survey(task: Task, data: Data) -> Workload:
@@ -118,11 +121,12 @@ def survey(task: Task, data: Data) -> Workload:
     rows: list[Work] = []
     samples = 0
     with closing(with_config(task, _by_row(task.config)).loader(data, 0, 1)) as loader:
-        for _ in range(SAMPLED_ROWS // _ROWS_AT_ONCE):
+        for _ in range(MOST_ROWS // _ROWS_AT_ONCE):
             step = loader.next_step()
             rows += [_measured(task, task.micro_batch(batch)) for batch in step.batches]
             samples += step.samples
-            if samples >= loader.samples_per_pass:
+            has_enough = len(rows) >= FEWEST_ROWS and sum(row.tokens for row in rows) >= ENOUGH_TOKENS
+            if has_enough or samples >= loader.samples_per_pass:
                 break
     if not rows:
         return full_rows(task.source, task.config, task)

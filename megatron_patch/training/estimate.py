@@ -1,6 +1,5 @@
 """`train --dry-run`: what a run would do, from the checkpoint's config and a sample of the data."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -22,11 +21,11 @@ from megatron_patch.planning import report
 from megatron_patch.planning.cards import Card
 from megatron_patch.planning.choosing import Planner
 from megatron_patch.planning.job import Job, with_keys
-from megatron_patch.planning.keys import TRIED_KEYS
+from megatron_patch.planning.keys import LAYOUT_KEYS, TRIED_KEYS
 from megatron_patch.planning.memory import GIB
 from megatron_patch.planning.options import Option
 from megatron_patch.planning.storage import describe_storage
-from megatron_patch.planning.workload import SAMPLED_ROWS, full_rows, survey
+from megatron_patch.planning.workload import full_rows, survey
 from megatron_patch.tasks.base import make_task
 from megatron_patch.training.fitting import describe_recomputation
 from megatron_patch.training.own_layout import card_for, choose_layout, overflows
@@ -38,6 +37,7 @@ from megatron_patch.training.start import Start
 from megatron_patch.training.starts import stamp_key
 from megatron_patch.training.state import TrainingState, total_steps
 
+SAMPLED_ROWS = 64
 FIRST_ROWS = 1000  #: of each split of annotations that are not sharded yet
 OTHER_LAYOUTS = 3
 
@@ -85,7 +85,8 @@ def estimate_run(request: Request, device: str, ranks: int, named: Card | None) 
     tokens = sum(task.micro_batch(batch).tokens for step in steps for batch in step.batches)
     skipped = sum(sum(step.skipped.values()) for step in steps)
     length = run_length(config, start.state, steps[0].samples / max(steps[0].rows, 1), size)
-    planner = Planner(Job(source, config, task, workload), card, device, ranks, TRIED_KEYS)
+    free = {*LAYOUT_KEYS, *(key for key in TRIED_KEYS if key not in request.given)}
+    planner = Planner(Job(source, config, task, workload), card, device, ranks, free)
     option, verb = planner.judge(config), {"new": "start", "resume": "resume", "branch": "branch off"}[origin.kind]
     saves = length.saves(config, option.step_seconds) if device == "cuda" else length.steps or math.inf
     lines = [
@@ -186,7 +187,12 @@ def _describe_memory(planner: Planner, option: Option, is_named: bool) -> list[s
 
 
 def _describe_speed(planner: Planner, option: Option, length: report.Length) -> list[str]:
-    lines = ["", f"On {planner.ranks} x {planner.card}.", report.describe_time(planner, option, length)]
-    if others := list(itertools.islice(planner.fitting(), OTHER_LAYOUTS)):
-        lines += ["The fastest layouts that fit:", *report.describe_options(planner, others, length), ""]
+    lines = ["", f"On {planner.ranks} x {planner.card}."]
+    lines += [report.describe_time(planner, option, length)] if option.fits else []
+    if others := planner.fastest(OTHER_LAYOUTS):
+        lines += [
+            "The fastest layouts that fit, in place of any parallel.* keys:",
+            *report.describe_options(planner, others, length),
+            "",
+        ]
     return [*lines, report.ESTIMATES]

@@ -50,6 +50,7 @@ def choose_layout(task: Task, data: Data, card: Card, device: str, ranks: int) -
     job = Job(task.source, task.config, task, survey(task, data))
     was = "Data parallelism alone" if task.config.parallel.fewest_ranks == 1 else "The last start's layout"
     lack = f"{was} would not fit into {card.memory:.4g} GiB"
-    if not (best := next(Planner(job, card, device, ranks, LAYOUT_KEYS).fitting(), None)):
+    if not (fastest := Planner(job, card, device, ranks, LAYOUT_KEYS).fastest(1)):
         return {}, f"warning: {lack}, nor would any other. `megatron-patch plan` with these keys says what would."
+    (best,) = fastest
     return {key: best.config[key] for key in LAYOUT_KEYS}, f"{lack}, so the plan chose: {typed_keys(best)}"

@@ -21,7 +21,7 @@ from megatron_patch.planning.memory import GIB
 from megatron_patch.planning.options import Option
 from megatron_patch.planning.storage import describe_storage
 from megatron_patch.planning.workload import full_rows, survey
-from megatron_patch.registry import NAMED_PLUGINS
+from megatron_patch.registry import NAMED_PLUGINS, TASKS
 from megatron_patch.tasks.base import Task, make_task
 from megatron_patch.training.estimate import missing_weights, open_without_weights, run_length, sampled_data
 from megatron_patch.training.own_layout import card_for
@@ -102,15 +102,13 @@ def _task_or_why_not(origin: Origin) -> tuple[Task | None, list[str]]:
     try:
         return make_task(origin.source, origin.config), []
     except UserError:
-        if location.family.task != "chat":
+        if location.choose_task(origin.config) is not TASKS["chat"]:
             raise
         try:
             location.family.inputs(location.files, DataConfig())
         except UserError:
-            unread = ", and data.path is not read" * bool(origin.config.data.paths)
-            return None, [
-                f"note: The model has no usable tokenizer and processor files, so rows are taken as chats{unread}."
-            ]
+            unread = " So data.path is not read." if origin.config.data.paths else ""
+            return None, [f"note: The model's tokenizer or processor files are missing or damaged.{unread}"]
         raise
 
 

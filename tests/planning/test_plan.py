@@ -3,16 +3,22 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
+import torch.distributed as dist
 import yaml
 
 import megatron_patch
 from megatron_patch import UserError, api
 from megatron_patch.cli.main import main
 from megatron_patch.config.parse import parse_config
+from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.training.fitting import describe_peak
 from megatron_patch.training.request import read_request
-from tests.support import read_metrics, run_settings, write_annotations
+from tests.regions import building
+from tests.support import read_metrics, run_settings, train, write_annotations
 
 
 @pytest.fixture
@@ -58,7 +64,7 @@ def test_a_config_alone_is_planned_like_the_whole_folder(run, large, tmp_path):
 
 
 def test_each_remedy_fits_and_nothing_is_written(run, large):
-    asked = f"plan model.path={large} data.seq_length=65536 --gpu A100-40GB"
+    asked = f"plan model.path={large} data.seq_length=512 --gpu A100-40GB"
     status, printed = run(asked, "--gpus 2 --out plan.yaml")
     assert status == 1 and "NOTHING FITS, so plan.yaml was not written" in printed and " yes " not in printed
     gpus, keys = re.search(r"- (\d+) GPUs: (.*)", printed).groups()
@@ -66,11 +72,9 @@ def test_each_remedy_fits_and_nothing_is_written(run, large):
 
     asked = f"plan model.path={large} --gpu H100 --gpus 1"
     assert "- lora.rank=16, which changes what is learnt" in run(asked)[1] and run(asked, "lora.rank=16")[0] == 0
-    asked += " lora.rank=16 train.recompute=none data.seq_length=65536"
+    asked += " lora.rank=16 train.recompute=none data.seq_length=32768"
     assert "Leave out train.recompute. Then this fits" in run(asked)[1]
-    length = int(
-        re.search(r"- data.seq_length=(\d+)", run(asked, "train.recompute=full data.seq_length=1048576")[1])[1]
-    )
+    length = int(re.search(r"- data.seq_length=(\d+)", run(asked, "train.recompute=full data.seq_length=262144")[1])[1])
     assert [run(asked, f"train.recompute=full data.seq_length={each}")[0] for each in (length, 2 * length)] == [0, 1]
 
 
@@ -140,14 +144,16 @@ def test_listed_layouts_train_from_their_recipes_to_the_same_loss(noisy_models, 
     assert stated * 1e6 == pytest.approx(checkpoint, rel=0.25)
 
 
+def plain_gib(settings):
+    alone = [f"parallel.{kind}=1" for kind in ("tensor", "pipeline", "context")]
+    return api.plan_command([*settings, *alone], 2, "H100", None, False).layouts[0]["peak_gib"]
+
+
 def test_train_plans_where_plain_data_parallelism_would_not_fit(noisy_models, chat_shards, tmp_path):
     model, run = noisy_models("qwen2_vl"), tmp_path / "run"
     keys = "train.recompute=full train.steps=1 train.global_batch_size=4 train.micro_batch_size=1"
     plain = run_settings(model, chat_shards, run, keys)
-    needed = api.plan_command(
-        [*plain, "parallel.tensor=1", "parallel.pipeline=1", "parallel.context=1"], 2, "H100", None, False
-    )
-    gib = needed.layouts[0]["peak_gib"]
+    gib = plain_gib(plain)
     assert "chose" not in api.dry_run([*plain, f"runtime.memory_gib={1.01 * gib}"], 2)
     tight = [*plain, f"runtime.memory_gib={0.97 * gib}"]
     assert "chose" not in api.dry_run([*tight, "parallel.tensor=1"], 2)
@@ -169,3 +175,35 @@ def test_train_plans_where_plain_data_parallelism_would_not_fit(noisy_models, ch
     recipe["parallel"] |= {"tensor": 1, "pipeline": 1, "context": 2, "stage_layers": None, "virtual_pipeline": 1}
     (run / "config.yaml").write_text(yaml.safe_dump(recipe))
     assert "CP2 x DP2" in api.dry_run(further, 4)  # the user's now
+
+
+def test_a_task_with_a_model_of_its_own_is_planned_within_its_limits(tmp_path):
+    keys = f"model.path={building.captioner()} data.path={building.shards()} run.dir={tmp_path} {building.BASE}"
+    plan = api.plan_command([*keys.split(), "train.global_batch_size=2"], 4, "H100", None, False)
+    assert len(plan.layouts) > 1 and {each["keys"]["parallel.context"] for each in plan.layouts} == {1}
+
+
+def test_the_measured_peak_stands_beside_the_estimate(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: (dist.get_rank() + 5) * 2**30)
+
+    def describe():
+        return describe_peak(
+            SimpleNamespace(estimated_peak=7 * 2**30, groups=SimpleNamespace(everyone=dist.group.WORLD))
+        )
+
+    assert re.search(r"took 6.0 GiB.* was 7.0", run_ranks(Launch("cpu", 2, False), describe))
+
+
+@pytest.mark.slow
+def test_a_run_that_chose_its_layout_goes_on_alike_on_other_ranks(noisy_models, chat_shards, tmp_path):
+    model, run = noisy_models("qwen2_vl"), tmp_path / "run"
+    keys = "train.global_batch_size=4 train.micro_batch_size=1 optimizer.schedule=constant optimizer.warmup_steps=0"
+    plain = run_settings(model, chat_shards, run, f"{keys} train.recompute=full train.steps=1")
+    gib = plain_gib(plain)
+    api.train_command([*plain, f"runtime.memory_gib={0.97 * gib}"], 2, export=False)
+    api.train_command([str(run), "train.steps=2"], export=False)
+    api.train_command([str(run), "train.steps=3", f"runtime.memory_gib={0.8 * gib}"], 4, export=False)
+    first, second, third = (each["own_layout"] for each in json.loads((run / "run.json").read_text())["starts"])
+    assert first == second and third["ranks"] == 4 and (run / "train.log").read_text().count("the plan chose") == 2
+    expected = train(model, chat_shards, tmp_path / "alone", f"{keys} train.steps=3")
+    assert [line["loss"] for line in read_metrics(run)] == pytest.approx([line["loss"] for line in expected], rel=1e-5)

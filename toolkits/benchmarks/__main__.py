@@ -6,7 +6,7 @@ import sys
 
 from megatron_patch.errors import UserError
 
-BENCHMARKS = ("loader", "step", "deltanet", "example", "preference", "balance", "conversion", "sharding", "job")
+BENCHMARKS = ("loader", "step", "deltanet", "example", "preference", "balance", "conversion", "sharding", "job", "plan")
 
 
 def main() -> None:
