@@ -32,9 +32,16 @@ class Sharing(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout) -> "Sharing":
-        device = layout.device == "cuda", 2 if layout.precision == "bf16" else 4
-        sizes = layout.tensor, layout.sequence, layout.context, layout.expert
-        return cls(*device, *sizes, layout.replicated_tower, layout.recompute == "selective")
+        return cls(
+            on_gpu=layout.device == "cuda",
+            value_bytes=2 if layout.precision == "bf16" else 4,
+            tensor=layout.tensor,
+            sequence=layout.sequence,
+            context=layout.context,
+            expert=layout.expert,
+            replicated_tower=layout.replicated_tower,
+            recomputes_mlps=layout.recompute == "selective",
+        )
 
 
 class Stage(NamedTuple):

@@ -52,7 +52,8 @@ class Peak(NamedTuple):
     @property
     def tensors(self) -> float:
         """The estimate itself, to be compared with `torch.cuda.max_memory_allocated`."""
-        return sum(self[:8])  # type: ignore[arg-type]
+        activations = self.tower + self.decoder + self.head + self.in_flight
+        return self.weights + self.gradients + self.optimizer + activations + self.buffers
 
     @property
     def needed(self) -> float:
@@ -144,7 +145,8 @@ class RankMemory:
             return least
         if not fits(most.decoder, most.tower):
             return most
-        fitting, decoder = [], most.decoder
+        fitting: list[Recomputed] = []
+        decoder = most.decoder
         for tower in in_tower:  # with more of the tower's layers, the decoder never needs more of its own
             if fitting or fits(decoder, tower):
                 while decoder > least.decoder and fits(decoder - 1, tower):

@@ -1,7 +1,6 @@
 """A model's tensors, counted once for each piece that a layout may place: which are split, and which of them learn."""
 
 import functools
-import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -81,7 +80,7 @@ class Parameters:
             if part_of(rule.key, source.mapping) != UNUSED
         ]
         self._in_tower = sum((piece.entries for piece in self.tower_layers.values()), self.tower_rest.entries)
-        self._below = list(itertools.accumulate((piece.entries for piece in self.decoder_layers), initial=0))
+        self._below = np.cumsum([piece.entries for piece in (Piece(), *self.decoder_layers)], axis=0)
         #: Whether any sharded matrix of the layers trains in full.
         self.trains_matrices = any(piece.entries[1, 1] for piece in self.decoder_layers)
         self.trains_tower_matrices = any(piece.entries[1, 1] for piece in self.tower_layers.values())
@@ -103,7 +102,7 @@ class Parameters:
 
     def _count(self, stages: tuple[range, ...], tensor: int, expert: int, replicated_tower: bool) -> Held:
         is_first, is_last = stages[0].start == 0, stages[-1].stop == self._decoder.layers
-        entries = sum(self._below[layers.stop] - self._below[layers.start] for layers in stages)
+        entries = np.sum([self._below[layers.stop] - self._below[layers.start] for layers in stages], axis=0)
         if is_last:
             entries = entries + self.last.entries + self._table.entries * (self._decoder.tied and not is_first)
         if is_first:
