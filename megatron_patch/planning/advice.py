@@ -1,7 +1,7 @@
 """What else would fit or be faster. Nothing is advised that has not been planned."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from megatron_patch.planning.choosing import Planner
 from megatron_patch.planning.job import Job
 from megatron_patch.planning.keys import DEFAULTS, TRIED_KEYS
 from megatron_patch.planning.options import Option
+from megatron_patch.planning.workload import full_rows
 
 GPU_COUNTS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048)
 SHORTEST_ROW, LORA_RANK = 256, 16
@@ -28,12 +29,14 @@ def remedies(planner: Planner) -> list[str]:
         if option := _first(planner, opened, gpus):
             found.append(f"{gpus} GPUs{also}: {typed_keys(option)}")
             break
-    for key, changed in _lighter_jobs(opened):
-        if not any(line.startswith(key) for line in found) and (option := _first(planner, changed)):
-            found.append(f"{key}={changed.config[key]}, which changes what is learnt{also}: {typed_keys(option)}")
-    return found or [
-        f"Neither {GPU_COUNTS[-1]:,} GPUs, nor LoRA, nor data.seq_length={SHORTEST_ROW} would do by itself."
+    adapted = _adapted(opened)
+    lighter = [_first_lighter(planner, opened, jobs) for jobs in (adapted, _shortened(opened))]
+    if adapted and not any(lighter):
+        lighter = [_first_lighter(planner, opened, _shortened(adapted[0]))]
+    found += [
+        f"{keys}, which changes what is learnt{also}: {typed_keys(option)}" for keys, option in filter(None, lighter)
     ]
+    return found or [f"None that was tried: up to {GPU_COUNTS[-1]:,} GPUs, LoRA, and rows of {SHORTEST_ROW} tokens."]
 
 
 def faster_ways(planner: Planner, best: Option) -> list[str]:
@@ -66,14 +69,29 @@ def _opened(planner: Planner) -> tuple[Job, list[str]]:
     return planner.job.changed({key: DEFAULTS[key] for key in given}) if given else planner.job, given
 
 
-def _lighter_jobs(job: Job) -> Iterator[tuple[str, Job]]:
+def _adapted(job: Job) -> list[Job]:
+    """With LoRA, if it has none and can take it."""
     if not job.source.adapter:
         adapted = job.changed({"lora.rank": LORA_RANK})
         with suppress(UserError):
-            yield "lora.rank", replace(adapted, source=add_adapter(job.source, adapted.config))
+            return [replace(adapted, source=add_adapter(job.source, adapted.config))]
+    return []
+
+
+def _shortened(job: Job) -> Iterator[Job]:
     length = job.config.data.seq_length
     while (length := length // 2) >= SHORTEST_ROW:
-        yield "data.seq_length", job.changed({"data.seq_length": length})
+        shorter = job.changed({"data.seq_length": length})
+        yield replace(shorter, workload=full_rows(job.source, shorter.config, job.task))
+
+
+def _first_lighter(planner: Planner, asked: Job, jobs: Iterable[Job]) -> tuple[str, Option] | None:
+    """The first that fits, after the keys in which it differs."""
+    for job in jobs:
+        if option := _first(planner, job):
+            keys = [key for key in ("lora.rank", "data.seq_length") if job.config[key] != asked.config[key]]
+            return " ".join(f"{key}={job.config[key]}" for key in keys), option
+    return None
 
 
 def _first(planner: Planner, job: Job, gpus: int | None = None, free: Collection[str] = TRIED_KEYS) -> Option | None:

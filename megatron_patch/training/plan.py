@@ -108,7 +108,7 @@ def _task_or_why_not(origin: Origin) -> tuple[Task | None, list[str]]:
             location.family.inputs(location.files, DataConfig())
         except UserError:
             unread = " So data.path is not read." if origin.config.data.paths else ""
-            return None, [f"note: The model's tokenizer or processor files are missing or damaged.{unread}"]
+            return None, [f"note: The model has no usable tokenizer or processor files, which `train` needs.{unread}"]
         raise
 
 

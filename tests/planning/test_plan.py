@@ -72,6 +72,8 @@ def test_each_remedy_fits_and_nothing_is_written(run, large):
 
     asked = f"plan model.path={large} --gpu H100 --gpus 1"
     assert "- lora.rank=16, which changes what is learnt" in run(asked)[1] and run(asked, "lora.rank=16")[0] == 0
+    both = re.search(r"- (lora.rank=16 data.seq_length=\d+),", run(asked, "--gpu 4090 data.seq_length=32768")[1])[1]
+    assert run(asked, "--gpu 4090", both)[0] == 0
     asked += " lora.rank=16 train.recompute=none data.seq_length=32768"
     assert "Leave out train.recompute. Then this fits" in run(asked)[1]
     length = int(re.search(r"- data.seq_length=(\d+)", run(asked, "train.recompute=full data.seq_length=262144")[1])[1])
