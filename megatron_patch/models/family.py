@@ -53,6 +53,8 @@ class Family(ABC):
     #: The prefix of stored tensors that never run or train, and reach every export byte for byte -> the key of
     #: config.json that announces them, which is 0 without any. A model may lack them.
     carried: ClassVar[dict[str, str]] = {}
+    #: Where transformers picks it by config.json, whatever the tokenizer's own files name.
+    tokenizer_class: ClassVar[str | None] = None
     vision_types: ClassVar[tuple[str, ...]] = ()  #: the `model_type`s of `model.vision` that `assemble` takes
     vision_hint: ClassVar[str] = ""  #: those in words
 

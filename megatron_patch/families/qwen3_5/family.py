@@ -53,6 +53,7 @@ def _read_mixture(config: Any, tied: bool, axes: RopeAxes) -> DecoderShape:
 class Qwen35(Qwen3VL):
     language = LanguageModel(_read_decoder)
     carried: ClassVar = {"mtp.": "mtp_num_hidden_layers"}  # multi-token prediction, for servers' speculative decoding
+    tokenizer_class = "Qwen3_5Tokenizer"  # the files name Qwen2's, which splits words at combining marks
 
     def read_architecture(self, config: Any) -> Architecture:
         config = copy.deepcopy(config)

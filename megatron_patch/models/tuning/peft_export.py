@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.descriptions import changed_files, copy_descriptions
+from megatron_patch.checkpoint.descriptions import TOKENIZER_FILE, apply_patches, changed_files, copy_descriptions
 from megatron_patch.checkpoint.distributed import read_whole
 from megatron_patch.checkpoint.experts import holds_experts
 from megatron_patch.checkpoint.hub import fetch, is_hub_id, split_revision
@@ -103,6 +103,8 @@ def _write_input_files(source: ModelSource, folder: Path) -> None:
     config = read_json(files / "config.json")
     if keys := {key: value for key, value in config.items() if key in source.location.family.input_settings}:
         write_json(folder / INPUT_FILE, keys)
+    if tokenizer_class := source.location.family.tokenizer_class:
+        apply_patches(files, {TOKENIZER_FILE: {"tokenizer_class": tokenizer_class}})
     (files / "config.json").unlink()  # beside one, transformers would look for the whole model's weights
     copy_descriptions(files, folder, {})
 

@@ -8,6 +8,7 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers
 
 from megatron_patch import api, open_loader
 from megatron_patch.config.parse import parse_config
@@ -70,6 +71,8 @@ def test_an_adapter_loads_in_peft_and_equals_the_merged_export(noisy_models, cha
         assert adapted.peft_config["default"].target_modules == set(LINEAR) - (
             {"shared_expert_gate"} if family == "qwen3_5" else set()
         )
+    tokenizers = [transformers.AutoTokenizer.from_pretrained(folder) for folder in (run / "adapter", base)]
+    assert type(tokenizers[0]) is type(tokenizers[1])  # although an adapter has no config.json to choose it by
     api.convert(str(run / "adapter"), tmp_path / "read back")
     assert relative_error(logits(load(tmp_path / "read back"), batch), merged) < 1e-5
 
