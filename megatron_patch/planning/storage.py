@@ -1,7 +1,11 @@
 """The disk space of a run, and the host memory that its saves take."""
 
 import math
+from dataclasses import replace
 
+import torch
+
+from megatron_patch.models.conversion import exact_types
 from megatron_patch.planning.job import Job
 
 TRAINED_BYTES = 12  #: in a checkpoint: the value and Adam's two moments, in fp32
@@ -13,8 +17,11 @@ def describe_storage(job: Job, precision: str, saves: float, shards: float | Non
     types = source.tensor_types
     if config.model.init == "pretrained" and source.config.dtype is None and set(types.values()) == {"float32"}:
         types = dict.fromkeys(types, "bfloat16")  # as releases are, whose config.json may not say so
-    is_exact = precision == "bf16" and set(types.values()) == {"bfloat16"}
-    frozen = (2 if is_exact else 4) * (sum(job.entries.values()) - trained)
+    exact = exact_types(replace(source, tensor_types=types))
+    narrow = {key for key, own in exact.items() if own == torch.bfloat16 and precision == "bf16"}
+    carried = sum(source.carried.outline(name).nbytes for name in source.carried.tensors)
+    resting = job.entries.keys() - job.tuning.trained
+    frozen = carried + sum((2 if key in narrow else 4) * job.entries[key] for key in resting)
     # Every other checkpoint links to the same files for a reference, and for the frozen weights beside an adapter.
     linked = 4 * trained * job.has_reference + (frozen if source.adapter else 0)
     whole = TRAINED_BYTES * trained + linked + (0 if source.adapter else frozen)
@@ -24,7 +31,7 @@ def describe_storage(job: Job, precision: str, saves: float, shards: float | Non
     checkpoints = count * (whole - linked) + min(count, 2) * linked
     shapes = {name: shape for rule in source.mapping.rules for name, shape in rule.sources.items()}
     export = sum(math.prod(shape) * (4 if types.get(name) == "float32" else 2) for name, shape in shapes.items())
-    export += 4 * trained if source.adapter else 0
+    export += carried + (4 * trained if source.adapter else 0)
 
     which = f"run.keep={keep}, the best and one being written" if count < saves else "all that it saves"
     held = f"{_size(checkpoints)} for {count:,} checkpoint(s) of {_size(whole)} ({which})"

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import shutil
 
 import pytest
@@ -159,12 +160,17 @@ def test_a_branch_and_a_next_stage_keep_them(model, chat_shards, tmp_path):
 def test_lora_keeps_them_and_widens_only_the_frozen_tensors_that_need_it(model, chat_shards, tmp_path):
     tensors, run = write_release(model, tmp_path / "source"), tmp_path / "run"
     keys = f"{BF16} train.steps=3 run.save_every=1 run.keep=all lora.rank=8 lora.targets=[o_proj]"
+    forecast = api.dry_run(run_settings(tmp_path / "source", chat_shards, run, keys))
     train(tmp_path / "source", chat_shards, run, keys)
     first, _, last = (folder / "frozen" for folder in saved_checkpoints(run).values())
     assert all(file.samefile(first / file.name) for file in last.iterdir())
     stored = {key: each.properties.dtype for key, each in ChunkReader(last).entries.items() if "layers" in key}
     assert list(stored.values()).count(torch.float32) == 3 * len(IN_FP32)
     assert "carried.mtp.layers.0.mlp.gate.weight" in stored
+    entries = [*ChunkReader(last).entries.values(), *ChunkReader(last.parent).entries.values()]
+    written = sum(each.size.numel() * each.properties.dtype.itemsize for each in entries if hasattr(each, "size"))
+    size, unit = re.search(r"checkpoint\(s\) of ([\d.]+) (kB|MB)", forecast).groups()
+    assert float(size) * {"kB": 1e3, "MB": 1e6}[unit] == pytest.approx(written, rel=0.05)
 
     shutil.rmtree(tmp_path / "source")
     api.convert(str(run), tmp_path / "adapter", adapter=True)
