@@ -42,7 +42,7 @@ def plan_layout(config: Config, architecture: Architecture, device: str, ranks: 
         pipeline=parallel.pipeline,
         virtual_pipeline=parallel.virtual_pipeline,
         context=parallel.context,
-        stage_layers=_stage_layers(parallel, architecture),
+        stage_layers=_stage_layers(parallel, architecture, config.data.seq_length),
         data=config.data_parallel_size(ranks),
         replicated_tower=parallel.tensor > 1 and (parallel.vision == "data" or not tower_divides),
         overlap=device == "cuda" if parallel.overlap is None else parallel.overlap,
@@ -89,7 +89,7 @@ def _check_experts(config: Config, decoder: DecoderShape, precision: str) -> Non
         raise UserError(f"config.json has hidden_act={decoder.activation}, and experts only train with silu.")
 
 
-def _stage_layers(parallel: ParallelConfig, architecture: Architecture) -> tuple[int, ...]:
+def _stage_layers(parallel: ParallelConfig, architecture: Architecture, seq_length: int) -> tuple[int, ...]:
     decoder, tower = architecture.decoder, architecture.tower
     stages = parallel.pipeline * parallel.virtual_pipeline
     if given := parallel.stage_layers:
@@ -108,9 +108,39 @@ def _stage_layers(parallel: ParallelConfig, architecture: Architecture) -> tuple
     other_work = [0.0] * stages
     other_work[0] += sum(tower.layer_weights) * tower.merge**2 / 2
     other_work[-1] += decoder.vocab * decoder.hidden / 4
-    counts = [1] * stages
-    for _ in range(decoder.layers - stages):  # each further layer goes to the stage with the least work per token
-        weights = [sum(decoder.layer_weights[layer] for layer in layers) for layers in stage_ranges(counts)]
-        work = [own + other for own, other in zip(weights, other_work, strict=True)]
+    return _balanced_counts(_layer_costs(decoder, seq_length), other_work)
+
+
+def _layer_costs(decoder: DecoderShape, seq_length: int) -> list[int]:
+    """The decoder's weights, shared out by each layer's work, with attention over samples of half the longest length.
+
+    Their sum is left as it is, since the tower is also weighed without its attention.
+    """
+    attended = seq_length // 4
+    layers = zip(decoder.layer_weights, decoder.layer_pair_flops, strict=True)
+    flops = [2 * weights + attended * pair_flops for weights, pair_flops in layers]
+    all_weights, all_flops = sum(decoder.layer_weights), sum(flops)
+    return [all_weights * own // all_flops for own in flops]
+
+
+def _balanced_counts(costs: list[int], other_work: list[float]) -> tuple[int, ...]:
+    """How many consecutive layers each stage gets, which is at least one."""
+    counts, mean = [1] * len(other_work), sum(costs) / len(costs)
+    for _ in range(len(costs) - len(counts)):  # each further layer goes to the stage with the least work
+        work = [count * mean + other for count, other in zip(counts, other_work, strict=True)]
         counts[work.index(min(work))] += 1
+    while move := _evening_move(counts, costs, other_work):  # where the layers differ
+        counts[move[0]] -= 1
+        counts[move[1]] += 1
     return tuple(counts)
+
+
+def _evening_move(counts: list[int], costs: list[int], other_work: list[float]) -> tuple[int, int] | None:
+    """A stage and its neighbour whose work is more even if the first hands over a layer."""
+    held = [costs[layers.start : layers.stop] for layers in stage_ranges(counts)]
+    work = [sum(own) + other for own, other in zip(held, other_work, strict=True)]
+    for giver, own in enumerate(held):
+        for taker, cost in ((giver - 1, own[0]), (giver + 1, own[-1])):
+            if len(own) > 1 and 0 <= taker < len(held) and work[taker] + cost < work[giver]:
+                return giver, taker
+    return None

@@ -189,6 +189,17 @@ def test_each_layer_counts_the_matrices_that_a_token_meets(noisy_models, family)
         assert source.architecture.decoder.layer_weights[layer] == own + recurrence
 
 
+def test_the_stage_with_attention_gets_fewer_layers_when_samples_are_long(noisy_models):
+    model = noisy_models(DENSE)
+    config = transformers.AutoConfig.from_pretrained(model)
+    config.text_config.num_hidden_layers = 8
+    config.text_config.layer_types = ["linear_attention"] * 6 + ["full_attention"] * 2
+    architecture = family_of(model).read_architecture(config)
+    keys = [parse_config([PP2, f"data.seq_length={length}"]) for length in (16, 65536)]
+    short, long = (plan_layout(each, architecture, "cpu", 2).stage_layers for each in keys)
+    assert short[1] >= 4 and long[1] <= 2
+
+
 @pytest.mark.parametrize("settings", [f"parallel.tensor=4 {CP2}", "parallel.context=3"])
 def test_ranks_that_do_not_divide_the_key_heads_are_refused(noisy_models, settings):
     architecture = read_model(locate(str(noisy_models(DENSE)), weights=True)).architecture
