@@ -29,9 +29,8 @@ class Rule:
     sources: dict[str, Shape]
     rows: tuple[Rows, ...]
     transposed: bool = False  #: the files hold each source as [inputs, outputs], the other way round from `sources`
-    drawn_between: tuple[float, float] | None = (
-        None  #: in a random model, for a vector that is not all 1, or 0 as a bias
-    )
+    #: The bounds of a vector's values in a random model. Without them, a bias is all 0 and any other vector all 1.
+    drawn_between: tuple[float, float] | None = None
 
     def overlaps(self, offset: Shape, block: torch.Tensor) -> Iterator[tuple[str, Region, torch.Tensor]]:
         """For `block`, which lies at `offset` in the Megatron tensor: (name, region there, view of the block)."""

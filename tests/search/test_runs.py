@@ -96,6 +96,7 @@ def unmerged_predictions(settings):
         ("idefics3", "data.max_tiles=4"),
         pytest.param("internvl", "data.max_tiles=4", marks=pytest.mark.slow),
         pytest.param("qwen3_vl", "", marks=pytest.mark.slow),
+        pytest.param("qwen3_5", "", marks=pytest.mark.slow),
         pytest.param("qwen2_vl", "locator.encoder={owl}", marks=pytest.mark.slow),
     ],
 )
