@@ -1,6 +1,7 @@
 """LLaMA-Factory's dataset_info.json, which says what the columns of the files beside it are called.
 
-It counts for a dataset with `ranking`. Of any other, only the columns count that would be passed over as unused.
+It counts for a dataset of pairs, of KTO labels or with tools. Others are read by their own columns' names, as stored
+runs read them. Its `tags` are not followed: the usual ones are known, and a turn with any other is rejected.
 """
 
 from collections.abc import Mapping, Set
@@ -14,11 +15,11 @@ from megatron_patch.files import read_json
 
 _NAME = "dataset_info.json"
 _LEVELS = 3  #: of folders above a file
-_ALWAYS = {"tools": "tools", "kto_tag": "kto_tag"}
 #: By its key in `columns`, the field that our dialects read.
 _FIELDS = {
-    **{name: name for name in ("chosen", "rejected", "history", "system", "images", "videos", "audios")},
-    **{"prompt": "instruction", "query": "input", "messages": "conversations", **_ALWAYS},
+    **{name: name for name in ("chosen", "rejected", "history", "system", "tools", "kto_tag")},
+    **{name: name for name in ("images", "videos", "audios")},
+    **{"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"},
 }
 
 
@@ -48,9 +49,10 @@ class DatasetInfos:
 
 
 def _renamed(entry: dict[str, Any], named: Set[str]) -> dict[str, str]:
-    fields, columns = _FIELDS if entry.get("ranking") else _ALWAYS, entry.get("columns")
-    given = columns.items() if isinstance(columns, dict) else ()
-    pairs = ((str(column).strip().lower(), fields[key]) for key, column in given if column and key in fields)
+    columns = entry.get("columns")
+    if not isinstance(columns, dict) or not (entry.get("ranking") or columns.get("tools") or columns.get("kto_tag")):
+        return {}
+    pairs = ((str(columns[key]).strip().lower(), field) for key, field in _FIELDS.items() if columns.get(key))
     return {column: field for column, field in pairs if column != field and column not in named}
 
 

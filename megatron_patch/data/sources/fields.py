@@ -24,6 +24,10 @@ KTO = ("preference data", "KTO is not supported. Keep the rows that are labelled
 # Fields that change what a sample means, and that a record cannot express: (cause, remedy) -> names.
 _UNSUPPORTED = {
     KTO: "kto_tag",
+    ("distillation", "Distillation is not supported. Remove the field to train on the answers alone."): (
+        "teacher_prompt teacher_messages teacher_logits teacher_logprobs teacher_logps teacher_log_probs "
+        "teacher_topk_logits teacher_topk_logprobs"
+    ),
     ("audio", "Remove the field to train without the sound."): "audio audios audio_path audio_url speech",
 }
 # Those that only some dialects read.

@@ -36,7 +36,7 @@ class RawTurn:
     reasoning: str | None = None
     weight: float = 1.0
     calls: tuple[Call, ...] = ()
-    ids: tuple[str | None, ...] = ()  #: of each of its calls, or of the one whose result it is
+    ids: tuple[str | None, ...] = ()  #: of each of its calls. A result has the id and the name of its call
     joins: bool = False  #: whether it makes one answer with the assistant's messages next to it
 
     def placed(self, parts: tuple[Part, ...]) -> Turn:

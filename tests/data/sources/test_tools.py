@@ -19,6 +19,7 @@ from tests.data.shards.sharding import (
     records_of,
     rejection_of,
     shard_files,
+    write_json,
     write_rows,
 )
 
@@ -223,6 +224,21 @@ def test_a_tables_padding_and_widened_integers_never_reach_a_record(folder, writ
         assert record.turns[1].calls == (Call("f", json.dumps(arguments, ensure_ascii=False)),)
 
 
+def test_nor_does_the_padding_of_a_json_file_that_was_written_from_a_table(folder):
+    rows = [PADDED[0], using({"x": {"type": "number", "minimum": 0.5}, "s": {"type": "string"}}, {"x": 2.0, "s": "é"})]
+    padded = records_of(folder, *pyarrow.Table.from_pylist(rows).to_pylist())
+    assert [(each.tools, each.turns) for each in padded] == [(r.tools, r.turns) for r in records_of(folder, *rows)]
+
+
+def test_llama_factorys_listing_names_every_column_of_a_dataset_with_tools(folder):
+    row = {"ask": "Q", "reply": "A", "rules": "S", "apis": [ZOOM | {"cache_control": {"type": "ephemeral"}}]}
+    columns = {"prompt": "ask", "response": "reply", "system": "rules", "tools": "apis"}
+    write_json(folder / "dataset_info.json", {"x": {"file_name": "rows.jsonl", "columns": columns}})
+    (record,) = records_of(folder, row)
+    assert [turn.parts for turn in record.turns] == [("S",), ("Q",), ("A",)]
+    assert json.loads(*record.tools)["function"] == ZOOM
+
+
 @pytest.mark.slow
 def test_a_json_column_keeps_its_nulls_and_its_order(folder):
     rows = [using({"b": {"default": None}}, {"b": None, "a": 1.0}), using({"a": {}}, {"a": "x", "c": 1, "b": 2})]
@@ -269,6 +285,7 @@ def answer(*parts, **fields):
         ([CALL, ANSWER], [answer(calls=CALLS), answer("A")]),
         ([CALL, said("tool", [])], [answer(calls=CALLS), Turn("tool", ("[]",))]),
         ([CALL, said("tool", {"text": "x"})], [answer(calls=CALLS), Turn("tool", ('{"text": "x"}',))]),
+        ([said("assistant", [{"type": "tool_use", "name": "f", "input": {}, "caller": "x"}])], [answer(calls=CALLS)]),
         ([CALL, said("tool", "")], [answer(calls=CALLS), Turn("tool", ())]),
         ([said("function_call", '<think>x</think>\n{"name": "f"}')], [answer("<think>x</think>", calls=CALLS)]),
         (
@@ -286,6 +303,13 @@ def test_messages_become_these_turns(folder, messages, expected):
     (record,) = records_of(folder, talk(*messages))
     assert list(record.turns[1 : 1 + len(expected)]) == expected
     assert record.format_version == (4 if record.uses_tools or expected[0].is_weighted else 2 + expected[0].context)
+
+
+@pytest.mark.parametrize(("calls", "results", "expected"), [("fg", "gf", "fg"), ("fgf", "fgf", "fgf")])
+def test_results_without_ids_go_by_their_names_where_those_tell(folder, calls, results, expected):
+    made = said("tool_call", json.dumps([{"name": name} for name in calls]))
+    (record,) = records_of(folder, talk(made, *(said("tool", name, name=name) for name in results)))
+    assert "".join(turn.parts[0] for turn in record.turns[2:]) == expected
 
 
 def test_a_box_follows_its_image_when_results_are_reordered(folder):
@@ -315,6 +339,14 @@ def test_a_box_follows_its_image_when_results_are_reordered(folder):
         (talk(ANSWER, tools=[{"type": "computer_20250124", "name": "computer"}]), "bad tools", "computer_20250124"),
         (talk(said("user", "R", tool_calls=[FIRST]), ANSWER), "tool use", "assistant's turn"),
         ({"question": "Q", "answer": "A", "tools": [ZOOM]}, "tool use", "`messages`"),
+        (talk(ANSWER, tools=[ZOOM], system="<tools>zoom</tools>"), "bad tools", "Keep one"),
+        (
+            talk(
+                calling({"name": "f", "arguments": {"at": "<bbox>"}}), image="a.png", objects={"bbox": [[0, 0, 5, 5]]}
+            ),
+            "bad grounding objects",
+            "a call's arguments",
+        ),
         ({"messages": [CALL]}, "no question", "user turn"),
         ({"messages": [ANSWER | {"loss_scale": 2}]}, "no question", "user turn"),
         (talk(ANSWER | {"weight": 0}), "no answer", "weight 0"),

@@ -18,7 +18,6 @@ GRPO = "Prompts without answers, as for GRPO, are not trained on."
 _OTHER_TRAINING = {
     **dict.fromkeys(("reward_model", "ground_truth"), "GRPO"),
     **dict.fromkeys(("completions", "step_labels"), "a reward model"),
-    **dict.fromkeys(("teacher_prompt", "teacher_logits", "teacher_logprobs"), "distillation"),
 }
 
 

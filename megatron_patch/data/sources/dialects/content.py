@@ -204,6 +204,8 @@ def _location(value: Any, image: Any, scale: int) -> Box | Point:
 def _require_one_each(entries: dict[str, Sequence[Piece]], turns: Sequence[RawTurn]) -> None:
     if any(PLACEHOLDER.search(turn.reasoning or "") for turn in turns):
         raise RowError(_CAUSE, "separate reasoning holds a placeholder. Write it into the answer, in <think> tags.")
+    if any(PLACEHOLDER.search(call.arguments) for turn in turns for call in turn.calls):
+        raise RowError(_CAUSE, "a call's arguments hold a placeholder. Write the name or the numbers in its place.")
     texts = [piece for turn in turns for piece in turn.pieces if is_markup(piece)]
     for placeholder, listed in entries.items():
         if (count := sum(text.count(placeholder) for text in texts)) != len(listed):

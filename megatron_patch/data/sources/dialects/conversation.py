@@ -12,11 +12,12 @@ from typing import Any
 from megatron_patch.data.record import Role, Turn
 from megatron_patch.data.sources.dialects.advice import GRPO, refuse_prompt_extras
 from megatron_patch.data.sources.dialects.content import ContentReader, is_structured, place_objects
-from megatron_patch.data.sources.dialects.tools import in_order_of_calls, take_tools
+from megatron_patch.data.sources.dialects.tools import in_order_of_calls, refuse_written_tools, take_tools
 from megatron_patch.data.sources.dialects.turns import read_turns, with_reasoning
 from megatron_patch.data.sources.dialects.weights import has_content, join_answers, trains
 from megatron_patch.data.sources.draft import Draft, RowMedia
 from megatron_patch.data.sources.fields import (
+    FLAGS,
     KTO,
     PROMPTS,
     RESPONSES,
@@ -90,12 +91,15 @@ def take_system(row: Fields, media: RowMedia) -> list[RawTurn]:
 
 def chat_draft(row: Fields, turns: list[RawTurn], media: RowMedia) -> Draft:
     """What all conversations share: the row's system prompt and tools, and the need for a question and an answer."""
-    if str(row.left.get("label")).strip().lower() in ("true", "false"):
+    flags = FLAGS if "completion" in row.names else ("true", "false")  # elsewhere a number is a class's index
+    if str(row.left.get("label")).strip().lower() in flags:
         row.refuse(["label"], *KTO)
     system, tools = take_system(row, media), take_tools(row)
     if system and turns[0].role == "system" and turns[0] != system[0]:
         raise RowError("ambiguous row", "`system` and the system turn differ. Keep one.")
     turns = join_answers(turns if turns[0].role == "system" else system + turns)
+    if tools:
+        refuse_written_tools(turns[0])
     if row.needs_answer and not any(map(trains, turns)):
         raise _nothing_to_train(turns)
     if len(turns) == 1 and turns[0].role == "assistant":  # how ms-swift and XTuner write pre-training text

@@ -1,9 +1,4 @@
-"""Tool definitions, calls and results, as OpenAI, TRL, ms-swift, LLaMA-Factory and Anthropic write them.
-
-JSON text is taken as it is. A table's struct has the keys of all its rows, and one type for each key. So its nulls are
-dropped, and its whole floats become integers again unless the schema asks for a `number`. Its keys come in the
-column's order: only JSON text or a JSON column keeps each row's own.
-"""
+"""Tool definitions, calls and results, as OpenAI, TRL, ms-swift, LLaMA-Factory and Anthropic write them."""
 
 import json
 import re
@@ -15,12 +10,13 @@ from typing import Any
 
 from megatron_patch.data.record import Box, Call, Part, Point, Slot
 from megatron_patch.data.sources.dialects.content import ContentReader, is_structured
+from megatron_patch.data.sources.dialects.padding import as_in_table, unpadded
 from megatron_patch.data.sources.draft import Draft
 from megatron_patch.data.sources.fields import NOTHING, Fields, as_entries, as_id, as_json, as_list, is_empty, show
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.placement import IMAGE, VIDEO, RawTurn
-from megatron_patch.data.sources.row import RowError, Struct, Timestamp
+from megatron_patch.data.sources.row import RowError, Struct
 
 TOOLS = ("tools", "functions")
 CALLS = ("tool_calls", "function_call")
@@ -28,7 +24,6 @@ _SCHEMAS = ("parameters", "input_schema", "inputSchema")
 _ARGUMENTS = ("arguments", "parameters", "input", "args")
 _IDS = ("id", "call_id", "tool_call_id", "tool_use_id")
 _THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
-_AS_JSON_TEXT = "Store it as JSON text, or in a JSON column."
 
 
 def take_tools(row: Fields) -> tuple[str, ...]:
@@ -36,7 +31,13 @@ def take_tools(row: Fields) -> tuple[str, ...]:
 
 
 def _definitions(given: Any) -> list[dict[str, Any]]:
-    return [_definition(entry) for entry in _objects(given, "tools")]
+    return [_definition(entry) for entry in _objects(as_in_table(given, given), "tools")]
+
+
+def refuse_written_tools(first: RawTurn) -> None:
+    """Hermes' rows have their `tools` in the system turn too, where the template would add them again."""
+    if first.role == "system" and any("</tools>" in piece for piece in first.pieces if isinstance(piece, str)):
+        raise RowError("bad tools", "the system turn lists <tools>, and the row has `tools` as well. Keep one.")
 
 
 def _objects(given: Any, column: str) -> list[Any]:
@@ -48,9 +49,10 @@ def _objects(given: Any, column: str) -> list[Any]:
 
 
 def _definition(entry: Any) -> dict[str, Any]:
-    tool = _unpadded(entry) if isinstance(entry, dict) else {}
+    tool = unpadded(entry) if isinstance(entry, dict) else {}
     is_wrapped = "function" in tool
-    function = _parsed(tool["function"], "a tool") if is_wrapped else {k: v for k, v in tool.items() if k != "type"}
+    bare = {key: value for key, value in tool.items() if key not in ("type", "cache_control")}
+    function = _parsed(tool["function"], "a tool") if is_wrapped else bare
     if not isinstance(function, dict) or not _is_name(function.get("name")):
         raise RowError("bad tools", f"the tool {show(entry)} has no name. Give each its `name` and `parameters`.")
     if tool.get("type") not in (None, "function", "custom"):
@@ -65,13 +67,14 @@ def _definition(entry: Any) -> dict[str, Any]:
 def call_turn(given: Any, row: Fields, column: str) -> RawTurn:
     """An assistant's turn of nothing but calls. LLaMA-Factory may put a <think> block before them."""
     thought = _THOUGHT.match(given) if isinstance(given, str) else None
-    entries = _objects(given[thought.end() :] if thought else given, column)
-    read = [_call(row.inner(entry, "a call"), row) for entry in entries if not _is_padding(entry)]
+    tools = next(map(row.left.get, filter(row.has, TOOLS)), None)
+    entries = _objects(given[thought.end() :] if thought else as_in_table(given, tools), column)
+    read = [_call(row.inner(entry, "a call"), row, tools) for entry in entries if not _is_padding(entry)]
     calls, ids = tuple(call for call, _ in read), tuple(call_id for _, call_id in read)
     return RawTurn("assistant", [thought[0]] if thought else [], calls=calls, ids=ids)
 
 
-def _call(entry: Fields, row: Fields) -> tuple[Call, str | None]:
+def _call(entry: Fields, row: Fields, tools: Any) -> tuple[Call, str | None]:
     call_id = as_id(entry.take_first(*_IDS))
     function = row.inner(_parsed(entry.take("function"), "a call"), "a call") if entry.has("function") else entry
     name = function.take("name")
@@ -80,14 +83,14 @@ def _call(entry: Fields, row: Fields) -> tuple[Call, str | None]:
     arguments = _parsed(function.take(*_ARGUMENTS) if function.has(*_ARGUMENTS) else None, f"`arguments` of {name}")
     for bookkeeping in ("type", "index"):
         entry.take(bookkeeping)
-    if arguments is None and function.left:
+    if arguments is None and function.left and {} not in map(function.given.get, _ARGUMENTS):
         remedy = "Put its arguments in `arguments`."
         raise RowError("bad tool call", f"the call of {name} has `{next(iter(function.left))}`. {remedy}")
     if not isinstance(arguments, dict | None):
         raise RowError("bad tool call", f"the arguments of {name} are {show(arguments)}. Give an object.")
     if isinstance(arguments, Struct):
-        functions = (tool["function"] for key in TOOLS for tool in _definitions(row.left.get(key)))
-        arguments = _unpadded(arguments, next((f.get("parameters") for f in functions if f["name"] == name), None))
+        functions = (tool["function"] for tool in _definitions(tools))
+        arguments = unpadded(arguments, next((f.get("parameters") for f in functions if f["name"] == name), None))
     row.unused.update(f"call.{field}" for field in entry.left | function.left)
     return Call(name, _json_text(arguments or {}, f"the call of {name}")), call_id
 
@@ -99,11 +102,11 @@ def result_turn(holder: Fields, content: ContentReader, what: str) -> RawTurn:
     if result is None:  # a search may have found nothing
         result = next((holder.given[name] for name in names if holder.given.get(name) in ([], {})), None)
     if _is_data(result, holder):
-        result = as_json(_unpadded(result))
+        result = as_json(unpadded(result))
     if isinstance(result, str) and result.lstrip().startswith("<tool_response>"):
         raise RowError("bad tool result", f"{what} has <tool_response> tags, which the template adds. Remove them.")
-    holder.take("name")
-    return RawTurn("tool", content.read(result, what), ids=(as_id(holder.take_first(*_IDS[::-1])),))
+    called = as_id(holder.take_first(*_IDS[::-1])), as_id(holder.take("name"))
+    return RawTurn("tool", content.read(result, what), ids=called)
 
 
 def _is_data(result: Any, holder: Fields) -> bool:
@@ -146,10 +149,18 @@ def _order_of_calls(turns: Sequence[RawTurn]) -> Iterator[int]:
         if role == "tool":
             if not run[0] or turns[run[0] - 1].role != "assistant":
                 raise RowError("bad tool result", "a result follows no assistant's turn. Put its call before it.")
-            calls = turns[run[0] - 1].ids
-            if None not in calls and all(turns[index].ids[0] in calls for index in run):
-                run.sort(key=lambda index: calls.index(turns[index].ids[0]))
+            places = _places_of_calls(turns[run[0] - 1], [turns[index] for index in run])
+            run = [index for _, index in sorted(zip(places, run, strict=True))]
         yield from run
+
+
+def _places_of_calls(answer: RawTurn, results: list[RawTurn]) -> Sequence[int]:
+    """For each result, by ids or else by names, if those tell the calls apart."""
+    ids, names = zip(*(result.ids for result in results), strict=True)
+    for calls, wanted in ((answer.ids, ids), (tuple(call.name for call in answer.calls), names)):
+        if None not in calls and len(set(calls)) == len(calls) and set(wanted) <= set(calls):
+            return list(map(calls.index, wanted))
+    return range(len(results))
 
 
 def _is_name(value: Any) -> bool:
@@ -167,23 +178,6 @@ def _parsed(value: Any, what: str) -> Any:
         return parse_row(value, "Write it as JSON.", keeps_constants=True) if value.strip() else None
     except RowError as error:
         raise RowError(error.cause, f"in {what}, {error.detail}") from None
-
-
-def _unpadded(value: Any, schema: Any = None, in_struct: bool = False) -> Any:
-    """`schema` describes the value. In a schema itself, the bounds and the default go by the `type` beside them."""
-    schema = schema if isinstance(schema, dict) else {}
-    if isinstance(value, Struct):
-        described = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-        filled = {key: each for key, each in value.items() if each is not None}
-        beside = {"type": value.get("type")}
-        return {key: _unpadded(each, described.get(key, beside), True) for key, each in filled.items()}
-    if isinstance(value, list):
-        return [_unpadded(each, schema.get("items", schema), in_struct) for each in value]
-    if isinstance(value, Timestamp):
-        raise RowError("bad tool data", f"the table has turned a text into the timestamp {value}. {_AS_JSON_TEXT}")
-    is_widened = in_struct and type(value) is float and value.is_integer()  # JSON text gives a subclass
-    may_be_float = any(name in ("number", "float") for name in as_list(schema.get("type")))
-    return int(value) if is_widened and not may_be_float else value
 
 
 def _json_text(value: Any, what: str) -> str:
