@@ -6,64 +6,87 @@ ms-swift: a whole conversation, and `rejected_*` fields with what the other one 
 """
 
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from copy import copy
 from typing import Any
 
-from megatron_patch.data.sources.dialects.content import ContentReader
+from megatron_patch.data.sources.dialects.content import ContentReader, is_structured
 from megatron_patch.data.sources.dialects.conversation import TURN_LISTS, chat_draft, take_entries, take_prompt
 from megatron_patch.data.sources.dialects.tools import CALLS, TOOLS
-from megatron_patch.data.sources.dialects.turns import ROLES, as_context, read_turns
-from megatron_patch.data.sources.draft import Draft, RowMedia, take_media
-from megatron_patch.data.sources.fields import (
-    NOTHING,
-    PROMPTS,
-    REASONING,
-    RESPONSES,
-    Fields,
-    as_entries,
-    as_list,
-    as_number,
-    as_text,
-    is_empty,
-)
+from megatron_patch.data.sources.dialects.turns import as_context, read_turns
+from megatron_patch.data.sources.draft import MEDIA_FIELDS, Draft, RowMedia, take_media
+from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_number, is_empty
 from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.placement import IMAGE, VIDEO, Piece, RawTurn
 from megatron_patch.data.sources.row import RowError
-from megatron_patch.preference.pairing import common_length, laid_together, scored_where_they_part
+from megatron_patch.preference.answers import (
+    CHOSEN,
+    OTHER_INPUTS,
+    REJECTED,
+    are_messages,
+    as_messages,
+    begins_with_prompt,
+    gives,
+    take_answers,
+    wrapped_field,
+)
+from megatron_patch.preference.pairing import laid_together, scored_where_they_part
 from megatron_patch.registry import Dialect
 
-_CHOSEN = ("chosen", "chosen_response", "preferred_output")
-_REJECTED = ("rejected", "rejected_response", "non_preferred_output")
-_OTHER_INPUTS = ("rejected_messages", "rejected_images", "rejected_videos", "rejected_tools")
-_FIELDS = (*_CHOSEN, *_REJECTED, *_OTHER_INPUTS)
-#: A cell that holds messages. Any other JSON is an answer's text.
-_MESSAGES = re.compile(rf"""[\s\[]*\{{.*?['"](role|from)['"]\s*:\s*['"]({"|".join(ROLES)})['"]""", re.DOTALL | re.I)
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
-_NO_QUESTION = re.compile(r"(.*_)?(u?u?id|idx|index|split|source|dataset|model|score|rating|width|height)")
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+#: RLHF-V's `text`, which holds the rest of its row.
+_PACKED_PAIR = re.compile(rf'\{{"question": ?{_STRING}, ?"chosen": ?{_STRING}, ?"rejected": ?{_STRING}\}}\s*$')
+_SINGULARS = ("rejected_image", "rejected_video")
+_FIELDS = (*CHOSEN, *REJECTED, *OTHER_INPUTS, *_SINGULARS)
+#: What reaches the model, if it is given for the whole row or in a turn.
+_INPUTS = (*MEDIA_FIELDS, *TURN_LISTS, *PROMPTS, *REASONING, *TOOLS, *CALLS, "system", "system_prompt", "objects")
 
 
 def _is_pair(names: Set[str], row: Fields) -> bool:
     if names.isdisjoint(_FIELDS):
-        return False
-    has_answers = any(row.left.get(name, "null") != "null" for name in (*_CHOSEN, *_REJECTED))
-    return has_answers or any(_gives(row, name) for name in _OTHER_INPUTS)
+        return _is_packed(row)
+    has_answers = any(row.left.get(name, "null") != "null" for name in (*CHOSEN, *REJECTED))
+    return has_answers or any(gives(row, name) for name in (*OTHER_INPUTS, *_SINGULARS))
 
 
-def _gives(row: Fields, name: str) -> bool:
-    return row.has(name) and row.left[name] not in NOTHING
+def _is_packed(row: Fields) -> bool:
+    return isinstance(text := row.left.get("text"), str) and bool(_PACKED_PAIR.match(text))
+
+
+def _with_usual_fields(row: Fields) -> None:
+    """OpenAI's `input` holds the messages and the tools, and RLHF-V's `text` the question and the answers."""
+    if row.has("preferred_output") and isinstance(given := unpack(row.left.get("input"), "input"), dict):
+        _replace(row, "input", given)
+    if _is_packed(row):
+        _replace(row, "text", unpack(row.left["text"], "text"))
+    for name in filter(row.has, _SINGULARS):
+        _replace(row, name, {f"{name}s": row.left[name]})
+
+
+def _replace(row: Fields, name: str, fields: dict[str, Any]) -> None:
+    del row.left[name]
+    inner = row.inner(fields, f"`{name}`")
+    row.refuse(inner.left, "ambiguous row", f"It is also given by `{name}`. Keep one.")
+    row.left, row.names, row.given = row.left | inner.left, row.names | inner.names, row.given | inner.given
+
+
+def _refuse_inputs_of_one_side(row: Fields) -> None:
+    names = (f"{side}_{name}" for side in ("chosen", "rejected") for name in _INPUTS)
+    remedy = "Write each side as a whole conversation, in `messages` and `rejected_messages`."
+    row.refuse((name for name in names if name not in OTHER_INPUTS and gives(row, name)), "bad pair", remedy)
 
 
 def read_pair(row: Fields, media: RowMedia) -> list[Draft]:
     row.refuse(REASONING, "separate reasoning", "Give it in the turn of the answer that it belongs to.")
     row.refuse(["rejected_audios"], "audio", "Remove the field to train without the sound.")
-    _lift_input(row)
+    _with_usual_fields(row)
+    _refuse_inputs_of_one_side(row)
     margin = as_number(row.take("margin") or 0, "`margin`") or None
-    chosen, rejected = _take_answers(row)
-    if row.has(*TURN_LISTS) or _is_whole(chosen):
+    chosen, rejected = take_answers(row)
+    if row.has(*TURN_LISTS) or begins_with_prompt(chosen):
         row.refuse(["history"], "ambiguous row", "Move the earlier turns into the list of turns.")
     other, other_media = _rejected_side(row, media)
-    if _is_whole(chosen) and _is_whole(rejected):
+    if begins_with_prompt(chosen) and begins_with_prompt(rejected):
         first = read_turns(chosen, row, ContentReader(row, media))
         second = read_turns(rejected, other, ContentReader(other, other_media))
         sides = scored_where_they_part(
@@ -88,90 +111,17 @@ def _side(name: str, row: Fields, turns: list[RawTurn], media: RowMedia) -> Draf
     return draft
 
 
-def _take_answers(row: Fields) -> Sequence[Any]:
-    """Each is messages, or one's content. It is None where it is the end of its side's conversation."""
-    row.left = {name: value for name, value in row.left.items() if name != "rejected_response" or value != "null"}
-    has_chosen, has_rejected = row.has(*_CHOSEN), row.has(*_REJECTED)
-    if _gives(row, "rejected_messages") and (has_chosen or has_rejected):
-        raise RowError("ambiguous row", "`rejected_messages` stands beside a chosen or rejected answer. Keep one form.")
-    if not has_chosen and not row.has("rejected", "non_preferred_output"):
-        return None, _as_messages(row.take(*_REJECTED)) if has_rejected else None
-    if not has_chosen or not (has_rejected or any(_gives(row, name) for name in _OTHER_INPUTS)):
-        missing = "rejected" if has_chosen else "chosen"
-        raise RowError("no answer", f"the {missing} answer is missing or empty. Fill it in, or remove the row.")
-    chosen = _as_messages(row.take(*_CHOSEN))
-    rejected = _as_messages(row.take(*_REJECTED)) if has_rejected else chosen
-    if _is_whole(chosen) and _is_whole(rejected):  # a prompt beside them mostly repeats their start
-        beside = (_as_messages(row.left.get(name)) for name in ("prompt", *TURN_LISTS))
-        prompt = next(filter(_are_messages, beside), list[Any]())
-        earlier = [] if chosen[: len(prompt)] == prompt else prompt
-        return earlier + chosen, earlier + rejected
-    if row.names.isdisjoint((*TURN_LISTS, *PROMPTS, "input")):
-        return _with_implicit_prompt(row, chosen, rejected)
-    return chosen, rejected
-
-
-def _lift_input(row: Fields) -> None:
-    """OpenAI's `input` holds the messages and the tools."""
-    if row.has("preferred_output") and isinstance(given := unpack(row.left.get("input"), "input"), dict):
-        del row.left["input"]
-        inner = row.inner(given, "`input`")
-        row.refuse(inner.left, "ambiguous row", "It is also in `input`. Keep one.")
-        row.left, row.names = row.left | inner.left, row.names | inner.names
-
-
-def _as_messages(answer: Any) -> Any:
-    """A list of them, if the answer is one or several messages. Otherwise it is their content."""
-    entries = as_list(as_entries(unpack(answer, "an answer", _MESSAGES)))
-    entries = [unpack(entry, "an answer", _MESSAGES) for entry in entries]
-    return entries if _are_messages(entries) else answer
-
-
-def _are_messages(answer: Any) -> bool:
-    return isinstance(answer, list) and bool(answer) and _role(answer[0]) is not None
-
-
-def _role(message: Any) -> str | None:
-    """As it is written. None for an object that is no message."""
-    fields = Fields(message, "a turn") if isinstance(message, dict) else None
-    if not fields or fields.names.isdisjoint(("content", "value", "text", *CALLS)):
-        return None
-    name = fields.take_first("role", "from", "speaker")
-    return None if name is None else str(name).strip().lower()
-
-
-def _is_whole(answer: Any) -> bool:
-    return _are_messages(answer) and ROLES.get(str(_role(answer[0]))) in ("system", "user")
-
-
-def _with_implicit_prompt(row: Fields, *answers: Any) -> list[Any]:
-    """Two texts that begin with their prompt, as conversations. TRL may part them within a word, but a turn may not."""
-    if any(map(_are_messages, answers)):
-        raise RowError("no question", "the answers have no prompt. Give one as `prompt`, or begin both with it.")
-    texts = [as_text(answer, "an answer") for answer in answers]
-    if all(_SPEAKER.match(text) for text in texts):
-        runs = (_SPEAKER.split(text) for text in texts)
-        return [[{"role": r, "content": said} for r, said in zip(run[1::2], run[2::2], strict=True)] for run in runs]
-    others = (name for name, value in row.left.items() if isinstance(value, str) and not _NO_QUESTION.fullmatch(name))
-    if name := next((name for name in others if name != "system" and name not in TOOLS), None):
-        remedy = f"If `{name}` is the question, add --question '{{{name}}}' (for `train`, data.question), or remove it."
-        raise RowError("no question", f"the pair has no `prompt`. {remedy}")
-    common = texts[0][: common_length(*texts)]
-    end = max(common.rfind(" "), common.rfind("\n"), 0)
-    return [[{"role": "user", "content": text[:end]}, {"role": "assistant", "content": text[end:]}] for text in texts]
-
-
 def _rejected_side(row: Fields, media: RowMedia) -> tuple[Fields, RowMedia]:
     """A copy of the row, with what its `rejected_*` fields put in the place of the others."""
-    is_whole = _gives(row, "rejected_messages")
-    in_chosen = {"images": media.images, "videos": media.videos, "tools": any(_gives(row, name) for name in TOOLS)}
+    is_whole = gives(row, "rejected_messages")
+    in_chosen = {"images": media.images, "videos": media.videos, "tools": any(gives(row, name) for name in TOOLS)}
     own: dict[str, Any] = {}
     for name, is_in_chosen in in_chosen.items():
         given = unpack(row.given.get(field := f"rejected_{name}"), field)
         if is_whole and is_in_chosen and is_empty(given) and given != []:
             raise RowError("bad pair", f"`rejected_messages` needs its own `{field}`. Give them, or [] for none.")
-        if is_whole or _gives(row, field):
-            own[name] = given if _gives(row, field) else None
+        if is_whole or gives(row, field):
+            own[name] = given if gives(row, field) else None
         row.take(field)
     messages, other = row.take("rejected_messages"), copy(row)
     replaced = (*TURN_LISTS, *PROMPTS, *RESPONSES, "history") * is_whole + TOOLS * ("tools" in own)
@@ -193,17 +143,20 @@ def _turns(row: Fields, media: RowMedia, chosen: Any, answer: Any) -> list[RawTu
         prompt, own = (turns[:asked], turns[asked:]) if chosen is None else (turns, [])
     else:
         prompt = take_prompt(row, content)
-        own = _answer(_as_messages(row.take_first(*RESPONSES)), row, content) if chosen is None else []
+        own = _answer(as_messages(row.take_first(*RESPONSES)), row, content) if chosen is None else []
     if prompt and prompt[-1].role == "assistant":
         raise RowError("ambiguous row", "the prompt ends with an answer. Move it into both answers, or remove it.")
     return as_context(prompt) + (own if answer is None else _answer(answer, row, content))
 
 
 def _answer(answer: Any, row: Fields, content: ContentReader) -> list[RawTurn]:
-    if _is_whole(answer):
+    if begins_with_prompt(answer):
         raise RowError("ambiguous row", "only one answer begins with the prompt. Begin it with the assistant's turn.")
-    if _are_messages(answer):
+    if are_messages(answer):
         return read_turns(answer, row, content)
+    if is_structured(answer, row) and (name := wrapped_field(answer)):
+        remedy = "Give a text, or messages that each have a `role`. Write data as a JSON string."
+        raise RowError("ambiguous row", f"an answer is an object with `{name}`, and no message. {remedy}")
     return [RawTurn("assistant", content.read(answer, "an answer", is_answer=True))]
 
 
@@ -218,4 +171,4 @@ def _without_those_of_results(media: RowMedia, chosen: list[RawTurn], rejected: 
     return RowMedia(kept(IMAGE, media.images), kept(VIDEO, media.videos))
 
 
-PAIRS = Dialect(_is_pair, read_pair, "`chosen` and `rejected`", answer_fields=(*_FIELDS, "margin"))
+PAIRS = Dialect(_is_pair, read_pair, "`chosen` and `rejected`", answer_fields=(*_FIELDS, *TOOLS, "margin"))

@@ -14,8 +14,10 @@ from megatron_patch import UserError, api
 from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.data.shards.write import write_dataset
 from megatron_patch.training.saving import Saver
+from tests.data.shards.sharding import write_rows
 from tests.preference import peers
 from tests.support import assert_same_tensors, read_metrics, read_tensors, run_settings, train
+from tests.tasks.chat.servers import answer, call, messages_of, result, tool, user
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 RUN = "train.task=preference train.steps=3 train.global_batch_size=4 run.save_every=1 run.background_save=false"
@@ -142,6 +144,29 @@ def test_the_first_loss_is_log_2_whatever_is_drawn(noisy_models, pairs, tmp_path
 def test_a_loss_that_begins_high_is_no_explosion(model, pairs, tmp_path):
     lines = train(model, pairs[0], tmp_path, f"{pairs[1]} preference.loss=ipo preference.beta=0.01")
     assert lines[0]["loss"] == pytest.approx(2500) and (tmp_path / "hf").is_dir()
+
+
+@pytest.mark.slow
+def test_pairs_of_calls_are_scored_as_the_exports_template_writes_them(model, tmp_path):
+    """The model's own would drop them. The rejected side's result is not scored."""
+    tools, question = [tool("f", x={"type": "integer"})], user("?")
+    sides = [answer(calls=(call("f", x=1),))], [answer(calls=(call("f", x=2),)), result("no"), answer("b")]
+    row = {"prompt": "?", "chosen": messages_of(sides[0]), "rejected": messages_of(sides[1]), "tools": tools}
+    rows = write_rows(tmp_path / "rows.jsonl", [row])
+    (line,) = train(
+        model, rows, tmp_path / "run", f"{RUN} train.steps=1 train.global_batch_size=1 data.seq_length=2048"
+    )
+    tokenizer, loaded = peers.processor_of(tmp_path / "run/hf").tokenizer, peers.load(model)
+
+    def score(turns):
+        """Of the last."""
+        begun = tokenizer.apply_chat_template(messages_of(turns[:-1]), tools, add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor([tokenizer.apply_chat_template(messages_of(turns), tools)["input_ids"][:-1]])
+        labels = ids.where(torch.arange(ids.shape[1]) >= len(begun), -100)
+        return -loaded(input_ids=ids, labels=labels).loss.item() * (ids.shape[1] - len(begun))
+
+    expected = score([question, *sides[0]]), score([question, *sides[1][:1]]) + score([question, *sides[1]])
+    assert (line["logp_chosen"], line["logp_rejected"]) == pytest.approx(expected, rel=1e-5)
 
 
 def test_inspect_replays_a_step(unbroken, command):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow.parquet
 import pytest
 
-from megatron_patch import UserError
+from megatron_patch import UserError, api
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.record import Box
 from megatron_patch.data.shards import format as shard_format
@@ -62,6 +62,10 @@ SAME_PAIR = {
     "trl, implicit": {"chosen": said("Q", "A"), "rejected": said("Q", "B"), "image": "a.png"},
     "ultrafeedback": {"prompt": "Q", "chosen": said("Q", "A"), "rejected": said("Q", "B"), "image": "a.png"}
     | {"messages": said("Q", "A")},
+    "ultrafeedback, rated anew": {"prompt": "Q", "chosen": said("Q", "A"), "rejected": said("Q", "B"), "image": "a.png"}
+    | {"messages": said("Q", "C"), "score_chosen": 8.0, "score_rejected": 3.0},
+    "hh-rlhf, split": {"prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": " A", "rejected": " B", "image": "a.png"},
+    "rlhf-v": {"image": "a.png", "text": json.dumps({"question": "Q", "chosen": "A", "rejected": "B"})},
     "hh-rlhf": {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B", "image": "a.png"},
     "rlaif-v": {"image": {"bytes": None, "path": "a.png"}, "question": "Q", "chosen": "A", "rejected": "B"},
     "llama-factory": {
@@ -134,6 +138,19 @@ RESULT = {"role": "tool", "content": "<image>"}
             "u: H | a: R | u: [10]Q | *a: A",
             "u: H | a: R | u: [20]Q | *a: A",
         ),
+        (PAIR | {"image": "a.png", "rejected_image": "b.png"}, 0, "u: [10]Q | *a: A", "u: [20]Q | *a: B"),
+        (
+            {"messages": said("Q", "A"), "image": "a.png", "rejected_image": "b.png"},
+            0,
+            "[10]Q | *a: A",
+            "[20]Q | *a: A",
+        ),
+        (
+            {"prompt": said("H", "R"), "chosen": said("Q", "A"), "rejected": said("Q", "B")},
+            3,
+            "u: H | a: R | u: Q | *a: A",
+            "u: H | a: R | u: Q | *a: B",
+        ),
         (
             {"messages": said("H", "R", "Q", "A"), "images": ["a.png", "b.png"], "rejected_images": ["b.png", "a.png"]},
             0,
@@ -205,10 +222,18 @@ SWIFT = {"messages": said("Q", "A")}
         (PAIR | {"margin": float("inf")}, "bad number", "`margin`"),
         (PAIR | {"chosen": {"from": "narrator", "value": "A"}}, "unknown role", "narrator"),
         ({"chosen": said("Q", "A"), "rejected": said("Q", "B"), "history": [["H", "R"]]}, "ambiguous row", "`history`"),
+        ({"prompt": said("R"), "chosen": said("Q", "A"), "rejected": said("Q", "B")}, "ambiguous row", "has another"),
+        (PAIR | {"chosen": {"content": "A", "score": 1}}, "ambiguous row", "`content`"),
+        (PAIR | {"chosen": {"messages": said("Q", "A")}}, "ambiguous row", "`messages`"),
+        (PAIR | {"image": "a.png", "rejected_image_path": "b.png"}, "bad pair", "`rejected_image_path`"),
+        (PAIR | {"rejected_system": "S"}, "bad pair", "`rejected_system`"),
         (PAIR | {"choices": ["x"]}, "question in several fields", "`choices`"),
         (PAIR | {"reasoning_content": "Hm."}, "separate reasoning", "`reasoning_content`"),
         ({"prompt": "Q", "completion": "A", "label": True}, "preference data", "KTO"),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "preference data", "KTO"),
         (SWIFT | {"kto_tag": True}, "preference data", "KTO"),
+        (SWIFT | {"teacher_prompt": "Q, and a hint"}, "distillation", "`teacher_prompt`"),
+        ({"prompt": "Q", "teacher_logprobs": [-1.0]}, "distillation", "`teacher_logprobs`"),
         ({"prompt": said("Q"), "reward_model": {"ground_truth": "A"}}, "unknown dialect", "GRPO"),
         ({"messages": said("Q")}, "no answer", "GRPO"),
         ({"prompt": "Q", "completions": ["A"], "labels": [True]}, "unknown dialect", "reward model"),
@@ -220,9 +245,9 @@ def test_what_is_no_sound_pair_is_rejected(folder, row, cause, named):
 
 
 def test_options_name_its_question_image_and_system_prompt(folder):
-    row = {"ask": "Q", "photo": "a.png", "chosen": "A", "rejected": "B", "margin": 1}
+    row = {"ask": "Q", "photo": "a.png", "chosen": "A", "rejected": "B", "margin": 1, "tools": [{"name": "f"}]}
     (record,) = records_of(folder, row, columns=Columns("{ask}?", None, ("photo",), "S"))
-    assert sides(record)[1] == "s: S | u: [10]Q? | *a: B" and record.payload.margin == 1
+    assert sides(record)[1] == "s: S | u: [10]Q? | *a: B" and record.payload.margin == 1 and record.tools
 
 
 def test_a_meta_file_lists_pairs(folder):
@@ -291,8 +316,8 @@ def test_a_run_refuses_the_other_kind_before_it_builds_a_model(data, noisy_model
         train(noisy_models("qwen2_vl"), path.format(data), data / "run", "train.steps=1 " + settings.format(data))
 
 
-def test_so_does_evaluate(data, noisy_models):
-    from megatron_patch import evaluate
-
+def test_so_do_evaluate_and_open_loader(data, noisy_models):
+    with pytest.raises(UserError, match=r"pairs.jsonl row 1.*Set train.task=preference"):
+        api.open_loader(shard_files(data, data / "pairs.jsonl")[0], noisy_models("qwen2_vl"))
     with pytest.raises(UserError, match=r"mixed.jsonl row 42.*Set train.task=preference"):
-        evaluate(noisy_models("qwen2_vl"), data=str(data / "mixed.jsonl"))
+        api.evaluate(noisy_models("qwen2_vl"), data=str(data / "mixed.jsonl"))
