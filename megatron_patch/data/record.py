@@ -158,6 +158,10 @@ class Payload(ABC):
         """Any that go on from the record's, which are then a prompt."""
         return ()
 
+    def as_chat(self, record: "Record") -> "Record | None":
+        """The conversation that `generate` asks in place of its record, if there is one."""
+        return None
+
     def check_images(self, digests: Sequence[bytes]) -> None:  # noqa: B027
         """May raise RowError. Equal files have equal digests, whatever their names."""
 

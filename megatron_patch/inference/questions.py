@@ -75,6 +75,8 @@ class Question:
 def question_of(records: Sequence[Record], wording: Wording) -> Question:
     """`records` are those of one row: one, or one for each of its captions."""
     record = records[0]
+    if record.payload:
+        record = record.payload.as_chat(record) or record
     if record.kind not in TEXT_KINDS:
         raise Skip(
             "wrong_kind",
@@ -84,8 +86,9 @@ def question_of(records: Sequence[Record], wording: Wording) -> Question:
         return _about_document(records, wording)
     turns, references, calls = record.turns, _answers(record), []
     if turns and turns[-1].role == "assistant":
-        parts, calls = tuple(p for p in turns[-1].parts if not isinstance(p, Weight)), tool_calls(turns[-1].calls)
-        turns, references = turns[:-1], [parts] if parts or calls else []
+        turns, last = turns[:-1], turns[-1]
+        parts, calls = tuple(part for part in last.parts if not isinstance(part, Weight)), tool_calls(last.calls)
+        references = [parts] if (parts or calls) and not last.context else []  # one of weight 0 may be wrong
     if not turns or turns[-1].role not in ("user", "tool"):
         raise Skip("bad_record", "it does not end with a question, or with a question and its answer")
     tools = record.tools if record.uses_tools else None
@@ -97,6 +100,8 @@ def reworded(record: Record, wording: Wording) -> Record:
     if wording == Wording():
         return record
     question = question_of([record], wording)
+    if record.payload:
+        raise Skip("wrong_kind", f"it is a {record.kind}, whose loss is measured only without --prompt and --system")
     asked = replace(question.record, images=record.images, videos=record.videos)
     if record.answers:
         return replace(asked, kind="vqa")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from megatron_patch.data.record import Box, Point, Slot, Turn
 from megatron_patch.data.sources.draft import Draft
 from megatron_patch.data.sources.row import RowError
-from megatron_patch.preference.records import KIND, Branch, Pair
+from megatron_patch.preference.records import KIND, Branch, Pair, is_scored
 
 
 def scored_where_they_part(chosen: Draft, rejected: Draft) -> tuple[Draft, Draft]:
@@ -21,7 +21,7 @@ def scored_where_they_part(chosen: Draft, rejected: Draft) -> tuple[Draft, Draft
 
 def laid_together(chosen: Draft, rejected: Draft, margin: float | None) -> Draft:
     for name, side in (("chosen", chosen), ("rejected", rejected)):
-        if not any(map(_is_scored, side.turns)):
+        if not any(map(is_scored, side.turns)):
             raise RowError("no answer", f"the {name} side has no answer where the two differ. Add one.")
         if any(turn.is_weighted for turn in side.turns):
             raise RowError(
@@ -57,15 +57,11 @@ def _prompt(branch: Branch) -> Iterator[tuple[Turn, list[object]]]:
     """The turns before the first that is scored, each with the media that it shows or points at."""
     media = {"image": iter(branch.images), "video": iter(branch.videos)}
     for turn in branch.turns:
-        if _is_scored(turn):
+        if is_scored(turn):
             return
         shown = [next(media[part.modality]) for part in turn.parts if isinstance(part, Slot)]
         pointed_at = [branch.images[p.image : p.image + 1] for p in turn.parts if isinstance(p, Box | Point)]
         yield turn, [*shown, *pointed_at]
-
-
-def _is_scored(turn: Turn) -> bool:
-    return turn.role == "assistant" and not turn.context
 
 
 def _as_context(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:

@@ -159,3 +159,14 @@ def test_rows_are_scored_by_their_calls(prompts, command, tmp_path):
     journal = Journal(tmp_path / "a.jsonl", "job")
     assert list(journal.answers["prompt"].calls) == tool_calls([MADE])
     journal.close(finished=True)
+
+
+def test_a_pair_is_asked_its_prompt_and_scored_by_its_first_chosen_answer(prompts):
+    chosen = messages_of([answer(calls=(MADE,)), result("7"), answer("7")])
+    pair = {"prompt": "?", "chosen": chosen, "rejected": "8", "tools": [TOOL]}
+    model = api.load_model(tiny_folder())
+    assert model.generate(pair, details=True)["call_match"] == 1
+    model.generate("?", tools=[TOOL])
+    assert prompts[0] == prompts[1]
+    unwanted = [*messages_of([user("?")]), {"role": "assistant", "content": "8", "weight": 0}]
+    assert "references" not in model.generate(unwanted, details=True)
