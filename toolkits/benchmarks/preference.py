@@ -96,8 +96,8 @@ def _peer_step(config: Config, folder: Path, device: str) -> TrainingStep:
             | {"prompt": [{"role": "user", "content": fashion.QUESTION}]}
             | {"images": [Image.open(image).convert("RGB") for image in row["images"]]}
         )
-    plain = {"bf16": False, "activation_checkpointing": False, "report_to": "none", "max_length": None}
-    options = DPOConfig(str(folder / "trl"), use_cpu=device == "cpu", **plain)
+    plain = {"activation_checkpointing": False, "report_to": "none", "max_length": None}
+    options = DPOConfig(str(folder / "trl"), use_cpu=device == "cpu", bf16=config.train.precision == "bf16", **plain)
     # Given as a PEFT model, it would be taken for a trained one, and its adapter would be copied as the reference.
     adapter = peft.model.peft_config["default"]
     factors = {name: value.clone() for name, value in peft.model.state_dict().items() if "lora_" in name}
@@ -116,7 +116,9 @@ def _peer_step(config: Config, folder: Path, device: str) -> TrainingStep:
     adamw = torch.optim.AdamW(trained, config.optimizer.lr, fused=True)
 
     def step() -> tuple[float, float]:
-        (loss := trainer.compute_loss(model, batch)).backward()
+        with trainer.accelerator.autocast():  # as in its `train`, or PEFT's fp32 adapters would compute in fp32
+            loss = trainer.compute_loss(model, batch)
+        loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained, config.optimizer.clip_grad, foreach=True)
         adamw.step()
         adamw.zero_grad()
