@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from megatron_patch.checkpoint.experts import ExpertLayout
     from megatron_patch.checkpoint.mapping import Shape
 
-FORMAT_VERSION = 4  #: the newest, which adds `carried`. A checkpoint without any such tensors has format 3
+FORMAT_VERSION = 4  #: the newest, which adds `carried` and a run's `counts`. A checkpoint with neither has format 3
 MANIFEST = "checkpoint.json"
 DESCRIPTIONS = "huggingface"  #: the folder with the source's config, tokenizer and processor files, unchanged
 
@@ -36,7 +36,8 @@ class Manifest:
     carried: dict[str, tuple[str, "Shape"]] = field(default_factory=dict)  #: `Carried.tensors`
 
     def write(self, folder: Path) -> None:
-        content = {"format_version": FORMAT_VERSION if self.carried else 3, **asdict(self)}
+        is_newest = self.carried or "counts" in (self.training or {})
+        content = {"format_version": FORMAT_VERSION if is_newest else 3, **asdict(self)}
         if not self.carried:
             del content["carried"]
         write_json(folder / MANIFEST, {"checksum": _own_checksum(content), **content})
