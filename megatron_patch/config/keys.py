@@ -42,9 +42,14 @@ def key(
     affects: Effect = "steps",
     traits: tuple[Trait, ...] = (),
     earlier_default: Any = None,
+    follows: str | None = None,
 ) -> Any:
-    """A field of `Keys`. Runs that never used the key may have stored its `earlier_default`, which is not refused."""
-    facts = {"description": description, "affects": affects, "traits": traits, "earlier_default": earlier_default}
+    """A field of `Keys`. Runs that never used the key may have stored its `earlier_default`, which is not refused.
+
+    A start that changes the key that it `follows` does not inherit its stored value.
+    """
+    facts: dict[str, Any] = {"description": description, "affects": affects, "traits": traits}
+    facts |= {"earlier_default": earlier_default, "follows": follows}
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata={"key": facts})
     return field(default=default, metadata={"key": facts})
@@ -89,6 +94,7 @@ class Key:
     affects: Effect = "steps"
     traits: tuple[Trait, ...] = ()
     earlier_default: Any = None
+    follows: str | None = None
 
     def new_default(self) -> Any:
         return copy.copy(self.default)

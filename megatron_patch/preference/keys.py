@@ -9,6 +9,7 @@ from megatron_patch.config.keys import Amount, Keys, Positive
 from megatron_patch.errors import UserError
 
 key = partial(keys.key, affects="rows")
+of_loss = partial(key, follows="preference.loss")
 
 
 @dataclass
@@ -18,9 +19,11 @@ class PreferenceKeys(Keys):
     loss: Literal["dpo", "hinge", "ipo", "mpo", "simpo", "orpo"] = key(
         "dpo", "`simpo` and `orpo` have no reference. That of the others is the model at step 0.", traits=("published",)
     )
-    beta: Positive | None = key(None, "Scales the rewards. By default 0.1, or for `simpo` 2.")
-    gamma: Amount | None = key(None, "For `simpo`: by how much the chosen answer's reward should lead. By default 1.")
-    mpo_weights: list[Amount] | None = key(
+    beta: Positive | None = of_loss(None, "Scales the rewards. By default 0.1, or for `simpo` 2.")
+    gamma: Amount | None = of_loss(
+        None, "For `simpo`: by how much the chosen answer's reward should lead. By default 1."
+    )
+    mpo_weights: list[Amount] | None = of_loss(
         None, "For `mpo`: of DPO, of each answer's own reward, and of the chosen tokens' loss. By default [0.8,0.2,1]."
     )
 

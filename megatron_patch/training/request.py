@@ -10,10 +10,11 @@ from typing import Any
 from megatron_patch.checkpoint.manifest import DamagedCheckpointError, is_megatron_checkpoint, saved_checkpoints
 from megatron_patch.checkpoint.runs import RECIPE, model_of_run, read_stamp
 from megatron_patch.config.parse import build_config, overridden, read_keys, read_recipe, repeated_keys
-from megatron_patch.config.schema import Config, RunConfig
+from megatron_patch.config.schema import Config, RunConfig, all_keys
 from megatron_patch.data.finding.address import Address
 from megatron_patch.errors import UserError
 from megatron_patch.planning.keys import PLAIN_LAYOUT
+from megatron_patch.registry import TASKS
 from megatron_patch.training.starts import latest_start
 from megatron_patch.training.state import read_state
 
@@ -118,11 +119,19 @@ def found_from(folder: str, paths: str | list[str]) -> Any:
     return there if os.path.exists(place) or glob.glob(place, recursive=True) else paths  # noqa: PTH110, PTH207
 
 
+def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
+    """The keys whose stored values were meant for a value that has now changed."""
+    changed = {name for name in given if given[name] != stored.get(name)}
+    outdated = {name for leader in changed for name in _FOLLOWERS.get(leader, ())}
+    outdated |= {name for name, key in all_keys().items() if key.follows in changed}
+    if "train.task" in changed and given["train.task"] in TASKS:
+        of_others = {group for task in TASKS.values() for group in task.keys} - {*TASKS[given["train.task"]].keys}
+        outdated |= {name for name, key in all_keys().items() if key.group in of_others}
+    return outdated
+
+
 def _inheriting(stored: Mapping[str, Any], given: Mapping[str, Any], ranks: int | None) -> Config:
-    dropped = {*OF_ONE_START}
-    for leader, followers in _FOLLOWERS.items():
-        if leader in given and given[leader] != stored.get(leader):
-            dropped.update(followers)
+    dropped = {*OF_ONE_START, *_outdated(stored, given)}
     config = build_config(overridden({key: stored[key] for key in stored if key not in dropped}, given))
     if stored and ranks and ranks % config.parallel.fewest_ranks:  # the stored layout was for other ranks
         return _inheriting({key: stored[key] for key in stored if not key.startswith("parallel.")}, given, None)
