@@ -28,6 +28,7 @@ from megatron_patch.errors import UserError
 
 Placements = dict[torch.nn.Parameter, list[ShardedTensor]]
 FROZEN = "frozen"  #: a checkpoint within a run's, with what never changes: an adapter's base, or a task's reference
+REFERENCE = "reference."  #: before the key of a tensor as it was when the run began
 FILE_BYTES = 1 << 28  #: of a conversion, whose threads each write a file
 
 
@@ -168,6 +169,17 @@ class TensorReader:
         if stored != block.global_shape:
             found = "is missing" if stored is None else f"has shape {tuple(stored)}"
             raise UserError(f"In {self.folder}, {block.key} {found}; the config needs {block.global_shape}.")
+
+
+class ReferenceReader(TensorReader):
+    """Gives a run's tensors as they were when it began. Those that do not train are stored only once."""
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self._frozen and any(key.startswith(REFERENCE) for key in self._frozen._chunks.entries))
+
+    def fill(self, blocks: Iterable[ShardedTensor]) -> None:
+        super().fill(replace(b, key=REFERENCE + b.key) if REFERENCE + b.key in self else b for b in blocks)
 
 
 def _write(

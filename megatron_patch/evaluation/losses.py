@@ -1,20 +1,24 @@
 """One model's loss and token accuracy in Megatron: in all, for each dataset, and for each row."""
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from megatron_patch.data.skips import check_skipped
+from megatron_patch.errors import UserError
+from megatron_patch.evaluation.comparison import TOKEN_ACCURACY
 from megatron_patch.evaluation.models import Candidate
 from megatron_patch.evaluation.request import Request
 from megatron_patch.evaluation.rows import SurveyedRow, as_dataset, places_in
 from megatron_patch.inference.placement import enough_memory
 from megatron_patch.runtime.groups import Groups
 from megatron_patch.runtime.progress import show_progress
-from megatron_patch.tasks.base import MicroBatch, make_task
+from megatron_patch.tasks.base import MicroBatch, Task, make_task
 from megatron_patch.training import measuring
 from megatron_patch.training.engine import Engine
 from megatron_patch.training.scores import SampleScore
@@ -33,13 +37,37 @@ class Measured:
 class _CountingEngine(Engine):
     tokens = samples = 0  #: that this rank has read
     on_forward: Callable[[], None]
+    references: dict[Any, torch.Tensor | None]  #: by `_identity`
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
+        self._count(micro_batches)
+        return super().forward(micro_batches)
+
+    def with_references(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+        if any(_identity(each) not in self.references for each in micro_batches):
+            raise UserError("Other rows could be read for the model than for its reference. Run the command again.")
+        return [replace(each, reference=self.references[_identity(each)]) for each in micro_batches]
+
+    def _count(self, micro_batches: list[MicroBatch]) -> None:
         if self.groups.reads_data:
             self.tokens += sum(each.tokens for each in micro_batches)
             self.samples += sum(each.samples for each in micro_batches)
         self.on_forward()
-        return super().forward(micro_batches)
+
+
+class _ReferenceEngine(_CountingEngine):
+    """Has the reference's weights, and only fills `references`. So the two models are never in memory together."""
+
+    as_reference = nullcontext
+
+    def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
+        self._count(micro_batches)
+        self.references |= {_identity(each): each.reference for each in Engine.with_references(self, micro_batches)}
+        return torch.zeros((), device=self.groups.device)
+
+
+def _identity(micro_batch: MicroBatch) -> Any:
+    return micro_batch.origins, micro_batch.owners
 
 
 def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow], groups: Groups) -> Measured:
@@ -57,11 +85,20 @@ def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow],
             dataset = as_dataset(request.rows, surveyed, request.asking.wording)
             sets = dict(task.validation(dataset, groups.megatron.dp.rank(), groups.layout.data))
         own_samples = sum(map(len, places.values())) / groups.layout.data  # about
-        with enough_memory(_LESS_MEMORY), show_progress(lambda: "Loss", groups.everyone.rank() == 0) as update:
-            engine = _CountingEngine.for_evaluation(task, groups)
-            engine.on_forward = lambda: update(min(engine.samples / own_samples, 1))
-            figures = measuring.evaluate(engine, sets, 1.0, scores)
-        tokens = int(measuring.add_sums([engine.tokens], groups)[0])
+        references: dict[Any, torch.Tensor | None] = {}
+
+        def run(title: str, kind: type[_CountingEngine], task: Task) -> tuple[dict[str, Any], int]:
+            with enough_memory(_LESS_MEMORY), show_progress(lambda: title, groups.everyone.rank() == 0) as update:
+                engine = kind.for_evaluation(task, groups)
+                engine.references = references
+                engine.on_forward = lambda: update(min(engine.samples / own_samples, 1))
+                return measuring.evaluate(engine, sets, 1.0, scores), engine.tokens
+
+        if candidate.reference:
+            run("Reference", _ReferenceEngine, make_task(candidate.reference.source, candidate.config))
+            gc.collect()  # a model is held by cycles
+        figures, own_tokens = run("Loss", _CountingEngine, task)
+        tokens = int(measuring.add_sums([own_tokens], groups)[0])
         own = {(name, kind): count for name, loader in sets.items() for kind, count in loader.skipped.items()}
         for (name, kind), count in measuring.add_counts(own, groups).items():
             skipped[name][kind.partition("/")[0]] += count
@@ -71,7 +108,10 @@ def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow],
         check_skipped(everywhere, judged, candidate.config.data.max_skipped, "validation")
     of_datasets = figures.pop("datasets", {})
     datasets = {name: _with_skips(of_datasets.get(name, {}), own) for name, own in skipped.items()}
-    return Measured(_with_skips(figures, everywhere) | {"datasets": datasets}, _by_row(surveyed, scores), tokens)
+    rows = _by_row(surveyed, scores)
+    if any(scores.values()) and TOKEN_ACCURACY not in figures:
+        rows = [row | {"correct": None} for row in rows]
+    return Measured(_with_skips(figures, everywhere) | {"datasets": datasets}, rows, tokens)
 
 
 def _with_skips(figures: dict[str, Any], skipped: Counter[str]) -> dict[str, Any]:

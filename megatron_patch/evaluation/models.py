@@ -10,10 +10,13 @@ import torch
 from megatron_patch.checkpoint.descriptions import PROVENANCE_FILE
 from megatron_patch.checkpoint.hub import fetch, is_hub_id
 from megatron_patch.checkpoint.huggingface import is_adapter
+from megatron_patch.checkpoint.manifest import is_megatron_checkpoint, saved_checkpoints
+from megatron_patch.checkpoint.runs import model_of_run
 from megatron_patch.config.parse import build_config, declared_name
 from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError
 from megatron_patch.evaluation.request import Entry, Request
+from megatron_patch.evaluation.runs import run_folder, takes_own_records
 from megatron_patch.files import read_json
 from megatron_patch.inference.chat_model import ChatModel, check_answer_length
 from megatron_patch.inference.placement import require_room_for
@@ -21,11 +24,17 @@ from megatron_patch.models.assembly import as_exported
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.locate import Location, context_length
-from megatron_patch.models.source import ModelSource
+from megatron_patch.models.source import ModelSource, read_reference
 from megatron_patch.models.start import open_model, with_template
-from megatron_patch.registry import PAYLOADS, TASKS
+from megatron_patch.registry import TASKS
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import make_task
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    source: ModelSource
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class Candidate:
     config: Config
     layout: Layout
     held: Location  #: keeps a run from pruning the checkpoint
+    reference: Reference | None = None  #: if its task has one
 
     def chat_model(self) -> ChatModel:
         return ChatModel(self.source, DTYPES[self.layout.precision], torch.device(self.layout.device), self.config.data)
@@ -58,14 +68,37 @@ def open_candidates(request: Request, device: str, ranks: int) -> list[Candidate
         candidate = _open(request, entry, request.base if adapts else None, device, ranks)
         if any(each.name == candidate.name for each in candidates):
             candidate = replace(candidate, name=f"{candidate.name} #{len(candidates) + 1}")
+        if make_task(candidate.source, candidate.config).has_reference:
+            candidate = replace(candidate, reference=_reference(candidate, (candidates or [candidate])[0]))
         candidates.append(candidate)
     return candidates
+
+
+def _reference(candidate: Candidate, first: Candidate) -> Reference:
+    """The one that its run stored. Without that, the first model's, or else the first model itself."""
+    if (checkpoint := _checkpoint_of(candidate)) and (stored := read_reference(checkpoint)):
+        return Reference(f"the one that the run of {candidate.entry.path} stored", stored)
+    reference = first.reference or Reference(f"{first.name}, the first model", first.source)
+    if reference.source.architecture != candidate.source.architecture:
+        raise UserError(
+            f"The reference of {candidate.name} would be {reference.name}, which has another architecture. "
+            "Name its reference first, or choose a loss that needs none."
+        )
+    return reference
+
+
+def _checkpoint_of(candidate: Candidate) -> Location | None:
+    """The one that it is or, for an export or an adapter in a run's folder, that run's newest."""
+    if is_megatron_checkpoint(model_of_run(Path(candidate.entry.path))):
+        return candidate.held
+    saved = saved_checkpoints(folder) if (folder := run_folder(candidate.entry.path)) else {}
+    return open_model(str(saved[max(saved)]), together=True).location if saved else None
 
 
 def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: int) -> Candidate:
     stored, folder = open_model(entry.path, base, together=True), fetch(entry.path, weights=False)
     source = with_template(as_exported(stored), request.keys.get("model.chat_template"))
-    task = request.keys.get("train.task") or entry.keys.get("train.task") or _usual_task(source.location)
+    task = (entry.lent | entry.keys | request.keys).get("train.task") or _usual_task(source.location)
     entry = replace(entry, keys={name: value for name, value in entry.keys.items() if _applies(name, task)})
     length = min(filter(None, [context_length(source.location), source.architecture.decoder.sliding_window]))
 
@@ -77,8 +110,7 @@ def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: 
             raise UserError(
                 f"train.task={config.train.task} adds to the model, and {entry.path} has not been trained so."
             )
-        # For its refusals, and its imports before the CPU's stand-ins are installed.
-        make_task(source, config).check_evaluates_alone()
+        make_task(source, config)  # for its refusals, and its imports before the CPU's stand-ins are installed
         return config, layout
 
     try:
@@ -109,8 +141,7 @@ def _open(request: Request, entry: Entry, base: str | None, device: str, ranks: 
 
 def _usual_task(location: Location) -> str:
     """On other rows than its run's. A task that takes only records of its own leaves a model for the usual ones."""
-    has_own_records = any(payload.trained_by == location.task for payload in PAYLOADS.values())
-    return location.own_task if has_own_records else location.task
+    return location.own_task if takes_own_records(location.task) else location.task
 
 
 def _applies(name: str, task: str) -> bool:

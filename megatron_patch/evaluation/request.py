@@ -122,7 +122,7 @@ def read_request(
     entries = []
     for path, run, shown_by in zip(paths, runs, own, strict=True):
         inherited = (run.task_keys() if run else {}) | (shown_by.validation_keys() if shown_by else {})
-        lent = first.showing_keys() if first and not shown_by else {}
+        lent = first.lent_keys(with_task_keys=not inherited) if first and not shown_by else {}
         entries.append(Entry(path, unless_given(inherited), unless_given(lent)))
     return Request(entries, keys, rows, asking, base, [*notes, *overlap_notes(distinct, rows, first)])
 

@@ -18,6 +18,7 @@ from megatron_patch.evaluation.page import write_page
 from megatron_patch.evaluation.pictures import open_pictures
 from megatron_patch.evaluation.request import Request, as_words
 from megatron_patch.evaluation.rows import SurveyedRow
+from megatron_patch.evaluation.runs import task_keys
 from megatron_patch.files import write_json, writing
 from megatron_patch.inference.generation import AnsweredRow, Report
 from megatron_patch.inference.outputs import require_still_free, write_lines
@@ -124,6 +125,8 @@ def conclude(request: Request, outcomes: list[Outcome]) -> Evaluation:
         remarks.append(
             f"The losses are those of different tasks, {' and '.join(tasks)}. train.task chooses one for all."
         )
+    elif differing := [name for name in task_keys() if len({str(each["keys"].get(name)) for each in models}) > 1]:
+        remarks.append(f"The losses are defined differently. To compare them, set {' and '.join(differing)}.")
     remarks += _unequal_inputs(outcomes)
     files = outputs.files if outputs else []
     wrote = f"Wrote {', '.join(map(str, files))}." if files else ""
@@ -175,6 +178,8 @@ def _remarks(candidate: Candidate, figures: dict[str, Any], surveyed: list[Surve
         yield f"As in its run: {as_words(keys)}"
     if keys := candidate.entry.lent:
         yield f"As in the run whose data these are: {as_words(keys)}"
+    if reference := candidate.reference:
+        yield f"Its reference is {reference.name}."
     if measures := [name for name in figures if name.startswith("eval_") and name not in _IN_EVERY_TASK]:
         named = (name for name in (LOSS, *measures) if figures[name] is not None)
         yield f"With its task's own terms and measures: {', '.join(f'{name} {figures[name]:.4f}' for name in named)}"

@@ -16,6 +16,7 @@ from megatron_patch.data.listing import Listed, holds_annotations, listed_in, mi
 from megatron_patch.errors import UserError
 from megatron_patch.files import real_path
 from megatron_patch.inference.chat_model import showing_keys
+from megatron_patch.registry import PAYLOADS
 from megatron_patch.training.request import read_request
 from megatron_patch.training.starts import own_shards
 
@@ -29,12 +30,7 @@ class OwnRun:
 
     @classmethod
     def of(cls, model: str) -> "OwnRun | None":
-        """That of a run's folder, or of a checkpoint, export or adapter that lies in one."""
-        path = real_path(Path(model))
-        if path.parent.name == "checkpoints":
-            path = path.parent
-        folder = path.parent if path.name in ("checkpoints", "hf", "adapter") and not read_stamp(path) else path
-        return cls(folder, read_request([str(folder)]).config) if read_stamp(folder) else None
+        return cls(folder, read_request([str(folder)]).config) if (folder := run_folder(model)) else None
 
     def has_data(self, data: DataConfig) -> bool:
         """Whether all that is listed is among what the run was given, or the shards that it made of that."""
@@ -72,6 +68,12 @@ class OwnRun:
         task = {} if self.config.train.task in (None, "chat") else {"train.task": self.config.train.task}
         return self.showing_keys() | task
 
+    def lent_keys(self, with_task_keys: bool) -> dict[str, Any]:
+        """For another model on its rows, which may be of a kind that only its task takes."""
+        if not takes_own_records(task := self.config.train.task):
+            return self.showing_keys()
+        return self.showing_keys() | {"train.task": task} | (self.task_keys() if with_task_keys else {})
+
     def task_keys(self) -> dict[str, Any]:
         """They define its loss, on any data."""
         return self._set(task_keys())
@@ -79,6 +81,15 @@ class OwnRun:
     def _set(self, names: list[str]) -> dict[str, Any]:
         unset = Config()
         return by_entry({name: self.config[name] for name in names if self.config[name] != unset[name]})
+
+
+def run_folder(model: str) -> Path | None:
+    """That of a run's folder, or of a checkpoint, export or adapter that lies in one."""
+    path = real_path(Path(model))
+    if path.parent.name == "checkpoints":
+        path = path.parent
+    folder = path.parent if path.name in ("checkpoints", "hf", "adapter") and not read_stamp(path) else path
+    return folder if read_stamp(folder) else None
 
 
 def task_keys() -> list[str]:
@@ -90,6 +101,10 @@ def task_keys() -> list[str]:
         and key.affects not in ("start", "model")
         and not {"random", "path"}.intersection(key.traits)
     ]
+
+
+def takes_own_records(task: str | None) -> bool:
+    return task is not None and any(payload.trained_by == task for payload in PAYLOADS.values())
 
 
 def place_of(path: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from megatron_patch.checkpoint.carried import NOTHING_CARRIED, Carried
 from megatron_patch.checkpoint.descriptions import Patches
-from megatron_patch.checkpoint.distributed import TensorReader, read_whole
+from megatron_patch.checkpoint.distributed import ReferenceReader, TensorReader, read_whole
 from megatron_patch.checkpoint.experts import ExpertLayout
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.checkpoint.manifest import Manifest
@@ -67,15 +67,21 @@ def read_model(location: Location, *, random_seed: int | None = None) -> ModelSo
         weights, layout = RandomWeights(mapping, random_seed), mapping.loadable_layouts[0]
         return ModelSource(location, config, architecture, mapping, weights, types, {}, expert_layout=layout)
     if location.manifest:
-        return _open_megatron(location, config, location.manifest)
+        return _open_megatron(location, config, location.manifest, TensorReader(location.folder))
     return _open_huggingface(location, config)
 
 
-def _open_megatron(location: Location, config: Any, manifest: Manifest) -> ModelSource:
+def read_reference(location: Location) -> ModelSource | None:
+    """The model that a checkpoint's task compares it with, if it holds one."""
+    if not (location.manifest and (reader := ReferenceReader(location.folder)).has_reference):
+        return None
+    return _open_megatron(location, location.family.read_config(location.files), location.manifest, reader)
+
+
+def _open_megatron(location: Location, config: Any, manifest: Manifest, reader: TensorReader) -> ModelSource:
     if manifest.patches.get("config.json", {}).get("tie_word_embeddings") is False:
         config.tie_word_embeddings = False
     architecture, mapping = describe(location, config)
-    reader = TensorReader(location.folder)
     source = ModelSource(location, config, architecture, mapping, reader, manifest.tensor_types, manifest.patches)
     source = replace(source, expert_layout=manifest.expert_layout, carried=Carried(manifest.carried, reader.fill))
     if manifest.tuning is None:

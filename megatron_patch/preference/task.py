@@ -8,7 +8,6 @@ from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_regi
 from torch import Tensor
 
 from megatron_patch.config.schema import Config
-from megatron_patch.errors import UserError
 from megatron_patch.models.common.attention import to_device
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.common.sequence import RankShare
@@ -43,14 +42,6 @@ class PreferenceTask(ChatTask):
         decoder = self.source.architecture.decoder
         return self.config.parallel.context == 1 and decoder.shares_prefixes(self.config.data.seq_length)
 
-    def check_evaluates_alone(self) -> None:
-        if self.has_reference:
-            raise UserError(
-                f"preference.loss={self.keys.loss} needs a reference, which only a run has: its metrics.jsonl has the "
-                "rewards of its validation pairs. To compare models by their own log-probabilities of the answers, "
-                "add preference.loss=simpo."
-            )
-
     def encoder(self, training: bool) -> PairEncoder:
         return PairEncoder(self.inputs, self.config.data.seq_length, self.keys, augment=training)
 
@@ -70,25 +61,29 @@ class PreferenceTask(ChatTask):
         run = run.select(torch.cat([samples, samples[:, -own:]], dim=1).flatten(), [length, own] * len(samples))
         run.targets.view(len(samples), -1)[:, length:-1] = IGNORED
         run = replace(run, prefixes=(0, length - own) * len(samples))
-        micro_batch = self._described(replace(chat.description, run=run), chat.pixels)
+        micro_batch = self.described(replace(chat.description, run=run), chat.pixels)
         return self._with_pairs(micro_batch, list(range(len(run.lengths))), [0.0] * len(samples))
 
     def _with_pairs(self, chat: MicroBatch, samples: list[int], margins: list[float]) -> MicroBatch:
         run, answers = chat.description.run, torch.tensor(samples, dtype=torch.long).view(-1, 2)
         lengths = torch.stack([each.sum() for each in (run.targets != IGNORED).split(run.lengths)])[answers]
         own = {"answers": answers, "lengths": lengths, "margins": torch.tensor(margins, dtype=torch.float64)}
-        description = PairDescription(**vars(chat.description) | own)
-        flops = chat.flops + (self._reference_flops(chat) if self.has_reference else 0)
-        sizes: dict[str, Any] = {"samples": len(answers), "flops": flops, "prefixed": sum(run.prefixes)}
-        return replace(chat, description=description, counts=counts(lengths), **sizes)
+        return replace(
+            chat,
+            description=PairDescription(**vars(chat.description) | own),
+            samples=len(answers),
+            flops=chat.flops + (self._reference_flops(chat) if self.has_reference else 0),
+            counts=counts(lengths),
+            prefixed=sum(run.prefixes),
+        )
 
     def _reference_flops(self, chat: MicroBatch) -> float:
         architecture, description = self.source.architecture, chat.description
-        frames = [] if self._reuses_features else [grid for grids in description.grids.values() for grid in grids]
+        frames = [] if self.reuses_features else [grid for grids in description.grids.values() for grid in grids]
         # That counts a forward pass and a backward pass of the same cost.
         return architecture.training_flops(description.run.lengths, chat.labelled, frames, False, adapted=True) / 2
 
-    def _cost(self, sample: Any) -> float:
+    def cost(self, sample: Any) -> float:
         lengths = [sample.chosen.length, sample.rejected.length - sample.shared * self.shares_prompts]
         return self.estimate(lengths, sample.labels, frame_grids(sample.visuals))
 
@@ -105,28 +100,23 @@ class PreferenceTask(ChatTask):
             return output
         logps, pairs = _log_probabilities(output, share, description, groups), len(description.answers)
         assert (micro_batch.reference is not None) == self.has_reference or not pairs
-        lengths, margins, samples = (
-            to_device(each, groups.device) for each in (description.lengths, description.margins, description.answers)
-        )
+        lengths, margins = (to_device(each, groups.device) for each in (description.lengths, description.margins))
         answers = Answers(logps, micro_batch.reference, lengths, margins)
         sums = self.pair_loss.sums(answers)
         if groups.megatron.cp.rank() > 0:  # each needs the whole term's gradient, but its value counts once
             sums = {name: total - total.detach() for name, total in sums.items()}
-        by_sample = logps.new_zeros(len(share.run.lengths))
-        by_sample[samples] = self.pair_loss.of_pairs(answers).detach()[:, None]
         return Losses(
             tokens=output * 0,
             terms={name: total.float() for name, total in sums.items()},
             measures={name: (total, pairs) for name, total in self.pair_loss.measures(answers).items()},
-            reported=by_sample[share.label_samples],
+            of_pieces=self.pair_loss.of_pairs(answers),
         )
 
 
 def _log_probabilities(losses: Tensor, share: RankShare, description: PairDescription, groups: Groups) -> Tensor:
     """[pairs, 2]. In fp64, where neither the order of a GPU's additions nor the reference's cancelling shows."""
-    own = losses.new_zeros(len(share.run.lengths), dtype=torch.float64).index_add(
-        0, share.label_samples, losses.double()
-    )
+    losses = losses.double()
+    own = losses.new_zeros(len(share.run.lengths)).index_add(0, share.label_samples, losses)
     whole = sum_over(own, groups.megatron.cp)  # its backward pass is the identity
     return -whole[to_device(description.answers, groups.device)]
 

@@ -6,7 +6,7 @@ sets `keeps_pixels = True`. One that adds to `micro_batch` should add the same t
 A task that sets `has_reference` compares the model with its own start. Before each step and in each evaluation, the
 micro-batches first go through `reference_forward` without gradients, while the model has the weights that it began
 with. `forward` then finds each result in `MicroBatch.reference`. Dropout and drop path are off throughout. The loop
-keeps those weights in host memory and in every checkpoint, so a resume and a branch have the same reference.
+keeps those weights in host memory and in every checkpoint, so a resume, a branch and `evaluate` have the same one.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,6 @@ from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.data.origins import SampleOrigin
-from megatron_patch.errors import UserError
 from megatron_patch.models.source import ModelSource
 from megatron_patch.registry import resolved
 from megatron_patch.runtime.groups import Groups
@@ -59,8 +58,8 @@ class Losses:
     tokens: torch.Tensor  #: each label's
     terms: dict[str, torch.Tensor]  #: weighted sums, each to be divided by its count over the global batch
     measures: Mapping[str, tuple[float | torch.Tensor, float]] = field(default_factory=dict)  #: each is a fraction
-    #: In place of `tokens`, what a sample's own loss is the mean of. No token accuracy is then reported.
-    reported: torch.Tensor | None = None
+    #: Each piece's own loss, where that is no mean of `tokens`. Pieces then count alike, and have no token accuracy.
+    of_pieces: torch.Tensor | None = None
 
 
 class Task(Protocol):
@@ -98,11 +97,6 @@ class Task(Protocol):
     def reference_forward(self, model: torch.nn.Module, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
         """The stage's output. On the last stage, it may be any tensor."""
         raise NotImplementedError
-
-    def check_evaluates_alone(self) -> None:
-        """Refuses `evaluate`, where a model has no start to be compared with."""
-        if self.has_reference:
-            raise UserError("This task compares a model with its run's start. Give that run the rows as data.val_path.")
 
     def export_patches(self) -> Patches: ...
 

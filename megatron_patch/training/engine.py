@@ -93,7 +93,7 @@ class Engine:
         self._expect_frames(micro_batches, passes=1 + balances)
         if self.task.has_reference:
             with self._without_gradients():
-                micro_batches = self._with_references(micro_batches)
+                micro_batches = self.with_references(micro_batches)
         mark("optimizer")
         for stage in self.wrapped:
             stage.zero_grad_buffer()
@@ -117,7 +117,7 @@ class Engine:
         """This rank's part of the labels' summed loss, without further terms. All ranks call it, in `evaluating`."""
         self._expect_frames(micro_batches, passes=1)
         if self.task.has_reference:
-            micro_batches = self._with_references(micro_batches)
+            micro_batches = self.with_references(micro_batches)
         return self._run(micro_batches, dict.fromkeys(self.task.terms, 0.0), labels=None)
 
     @contextlib.contextmanager
@@ -137,7 +137,7 @@ class Engine:
             digests = [digest for each in micro_batches for digest in each.digests]
             tower.repeats.expect(digests * (passes + self.task.has_reference))
 
-    def _with_references(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
+    def with_references(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
         outputs: dict[int, torch.Tensor] = {}
 
         def forward(model: Any, micro_batch: MicroBatch, groups: Groups) -> torch.Tensor:
@@ -296,10 +296,11 @@ class Engine:
     def _note_scores(self, micro_batch: MicroBatch, output: torch.Tensor | Losses, scored: Scored) -> None:
         if self.groups.megatron.tp.rank() > 0:
             return
-        losses = output.tokens if isinstance(output, Losses) else output
-        if isinstance(output, Losses) and output.reported is not None:
-            losses, scored = output.reported, replace(scored, correct=None)
-        self.tally.add(micro_batch, losses, scored)
+        if isinstance(output, Losses) and output.of_pieces is not None:
+            if self.groups.megatron.cp.rank() == 0:
+                self.tally.add_pieces(micro_batch, output.of_pieces)
+            return
+        self.tally.add(micro_batch, output.tokens if isinstance(output, Losses) else output, scored)
         if scored.correct is not None:
             self.ratios["token_accuracy"][0] += scored.correct.sum()
             self.ratios["token_accuracy"][1] += len(scored.correct)

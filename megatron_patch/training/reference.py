@@ -11,13 +11,11 @@ from collections.abc import Iterator
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from megatron_patch.checkpoint.distributed import TensorReader, cut
+from megatron_patch.checkpoint.distributed import REFERENCE, ReferenceReader, cut
 from megatron_patch.models.weights import Weights
 from megatron_patch.training.optimizer import Optimizer
 from megatron_patch.training.profiling import mark
 from megatron_patch.training.resuming import Origin
-
-STORED = "reference."  #: before each key in a checkpoint
 
 
 class ReferenceWeights:
@@ -36,15 +34,15 @@ class ReferenceWeights:
         """Returns a line for the console. A branch from a run that had no reference begins with its own weights."""
         is_stored = origin.kind == "resume"
         if origin.kind == "branch":
-            is_stored = STORED + min(self._engine.tuning.trained) in TensorReader(origin.source.location.folder)
-        self.read(origin.source.weights, STORED if is_stored else "")
+            is_stored = ReferenceReader(origin.source.location.folder).has_reference
+        self.read(origin.source.weights, REFERENCE if is_stored else "")
         which = "the one that the checkpoint holds" if is_stored else f"the model at step {origin.state.step}"
         return f"The reference is {which}. Dropout and drop path are off."
 
     def read(self, weights: Weights, prefix: str = "") -> None:
         weights.fill(self.blocks(prefix))
 
-    def blocks(self, prefix: str = STORED) -> list[ShardedTensor]:
+    def blocks(self, prefix: str = REFERENCE) -> list[ShardedTensor]:
         placements = self._engine.placements
         return [block for each, start, values in self._parts for block in cut(placements[each], start, values, prefix)]
 
@@ -58,9 +56,11 @@ class ReferenceWeights:
             parameter.view(-1)[start : start + len(values)].copy_(values, non_blocking=True)
         for stage in self._engine.wrapped:
             stage.start_param_sync(force_sync=True)
-        yield
-        mark("optimizer")
-        _copy(self._trained, buffers)
+        try:
+            yield
+        finally:  # in fp32 these are the masters too, which a save would write
+            mark("optimizer")
+            _copy(self._trained, buffers)
 
 
 def _copy(targets: list, sources: list) -> None:

@@ -15,7 +15,7 @@ from megatron_patch.tasks.base import MicroBatch
 class SampleScore:
     origin: SampleOrigin
     summed_loss: float  #: of its labels, as the task weighs them, without the task's further terms
-    labels: int
+    labels: int  #: or 1 for each piece, if the task gives `Losses.of_pieces`
     correct: int  #: labels that were the likeliest token; counted only in an evaluation
 
     @property
@@ -42,6 +42,12 @@ class Tally:
         per_label = torch.stack([losses, torch.ones_like(losses), correct], dim=1)
         self._tables.append(losses.new_zeros(len(origins), 3).index_add_(0, pieces, per_label))
         self._origins += origins
+
+    def add_pieces(self, micro_batch: MicroBatch, losses: torch.Tensor) -> None:
+        if micro_batch.origins:
+            losses = losses.detach().double()
+            self._tables.append(torch.stack([losses, torch.ones_like(losses), torch.zeros_like(losses)], dim=1))
+            self._origins += micro_batch.origins
 
     def read(self) -> list[SampleScore]:
         rows = torch.cat(self._tables).tolist() if self._tables else []

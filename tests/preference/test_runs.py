@@ -13,6 +13,9 @@ import torch
 from megatron_patch import UserError, api
 from megatron_patch.checkpoint.manifest import saved_checkpoints
 from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.files import read_json
+from megatron_patch.preference.task import PreferenceTask
+from megatron_patch.training.request import read_request
 from megatron_patch.training.saving import Saver
 from tests.data.shards.sharding import write_rows
 from tests.preference import peers
@@ -72,6 +75,7 @@ def test_it_begins_at_log_2_and_logs_its_rewards(model, pairs, unbroken):
     assert later[-1]["reward_margin"] > 0.1 and later[-1]["worst_sample"]["loss"] > later[-1]["loss"]
     assert_rewards(unbroken, model, pairs[2])
     assert "| `preference.loss` | `dpo` |" in (unbroken / "hf/README.md").read_text()
+    assert read_json(saved_checkpoints(unbroken)[3] / "checkpoint.json")["format_version"] == 4
 
 
 def test_a_run_killed_in_a_save_resumes_bit_identical_without_its_model(model, pairs, unbroken, tmp_path):
@@ -90,6 +94,37 @@ def test_a_run_killed_in_a_save_resumes_bit_identical_without_its_model(model, p
     assert_same_tensors(read_tensors(run / "hf"), read_tensors(unbroken / "hf"))
     for name in ("loss", "reward_margin", "eval_loss"):
         assert [line[name] for line in read_metrics(run, name)] == [line[name] for line in read_metrics(unbroken, name)]
+
+
+@pytest.mark.slow
+def test_a_stop_within_the_references_pass_saves_the_models_own_weights(model, pairs, unbroken, tmp_path):
+    def stop_in_the_second_step():
+        def signalling(*arguments, forward=PreferenceTask.reference_forward):
+            if saved_checkpoints(tmp_path):
+                os.kill(os.getpid(), signal.SIGUSR1)
+            return forward(*arguments)
+
+        PreferenceTask.reference_forward = signalling
+        train(model, pairs[0], tmp_path, pairs[1])
+
+    (process := multiprocessing.get_context("fork").Process(target=stop_in_the_second_step)).start()
+    process.join(120)
+    assert max(saved_checkpoints(tmp_path)) < 3
+    api.train_command([str(tmp_path)])
+    assert_same_tensors(read_tensors(tmp_path / "hf"), read_tensors(unbroken / "hf"))
+
+
+@pytest.mark.slow
+def test_the_reference_outlasts_overlap_experts_packs_and_a_skipped_step(noisy_models, pairs, tmp_path):
+    """`evaluate` loads it as a model of its own, and swaps nothing."""
+    layout = "parallel.expert=2 parallel.pipeline=2 parallel.overlap=true train.precision=bf16 train.balance_loss=0.1"
+    keys = f"{pairs[1]} {layout} data.packing=true train.skip_steps=[2] run.background_save=true run.keep=1"
+    train(model := noisy_models("qwen3_vl_moe", tie_word_embeddings=True), pairs[0], tmp_path, keys, 4)
+    start, end = api.evaluate([model, tmp_path], keys={"train.precision": "bf16"})["models"]
+    logged = read_metrics(tmp_path, "eval_loss")[-1]
+    for side in ("chosen", "rejected"):
+        expected = BETA * (end[f"eval_logp_{side}"] - start[f"eval_logp_{side}"])
+        assert logged[f"eval_reward_{side}"] == pytest.approx(expected, abs=2e-3) and abs(expected) > 0.05
 
 
 @pytest.mark.parametrize(
@@ -186,9 +221,49 @@ def test_a_dry_run_has_its_own_rates_and_counts_prompts_that_are_not_shared(mode
     assert " 1e-05\n" in said and "can have 512 tokens" in said
 
 
-def test_evaluate_takes_the_run_as_a_chat_model_and_says_how_to_score_pairs(model, chat_shards, pairs, unbroken):
-    with pytest.raises(UserError, match=r"preference\.loss=simpo"):
-        api.evaluate(unbroken)
-    found, expected = api.evaluate(unbroken, keys={"preference.loss": "simpo"}), scores(unbroken / "hf", pairs[2])
-    assert found["models"][0]["eval_logp_chosen"] == pytest.approx(float(expected[:, 0].mean()), rel=1e-5)
+def test_a_branch_inherits_no_key_of_another_loss_or_task(model, chat_shards, pairs, tmp_path):
+    simpo = "preference.loss=simpo preference.beta=2.5 preference.gamma=0.5 train.steps=1 run.eval_first=false"
+    train(model, pairs[0], first := tmp_path / "simpo", f"{RUN} data.seq_length=256 {simpo}")
+    branch = [f"run.from={first}", f"run.dir={tmp_path / 'run'}", "train.steps=2"]
+    assert "train.task: preference -> chat" in api.dry_run([*branch, "train.task=chat", f"data.path={chat_shards}"])
+    assert read_request(branch).config["preference.beta"] == 2.5
+    api.train_command([*branch, "preference.loss=dpo", f"data.val_path={pairs[2]}"])
+    assert_rewards(tmp_path / "run", first / "hf", pairs[2])
+
+
+def test_each_pair_counts_alike_in_its_datasets_loss(model, pairs, unbroken, tmp_path):
+    keys = f"run.from={unbroken} run.dir={tmp_path} train.steps=4 data.path=[{pairs[0]},{pairs[2]}]"
+    api.train_command([*keys.split(), "train.global_batch_size=11"])
+    (line,) = read_metrics(tmp_path)
+    summed = [each["loss"] * each["samples"] for each in line["datasets"].values()]
+    assert len(summed) == 2 and sum(summed) / line["samples"] == pytest.approx(line["loss"])
+
+
+def test_evaluate_gives_the_rewards_of_the_run(model, pairs, unbroken, tmp_path):
+    """The copy of the export has no run, so its reference is the first model."""
+    found = api.evaluate([model, unbroken, unbroken / "hf", shutil.copytree(unbroken / "hf", tmp_path / "copy")])
+    (start, *trained), logged = found["models"], read_metrics(unbroken, "eval_loss")[-1]
+    assert (start["eval_reward_margin"], start["eval_pair_accuracy"]) == (0, 0.5)
+    for name in ("eval_loss", "eval_reward_chosen", "eval_reward_rejected", "eval_pair_accuracy"):
+        assert [each[name] for each in trained] == pytest.approx([logged[name]] * 3, abs=1e-6)
+    assert found["comparison"]["models"][1]["eval_loss"] == pytest.approx(logged["eval_loss"], abs=1e-6)
+    assert "Token accuracy" not in str(found)
+
+
+def test_evaluate_takes_the_run_as_a_chat_model_on_other_rows(chat_shards, unbroken):
     assert api.evaluate(unbroken, chat_shards, split="train", limit=2)["models"][0]["eval_token_accuracy"] is not None
+
+
+def test_evaluate_refuses_a_reference_of_another_architecture(noisy_models, unbroken):
+    with pytest.raises(UserError, match="which has another architecture"):
+        api.evaluate([unbroken, noisy_models("qwen2_vl")])
+
+
+@pytest.mark.slow
+def test_evaluate_finds_the_reference_of_learnt_rows_on_any_ranks(model, pairs, tmp_path):
+    keys = f"{pairs[1]} model.new_tokens=[cdcd] model.freeze=[embeddings,head] train.steps=2"
+    train(model, pairs[0], tmp_path, keys)
+    found = api.evaluate(tmp_path, keys={"parallel.pipeline": 2, "parallel.context": 2}, nproc=4)
+    logged = read_metrics(tmp_path, "eval_loss")[-1]
+    assert found["eval_reward_rejected"] == pytest.approx(logged["eval_reward_rejected"], abs=1e-5)
+    assert sum(line["loss"] for line in found.predictions[0]) / 3 == pytest.approx(logged["eval_loss"], abs=1e-5)

@@ -68,7 +68,7 @@ def simulated_costs(folder: Path) -> Iterator[float]:
         answer = "x" * min(400, round(rng.lognormvariate(math.log(100), 0.7)))  # a token per letter
         turns = (Turn("user", (Slot("image"), "Describe.")), Turn("assistant", (answer,)))
         (sample,) = encoder.tokenize("", Record("", "", 1, "chat", turns, (ImageEntry("image", *size),)), rng)
-        yield task._cost(sample)
+        yield task.cost(sample)
 
 
 def simulate(costs: list[float], ranks: int) -> None:

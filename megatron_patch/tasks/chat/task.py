@@ -51,14 +51,14 @@ class ChatTask(Task):
         tuning = plan_tuning(source, config)
         in_tower = [key for key in map(tuning.host, tuning.rates) if key.startswith("tower.")]
         is_frozen = all(key.startswith("tower.projector.") for key in in_tower)
-        self._reuses_features = is_frozen and vars(type(self)).get("keeps_pixels", False)
+        self.reuses_features = is_frozen and vars(type(self)).get("keeps_pixels", False)
         self.estimate = flop_estimate(source, config)
 
     def encoder(self, training: bool) -> ChatTaskEncoder:
         return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
 
     def loader(self, data: Data, dp_rank: int, dp_size: int) -> StepLoader[FlatBatch]:
-        return training_loader(data, self._encoder_for(data, "train"), self.config, self._cost, dp_rank, dp_size)
+        return training_loader(data, self._encoder_for(data, "train"), self.config, self.cost, dp_rank, dp_size)
 
     def validation(self, data: Data, dp_rank: int, dp_size: int) -> Mapping[str, BatchLoader[FlatBatch]]:
         return validation_loaders(data, self._encoder_for(data, "val"), self.config, dp_rank, dp_size)
@@ -77,9 +77,9 @@ class ChatTask(Task):
         features = sum(self.source.architecture.tower.frame_tokens(*grid) for grid in frames)
         placeholders = sum(visual.tokens for visual in batch.images + batch.videos)
         assert features == placeholders, f"{placeholders} placeholders for {features} features in {batch.keys}"
-        reused = pixels if self._reuses_features else ()
+        reused = pixels if self.reuses_features else ()
         digests = {name: Frames(pixels[name], grids[name]).compute_digests() for name in reused}
-        return replace(self._described(Description(run, grids, digests=digests), pixels), owners=batch.owners())
+        return replace(self.described(Description(run, grids, digests=digests), pixels), owners=batch.owners())
 
     def dearest_micro_batch(self) -> MicroBatch:
         """Samples of full length, in which every token has a label and as many as can be are of the largest images."""
@@ -92,7 +92,7 @@ class ChatTask(Task):
         feature_rows, zeros = places.where(places < features, -1), torch.zeros_like(places)
         run = TokenRun([length] * rows, zeros, zeros, (places % length).expand(3, -1), feature_rows)
         description = replace(self.micro_batch(None).description, run=run, grids={"images": frames})
-        return self._described(description, {"images": patches})
+        return self.described(description, {"images": patches})
 
     def smaller(self, micro_batch: MicroBatch) -> MicroBatch:
         """Its first sample, unless that lacks labels or would leave the tower out. A subclass may hold more."""
@@ -105,9 +105,10 @@ class ChatTask(Task):
         ends = itertools.accumulate((self.source.architecture.tower.frame_tokens(*grid) for grid in images), initial=0)
         own = images[: list(ends).index(features)]
         pixels = {name: patches[: sum(map(math.prod, own))] for name, patches in micro_batch.pixels.items()}
-        return self._described(Description(run, dict.fromkeys(grids, own)), pixels)
+        return self.described(Description(run, dict.fromkeys(grids, own)), pixels)
 
-    def _described(self, description: Description, pixels: dict[str, torch.Tensor]) -> MicroBatch:
+    def described(self, description: Description, pixels: dict[str, torch.Tensor]) -> MicroBatch:
+        """A micro-batch, with the counts and sizes that follow from these."""
         run, frames = description.run, [grid for grids in description.grids.values() for grid in grids]
         labelled = int((run.targets != IGNORED).sum())
         return MicroBatch(
@@ -157,7 +158,8 @@ class ChatTask(Task):
         encoder.check_template(lambda: open_dataset(data, split, replace(self.config.data, resampling=False)))
         return encoder
 
-    def _cost(self, sample: TokenizedSample) -> float:
+    def cost(self, sample: TokenizedSample) -> float:
+        """By which pieces are shared out over the ranks."""
         frames = frame_grids([visual for _, visual in sample.spans])
         return self.estimate([sample.length], int(sample.labelled[1:].sum()), frames)
 

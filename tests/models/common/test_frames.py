@@ -32,7 +32,7 @@ def test_repeated_frames_change_no_gradient(noisy_models, monkeypatch, family, l
         return embed(self, given)
 
     def without_digests(self, batch):
-        self._reuses_features = False
+        self.reuses_features = False
         return describe(self, batch)
 
     monkeypatch.setattr(PatchEmbedding, "forward", counting)
