@@ -1,7 +1,7 @@
 """One model's loss and token accuracy in Megatron: in all, for each dataset, and for each row."""
 
 import gc
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from megatron_patch.data.origins import SampleOrigin
 from megatron_patch.data.skips import check_skipped
 from megatron_patch.errors import UserError
 from megatron_patch.evaluation.comparison import TOKEN_ACCURACY
@@ -26,6 +27,8 @@ from megatron_patch.training.scores import SampleScore
 _NOTHING = {"eval_loss": None, "eval_token_accuracy": None, "eval_labelled_tokens": 0, "eval_samples": 0}
 _LESS_MEMORY = "Split the model with parallel.tensor, .pipeline or .expert, or lower data.seq_length."
 
+type _Referenced = tuple[tuple[SampleOrigin, ...], torch.Tensor | None]
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -37,16 +40,20 @@ class Measured:
 class _CountingEngine(Engine):
     tokens = samples = 0  #: that this rank has read
     on_forward: Callable[[], None]
-    references: dict[Any, torch.Tensor | None]  #: by `_identity`
+    references: deque[_Referenced]  #: of the micro-batches to come
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         self._count(micro_batches)
         return super().forward(micro_batches)
 
     def with_references(self, micro_batches: list[MicroBatch]) -> list[MicroBatch]:
-        if any(_identity(each) not in self.references for each in micro_batches):
+        return list(map(self._with_reference, micro_batches))
+
+    def _with_reference(self, micro_batch: MicroBatch) -> MicroBatch:
+        origins, reference = self.references.popleft() if self.references else (None, None)
+        if origins != micro_batch.origins:
             raise UserError("Other rows could be read for the model than for its reference. Run the command again.")
-        return [replace(each, reference=self.references[_identity(each)]) for each in micro_batches]
+        return replace(micro_batch, reference=reference)
 
     def _count(self, micro_batches: list[MicroBatch]) -> None:
         if self.groups.reads_data:
@@ -62,12 +69,8 @@ class _ReferenceEngine(_CountingEngine):
 
     def forward(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         self._count(micro_batches)
-        self.references |= {_identity(each): each.reference for each in Engine.with_references(self, micro_batches)}
+        self.references += [(each.origins, each.reference) for each in Engine.with_references(self, micro_batches)]
         return torch.zeros((), device=self.groups.device)
-
-
-def _identity(micro_batch: MicroBatch) -> Any:
-    return micro_batch.origins, micro_batch.owners
 
 
 def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow], groups: Groups) -> Measured:
@@ -85,7 +88,7 @@ def measure(candidate: Candidate, request: Request, surveyed: list[SurveyedRow],
             dataset = as_dataset(request.rows, surveyed, request.asking.wording)
             sets = dict(task.validation(dataset, groups.megatron.dp.rank(), groups.layout.data))
         own_samples = sum(map(len, places.values())) / groups.layout.data  # about
-        references: dict[Any, torch.Tensor | None] = {}
+        references = deque[_Referenced]()
 
         def run(title: str, kind: type[_CountingEngine], task: Task) -> tuple[dict[str, Any], int]:
             with enough_memory(_LESS_MEMORY), show_progress(lambda: title, groups.everyone.rank() == 0) as update:

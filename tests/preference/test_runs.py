@@ -250,6 +250,12 @@ def test_evaluate_gives_the_rewards_of_the_run(model, pairs, unbroken, tmp_path)
     assert "Token accuracy" not in str(found)
 
 
+def test_evaluate_tells_apart_the_rows_of_files_with_one_name(model, pairs, tmp_path):
+    files = [str(pairs[2]), str(peers.write_pairs(tmp_path, rows=3, seed=2))]
+    found = api.evaluate(model, keys={"data.path": files, "train.task": "preference", "train.micro_batch_size": 1})
+    assert [line["loss"] for line in found.predictions[0]] == pytest.approx([math.log(2)] * 6)
+
+
 def test_evaluate_takes_the_run_as_a_chat_model_on_other_rows(chat_shards, unbroken):
     assert api.evaluate(unbroken, chat_shards, split="train", limit=2)["models"][0]["eval_token_accuracy"] is not None
 
