@@ -46,7 +46,7 @@ class PairEncoder(ChatTaskEncoder):
 
     def __init__(self, inputs: ChatInputs, seq_length: int, keys: PreferenceKeys, augment: bool) -> None:
         super().__init__(inputs, seq_length, augment)
-        self._keys, self._pairs = keys, PairTokenizer(inputs, seq_length)
+        self._keys, self._pairs = keys, PairTokenizer(inputs, seq_length, self._records)
 
     def tokenize(self, key: str, record: Record, rng: random.Random) -> list[Any]:
         if record.kind != KIND:
@@ -64,7 +64,7 @@ class PairEncoder(ChatTaskEncoder):
     def add_pixels(self, piece: Any, members: Mapping[str, Member]) -> EncodedPairs:
         pair: TokenizedPair = piece
         frames = cache(lambda visual: self._inputs.frames(visual, members))
-        both = super().pack_selected_samples([self._with_frames(each, frames) for each in (pair.chosen, pair.rejected)])
+        both = super().pack_selected_samples([self.with_frames(each, frames) for each in (pair.chosen, pair.rejected)])
         return EncodedPairs(**_fields(both), margins=[pair.margin])
 
     def pack_selected_samples(self, samples: list[Any]) -> EncodedPairs:
@@ -73,9 +73,9 @@ class PairEncoder(ChatTaskEncoder):
     def collate(self, samples: list[Any]) -> PairBatch:
         return PairBatch(**_fields(super().collate(samples)), margins=_margins(samples))
 
-    def _for_tower(self, row: EncodedSample) -> tuple[list[tuple[Visual, list[torch.Tensor]]], np.ndarray]:
+    def for_tower(self, row: EncodedSample) -> tuple[list[tuple[Visual, list[torch.Tensor]]], np.ndarray]:
         """What `add_pixels` decoded once is the same list of frames wherever it is shown."""
-        shown, feature_rows = super()._for_tower(row)
+        shown, feature_rows = super().for_tower(row)
         shown = sorted(shown, key=lambda each: each[0].modality == "video")
         distinct = {id(frames): (visual, frames) for visual, frames in shown}
         ends = dict(zip(distinct, itertools.accumulate(each.tokens for each, _ in distinct.values()), strict=True))

@@ -16,6 +16,7 @@ import numpy as np
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.data.record import Record
 from megatron_patch.data.skips import Skip
+from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.preference.records import conversations, pair_of
 from megatron_patch.tasks.chat.samples import TokenizedSample
 from megatron_patch.tasks.chat.template import PLAIN, REASONED
@@ -57,7 +58,10 @@ class TokenizedPair:
         return sum(visual.tokens for visual in [visual for _, visual in self.chosen.spans] + own)
 
 
-class PairTokenizer(RecordTokenizer):
+class PairTokenizer:
+    def __init__(self, inputs: ChatInputs, seq_length: int, records: RecordTokenizer) -> None:
+        self._inputs, self._seq_length, self._records = inputs, seq_length, records
+
     def pair(self, key: str, record: Record, rng: random.Random | None) -> TokenizedPair:
         """With the largest media that let all of it fit a row. Without `rng`, nothing is augmented. Raises Skip."""
         plans = self._plans(conversations(record), rng)
@@ -94,7 +98,7 @@ class PairTokenizer(RecordTokenizer):
 
     def _pair(self, key: str, record: Record, plan: Plan) -> TokenizedPair:
         chosen, rejected = (
-            self._conversation(key, conversation, [visuals], self._seq_length, prompt=False)
+            self._records.conversation(key, conversation, [visuals], self._seq_length, prompt=False)
             for conversation, visuals in zip(conversations(record), plan, strict=True)
         )
         if np.array_equal(chosen.ids, rejected.ids) and chosen.spans == rejected.spans:

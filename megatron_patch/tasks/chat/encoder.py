@@ -112,9 +112,10 @@ class ChatTaskEncoder(EnergonHooks):
         return "" if self.template_fault else self._records.template.generation_prompt
 
     def add_pixels(self, piece: TokenizedSample, members: Mapping[str, Member]) -> EncodedSample:
-        return self._with_frames(piece, lambda visual: self._inputs.frames(visual, members))
+        return self.with_frames(piece, lambda visual: self._inputs.frames(visual, members))
 
-    def _with_frames(self, piece: TokenizedSample, frames: Callable[[Visual], list[torch.Tensor]]) -> EncodedSample:
+    def with_frames(self, piece: TokenizedSample, frames: Callable[[Visual], list[torch.Tensor]]) -> EncodedSample:
+        """`frames` decodes a medium."""
         target = np.full(piece.length, IGNORED)
         target[:-1] = np.where(piece.labelled[1:], piece.ids[1:], IGNORED)
         weights = np.ones(piece.length, dtype=np.float32)
@@ -147,7 +148,7 @@ class ChatTaskEncoder(EnergonHooks):
 
     def collate(self, samples: list[EncodedSample]) -> FlatBatch:
         whole = _joined(samples)
-        shown, feature_rows = self._for_tower(whole)
+        shown, feature_rows = self.for_tower(whole)
         images = [(visual, frames) for visual, frames in shown if visual.modality == "image"]
         videos = [(visual, frames) for visual, frames in shown if visual.modality == "video"]
         run = TokenRun(
@@ -171,7 +172,7 @@ class ChatTaskEncoder(EnergonHooks):
             pad_id=self._pad_id,
         )
 
-    def _for_tower(self, row: EncodedSample) -> tuple[list[tuple[Visual, list[torch.Tensor]]], np.ndarray]:
+    def for_tower(self, row: EncodedSample) -> tuple[list[tuple[Visual, list[torch.Tensor]]], np.ndarray]:
         """The media, and each token's row among their features or -1.
 
         The tower returns all images' features, then all videos'. Some families have one placeholder for both.

@@ -94,7 +94,7 @@ class RecordTokenizer:
         plans = partial(self._inputs.media_plans, settings=record.settings, rng=rng if augment else None)
         if record.kind == "document":
             return self._documents.rows(key, turns, entries, plans, self._seq_length)
-        return [self._conversation(key, replace(record, turns=turns), plans(entries), self._seq_length, prompt=False)]
+        return [self.conversation(key, replace(record, turns=turns), plans(entries), self._seq_length, prompt=False)]
 
     def prompt(self, key: str, record: Record, reserve: int = 0) -> TokenizedSample:
         """What a model is given to write the record's last answer, or to go on with its document. Nothing is drawn.
@@ -109,11 +109,11 @@ class RecordTokenizer:
         else:
             turns = record.turns[:-1] if record.turns and record.turns[-1].role == "assistant" else record.turns
             given = entries[: sum(isinstance(part, Slot) for turn in turns for part in turn.parts)]
-            piece = self._conversation(key, replace(record, turns=turns), plans(given), room, prompt=True)
+            piece = self.conversation(key, replace(record, turns=turns), plans(given), room, prompt=True)
         piece.labelled[:] = False
         return piece
 
-    def _conversation(
+    def conversation(
         self, key: str, record: Record, plans: Iterable[list[Visual]], room: int, prompt: bool
     ) -> TokenizedSample:
         """With the first plan that fits. The text is written anew for each, since boxes and timestamps follow it."""
