@@ -1,4 +1,13 @@
-"""What vLLM and SGLang must be told to prepare a model's inputs as training did, where they ignore its files."""
+"""What vLLM and SGLang must be told to prepare a model's inputs as training did, where they ignore its files.
+
+No flag mends these:
+
+- In OpenGVLab's format, neither shares the tiles between a request's images, or pads to a square.
+- Both take InternVL's frames from slightly other moments of a video, and SGLang also Qwen's.
+- SGLang resizes Qwen's frames bilinearly, and always makes InternVL tiles of 448 pixels with a thumbnail. It has no
+  class for SmolVLM or for InternVL in transformers' format, and refuses OpenGVLab's with a Llama or Phi-3.
+- vLLM takes at most 768 frames for Qwen, at 30 a second, and no video for SmolVLM.
+"""
 
 import json
 import shlex

@@ -8,6 +8,10 @@ cannot tell a fault from noise, and the next rows are taken, up to three batches
 
 In bf16, a miss is judged again against fp32, without the gradients on which transformers' own bf16 error is at least
 half of ours.
+
+Rows that spell a control token cannot be compared with the processor. For OpenGVLab's format, which transformers cannot
+read, the tensors are renamed with a table that shares nothing with training's, and the inputs of videos, padded images
+and tiles without a thumbnail are left out.
 """
 
 import gc

@@ -7,6 +7,10 @@ then.
 One encoder can serve `get_val_dataset` too, where it never augments and always draws the same answers. In training,
 draws follow from the `seed_offset`, the epoch and the sample's place, so they equal our loader's only where that does
 not shuffle or blend.
+
+Energon 7.4 has limits of its own. A state restores only with the same ranks and workers, and needs
+`torch.load(..., weights_only=False)`. With workers, saving hangs before the first batch. After a restore, take one
+batch for each worker before saving again, or batches repeat. `restore_sample` fails on packed batches.
 """
 
 import copy
