@@ -9,5 +9,8 @@ train:
   global_batch_size: 32
 optimizer:
   lr: 1.0e-5
+parallel:
+  tensor: 2
+  sequence: true
 run:
   dir: runs/qwen2_vl_7b

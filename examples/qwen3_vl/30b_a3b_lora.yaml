@@ -9,5 +9,7 @@ data:
 train:
   epochs: 3
   global_batch_size: 16
+parallel:
+  expert: 2
 run:
   dir: runs/qwen3_vl_30b_a3b_lora

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# sbatch --nodes 4 examples/slurm/train.sbatch planned.yaml run.dir=/data/run
+# sbatch --nodes 4 examples/slurm/train.sbatch examples/qwen2_5_vl/72b.yaml data.path=/data/shards run.dir=/data/run
 #
 # Trains through as many time limits as it takes, and then leaves the export to a small job without GPUs.
 # EXPORT_OPTIONS adds to that job's options, as in: EXPORT_OPTIONS="--partition=cpu" sbatch ...

@@ -5,7 +5,11 @@ import re
 import pytest
 
 from megatron_patch import api
-from megatron_patch.config.parse import read_keys
+from megatron_patch.config.keys import as_typed
+from megatron_patch.config.parse import parse_config, read_keys
+from megatron_patch.models.common.planning import plan_layout
+from megatron_patch.models.start import open_model
+from megatron_patch.planning.keys import TRIED_KEYS
 from tests.planning.releases import release
 from tests.support import ROOT
 
@@ -35,10 +39,20 @@ def test_it_fits(fixtures, tmp_path, recipe, keys, gpus, gb):
     if given.get("train.task") == "search" or not (model := release(fixtures, named, tmp_path)):
         pytest.skip("its sizes are not known here")
     keys = [str(recipe), *keys, f"model.path={model}", f"run.dir={tmp_path / 'run'}"]
+    if any(key.startswith("parallel.") for key in given):  # `train` then takes the others' defaults
+        config = parse_config(keys)
+        keys += [f"{key}={as_typed(config[key])}" for key in TRIED_KEYS]
+        if config.parallel.pipeline > 1:
+            layout = plan_layout(config, open_model(str(model), random_seed=0).architecture, "cuda", gpus)
+            keys[keys.index("parallel.stage_layers=null")] = f"parallel.stage_layers={list(layout.stage_layers)}"
     assert api.plan_command(keys, gpus, {24: "RTX 4090", 80: "H100"}[gb], None, False).fits
 
 
-def test_no_recipe_holds_a_layout():
-    assert [
-        each.name for each in ROOT.glob("examples/*/*.yaml") if re.search("^parallel", each.read_text(), re.M)
-    ] == []
+def test_no_two_recipes_of_a_folder_differ_only_by_size_and_layout():
+    def learnt(recipe):
+        keys = read_keys([str(recipe)])
+        kept = [key for key in sorted(keys) if key not in ("model.path", "run.dir", *TRIED_KEYS)]
+        return recipe.parent, repr([(key, keys[key]) for key in kept])
+
+    recipes = [recipe for recipe in ROOT.glob("examples/*/*.yaml") if recipe.parent.name.startswith("qwen")]
+    assert len(set(map(learnt, recipes))) == len(recipes)
