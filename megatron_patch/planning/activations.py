@@ -109,11 +109,11 @@ class Activations:
         decoder, head = chain(*steps), self._head if is_last else Footprint()
         if not is_first:
             return Stage(Footprint(), decoder, head)
-        # The model's `forward` holds the embeddings, what DeepStack adds to them, and the tower's output to its end.
-        held = self._merged(self.tokens.rows + self._features)
+        # The model's `forward` holds the embeddings, and what DeepStack adds to them, until the layers are done.
+        held = self._merged(self.tokens.rows)
         if not (self._additions or self.tokens.sequence or self.tokens.widened(1) or first_backward):
             held -= stream  # the first layer keeps the embeddings anyway
-        return Stage(self._front(recomputed_in_tower), decoder.beside(held), head.beside(held * is_last))
+        return Stage(self._front(recomputed_in_tower), decoder.beside(held), head)
 
     @functools.cached_property
     def _decoder_layers(self) -> list[LayerCosts]:

@@ -215,7 +215,9 @@ class VisionLanguageModel(Decoder):
         carried_rows = share.feature_count if finish and carry_features else 0
         if self.pre_process:
             embeddings, additions, features = self._embed_with_media(share, media)
-            hidden, features = self.transform(embeddings, share, additions, bool(finish)), features[:carried_rows]
+            features = features[:carried_rows].clone()  # a view would hold all of the tower's output
+            hidden = self.transform(embeddings, share, additions, bool(finish))
+            del embeddings, additions  # the head needs the room
         else:
             received = self.decoder.input_tensor
             features = received.new_zeros(0, self.shape.hidden)
