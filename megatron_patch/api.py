@@ -181,7 +181,7 @@ def dry_run_command(arguments: Sequence[str], nproc: int | None = None, gpu: str
         found = select_device("auto")  # without GPUs, this also keeps their packages from being imported
         device = "cuda" if card or device == "cuda" else found
     local, fewest = gpu_count() if device == "cuda" and not card else 0, request.config.parallel.fewest_ranks
-    ranks = nproc or max(fewest, local - local % fewest)
+    ranks = nproc or launcher_ranks() or max(fewest, local - local % fewest)
     _check_training(request, device, ranks)
     from megatron_patch.training.estimate import estimate_run
 

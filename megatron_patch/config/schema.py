@@ -405,12 +405,12 @@ class Config:
             raise UserError("lora.path needs the adapter's base as model.path, not a model from parts.")
         if self.train.steps is not None and self.train.epochs is not None:
             raise UserError("train.steps and train.epochs are both set. Keep one, and set the other to null.")
-        if self.parallel.virtual_pipeline > 1 and self.parallel.pipeline == 1:
-            raise UserError("parallel.virtual_pipeline needs parallel.pipeline of 2 or more.")
 
     def data_parallel_size(self, ranks: int) -> int:
         """The number of model copies. Refuses ranks and batch sizes that do not divide."""
         parallel = self.parallel
+        if parallel.virtual_pipeline > 1 and parallel.pipeline == 1:
+            raise UserError("parallel.virtual_pipeline needs parallel.pipeline of 2 or more.")
         if ranks % parallel.fewest_ranks:
             names = ("tensor", "pipeline", "context") if ranks % parallel.replica_size else ("expert", "pipeline")
             product = " x ".join(f"parallel.{name}={getattr(parallel, name)}" for name in names)

@@ -1,7 +1,8 @@
 """What else would fit or be faster. Nothing is advised that has not been planned."""
 
+import bisect
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -21,46 +22,52 @@ WORTH_SAYING = 1.1  #: times as fast
 
 def remedies(planner: Planner) -> list[str]:
     """For a job that does not fit. Each would do by itself."""
-    (opened, given), found = _opened(planner), []
-    if given and (option := _first(planner, opened)):
-        return [f"Leave out {', '.join(given)}. Then this fits: {typed_keys(option)}"]
+    if found := without_given_keys(planner):
+        return found
+    job, given = _opened(planner)
     also = f", without {', '.join(given)}" if given else ""
-    for gpus in (count for count in GPU_COUNTS if count > planner.ranks):
-        if option := _first(planner, opened, gpus):
-            found.append(f"{gpus} GPUs{also}: {typed_keys(option)}")
-            break
-    adapted = _adapted(opened)
-    lighter = [_first_lighter(planner, opened, jobs) for jobs in (adapted, _shortened(opened))]
-    if adapted and not any(lighter):
-        lighter = [_first_lighter(planner, opened, _shortened(adapted[0]))]
-    found += [
-        f"{keys}, which changes what is learnt{also}: {typed_keys(option)}" for keys, option in filter(None, lighter)
-    ]
+    more = (count for count in GPU_COUNTS if count > planner.ranks and _fits(planner, job, count))
+    if gpus := next(more, None):
+        found.append(f"--gpus {gpus}{also}")
+    for lighter in _lighter(planner, job):
+        changed = [key for key in ("lora.rank", "data.seq_length") if lighter.config[key] != job.config[key]]
+        keys = " ".join(f"{key}={lighter.config[key]}" for key in changed)
+        found.append(f"{keys}, which changes what is learnt{also}")
     return found or [f"None that was tried: up to {GPU_COUNTS[-1]:,} GPUs, LoRA, and rows of {SHORTEST_ROW} tokens."]
+
+
+def without_given_keys(planner: Planner) -> list[str]:
+    """Where only the user's layout, micro-batch size or recomputation stands in the way."""
+    job, given = _opened(planner)
+    if given and _fits(planner, job) and (option := _first(planner, job)):
+        return [f"Leave out {', '.join(given)}. Then this fits: {typed_keys(option, given)}"]
+    return []
 
 
 def faster_ways(planner: Planner, best: Option) -> list[str]:
     """Where the user's keys, or a global batch that is smaller than the GPUs, hold a job back."""
-    (opened, given), lines = _opened(planner), []
+    opened, given = _opened(planner)
+    lines = []
     if given and (option := _first(planner, opened)) and best.step_seconds > WORTH_SAYING * option.step_seconds:
-        gain = best.step_seconds / option.step_seconds
-        lines.append(f"Without {', '.join(given)}, this would be {gain:.1f} times as fast: {typed_keys(option)}")
+        gain, keys = best.step_seconds / option.step_seconds, typed_keys(option, given)
+        lines.append(f"Without {', '.join(given)}, this would be {gain:.1f} times as fast: {keys}")
     size = planner.job.config.train.global_batch_size
     if size % planner.ranks:
         larger = planner.ranks * math.ceil(size / planner.ranks)
         option = _first(planner, planner.job.changed({"train.global_batch_size": larger}), free=planner.free)
         if option and (gain := larger / size * best.step_seconds / option.step_seconds) > WORTH_SAYING:
             lines.append(
-                f"train.global_batch_size={size} allows at most {math.gcd(size, planner.ranks)} copies of the model. "
+                f"train.global_batch_size={size} limits data parallelism to {math.gcd(size, planner.ranks)}. "
                 f"With {larger}, rows would train {gain:.1f} times as fast, but that changes what is learnt."
             )
     return lines
 
 
-def typed_keys(option: Option) -> str:
-    """Those that differ from their defaults."""
-    typed = [f"{key}={as_typed(value)}" for key, value in option.keys.items() if value != DEFAULTS[key]]
-    return " ".join(typed) or "data parallelism alone, which needs no key"
+def typed_keys(option: Option, replaced: Collection[str] = ()) -> str:
+    """Those that differ from their defaults, and the `replaced` ones, so that they override a recipe's."""
+    keys = {key: value for key, value in option.keys.items() if value != DEFAULTS[key] or key in replaced}
+    typed = " ".join(f"{key}={as_typed(value)}" for key, value in keys.items())
+    return typed or "data parallelism alone, which needs no key"
 
 
 def _opened(planner: Planner) -> tuple[Job, list[str]]:
@@ -69,33 +76,44 @@ def _opened(planner: Planner) -> tuple[Job, list[str]]:
     return planner.job.changed({key: DEFAULTS[key] for key in given}) if given else planner.job, given
 
 
-def _adapted(job: Job) -> list[Job]:
+def _lighter(planner: Planner, job: Job) -> list[Job]:
+    """Those that fit: with LoRA, with shorter rows, or with both where neither is enough."""
+    adapted = _adapted(job)
+    if adapted and _fits(planner, adapted):
+        return [adapted, *_shortened(planner, job)]
+    return _shortened(planner, job) or (_shortened(planner, adapted) if adapted else [])
+
+
+def _adapted(job: Job) -> Job | None:
     """With LoRA, if it has none and can take it."""
     if not job.source.adapter:
         adapted = job.changed({"lora.rank": LORA_RANK})
         with suppress(UserError):
-            return [replace(adapted, source=add_adapter(job.source, adapted.config))]
-    return []
-
-
-def _shortened(job: Job) -> Iterator[Job]:
-    length = job.config.data.seq_length
-    while (length := length // 2) >= SHORTEST_ROW:
-        shorter = job.changed({"data.seq_length": length})
-        yield replace(shorter, workload=full_rows(job.source, shorter.config, job.task))
-
-
-def _first_lighter(planner: Planner, asked: Job, jobs: Iterable[Job]) -> tuple[str, Option] | None:
-    """The first that fits, after the keys in which it differs."""
-    for job in jobs:
-        if option := _first(planner, job):
-            keys = [key for key in ("lora.rank", "data.seq_length") if job.config[key] != asked.config[key]]
-            return " ".join(f"{key}={job.config[key]}" for key in keys), option
+            return replace(adapted, source=add_adapter(job.source, adapted.config))
     return None
 
 
-def _first(planner: Planner, job: Job, gpus: int | None = None, free: Collection[str] = TRIED_KEYS) -> Option | None:
+def _shortened(planner: Planner, job: Job) -> list[Job]:
+    """With its rows halved as often as it takes to fit, if any length does."""
+
+    def halved(times: int) -> Job:
+        shorter = job.changed({"data.seq_length": job.config.data.seq_length // 2**times})
+        return replace(shorter, workload=full_rows(job.source, shorter.config, job.task))
+
+    halvings = range(1, (job.config.data.seq_length // SHORTEST_ROW).bit_length())
+    first = bisect.bisect_left(halvings, True, key=lambda times: _fits(planner, halved(times)))
+    return [halved(halvings[first])] if first < len(halvings) else []
+
+
+def _fits(planner: Planner, job: Job, gpus: int | None = None) -> bool:
+    return _first(planner, job, gpus, frugal=True) is not None
+
+
+def _first(
+    planner: Planner, job: Job, gpus: int | None = None, free: Collection[str] = TRIED_KEYS, frugal: bool = False
+) -> Option | None:
     try:
-        return next(iter(Planner(job, planner.card, planner.device, gpus or planner.ranks, free).fastest(1)), None)
+        other = Planner(job, planner.card, planner.device, gpus or planner.ranks, free, frugal)
+        return next(iter(other.fastest(1)), None)
     except UserError:  # the change does not go with the other keys
         return None

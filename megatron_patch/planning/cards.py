@@ -88,11 +88,13 @@ def read_card(written: str) -> Card:
 
 
 def _variants(name: str) -> list[Card]:
-    """Of the model and the form that it names. A MIG is only a slice of one."""
+    """Of the model and the form that it names. A MIG is only a slice of one, and two models are none."""
     name = name.upper()
     cards = [card for card in CARDS if re.search(rf"(?<![\dG]){card.name.split()[0]}(?!\d)", name)]
     forms = [form for form in ("PCIe", "NVL") if re.search(rf"{form.upper()}(?!\d|INK)", name)]
-    return [] if "MIG" in name else [card for card in cards if all(form in card.name for form in forms)]
+    if "MIG" in name or len({card.name.split()[0] for card in cards}) > 1:
+        return []
+    return [card for card in cards if all(form in card.name for form in forms)]
 
 
 def _of_stated_size(name: str) -> Card | None:

@@ -7,6 +7,7 @@ only when it comes up: its micro-batch size, its virtual stages, its split by wo
 import functools
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -28,9 +29,15 @@ type _Waiting = tuple[float, Option | Callable[[], Iterator[_Waiting]]]  #: the 
 
 
 class Planner:
-    def __init__(self, job: Job, card: Card, device: str, ranks: int, free: Collection[str]) -> None:
-        """`free` are those of `TRIED_KEYS` that it may change."""
+    def __init__(
+        self, job: Job, card: Card, device: str, ranks: int, free: Collection[str], frugal: bool = False
+    ) -> None:
+        """`free` are those of `TRIED_KEYS` that it may change.
+
+        A `frugal` one spreads experts and sequences as widely as it can. That tells much sooner whether anything fits.
+        """
         self.job, self.card, self.device, self.ranks, self.free = job, card, device, ranks, free
+        self._is_frugal = frugal
         self._trial = functools.partial(Trial, job, card, Timing(job, card))
         self._split = None if "parallel.stage_layers" in free else job.config.parallel.stage_layers
         self._given = {key: job.config[key] for key in TRIED_KEYS}
@@ -47,7 +54,8 @@ class Planner:
         for _, trial in sorted(self._too_large, key=lambda each: each[0]):
             if len(nearest) < 2 * count and (sizes := _sizes(trial.layout)) not in nearest:
                 option = self._plainest(trial)
-                nearest |= {sizes: option} if self._is_accepted(option) else {}
+                if self._is_accepted(option):
+                    nearest[sizes] = option
         if not nearest:
             raise UserError(f"No layout of {self.ranks} GPUs goes with these keys. {self._refusal}")
         return sorted(nearest.values(), key=lambda each: (each.overflow, each.step_seconds))[:count]
@@ -91,28 +99,39 @@ class Planner:
             if layout not in seen:  # the keys may say the same in two ways
                 seen.add(layout)
                 batched = self._batched(config, layout)
-                seconds = min(self._trial(each, layout).least_seconds() for each in batched[:1] + batched[1:][-1:])
+                extremes = [batched[0], batched[-1]] if len(batched) > 1 else batched
+                seconds = min(self._trial(each, layout).least_seconds() for each in extremes)
                 yield _sizes(layout), (seconds, functools.partial(self._try_batches, batched, layout))
 
     def _arrangements(self) -> Iterator[ParallelConfig]:
         """With even stages, and as few as may be. `plan_layout` says which of them are legal."""
-        given, decoder = self.job.config.parallel, self.job.source.architecture.decoder
-        for pipeline in self._choices("parallel.pipeline", _divisors(self.ranks)):
-            needed = len(self._split or ()) // pipeline if pipeline > 1 else 1
-            (chunks,) = self._choices("parallel.virtual_pipeline", [max(1, needed)])
-            stages, in_stage = pipeline * chunks, max(1, self.ranks // pipeline)
-            even = [(decoder.layers + stage) // stages for stage in range(stages)] if stages <= decoder.layers else None
+        given, layers = self.job.config.parallel, self.job.source.architecture.decoder.layers
+        stated = len(self._split or ())
+        pipelines = _divisors(self.ranks)
+        if stated > 1 or min(self._choices("parallel.virtual_pipeline", [1])) > 1:
+            pipelines = pipelines[1:] or pipelines
+        for pipeline in self._choices("parallel.pipeline", pipelines):
+            needed = max(1, stated // pipeline) if pipeline > 1 else 1
+            (chunks,) = self._choices("parallel.virtual_pipeline", [needed])
+            stages = pipeline * chunks
+            even = [(layers + stage) // stages for stage in range(stages)] if stages <= layers else None
             staged = replace(given, pipeline=pipeline, virtual_pipeline=chunks, stage_layers=self._split or even)
-            for tensor in self._choices("parallel.tensor", _divisors(in_stage)):
-                for context, expert, sequence, vision in itertools.product(
-                    self._choices("parallel.context", _divisors(max(1, in_stage // tensor))),
-                    self._choices("parallel.expert", _divisors(in_stage) if decoder.experts else [1]),
-                    self._choices("parallel.sequence", [True, False] if tensor > 1 else [False]),
-                    self._choices("parallel.vision", ["tensor", "data"] if tensor > 1 else [None]),
-                ):
-                    yield replace(
-                        staged, tensor=tensor, context=context, expert=expert, sequence=sequence, vision=vision
-                    )
+            yield from self._within_stage(staged, max(1, self.ranks // pipeline))
+
+    def _within_stage(self, staged: ParallelConfig, ranks: int) -> Iterator[ParallelConfig]:
+        experts = self.job.source.architecture.decoder.experts
+        expert_sizes = _divisors(math.gcd(ranks, experts.count)) if experts else [1]
+        sequence_modes = [True, False]
+        if self._is_frugal:
+            expert_sizes, sequence_modes = expert_sizes[-1:], [True]
+        for tensor in self._choices("parallel.tensor", _divisors(ranks)):
+            for context, expert, sequence, vision in itertools.product(
+                self._choices("parallel.context", _divisors(max(1, ranks // tensor))),
+                self._choices("parallel.expert", expert_sizes),
+                self._choices("parallel.sequence", sequence_modes if tensor > 1 else [False]),
+                self._choices("parallel.vision", ["tensor", "data"] if tensor > 1 else [None]),
+            ):
+                yield replace(staged, tensor=tensor, context=context, expert=expert, sequence=sequence, vision=vision)
 
     def _batched(self, config: Config, layout: Layout) -> list[Config]:
         """With each micro-batch size, from the least memory up."""

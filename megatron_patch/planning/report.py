@@ -8,6 +8,7 @@ from megatron_patch.config.schema import Config
 from megatron_patch.planning.advice import typed_keys
 from megatron_patch.planning.choosing import Planner
 from megatron_patch.planning.job import Job
+from megatron_patch.planning.keys import DEFAULTS, LAYOUT_KEYS
 from megatron_patch.planning.memory import GIB, Peak
 from megatron_patch.planning.options import Option
 from megatron_patch.planning.timing import RANGE
@@ -62,7 +63,8 @@ def describe_options(planner: Planner, options: Sequence[Option], length: Length
         hours = _ranged(steps * option.step_seconds / 3600)
         times = _ranged(option.step_seconds), f"{mfu(planner, option):.0%}", hours
         table.append([str(number), _brief(option), *sizes, *times])
-    keys = [f"{number}: {typed_keys(option)}" for number, option in enumerate(options, 1)]
+    replaced = [key for key in planner.free if key in LAYOUT_KEYS and planner.job.config[key] != DEFAULTS[key]]
+    keys = [f"{number}: {typed_keys(option, replaced)}" for number, option in enumerate(options, 1)]
     return [*_aligned(table, words=2), "", *keys]
 
 
@@ -105,7 +107,9 @@ def _brief(option: Option) -> str:
     layout, rows = option.layout, option.config.train.micro_batch_size
     sizes = {"TP": layout.tensor, "PP": layout.pipeline, "CP": layout.context}
     words = " x ".join([*(f"{kind}{size}" for kind, size in sizes.items() if size > 1), f"DP{layout.data}"])
-    return words + f", EP{layout.expert}" * (layout.expert > 1) + f", {rows} row(s) at once" * bool(rows)
+    experts = f", EP{layout.expert}" if layout.expert > 1 else ""
+    joined = f", {rows} row(s) at once" if rows else ""
+    return words + experts + joined
 
 
 def _ranged(value: float) -> str:

@@ -115,8 +115,9 @@ def open_without_weights(request: Request) -> tuple[RunFolder, Origin]:
 
 def missing_weights(origin: Origin) -> list[str]:
     model = origin.config.model
-    is_missing = origin.kind == "new" and model.init == "pretrained" and lacks_weights(model.path)
-    return [f"note: {model.path} holds no weights yet. `train` needs them, or model.init=random."] * is_missing
+    if origin.kind == "new" and model.init == "pretrained" and lacks_weights(model.path):
+        return [f"note: {model.path} holds no weights yet. `train` needs them, or model.init=random."]
+    return []
 
 
 @contextmanager
@@ -191,7 +192,7 @@ def _describe_speed(planner: Planner, option: Option, length: report.Length) -> 
     lines += [report.describe_time(planner, option, length)] if option.fits else []
     if others := planner.fastest(OTHER_LAYOUTS):
         lines += [
-            "The fastest layouts that fit, in place of any parallel.* keys:",
+            "The fastest layouts that fit:",
             *report.describe_options(planner, others, length),
             "",
         ]

@@ -12,7 +12,7 @@ from megatron_patch.config.schema import all_keys
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_text, writing
 from megatron_patch.planning import report
-from megatron_patch.planning.advice import faster_ways, remedies
+from megatron_patch.planning.advice import faster_ways, remedies, without_given_keys
 from megatron_patch.planning.cards import Card
 from megatron_patch.planning.choosing import Planner
 from megatron_patch.planning.job import Job
@@ -60,9 +60,13 @@ def plan_run(request: Request, gpus: int, named: Card, out: Path | None) -> Plan
         notes += sampled.notes
     else:
         workload, shard_bytes = full_rows(source, config, task), None
-    job, free = Job(source, config, task, workload), [key for key in TRIED_KEYS if key not in request.given]
+    job = Job(source, config, task, workload)
+    free = [key for key in TRIED_KEYS if key not in request.given]
     planner = Planner(job, card_for(config, device, named), device, gpus, free)
-    options = planner.best(LISTED)
+    try:
+        options = planner.best(LISTED)
+    except UserError as error:
+        raise UserError(" ".join([str(error), *without_given_keys(planner)])) from None
     best, notes = options[0], [report.describe_rows(job), *notes]
     length = run_length(config, origin.state, workload.samples / len(workload.rows), workload.samples_per_pass)
     if length.steps is None:
@@ -73,8 +77,8 @@ def plan_run(request: Request, gpus: int, named: Card, out: Path | None) -> Plan
         if out:
             advice.append(f"Wrote the first layout. To train: {_write_recipe(out, request, best, planner)}")
     else:
-        advice = ["NOTHING FITS" + f", so {out} was not written" * bool(out) + ". What would:"]
-        advice += [f"- {line}" for line in remedies(planner)]
+        unwritten = f", so {out} was not written" if out else ""
+        advice = [f"NOTHING FITS{unwritten}. What would:", *(f"- {line}" for line in remedies(planner))]
     saves = length.saves(config, best.step_seconds)
     lines = [
         f"{origin.state.model_path} on {gpus} x {planner.card}.",
@@ -123,11 +127,16 @@ def _write_recipe(out: Path, request: Request, option: Option, planner: Planner)
             elif value and "path" in all_keys()[f"{section}.{name}"].traits:
                 value = found_from(str(Path.cwd()), value)
             keys = sections.setdefault(section, {})
-            keys |= {name: keys.get(name, {}) | {entry[0]: value} if entry else value}
+            if entry:
+                keys.setdefault(name, {})[entry[0]] = value
+            else:
+                keys[name] = value
     plugins = [word for plugin in NAMED_PLUGINS for word in ("--plugin", plugin)]  # a recipe never names code to run
     words = ["megatron-patch", "train", str(out), *plugins]
-    words += ["data.path=DATA"] * (not option.config.data.paths)
-    words += ["--nproc", str(planner.ranks)] * (planner.ranks <= planner.card.node)
+    if not option.config.data.paths:
+        words.append("data.path=DATA")
+    if planner.ranks <= planner.card.node:
+        words += ["--nproc", str(planner.ranks)]
     command = shlex.join(words)
     header = f"Planned for {planner.ranks} x {planner.card.name}.\n{command}"
     text = yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)

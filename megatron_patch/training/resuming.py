@@ -24,7 +24,8 @@ from megatron_patch.errors import UserError
 from megatron_patch.models.fingerprint import fingerprint
 from megatron_patch.models.locate import locate
 from megatron_patch.models.source import ModelSource, read_model
-from megatron_patch.models.start import check_keys_fit, open_model, open_start
+from megatron_patch.models.start import adapter_base, check_keys_fit, open_model, open_start
+from megatron_patch.models.tuning.peft_files import read_peft_config
 from megatron_patch.runtime.groups import from_all_ranks, on_first_rank
 from megatron_patch.training.request import Request, branch_point
 from megatron_patch.training.starts import latest_start
@@ -111,9 +112,17 @@ def lacks_weights(path: str | None) -> bool:
     return not any(any(Path(path).glob(pattern)) for pattern in WEIGHT_FILES)
 
 
+def _weights_are_elsewhere(config: Config) -> bool:
+    """Whether those of its model, or of its adapter's base, are on the hub or have yet to be copied."""
+    path = config.model.path or config.lora.path
+    if path and is_adapter(Path(path)):
+        path = adapter_base(path, read_peft_config(Path(path)))
+    return bool(path and (is_hub_id(path) or lacks_weights(path)))
+
+
 def _new(config: Config, reads_weights: bool) -> Origin:
     model = config.model
-    needs_none = not reads_weights and model.path and (is_hub_id(model.path) or lacks_weights(model.path))
+    needs_none = not reads_weights and _weights_are_elsewhere(config)
     # A run that ended before its first checkpoint begins again with the same model.
     with pinned(latest_start(Path(config.run.dir)).get("commits", {})) as commits:
         source = open_start(replace(config, model=replace(model, init="random")) if needs_none else config)

@@ -54,7 +54,6 @@ def test_a_path_stays_as_typed_also_through_the_saved_config(tmp_path, path):
         ("train.steps=0", "greater than or equal to 1"),
         ("optimizer.lr=nan", "finite"),
         ("train.precision=fp16", "'bf16' or 'fp32'"),
-        ("parallel.virtual_pipeline=2", "needs parallel.pipeline"),
         ("optimizer.rates=1e-5", "one entry at a time"),
         ("optimizer.rates.tower=fast", "optimizer.rates.tower=fast is not valid"),
         ("model.vision=facebook/dinov2-small", "both model.vision and model.language"),

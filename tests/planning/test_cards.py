@@ -39,6 +39,7 @@ def test_figures_of_ones_own():
     [
         ("V100", "V100 is not known. The known cards are A100 80GB, .* Give your own as --gpu memory="),
         ("H100 40GB", "is not known"),
+        ("A100,H100", "is not known"),
         ("RTX A1000", "is not known"),
         ("", "is not known"),
         ("memory=32,tflops=125", "lacks bandwidth, link, network, node"),

@@ -14,6 +14,8 @@ import megatron_patch
 from megatron_patch import UserError, api
 from megatron_patch.cli.main import main
 from megatron_patch.config.parse import parse_config
+from megatron_patch.models.start import open_start
+from megatron_patch.models.tuning.peft_export import write_adapter
 from megatron_patch.runtime.launch import Launch, run_ranks
 from megatron_patch.training.fitting import describe_peak
 from megatron_patch.training.request import read_request
@@ -67,8 +69,8 @@ def test_each_remedy_fits_and_nothing_is_written(run, large):
     asked = f"plan model.path={large} data.seq_length=512 --gpu A100-40GB"
     status, printed = run(asked, "--gpus 2 --out plan.yaml")
     assert status == 1 and "NOTHING FITS, so plan.yaml was not written" in printed and " yes " not in printed
-    gpus, keys = re.search(r"- (\d+) GPUs: (.*)", printed).groups()
-    assert run(asked, "--gpus", gpus, keys)[0] == 0 and run(asked, "--gpus", int(gpus) // 2)[0] == 1
+    gpus = re.search(r"- --gpus (\d+)", printed)[1]
+    assert run(asked, "--gpus", gpus)[0] == 0 and run(asked, "--gpus", int(gpus) // 2)[0] == 1
 
     asked = f"plan model.path={large} --gpu H100 --gpus 1"
     assert "- lora.rank=16, which changes what is learnt" in run(asked)[1] and run(asked, "lora.rank=16")[0] == 0
@@ -84,9 +86,39 @@ def test_the_default_batch_stays_on_many_gpus_and_its_cost_is_said(large):
     plan = megatron_patch.plan(keys={"model.path": large, "parallel.context": 1}, gpus=64, gpu="H100")
     for each in plan.layouts:
         assert each["keys"]["parallel.tensor"] * each["keys"]["parallel.pipeline"] >= 8
-    assert "train.global_batch_size=8 allows at most 8 copies of the model. With 64" in str(plan)
+    assert "train.global_batch_size=8 limits data parallelism to 8. With 64" in str(plan)
     with pytest.raises(UserError, match=r"No layout of 8 GPUs goes with these keys. parallel.tensor=3 does not divide"):
         megatron_patch.plan(keys={"model.path": large, "parallel.tensor": 3}, gpus=8, gpu="H100")
+
+
+def test_a_fixed_key_leaves_those_that_it_needs_to_the_search(large):
+    keys = {"model.path": large, "parallel.virtual_pipeline": 2}
+    assert megatron_patch.plan(keys=keys, gpus=4, gpu="H100").layouts[0]["keys"]["parallel.pipeline"] > 1
+    with pytest.raises(UserError, match=r"needs parallel\.pipeline"):
+        api.dry_run([*(f"{key}={value}" for key, value in keys.items()), "data.path=rows.jsonl"])
+    with pytest.raises(UserError, match="must list 2 stages"):
+        megatron_patch.plan(keys={"model.path": large, "parallel.stage_layers": [1, 1]}, gpus=4, gpu="H100")
+
+
+def test_advised_keys_override_a_recipes_layout(run, large, tmp_path):
+    (tmp_path / "own.yaml").write_text("parallel: {tensor: 4, pipeline: 2, stage_layers: [14, 14]}\nlora: {rank: 8}")
+    asked = f"plan own.yaml model.path={large} --gpus 2 --gpu H100"
+    keys = re.search(r"No layout.* Leave out .* Then this fits: (.*)", run(asked)[0])[1]
+    assert run(asked, keys)[0] == 0
+
+
+def test_an_adapter_is_planned_without_the_weights_of_its_base(noisy_models, tmp_path):
+    base = shutil.copytree(noisy_models("qwen2_vl"), tmp_path / "base")
+    write_adapter(open_start(parse_config([f"model.path={base}", "lora.rank=2"])), tmp_path / "adapter", None)
+    for file in base.glob("*.safetensors"):
+        file.unlink()
+    for key in ("lora.path", "model.path"):
+        assert megatron_patch.plan(keys={key: tmp_path / "adapter"}, gpus=1, gpu="H100").fits
+
+
+def test_a_dry_run_counts_a_launchers_ranks(noisy_models, chat_shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert "2 rank(s)" in api.dry_run(run_settings(noisy_models("qwen2_vl"), chat_shards, tmp_path, ""))
 
 
 def test_short_rows_give_the_time_and_the_dearest_one_the_memory(run, large, chat_shards):

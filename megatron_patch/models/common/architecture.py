@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
-from megatron_patch.models.common.layers import Experts, LayerKind
+from megatron_patch.models.common.layers import Experts, LayerKind, Sublayer
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -54,6 +54,11 @@ class StackShape:
         return [self.pattern[layer % len(self.pattern)] for layer in range(self.layers)]
 
     @cached_property
+    def sublayers(self) -> set[Sublayer]:
+        """Each kind once, though a pattern may list every layer."""
+        return {sublayer for kind in self.pattern for sublayer in kind.sublayers}
+
+    @cached_property
     def experts(self) -> Experts | None:
         """They are alike in all layers that have any."""
         return next((kind.mlp for kind in self.layer_kinds if isinstance(kind.mlp, Experts)), None)
@@ -71,7 +76,7 @@ class StackShape:
         return 2 * sum(self.layer_weights) * tokens + sum(self.layer_pair_flops) * attended_pairs
 
     def can_shard(self, ranks: int) -> bool:
-        return all(sublayer.can_shard(self, ranks) for kind in self.pattern for sublayer in kind.sublayers)
+        return all(sublayer.can_shard(self, ranks) for sublayer in self.sublayers)
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ class DeltaNet(Sublayer):
 
 
 def delta_nets(shape: StackShape) -> set[DeltaNet]:
-    return {kind.attention for kind in shape.layer_kinds if isinstance(kind.attention, DeltaNet)}
+    return {sublayer for sublayer in shape.sublayers if isinstance(sublayer, DeltaNet)}
 
 
 @dataclass(frozen=True)
