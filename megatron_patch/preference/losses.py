@@ -23,6 +23,7 @@ from megatron_patch.preference.keys import PreferenceKeys
 
 PAIRS, CHOSEN_TOKENS = "pairs", "chosen_tokens"  #: the terms, each named after what it is a mean over
 _SUREST = -1e-7  #: a mean log-probability of 0 would have infinite odds
+_ROUNDING = 1e-6  #: a smaller lead is a tie: a pass without gradients may round otherwise than one with them
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def counts(lengths: Tensor) -> dict[str, int]:
 
 def _wins(values: Tensor) -> Tensor:
     """A tie counts half, so that a run begins at the accuracy of a guess."""
-    return (1 + _lead(values).sign()) / 2
+    return (1 + F.hardshrink(_lead(values), _ROUNDING).sign()) / 2
 
 
 def _lead(values: Tensor) -> Tensor:

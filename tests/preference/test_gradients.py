@@ -9,6 +9,8 @@ import torch
 from megatron_patch import api
 from megatron_patch.config.parse import parse_config
 from megatron_patch.data.shards.write import write_dataset
+from megatron_patch.preference.keys import PreferenceKeys
+from megatron_patch.preference.losses import Answers, PairLoss
 from tests.preference import peers
 from tests.support import gradients, rewrite_tensors
 
@@ -94,3 +96,10 @@ def test_verify_passes_on_each_family(noisy_models, family, settings, nproc):
     keys = f"model.path={noisy_models(family)} runtime.device=cpu train.task=preference train.micro_batch_size=2"
     verdict = api.verify(parse_config([*keys.split(), *settings.split()]), nproc, tolerance=1e-5)
     assert verdict.passed and verdict.inputs.compared, verdict
+
+
+def test_rounding_breaks_no_tie():
+    reference = torch.full((3, 2), -5.0, dtype=torch.float64)
+    logps = reference + torch.tensor([[1e-6, 0], [1e-3, 0], [0, 1e-3]])
+    answers = Answers(logps, reference, torch.ones(3, 2), torch.zeros(3))
+    assert PairLoss(PreferenceKeys()).measures(answers)["pair_accuracy"] == 0.5 + 1 + 0
