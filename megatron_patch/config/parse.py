@@ -149,6 +149,8 @@ def _known_key(written: str, where: str) -> str:
     same_name = [known for known in all_keys() if known.split(".")[1] == key.split(".")[-1]]
     hint = f" Did you mean {' or '.join(same_name)}?" if same_name else did_you_mean(key, all_keys())
     hint = hint or f" `megatron-patch train --help` lists the keys. {INSTALL_IT}"
+    if where and key in _sections():  # YAML has read the lines below it as one text
+        hint += " A key goes on a line of its own, with a plain space after its colon."
     raise UserError(f"{where}Unknown key {written}.{hint}")
 
 

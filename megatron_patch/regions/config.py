@@ -61,6 +61,12 @@ class CaptionerArchitecture(Architecture):
         patches = self.config.tower_config.image_size // self.tower.patch
         return images * self.tower.frame_flops(patches, patches) + mixing + decoding
 
+    def encoding_values(self) -> int:
+        """What a frozen encoder needs of one image at once: SAM's bias for each pair of patches, and an MLP's rows."""
+        tower = self.tower
+        patches = (self.config.tower_config.image_size // tower.patch) ** 2
+        return patches * (tower.heads * patches + 4 * tower.hidden + 2 * tower.ffn)
+
     def kept_values(self) -> int:
         """What the mixer keeps of one region for the backward pass, as counted with autograd's hooks."""
         design, sizes = self.config.design, self.config.sam_config.prompt_encoder_config

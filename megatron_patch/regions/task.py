@@ -67,7 +67,8 @@ class RegionTask(Task):
         )
         texts = [region.ids for _, _, region in regions for _ in range(self.model.heads)]
         run = _token_run(texts, self.model.design.prefix_length)
-        own = math.ceil(len(regions) / self.config.parallel.tensor)
+        own, own_images = (math.ceil(len(each) / self.config.parallel.tensor) for each in (regions, samples))
+        encoding = own_images * self.architecture.encoding_values()  # an upper bound, since it is freed earlier
         return MicroBatch(
             Description(run, prompts),
             images,
@@ -75,7 +76,7 @@ class RegionTask(Task):
             tokens=sum(run.lengths) if texts else 0,
             labelled=sum(map(len, texts)),
             flops=self._flops(samples),
-            kept_values=min(own, RECOMPUTED_REGIONS) * self.architecture.kept_values(),
+            kept_values=encoding + min(own, RECOMPUTED_REGIONS) * self.architecture.kept_values(),
             recomputable_values=max(own - RECOMPUTED_REGIONS, 0) * self.architecture.kept_values(),
             owners=tuple(number for number, _, _ in regions for _ in range(self.model.heads)),
         )

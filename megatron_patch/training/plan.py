@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from megatron_patch.config.data import DataConfig
-from megatron_patch.config.schema import all_keys
+from megatron_patch.config.schema import Config, all_keys
 from megatron_patch.errors import UserError
 from megatron_patch.files import write_text, writing
 from megatron_patch.planning import report
@@ -75,7 +75,8 @@ def plan_run(request: Request, gpus: int, named: Card, out: Path | None) -> Plan
     if best.fits:
         advice = faster_ways(planner, best)
         if out:
-            advice.append(f"Wrote the first layout. To train: {_write_recipe(out, request, best, planner)}")
+            command = _write_recipe(out, _users_keys(request, origin), best, planner)
+            advice.append(f"Wrote the first layout. To train: {command}")
     else:
         unwritten = f", so {out} was not written" if out else ""
         advice = [f"NOTHING FITS{unwritten}. What would:", *(f"- {line}" for line in remedies(planner))]
@@ -116,12 +117,20 @@ def _task_or_why_not(origin: Origin) -> tuple[Task | None, list[str]]:
         raise
 
 
-def _write_recipe(out: Path, request: Request, option: Option, planner: Planner) -> str:
+def _users_keys(request: Request, origin: Origin) -> frozenset[str]:
+    """A run that has no checkpoint yet would not hand its stored keys on to a recipe."""
+    if origin.kind != "new":
+        return request.given
+    defaults = Config().flat()
+    return request.given | {key for key, value in origin.config.flat().items() if value != defaults.get(key)}
+
+
+def _write_recipe(out: Path, given: frozenset[str], option: Option, planner: Planner) -> str:
     """With the user's own keys, whose paths then hold from any folder. Returns the command that trains it."""
     sections: dict[str, Any] = {}
     for key, value in option.config.flat().items():
         section, name, *entry = key.split(".", 2)
-        if key in request.given or key in TRIED_KEYS:
+        if key in given or key in TRIED_KEYS:
             if key == "run.dir":
                 value = str(Path(value).absolute())
             elif value and "path" in all_keys()[f"{section}.{name}"].traits:

@@ -111,3 +111,9 @@ def test_each_example_recipe_parses_and_one_named_for_a_size_has_that_model(reci
     assert config != parse_config([])
     if recipe.stem.removesuffix("b").isdecimal():
         assert f"-{recipe.stem.upper()}-" in f"{config.model.path}-"
+
+
+def test_a_key_without_a_plain_space_after_its_colon_is_explained(tmp_path):
+    (recipe := tmp_path / "recipe.yaml").write_text("model:\n  path:\u00a0folder\n", encoding="utf-8")
+    with pytest.raises(UserError, match=r"line 2: .* plain space after its colon"):
+        parse_config([str(recipe)])

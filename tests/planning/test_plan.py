@@ -17,6 +17,7 @@ from megatron_patch.config.parse import parse_config
 from megatron_patch.models.start import open_start
 from megatron_patch.models.tuning.peft_export import write_adapter
 from megatron_patch.runtime.launch import Launch, run_ranks
+from megatron_patch.tasks.base import make_task
 from megatron_patch.training.fitting import describe_peak
 from megatron_patch.training.request import read_request
 from tests.regions import building
@@ -205,6 +206,10 @@ def test_train_plans_where_plain_data_parallelism_would_not_fit(noisy_models, ch
     assert "TP1 x PP1 x CP1 x DP4" in api.dry_run([*further, "runtime.memory_gib=100"], 4)
     assert "chose" in api.dry_run([*further, f"runtime.memory_gib={0.8 * gib}"], 4)
 
+    shutil.copytree(run, early := tmp_path / "early", ignore=shutil.ignore_patterns("step_*"))
+    api.plan_command([str(early)], 2, "H100", out := tmp_path / "again.yaml", False)
+    assert parse_config([str(out)]).data == chosen.config.data  # though it failed before its first checkpoint
+
     recipe = yaml.safe_load((run / "config.yaml").read_text())
     recipe["parallel"] |= {"tensor": 1, "pipeline": 1, "context": 2, "stage_layers": None, "virtual_pipeline": 1}
     (run / "config.yaml").write_text(yaml.safe_dump(recipe))
@@ -215,6 +220,15 @@ def test_a_task_with_a_model_of_its_own_is_planned_within_its_limits(tmp_path):
     keys = f"model.path={building.captioner()} data.path={building.shards()} run.dir={tmp_path} {building.BASE}"
     plan = api.plan_command([*keys.split(), "train.global_batch_size=2"], 4, "H100", None, False)
     assert len(plan.layouts) > 1 and {each["keys"]["parallel.context"] for each in plan.layouts} == {1}
+
+
+def test_each_image_of_a_recomputed_region_batch_counts_for_its_encoder():
+    def kept(images):
+        config = parse_config([f"model.path={building.captioner()}", f"train.micro_batch_size={images}"])
+        return make_task(open_start(config), config).dearest_micro_batch().kept_values
+
+    heads, patches = 2, 16
+    assert kept(2) - kept(1) > heads * patches**2
 
 
 def test_the_measured_peak_stands_beside_the_estimate(monkeypatch):
