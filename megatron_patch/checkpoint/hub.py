@@ -68,6 +68,18 @@ def is_hub_id(path: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\S+)?", path)) and not Path(path.partition("/")[0]).is_dir()
 
 
+def lacks_weights(path: str | None) -> bool:
+    """Whether it is a folder of configs alone."""
+    if not (path and Path(path, "config.json").exists()):
+        return False
+    return not any(any(Path(path).glob(pattern)) for pattern in WEIGHT_FILES)
+
+
+def weights_are_elsewhere(path: str | None) -> bool:
+    """Whether they are on the hub, or have yet to be copied."""
+    return bool(path and (is_hub_id(path) or lacks_weights(path)))
+
+
 def split_revision(hub_id: str) -> tuple[str, str | None]:
     repository, _, revision = hub_id.partition("@")
     return repository, revision or None

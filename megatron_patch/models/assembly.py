@@ -18,7 +18,7 @@ from megatron_patch.models.common.mapping import Mapping
 from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.family import family_of
 from megatron_patch.models.locate import Location
-from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, untied
+from megatron_patch.models.source import LANGUAGE_SECTIONS, ModelSource, describe, read_model, untied
 from megatron_patch.models.weights import Routed, StoredWeights, check_tensors, fuse_experts, stores_own_head
 
 
@@ -111,6 +111,11 @@ def overlaid(
     own, supplied = replace(source.mapping, rules=rules, usual_name=str), Supplied(tensors)
     check_tensors(supplied, own, False, where, config)
     return replace(source, weights=Routed(StoredWeights(own, supplied), source.weights))
+
+
+def unweighted(files: Path) -> ModelSource:
+    """For an estimate: the model that `files` describe, with random values."""
+    return replace(read_model(Location(files, family_of(files), None), random_seed=0), in_memory=True)
 
 
 def assembled(

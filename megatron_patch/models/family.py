@@ -102,7 +102,10 @@ class Family(ABC):
         )
 
     def assemble(self, config: Config) -> "ModelSource":
-        """A new model from `model.vision`, which is one of `vision_types`, and `model.language`."""
+        """A new model from `model.vision`, which is one of `vision_types`, and `model.language`.
+
+        For an estimate, `model.init` is "random", and no weights should be fetched.
+        """
         raise UserError(f"The family {self.model_type} builds no model from parts. Give a whole one as model.path.")
 
     def fresh_parts(self, keys: ModelConfig) -> list[str]:

@@ -48,6 +48,8 @@ class ModelSource:
     named: "ModelSource | None" = None
     expert_layout: ExpertLayout = "fused"  #: of its files, and so of an export
     carried: Carried = NOTHING_CARRIED  #: the tensors of `Family.carried`, which no other field knows of
+    for_estimate: bool = False  #: it will never run, so no weights are fetched for what is attached to it
+    lacks_inputs: bool = False  #: it has no usable tokenizer or processor, so only a plan takes it, for its sizes
 
     def stored_tuning(self, trained: set[str]) -> dict[str, Any] | None:
         """For the manifest of a run that trains these keys."""

@@ -41,12 +41,14 @@ def open_model(
     return _open_plain(model, random_seed)
 
 
-def open_start(config: Config, layers: int | None = None, verifying: bool = False) -> ModelSource:
+def open_start(
+    config: Config, layers: int | None = None, verifying: bool = False, for_estimate: bool = False
+) -> ModelSource:
     """The model that a run starts from: opened, and then with each change that its keys ask for. All ranks call it.
 
     `layers` keeps only the first ones of each stack. When `verifying`, a new adapter is noisy and none drops out.
     """
-    source = open_model(config, together=dist.is_initialized())
+    source = replace(open_model(config, together=dist.is_initialized()), for_estimate=for_estimate)
     can_be_base = source.location.family.task == "chat" and config.model.init == "pretrained" and not source.in_memory
     base = source.named if can_be_base else None
 

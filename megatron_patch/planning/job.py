@@ -15,17 +15,17 @@ from megatron_patch.models.tuning.plan import Tuning, plan_tuning
 from megatron_patch.models.tuning.selection import piece_of
 from megatron_patch.planning.memory import ModelMemory, Peak, Recomputed
 from megatron_patch.planning.sizes import Sizes
-from megatron_patch.planning.workload import Work, Workload, image_tokens, with_config
+from megatron_patch.planning.workload import Work, Workload, with_config
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import Task, make_task
-from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.tasks.chat.task import ChatTask, image_tokens
 
 
 @dataclass(frozen=True)
 class Job:
     source: ModelSource
     config: Config
-    task: Task | None  #: None for a chat whose model has no tokenizer
+    task: Task | None  #: None stands for a plain chat
     workload: Workload
     _dearest: dict[tuple[int | None, ...], Sizes] = field(default_factory=dict, init=False)
 

@@ -11,11 +11,11 @@ from typing import NamedTuple, Self
 from megatron_patch.config.schema import Config
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.packing import balance, best_fit_packs, even_runs
-from megatron_patch.models.common.architecture import Architecture, TowerShape
+from megatron_patch.models.common.architecture import Architecture
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.plan import flop_estimate
 from megatron_patch.tasks.base import MicroBatch, Task
-from megatron_patch.tasks.chat.task import ChatTask
+from megatron_patch.tasks.chat.task import ChatTask, image_tokens
 
 FEWEST_ROWS, MOST_ROWS, ENOUGH_TOKENS = 64, 512, 2**17  #: of a survey
 VISUAL_SHARE, LABELLED_SHARE = 0.5, 0.25  #: of a row's tokens, without data
@@ -91,12 +91,6 @@ def with_config(task: Task, config: Config) -> Task:
     other = copy.copy(task)
     other.config = config
     return other
-
-
-def image_tokens(tower: TowerShape, config: Config) -> int:
-    """The most that the keys allow one image, whatever the model's processor says."""
-    pixels = config.data.max_pixels
-    return max(1, pixels // (tower.patch * tower.merge) ** 2) if pixels else config.data.seq_length
 
 
 def full_rows(source: ModelSource, config: Config, task: Task | None) -> Workload:

@@ -12,7 +12,7 @@ from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.config.schema import Config
 from megatron_patch.errors import UserError
 from megatron_patch.files import read_json, scratch_folder, write_json
-from megatron_patch.models.assembly import Borrowed, assembled, borrow_language
+from megatron_patch.models.assembly import Borrowed, assembled, borrow_language, unweighted
 from megatron_patch.models.decoders import decoder_for
 from megatron_patch.models.family import read_transformers_config
 from megatron_patch.models.source import ModelSource
@@ -34,10 +34,10 @@ def assemble(config: Config) -> ModelSource:
     read_tokenizer(language_files, text_config).save_pretrained(files)
     read_processor(sam_files, sam_config).save_pretrained(files)
 
-    tensors: dict[str, torch.Tensor | Borrowed] = {
-        **_sam_tensors(SafetensorsFolder(fetch(vision, weights=True)), sam_config),
-        **_language_tensors(SafetensorsFolder(fetch(language, weights=True)), text_config),
-    }
+    tensors: dict[str, torch.Tensor | Borrowed] = {}
+    if reads_weights := config.model.init == "pretrained":
+        tensors |= _sam_tensors(SafetensorsFolder(fetch(vision, weights=True)), sam_config)
+        tensors |= _language_tensors(SafetensorsFolder(fetch(language, weights=True)), text_config)
     room = text_config.max_position_embeddings - design.prefix_length
     described = {
         "model_type": MODEL_TYPE,
@@ -48,11 +48,11 @@ def assemble(config: Config) -> ModelSource:
         "text_config": _as_json(text_config),
     }
     if keys.encoder:
-        encoder, mean, std = load_encoder(fetch(keys.encoder, weights=True))
+        encoder, mean, std = load_encoder(fetch(keys.encoder, weights=reads_weights), reads_weights)
         described |= {"encoder_config": _as_json(encoder.config), "encoder_mean": mean, "encoder_std": std}
         tensors |= {STORED["encoder"] + name: value for name, value in encoder.named_parameters()}
     write_json(files / "config.json", described)
-    return assembled(files, tensors | _fresh_tensors(files, config.train.seed))
+    return assembled(files, tensors | _fresh_tensors(files, config.train.seed)) if reads_weights else unweighted(files)
 
 
 def _read_language_config(files: Path) -> Any:

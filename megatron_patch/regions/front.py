@@ -153,7 +153,7 @@ def _build_projector(design: Design, inputs: int, outputs: int) -> nn.Module:
 ENCODER_TYPES = ("clip_vision_model", "siglip_vision_model", "dinov2", "vit", "vit_mae")
 
 
-def load_encoder(folder: Path) -> tuple[Any, list[float], list[float]]:
+def load_encoder(folder: Path, reads_weights: bool = True) -> tuple[Any, list[float], list[float]]:
     """With the mean and the spread of its colours. Of a model of images and text, only the half that sees."""
     logging.disable_progress_bar()
     try:
@@ -166,12 +166,16 @@ def load_encoder(folder: Path) -> tuple[Any, list[float], list[float]]:
         if config.model_type == "vit_mae":
             config.mask_ratio = 0.0
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        colours = list(processor.image_mean), list(processor.image_std)
+        if not reads_weights:
+            with torch.device("meta"):
+                return build_encoder(config), *colours
         encoder, report = AutoModel.from_pretrained(folder, config=config, output_loading_info=True, **_options(config))
     except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
         raise UserError(f"Cannot load regions.encoder from {folder}: {str(error).strip().splitlines()[0]}") from None
     if report["missing_keys"]:
         raise UserError(f"{folder} lacks tensors such as {min(report['missing_keys'])}. Download it again.")
-    return encoder, list(processor.image_mean), list(processor.image_std)
+    return encoder, *colours
 
 
 def build_encoder(config: Any) -> nn.Module:

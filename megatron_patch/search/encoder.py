@@ -131,7 +131,7 @@ def _fields(sample: Any) -> dict[str, Any]:
     return {field.name: getattr(sample, field.name) for field in fields(sample)}
 
 
-def check_fit(shape: LocatorShape, inputs: ChatInputs, config: Config) -> None:
+def check_fit(shape: LocatorShape, config: Config) -> None:
     if config.parallel.context > 1:
         raise UserError(
             "The search task has no context parallelism, since its samples are short. Set parallel.context=1."
@@ -143,7 +143,6 @@ def check_fit(shape: LocatorShape, inputs: ChatInputs, config: Config) -> None:
                 f"locator.{key}={value}, but this model's locator was built with {getattr(shape, key)}. "
                 "Remove the key, or start from a model that has no locator."
             )
-    check_inputs(shape, inputs)
 
 
 def check_inputs(shape: LocatorShape, inputs: ChatInputs) -> None:

@@ -12,7 +12,7 @@ from megatron_patch.config.schema import Config
 from megatron_patch.models.common.stack import adopt_norms
 from megatron_patch.models.source import ModelSource
 from megatron_patch.runtime.groups import Groups
-from megatron_patch.search.encoder import Question, SearchTaskEncoder, check_fit
+from megatron_patch.search.encoder import Question, SearchTaskEncoder, check_fit, check_inputs
 from megatron_patch.search.keys import LocatorConfig
 from megatron_patch.search.locator.module import Locator
 from megatron_patch.search.locator.shape import read_shape
@@ -35,7 +35,9 @@ class SearchTask(ChatTask):
     def __init__(self, source: ModelSource, config: Config) -> None:
         super().__init__(source, config)
         self.keys, self.shape = LocatorConfig.of(config), read_shape(source.location.files)
-        check_fit(self.shape, self.inputs, config)
+        check_fit(self.shape, config)
+        if not source.lacks_inputs:
+            check_inputs(self.shape, self.inputs)
 
     def encoder(self, training: bool) -> SearchTaskEncoder:
         return SearchTaskEncoder(self.inputs, self.config.data.seq_length, self.shape, self.keys, training)

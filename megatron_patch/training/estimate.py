@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from megatron_patch.checkpoint.hub import lacks_weights
 from megatron_patch.checkpoint.runs import read_stamp
 from megatron_patch.config.schema import Config
 from megatron_patch.data.checks import check_new_run
@@ -15,6 +16,7 @@ from megatron_patch.data.datasets.mixture import Member, Mixture
 from megatron_patch.data.listing import Listed, holds_annotations, listed_in, mixture_of
 from megatron_patch.data.run_shards import can_take_over
 from megatron_patch.data.temporary_shards import TemporaryShards
+from megatron_patch.errors import UserError
 from megatron_patch.models.common.planning import plan_layout
 from megatron_patch.models.tuning.plan import describe_tuning
 from megatron_patch.planning import report
@@ -30,7 +32,7 @@ from megatron_patch.tasks.base import make_task
 from megatron_patch.training.fitting import describe_recomputation
 from megatron_patch.training.own_layout import card_for, choose_layout, overflows
 from megatron_patch.training.request import Request
-from megatron_patch.training.resuming import Origin, lacks_weights, newest_whole_checkpoint, open_origin
+from megatron_patch.training.resuming import Origin, named_models, newest_whole_checkpoint, open_origin
 from megatron_patch.training.run_folder import RunFolder
 from megatron_patch.training.shrinking import describe_shrinking
 from megatron_patch.training.start import Start
@@ -58,6 +60,8 @@ class Sampled:
 def estimate_run(request: Request, device: str, ranks: int, named: Card | None) -> DryRun:
     """It refuses what the real start would, short of reading weights, and writes nothing into the run's folder."""
     folder, origin = open_without_weights(request)
+    if origin.source.lacks_inputs:
+        raise UserError(f"{origin.config.model.language} has no tokenizer. Copy its files; only `plan` does without.")
     card, chosen = card_for(origin.config, device, named), []
     task = make_task(origin.source, origin.config)
     must_plan = request.layout_is_open and overflows(task, card, device, ranks)
@@ -114,10 +118,12 @@ def open_without_weights(request: Request) -> tuple[RunFolder, Origin]:
 
 
 def missing_weights(origin: Origin) -> list[str]:
-    model = origin.config.model
-    if origin.kind == "new" and model.init == "pretrained" and lacks_weights(model.path):
-        return [f"note: {model.path} holds no weights yet. `train` needs them, or model.init=random."]
-    return []
+    paths = named_models(origin.config) if origin.kind == "new" else []
+    remedy = {origin.config.model.path: ", or model.init=random"}
+    return [
+        f"note: {path} holds no weights yet. `train` needs them{remedy.get(path, '')}."
+        for path in filter(lacks_weights, paths)
+    ]
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """`plan`: the layouts in which a run fits some GPUs, and a recipe with the fastest."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from megatron_patch.planning.memory import GIB
 from megatron_patch.planning.options import Option
 from megatron_patch.planning.storage import describe_storage
 from megatron_patch.planning.workload import full_rows, survey
-from megatron_patch.registry import NAMED_PLUGINS, TASKS
+from megatron_patch.registry import NAMED_PLUGINS
 from megatron_patch.tasks.base import Task, make_task
 from megatron_patch.training.estimate import missing_weights, open_without_weights, run_length, sampled_data
 from megatron_patch.training.own_layout import card_for
@@ -50,11 +50,14 @@ class Plan:
 
 def plan_run(request: Request, gpus: int, named: Card, out: Path | None) -> Plan:
     folder, origin = open_without_weights(request)
-    config, source = origin.config, origin.source
+    task = _task_for_sizes(origin)
+    config, source = origin.config, task.source
     device = "cpu" if config.runtime.device == "cpu" else "cuda"
-    task, notes = _task_or_why_not(origin)
-    notes = [*request.warnings, *missing_weights(origin), *notes]
-    if task and config.data.paths:
+    notes = [*request.warnings, *missing_weights(origin)]
+    if source.lacks_inputs:
+        unread = " So data.path is not read." if config.data.paths else ""
+        notes.append(f"note: The model has no usable tokenizer or processor files, which `train` needs.{unread}")
+    if config.data.paths and not source.lacks_inputs:
         with sampled_data(folder, origin) as sampled:
             workload, shard_bytes = survey(task, sampled.data), sampled.shard_bytes
         notes += sampled.notes
@@ -101,19 +104,17 @@ def plan_run(request: Request, gpus: int, named: Card, out: Path | None) -> Plan
     return Plan(layouts, [*notes, *advice], "\n".join(lines))
 
 
-def _task_or_why_not(origin: Origin) -> tuple[Task | None, list[str]]:
-    """A chat model's config.json is enough for a plan, though not for a task."""
+def _task_for_sizes(origin: Origin) -> Task:
+    """A chat model's config.json is enough for a plan, though not for a run."""
     location = origin.source.location
     try:
-        return make_task(origin.source, origin.config), []
+        return make_task(origin.source, origin.config)
     except UserError:
-        if location.choose_task(origin.config) is not TASKS["chat"]:
-            raise
-        try:
-            location.family.inputs(location.files, DataConfig())
-        except UserError:
-            unread = " So data.path is not read." if origin.config.data.paths else ""
-            return None, [f"note: The model has no usable tokenizer or processor files, which `train` needs.{unread}"]
+        if location.family.task == "chat":
+            try:
+                location.family.inputs(location.files, DataConfig())
+            except UserError:
+                return make_task(replace(origin.source, lacks_inputs=True), origin.config)
         raise
 
 

@@ -8,8 +8,8 @@ from typing import Literal
 
 import torch.distributed as dist
 
-from megatron_patch.checkpoint.hub import is_hub_id, pinned, split_revision
-from megatron_patch.checkpoint.huggingface import WEIGHT_FILES, is_adapter
+from megatron_patch.checkpoint.hub import is_hub_id, pinned, split_revision, weights_are_elsewhere
+from megatron_patch.checkpoint.huggingface import is_adapter
 from megatron_patch.checkpoint.manifest import (
     MANIFEST,
     DamagedCheckpointError,
@@ -105,27 +105,31 @@ def _with_first_start(config: Config, before: Config, last_step: int) -> Config:
     return config
 
 
-def lacks_weights(path: str | None) -> bool:
-    """Whether it is a folder of configs alone."""
-    if not (path and Path(path, "config.json").exists()):
-        return False
-    return not any(any(Path(path).glob(pattern)) for pattern in WEIGHT_FILES)
+def named_models(config: Config) -> list[str]:
+    """Those whose weights a new run reads: the model or its parts, and any that a task's keys add."""
+    model = config.model
+    added = [config[name] for name, key in all_keys().items() if "path" in key.traits and key.affects == "rows"]
+    whole = model.path if model.init == "pretrained" else None
+    return list(filter(None, [whole, model.vision, model.language, *added]))
 
 
 def _weights_are_elsewhere(config: Config) -> bool:
-    """Whether those of its model, or of its adapter's base, are on the hub or have yet to be copied."""
+    """Those of its model, of its adapter's base, or of any of its parts."""
+    if config.model.vision:
+        return any(map(weights_are_elsewhere, named_models(config)))
     path = config.model.path or config.lora.path
     if path and is_adapter(Path(path)):
         path = adapter_base(path, read_peft_config(Path(path)))
-    return bool(path and (is_hub_id(path) or lacks_weights(path)))
+    return weights_are_elsewhere(path)
 
 
 def _new(config: Config, reads_weights: bool) -> Origin:
     model = config.model
     needs_none = not reads_weights and _weights_are_elsewhere(config)
+    opened = replace(config, model=replace(model, init="random")) if needs_none else config
     # A run that ended before its first checkpoint begins again with the same model.
     with pinned(latest_start(Path(config.run.dir)).get("commits", {})) as commits:
-        source = open_start(replace(config, model=replace(model, init="random")) if needs_none else config)
+        source = open_start(opened, for_estimate=not reads_weights)
     path, named = model.path or config.lora.path or f"{model.vision} and {model.language}", source.named
     if Path(path).exists():  # so that it means the same from elsewhere, and after a run that it names has gone on
         path = str(model_of_run(Path(path)).resolve())

@@ -20,6 +20,7 @@ from megatron_patch.training.state import read_state
 from tests.families.internvl.test_assembly import parts  # noqa: F401
 from tests.hub import as_new_process, serving
 from tests.models.tuning.peers import write_peft_adapter
+from tests.search.searching import write_owl
 from tests.support import assert_same_tensors, edit_json, read_tensors, rewrite_tensors, run_settings, train
 
 pytestmark = pytest.mark.timeout(200)
@@ -125,6 +126,15 @@ def two_parts(hub, parts):  # noqa: F811
     hub.push("owner/vision", parts / "dino")
     hub.push("owner/language", parts / "llama", branch="v1")
     return ["model.vision=owner/vision", "model.language=owner/language@v1", "model.image_size=56"]
+
+
+@pytest.mark.slow
+def test_a_plan_downloads_no_weights_of_parts_or_of_a_locators_encoder(hub, two_parts, tiny, tmp_path):
+    hub.push("owner/owl", write_owl(tmp_path / "owl"))
+    for keys in (two_parts, [f"model.path={tiny}", "train.task=search", "locator.encoder=owner/owl"]):
+        assert api.plan_command([*keys, "data.seq_length=256"], 1, "H100", None, False).fits
+        asked = " ".join(hub.take_requests())
+        assert "config.json" in asked and "safetensors" not in asked
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,20 @@ RESIZED = {
 
 def release(fixtures, hub_id, parent):
     """None for a model whose sizes are not known here."""
-    name = hub_id.rpartition("/")[2]
+    name = hub_id.replace("runs/aligned", "Qwen2.5-VL-3B-Instruct").rpartition("/")[2]
     base, text, tied, vision = RESIZED.get(name, (name.replace("A22B-Instruct", "A22B"), (), None, ()))
     if name == "InternVL2-26B":
         config = json.loads((fixtures / "models/InternVL2-2B/config.json").read_text())
         config["llm_config"] |= dict(zip(_TEXT, (48, 6144, 16384, 48, 8), strict=True))
         config["vision_config"] |= dict(zip(_TEXT, (45, 3200, 12800, 25), strict=False))
         config["vision_config"] |= {"norm_type": "rms_norm", "qk_normalization": True, "qkv_bias": False}
+    elif name == "InternViT-300M-448px-V2_5":
+        config = json.loads((fixtures / "models/InternVL2-2B/config.json").read_text())["vision_config"]
+    elif name == "Qwen2.5-1.5B-Instruct":
+        config = json.loads((fixtures / "models/InternVL2-1B/config.json").read_text())["llm_config"]
+        config |= dict(zip(_TEXT, (28, 1536, 8960, 12, 2), strict=True), tie_word_embeddings=True)
+    elif name == "owlvit-base-patch32":
+        config = {"model_type": "owlvit"}  # transformers' defaults are its sizes
     elif (file := fixtures / "models" / base / "config.json").exists():
         config = json.loads(file.read_text())
     else:

@@ -21,6 +21,7 @@ from megatron_patch.tasks.base import make_task
 from megatron_patch.training.fitting import describe_peak
 from megatron_patch.training.request import read_request
 from tests.regions import building
+from tests.search.searching import write_owl
 from tests.support import read_metrics, run_settings, train, write_annotations
 
 
@@ -64,6 +65,36 @@ def test_a_config_alone_is_planned_like_the_whole_folder(run, large, tmp_path):
     assert all(each["fits"] and each["peak_gib"] <= 78.5 for each in layouts)
     kinds = [f"parallel.{kind}" for kind in ("tensor", "pipeline", "context")]
     assert len({tuple(map(each["keys"].get, kinds)) for each in layouts}) == 5
+
+
+def copy_without_weights(folder, copy, only):
+    copy.mkdir()
+    for file in set(folder.glob(only)) - set(folder.glob("*.safetensors")):
+        shutil.copy(file, copy)
+    return copy
+
+
+def assert_planned_alike(keys, named, parent, only):
+    """With the folders that are `named`, and with copies of them that lack weights."""
+    copies = {key: copy_without_weights(folder, parent / key, only) for key, folder in named.items()}
+    whole, bare = (megatron_patch.plan(keys=keys | each, gpus=1, gpu="H100") for each in (named, copies))
+    assert bare.layouts == [whole.layouts[0] | {"peak_gib": pytest.approx(whole.layouts[0]["peak_gib"], rel=1e-6)}]
+    assert all(f"{copy} holds no weights" in bare.text for copy in copies.values())
+    return bare
+
+
+@pytest.mark.parametrize("task", ["preference", "search"])
+def test_other_tasks_are_planned_from_configs_alone(noisy_models, tmp_path, task):
+    named = {"model.path": noisy_models("qwen2_vl")}
+    if task == "search":
+        named["locator.encoder"] = write_owl(tmp_path / "owl")
+    keys = {"train.task": task, "data.seq_length": 256, "data.max_pixels": 12544}
+    assert "no usable tokenizer" in assert_planned_alike(keys, named, tmp_path, "config.json").text
+
+
+def test_a_captioners_parts_are_planned_without_their_weights(tmp_path):
+    named = {"model.vision": building.sam(), "model.language": building.language()}
+    assert_planned_alike({}, named | {"regions.encoder": building.encoder()}, tmp_path, "*")
 
 
 def test_each_remedy_fits_and_nothing_is_written(run, large):

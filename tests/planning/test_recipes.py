@@ -14,6 +14,7 @@ from tests.planning.releases import release
 from tests.support import ROOT
 
 NUMBERS = {"one": 1, "two": 2, "four": 4, "eight": 8}
+MODEL_KEYS = ("model.path", "model.vision", "model.language", "locator.encoder")
 
 
 def claims():
@@ -35,15 +36,15 @@ def as_case(recipe, keys, gpus, gb):
 @pytest.mark.parametrize(("recipe", "keys", "gpus", "gb"), [as_case(*claim) for claim in claims()])
 def test_it_fits(fixtures, tmp_path, recipe, keys, gpus, gb):
     given = read_keys([str(recipe), *keys])
-    named = given.get("model.path", "").replace("runs/aligned", "Qwen2.5-VL-3B-Instruct")
-    if given.get("train.task") == "search" or not (model := release(fixtures, named, tmp_path)):
+    models = {key: release(fixtures, given[key], tmp_path) for key in MODEL_KEYS if key in given}
+    if not (models and all(models.values())):
         pytest.skip("its sizes are not known here")
-    keys = [str(recipe), *keys, f"model.path={model}", f"run.dir={tmp_path / 'run'}"]
+    keys = [str(recipe), *keys, *(f"{key}={folder}" for key, folder in models.items()), f"run.dir={tmp_path / 'run'}"]
     if any(key.startswith("parallel.") for key in given):  # `train` then takes the others' defaults
         config = parse_config(keys)
         keys += [f"{key}={as_typed(config[key])}" for key in TRIED_KEYS]
         if config.parallel.pipeline > 1:
-            layout = plan_layout(config, open_model(str(model), random_seed=0).architecture, "cuda", gpus)
+            layout = plan_layout(config, open_model(config.model.path, random_seed=0).architecture, "cuda", gpus)
             keys[keys.index("parallel.stage_layers=null")] = f"parallel.stage_layers={list(layout.stage_layers)}"
     assert api.plan_command(keys, gpus, {24: "RTX 4090", 80: "H100"}[gb], None, False).fits
 

@@ -42,7 +42,7 @@ from megatron_patch.families.internvl.mapping import (
 )
 from megatron_patch.families.internvl.processor_files import InputSettings, choice, native_files, stored_statistics
 from megatron_patch.families.internvl.tiling import MERGE, Tiling
-from megatron_patch.families.internvl.tokenizer import load_tokenizer
+from megatron_patch.families.internvl.tokenizer import has_vocabulary, load_tokenizer
 from megatron_patch.files import read_json, remove_matching, write_json
 from megatron_patch.models.assembly import (
     Borrowed,
@@ -52,6 +52,7 @@ from megatron_patch.models.assembly import (
     patched_files,
     redescribed,
     renamed_types,
+    unweighted,
 )
 from megatron_patch.models.common.mapping import Mapping, prefixed
 from megatron_patch.models.common.processor import reading_files
@@ -125,12 +126,15 @@ def assemble(config: Config) -> ModelSource:
     remove_matching(files, ("*.py", *TEMPLATE_FILES))
     write_json(files / "config.json", described)
     read_architecture(read_config(files))  # refuses before the large downloads
+    is_estimate = keys.init == "random"
+    if is_estimate and not has_vocabulary(language):
+        return change(replace(unweighted(files), lacks_inputs=True), InternVLKeys.of(config))
     with reading_files(language):
         drop_tokenizer_code(files, language)
         template, style = _template(language, TileKeys.of(config).conversation_style)
     write_files(files, native_files(_input_settings(vision, tower), template))
 
-    source = _borrow_weights(files, encoder, language_kind(text), config)
+    source = unweighted(files) if is_estimate else _borrow_weights(files, encoder, language_kind(text), config)
     known = load_tokenizer(files).get_added_vocab()
     wanted = (*TOKENS, *sorted(style.tokens if style else ()))
     source = add_tokens(source, [token for token in wanted if token not in known], special=True)

@@ -17,11 +17,15 @@ _FLAGS = ("lstrip", "rstrip", "single_word", "special")
 _NAMED = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": None}
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+
+
 def load_tokenizer(folder: Path) -> Any:
     settings = read_json(folder / "tokenizer_config.json")
     if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
         return _from_sentencepiece(folder, settings)
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+    if not has_vocabulary(folder):
         raise UserError(f"{folder} has no tokenizer.json, vocab.json or tokenizer.model. Copy its tokenizer's files.")
     if (folder / "config.json").is_file() and read_json(folder / "config.json").get("model_type") in CONFIG_MAPPING:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from megatron_patch.checkpoint.hub import fetch
+from megatron_patch.checkpoint.hub import fetch, weights_are_elsewhere
 from megatron_patch.checkpoint.huggingface import SafetensorsFolder
 from megatron_patch.config.schema import Config, LoraConfig
 from megatron_patch.errors import UserError
@@ -54,10 +54,10 @@ def attach(source: ModelSource, config: Config) -> ModelSource:
     shape = LocatorShape(token_id=token_id, hidden=source.architecture.decoder.hidden, by_columns=by_columns, **sizes)
     shape.write(files := patched_files(source.location.files, {}))
 
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), torch.device("meta" if source.for_estimate else "cpu"):
         torch.default_generator.manual_seed(config.train.seed)
         tensors: dict[str, torch.Tensor | Borrowed] = dict(Locator(shape).state_dict())
-    if keys.encoder:
+    if keys.encoder and not (source.for_estimate and weights_are_elsewhere(keys.encoder)):
         tensors |= _pretrained(fetch(keys.encoder, weights=True), list(tensors))
     named = {f"{NAME}.{name}": tensor for name, tensor in tensors.items()}
     return assembled(files, named, base=source, where=keys.encoder or "the new locator")

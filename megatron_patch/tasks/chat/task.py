@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from megatron_patch.data.datasets.opening import open_dataset
 from megatron_patch.data.loader import BatchLoader, StepLoader
 from megatron_patch.data.media.visual import Visual
 from megatron_patch.errors import UserError
+from megatron_patch.models.common.architecture import TowerShape
 from megatron_patch.models.common.frames import Frames
 from megatron_patch.models.common.labels import IGNORED, TokenRun
 from megatron_patch.models.common.sequence import RankShare, rank_share
@@ -40,19 +42,29 @@ def frame_grids(visuals: list[Visual]) -> list[tuple[int, int]]:
     return [visual.grid[1:] for visual in visuals for _ in range(visual.grid[0])]
 
 
+def image_tokens(tower: TowerShape, config: Config) -> int:
+    """The most that the keys allow one image, whatever the model's processor says."""
+    pixels = config.data.max_pixels
+    return max(1, pixels // (tower.patch * tower.merge) ** 2) if pixels else config.data.seq_length
+
+
 class ChatTask(Task):
     #: That the tower gets the loader's pixels, so equal frames have equal features. A subclass must say so itself.
     keeps_pixels = True
 
     def __init__(self, source: ModelSource, config: Config) -> None:
         self.source, self.config = source, config
-        self.inputs: ChatInputs = source.location.family.inputs(source.location.files, config.data)
-        self._check_inputs_fit_model()
+        if not source.lacks_inputs:
+            self._check_inputs_fit_model()
         tuning = plan_tuning(source, config)
         in_tower = [key for key in map(tuning.host, tuning.rates) if key.startswith("tower.")]
         is_frozen = all(key.startswith("tower.projector.") for key in in_tower)
         self.reuses_features = is_frozen and vars(type(self)).get("keeps_pixels", False)
         self.estimate = flop_estimate(source, config)
+
+    @cached_property
+    def inputs(self) -> ChatInputs:
+        return self.source.location.family.inputs(self.source.location.files, self.config.data)
 
     def encoder(self, training: bool) -> ChatTaskEncoder:
         return ChatTaskEncoder(self.inputs, self.config.data.seq_length, augment=training)
@@ -85,7 +97,8 @@ class ChatTask(Task):
         """Samples of full length, in which every token has a label and as many as can be are of the largest images."""
         tower, rows = self.source.architecture.tower, self.config.train.micro_batch_size or 1
         places = torch.arange(rows * (length := self.config.data.seq_length))
-        frames = tower.dearest_frames(length, self.inputs.most_frame_tokens() or length) * rows
+        most = image_tokens(tower, self.config) if self.source.lacks_inputs else self.inputs.most_frame_tokens()
+        frames = tower.dearest_frames(length, most or length) * rows
         features = sum(tower.frame_tokens(*frame) for frame in frames)
         # numpy's zeros take no memory until they are read, and a plan only asks for their sizes.
         patches = torch.from_numpy(np.zeros((sum(map(math.prod, frames)), tower.channels * tower.patch**2), np.uint8))

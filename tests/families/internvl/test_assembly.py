@@ -50,6 +50,18 @@ def from_parts(parts):
     return f"model.vision={parts / 'dino'} model.language={parts / 'llama'} model.image_size=56"
 
 
+def test_parts_are_planned_alike_without_their_weights(parts, tmp_path):
+    bare = shutil.copytree(parts, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    keys = "{} lora.rank=2 data.seq_length=256"
+    real, drawn = (
+        api.plan_command(keys.format(from_parts(each)).split(), 1, "H100", None, False) for each in (parts, bare)
+    )
+    assert drawn.layouts == real.layouts and "no usable tokenizer" not in drawn.text
+    (bare / "llama/tokenizer.json").unlink()
+    with pytest.raises(UserError, match="bare/llama has no tokenizer"):
+        api.dry_run([*from_parts(bare).split(), f"data.path={tmp_path}"])
+
+
 def exported(settings, folder):
     write_huggingface(open_start(parse_config(settings.split())), folder)
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
