@@ -84,6 +84,9 @@ def test_reasoning_stays_with_its_answer_in_every_dialect(folder):
         chat(turn={"reasoning_content": "Hm."}),
         chat(turn={"thinking": "<think>\nHm.\n</think>\n"}),
         chat(reasoning_content="Hm."),
+        chat(turn={"reasoning": "Hm."}),
+        chat(turn={"reasoning": "Hm.", "reasoning_content": "Hm."}),
+        chat(turn={"reasoning": "A summary.", "reasoning_content": "Hm."}),
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A", "Reasoning_Content": "Hm."}]},
         {"conversation": [{"user": "Q", "assistant": "A", "reasoning_content": "Hm."}]},
         {"instruction": "Q", "output": "A", "reasoning_content": "Hm."},
@@ -93,6 +96,17 @@ def test_reasoning_stays_with_its_answer_in_every_dialect(folder):
     assert found == [[(("Q",), None), (("A",), "Hm.")]] * len(rows)
     (record,) = records_of(folder, {"history": [["H", "R"]], "query": "Q", "response": "A", "reasoning_content": "Hm."})
     assert [turn.reasoning for turn in record.turns] == [None, None, None, "Hm."]
+
+
+def test_a_field_named_reasoning_is_left_alone_where_it_may_be_a_note(folder):
+    rows = [
+        chat(reasoning="Hm."),
+        chat(turn={"reasoning": {"effort": "low"}}),
+        chat(turn={"reasoning": "null"}),
+        chat("<think>Hm.</think>A", turn={"reasoning": "Hm."}),
+        {"conversation": [{"question": "Q", "answer": "A", "reasoning": "Hm."}]},
+    ]
+    assert [record.turns[-1].reasoning for record in records_of(folder, *rows)] == [None] * len(rows)
 
 
 def test_a_clip_chooses_frames_of_a_gif_or_a_folder(folder):

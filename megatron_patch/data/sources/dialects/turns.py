@@ -11,7 +11,17 @@ from megatron_patch.data.sources.dialects.content import ContentReader
 from megatron_patch.data.sources.dialects.tools import CALLS, call_turn, result_turn
 from megatron_patch.data.sources.dialects.weights import with_weight
 from megatron_patch.data.sources.draft import looks_like_media
-from megatron_patch.data.sources.fields import PROMPTS, REASONING, RESPONSES, Fields, as_list, as_text, is_empty, show
+from megatron_patch.data.sources.fields import (
+    NOTHING,
+    PROMPTS,
+    REASONING,
+    RESPONSES,
+    Fields,
+    as_list,
+    as_text,
+    is_empty,
+    show,
+)
 from megatron_patch.data.sources.placement import RawTurn
 from megatron_patch.data.sources.row import RowError
 
@@ -22,6 +32,7 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "pretrain", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("tool", "tool_response", "function", "observation", "ipython"), "tool"),
 }
+_ROLE = ("role", "from", "speaker")
 _CONTENT = ("content", "value", "text")
 _TURN_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "video_url", "video_path")
 _TAGGED = re.compile(r"\s*<think>(.*)</think>\s*", re.DOTALL)
@@ -33,7 +44,9 @@ def read_turns(entries: list[Any], row: Fields, content: ContentReader, in_promp
         message = row.inner(entry, f"turn {number}")
         message.refuse_unsupported()
         turns += _turns_of(message, number, row, content)
-        turns[-1] = with_weight(with_reasoning(turns[-1], message), message, in_prompt)
+        turn = with_reasoning(turns[-1], message)
+        turn = _with_served_reasoning(turn, message) if message.names & set(_ROLE) else turn
+        turns[-1] = with_weight(turn, message, in_prompt)
         stray = (name for name, value in message.left.items() if name in _TURN_MEDIA or looks_like_media(value))
         message.refuse(stray, "media in an unknown field", "Give it as a content part, or in the row.")
         message.finish("turn.")
@@ -44,10 +57,10 @@ def as_context(turns: list[RawTurn]) -> list[RawTurn]:
     return [replace(turn, weight=0.0) if turn.role == "assistant" else turn for turn in turns]
 
 
-def with_reasoning(turn: RawTurn, holder: Fields) -> RawTurn:
-    if turn.role != "assistant" or not holder.has(*REASONING):
+def with_reasoning(turn: RawTurn, holder: Fields, names: tuple[str, ...] = REASONING) -> RawTurn:
+    if turn.role != "assistant" or not holder.has(*names):
         return turn
-    reasoning = as_text(holder.take(*REASONING), "the reasoning")
+    reasoning = as_text(holder.take(*names), "the reasoning")
     if tagged := _TAGGED.fullmatch(reasoning):
         reasoning = tagged[1].strip("\n")
     if not reasoning.strip():
@@ -58,8 +71,17 @@ def with_reasoning(turn: RawTurn, holder: Fields) -> RawTurn:
     return replace(turn, reasoning=reasoning)
 
 
+def _with_served_reasoning(turn: RawTurn, message: Fields) -> RawTurn:
+    """vLLM and OpenRouter call it `reasoning`. Datasets also give that name to notes, so any other form goes first."""
+    text = message.left.get("reasoning")
+    has_block = any(isinstance(piece, str) and "</think>" in piece for piece in turn.pieces)
+    if not isinstance(text, str) or text in NOTHING or has_block or turn.reasoning not in (None, text):
+        return turn
+    return with_reasoning(turn, message, ("reasoning",))
+
+
 def _turns_of(message: Fields, number: int, row: Fields, content: ContentReader) -> Iterator[RawTurn]:
-    what, name = f"the content of turn {number}", message.take("role", "from", "speaker")
+    what, name = f"the content of turn {number}", message.take(*_ROLE)
     role = ROLES.get(called := str(name).strip().lower())
     if name is None and message.has("assistant", "gpt", *RESPONSES):  # a whole exchange
         message.refuse(("choices", "options"), "question in several fields", "Write it into the question's text.")
