@@ -83,7 +83,16 @@ def staged_folder(path: Path) -> Iterator[Path]:
             except OSError as error:
                 raise taken if error.errno in (errno.ENOTEMPTY, errno.EEXIST) else error from None
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        discard_folder(staging)
+
+
+def discard_folder(folder: Path) -> None:
+    """An unfinished one, which may be large and hidden. So a second Ctrl-C does not stop this."""
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+    except KeyboardInterrupt:
+        discard_folder(folder)
+        raise
 
 
 _scratch_root: Path | None = None

@@ -32,7 +32,7 @@ from megatron_patch.data.sources.media_files import frames_in
 from megatron_patch.data.sources.reading import Reading
 from megatron_patch.data.sources.row import RowError, Source
 from megatron_patch.errors import UserError
-from megatron_patch.files import staged_folder, staging_path
+from megatron_patch.files import discard_folder, staged_folder, staging_path
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def run_dataset(
         fresh.rename(place)
     finally:
         if not is_first:
-            shutil.rmtree(fresh, ignore_errors=True)
+            discard_folder(fresh)
     logger.info(listed.describe(report))
     if origin and not resuming and "reading" not in origin and (report.val or report.test) and report.names_splits:
         logger.warning(

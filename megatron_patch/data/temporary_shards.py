@@ -1,7 +1,6 @@
 """Shards of annotations that last for one command."""
 
 import logging
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from megatron_patch.data.listing import Listed, holds_annotations, listed_in, mi
 from megatron_patch.data.shards.report import ShardReport, is_failed_run
 from megatron_patch.data.shards.write import DRAWN, write_dataset
 from megatron_patch.data.sources.reading import Reading
+from megatron_patch.files import discard_folder
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class TemporaryShards(ExitStack):
 
 def _remove(shards: Path) -> None:
     if not is_failed_run(shards):  # the error names its list of rejected rows
-        shutil.rmtree(shards.parent, ignore_errors=True)
+        discard_folder(shards.parent)
 
 
 @contextmanager

@@ -4,13 +4,15 @@ import json
 import os
 import shutil
 import signal
+import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from megatron_patch import api, files
+from megatron_patch import api
 from megatron_patch.errors import UserError
 from megatron_patch.inference.guarding import Inputs
 from megatron_patch.inference.outputs import free_file
@@ -138,16 +140,25 @@ def test_a_fault_that_no_command_explains_is_still_a_message(command, monkeypatc
     assert command("index", "tars").startswith("error: Cannot read or write gone: No such file")
 
 
+def signal_in(monkeypatch, number, *functions):
+    """At the first call of any of them, and only then, though several threads may call at once."""
+    first = threading.Lock()
+
+    def signalled(function, *arguments, **options):
+        if first.acquire(blocking=False):
+            assert list(Path().glob(".out.partial-*"))
+            signal.raise_signal(number)
+        return function(*arguments, **options)
+
+    for module, name in functions:
+        monkeypatch.setattr(module, name, partial(signalled, getattr(module, name)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("words", WRITERS[:3])
 def test_a_signal_while_writing_leaves_nothing(command, monkeypatch, words, number):
-    def interrupt(*_, **__):
-        assert list(Path().glob(".out.partial-*"))
-        signal.raise_signal(number)
-
-    monkeypatch.setattr(conversion, "read_block", interrupt)
-    monkeypatch.setattr(os, "fsync", interrupt)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
+    signal_in(monkeypatch, number, (conversion, "read_block"), (os, "fsync"))
     before, handler = contents(), signal.getsignal(signal.SIGTERM)
     assert command(*words.format("out").split()) == 128 + number
     assert signal.getsignal(signal.SIGTERM) == handler
@@ -167,15 +178,10 @@ def test_an_exit_that_something_swallowed_is_tried_again(command, monkeypatch):
     assert command("index", "tars") == 128 + signal.SIGTERM
 
 
-def test_a_second_sigterm_does_not_stop_the_cleaning(command, monkeypatch):
-    before, remove = contents(), shutil.rmtree
-
-    def signalled(*arguments, **options):
-        signal.raise_signal(signal.SIGTERM)
-        remove(*arguments, **options)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(conversion, "read_block", lambda *_: signal.raise_signal(signal.SIGTERM))
-        patch.setattr(files.shutil, "rmtree", signalled)
-        assert command("convert", "model", "out") == 128 + signal.SIGTERM
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_second_signal_does_not_stop_the_cleaning(command, monkeypatch, number):
+    before = contents()
+    signal_in(monkeypatch, number, (conversion, "read_block"))
+    signal_in(monkeypatch, number, (shutil, "rmtree"))
+    assert command("convert", "model", "out") == 128 + number
     assert contents() == before
