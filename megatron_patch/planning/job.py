@@ -25,7 +25,7 @@ from megatron_patch.tasks.chat.task import ChatTask, image_tokens
 class Job:
     source: ModelSource
     config: Config
-    task: Task | None  #: None stands for a plain chat
+    task: Task
     workload: Workload
     _dearest: dict[tuple[int | None, ...], Sizes] = field(default_factory=dict, init=False)
 
@@ -53,12 +53,12 @@ class Job:
 
     @property
     def has_reference(self) -> bool:
-        return bool(self.task and self.task.has_reference)
+        return self.task.has_reference
 
     @property
     def _minds_layout(self) -> bool:
         """The plain chat task is the same in all, so it need not be asked or made again."""
-        return self.task is not None and type(self.task) is not ChatTask
+        return type(self.task) is not ChatTask
 
     def changed(self, keys: Mapping[str, Any]) -> "Job":
         return replace(self, config=with_keys(self.config, keys))
@@ -68,7 +68,7 @@ class Job:
         rows, parallel = config.train.micro_batch_size, config.parallel
         key = (rows, parallel.tensor, parallel.context) if self._minds_layout else (rows,)
         if key not in self._dearest:
-            if made_up := self.task and with_config(self.task, config).dearest_micro_batch():
+            if made_up := with_config(self.task, config).dearest_micro_batch():
                 self._dearest[key] = Sizes.of(made_up)
             else:
                 tower, length = self.source.architecture.tower, config.data.seq_length

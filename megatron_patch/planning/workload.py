@@ -93,19 +93,15 @@ def with_config(task: Task, config: Config) -> Task:
     return other
 
 
-def full_rows(source: ModelSource, config: Config, task: Task | None) -> Workload:
+def full_rows(source: ModelSource, config: Config, task: Task) -> Workload:
     """One sample of data.seq_length in each. A task that is no chat has its own dearest row."""
-    if (
-        task
-        and not isinstance(task, ChatTask)
-        and (dearest := with_config(task, _by_row(config)).dearest_micro_batch())
-    ):
+    if not isinstance(task, ChatTask) and (dearest := with_config(task, _by_row(config)).dearest_micro_batch()):
         return Workload([_measured(task, dearest)], joins_rows=False)
     tower, length = source.architecture.tower, config.data.seq_length
     frames = tower.dearest_frames(int(VISUAL_SHARE * length), min(USUAL_IMAGE_TOKENS, image_tokens(tower, config)))
     sizes = [length], math.ceil(LABELLED_SHARE * length), frames
     flops = flop_estimate(source, config)(*sizes)
-    if task and task.has_reference:
+    if task.has_reference:
         flops += source.architecture.training_flops(*sizes, frozen=False, adapted=True) / 2  # one forward pass
     return Workload([Work.of(source.architecture, *sizes)._replace(flops=flops)])
 

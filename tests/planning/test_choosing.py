@@ -72,8 +72,8 @@ def test_train_accepts_every_listed_layout(noisy_models, chat_shards, tmp_path, 
 
 def planner_for(fixtures, tmp_path, name, gpus, keys="", card="H100", free=LAYOUT_KEYS):
     config = parse_config([f"model.path={release(fixtures, name, tmp_path)}", "model.init=random", *keys.split()])
-    source = open_start(config)
-    return Planner(Job(source, config, None, full_rows(source, config, None)), read_card(card), "cuda", gpus, free)
+    task = make_task(source := replace(open_start(config), lacks_inputs=True), config)
+    return Planner(Job(source, config, task, full_rows(source, config, task)), read_card(card), "cuda", gpus, free)
 
 
 @pytest.mark.parametrize(
