@@ -216,6 +216,12 @@ def attachments() -> list["Attachment"]:
     return list(dict.fromkeys(entry.attachment for entry in TASKS.values() if entry.attachment))
 
 
+def keys_of_other_tasks(name: str) -> list["type[Keys]"]:
+    """The groups that this task does not share."""
+    own = TASKS[name].keys
+    return [group for entry in TASKS.values() for group in entry.keys if group not in own]
+
+
 def load_plugins(plugins: Iterable[str]) -> None:
     """Imports each Python file or module once. Only a user's own command or script may name them."""
     _load_installed()

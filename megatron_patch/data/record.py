@@ -78,6 +78,10 @@ class Turn:
     weight: float = 1.0  #: of an answer's labels, up to any `Weight` among its parts. Zero only before one of those
 
     @property
+    def is_trained(self) -> bool:
+        return self.role == "assistant" and not self.context
+
+    @property
     def is_weighted(self) -> bool:
         return self.weight != 1 or any(isinstance(part, Weight) for part in self.parts)
 

@@ -26,7 +26,7 @@ from megatron_patch.models.common.stack import DTYPES
 from megatron_patch.models.locate import Location, context_length
 from megatron_patch.models.source import ModelSource, read_reference
 from megatron_patch.models.start import open_model, with_template
-from megatron_patch.registry import TASKS
+from megatron_patch.registry import keys_of_other_tasks
 from megatron_patch.runtime.layout import Layout
 from megatron_patch.tasks.base import make_task
 
@@ -145,8 +145,7 @@ def _usual_task(location: Location) -> str:
 
 
 def _applies(name: str, task: str) -> bool:
-    group = all_keys()[declared_name(name)].group
-    return group in TASKS[task].keys or not any(group in entry.keys for entry in TASKS.values())
+    return all_keys()[declared_name(name)].group not in keys_of_other_tasks(task)
 
 
 def _step(stored: ModelSource, named: Path) -> int | None:

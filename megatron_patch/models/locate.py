@@ -15,7 +15,7 @@ from megatron_patch.files import read_json
 from megatron_patch.models.attachment import Attachment, attachment_in
 from megatron_patch.models.chat_template import files_with_template
 from megatron_patch.models.family import Family, family_of
-from megatron_patch.registry import TASKS, TaskEntry
+from megatron_patch.registry import TASKS, TaskEntry, keys_of_other_tasks
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,7 @@ class Location:
         task = TASKS[name]
         if self.family.task not in task.lineage or self.attachment not in (None, task.attachment):
             raise UserError(f"train.task={name}, but this model is one for the {self.own_task} task. Remove the key.")
-        others = [group for entry in TASKS.values() for group in entry.keys if group not in task.keys]
-        refuse_keys(config.all_added, others, f"the {name} task")
+        refuse_keys(config.all_added, keys_of_other_tasks(name), f"the {name} task")
         self.family.refuse_foreign_keys(config.all_added)
         return task
 

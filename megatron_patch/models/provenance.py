@@ -17,7 +17,7 @@ from megatron_patch.files import write_json, write_text
 from megatron_patch.models.card import Facts, model_card
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.tuning.adapter import Adapter
-from megatron_patch.registry import TASKS
+from megatron_patch.registry import keys_of_other_tasks
 from megatron_patch.version import __version__
 
 _LIBRARIES = ("megatron-core", "transformers", "torch")
@@ -90,7 +90,7 @@ def _facts(source: ModelSource, moved_to: Adapter | None) -> Facts:
     bases = [*public_bases({}, moved_to), *bases[1:]] if moved_to else bases
     datasets = recorded.get("datasets") or list(_datasets_in(keys))
     metrics = training.get("metrics", {})
-    foreign = {group for entry in TASKS.values() for group in entry.keys} - {*TASKS[source.location.task].keys}
+    foreign = keys_of_other_tasks(source.location.task)
     own = {name: key for name, key in all_keys().items() if key.group not in foreign}
     facts = {
         "task": source.location.task,

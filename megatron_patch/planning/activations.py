@@ -34,7 +34,7 @@ class Sharing(NamedTuple):
     def of(cls, layout: Layout) -> "Sharing":
         return cls(
             on_gpu=layout.device == "cuda",
-            value_bytes=2 if layout.precision == "bf16" else 4,
+            value_bytes=layout.value_bytes,
             tensor=layout.tensor,
             sequence=layout.sequence,
             context=layout.context,

@@ -52,10 +52,6 @@ class Job:
         return pieces
 
     @property
-    def has_reference(self) -> bool:
-        return self.task.has_reference
-
-    @property
     def _minds_layout(self) -> bool:
         """The plain chat task is the same in all, so it need not be asked or made again."""
         return type(self.task) is not ChatTask

@@ -23,7 +23,7 @@ def describe_storage(job: Job, precision: str, saves: float, shards: float | Non
     resting = job.entries.keys() - job.tuning.trained
     frozen = carried + sum((2 if key in narrow else 4) * job.entries[key] for key in resting)
     # Every other checkpoint links to the same files for a reference, and for the frozen weights beside an adapter.
-    linked = 4 * trained * job.has_reference + (frozen if source.adapter else 0)
+    linked = 4 * trained * job.task.has_reference + (frozen if source.adapter else 0)
     whole = TRAINED_BYTES * trained + linked + (0 if source.adapter else frozen)
 
     keep = config.run.keep

@@ -72,7 +72,7 @@ class Timing:
     def __init__(self, job: Job, card: Card) -> None:
         source, tuning, memory, self._card = job.source, job.tuning, job.memory, card
         # A reference, and the count of the experts' load for a balance loss, each take a further one.
-        self._forward_passes = 1 + job.has_reference + bool(job.config.train.balance_loss)
+        self._forward_passes = 1 + job.task.has_reference + bool(job.config.train.balance_loss)
         self._decoder, self._tower = source.architecture.decoder, source.architecture.tower
         self._backward = memory.decoder_backward
         entries: Counter[tuple[str, ...]] = Counter()
@@ -115,7 +115,7 @@ class Timing:
         head += self._moving(16 * logits + (2 + 4 * self._head_trains) * 2 * shape.vocab * shape.hidden / layout.tensor)
         hop = 0.0
         if layout.pipeline > 1:
-            sent = _width(layout) * tokens * shape.hidden / (layout.tensor if layout.sequence else 1)
+            sent = layout.value_bytes * tokens * shape.hidden / (layout.tensor if layout.sequence else 1)
             rate = self._card.link if layout.ranks <= self._card.node else self._card.network
             hop = 2 * (HOP_SECONDS + sent / (LINK_SHARE * rate * 1e9))
         front, tower_layer = self._front(layout, work)
@@ -135,7 +135,7 @@ class Timing:
 
     def update(self, layout: Layout, dense: float, experts: float, beside: float) -> float:
         """The end of a step on a rank that trains so many values. One micro-batch takes `beside` seconds there."""
-        sent, copies = 4 + _width(layout), layout.data * layout.context
+        sent, copies = 4 + layout.value_bytes, layout.data * layout.context
         exchange = self._gathering(sent * dense, copies, layout.tensor, layout)
         exchange += self._gathering(sent * experts, layout.expert_copies, layout.expert, layout) if experts else 0
         seconds = max(UNHIDDEN_SHARE * exchange, exchange - beside) if layout.overlap else exchange
@@ -160,7 +160,7 @@ class Timing:
         for half, count in self._tower_halves.items():
             its = self._half(half, self._tower, layout, shards, share * work.patches, share * pairs)
             forward, backward = forward + count * its[0], backward + count * its[1]
-        features = _width(layout) * work.patches / self._tower.merge**2 * self._decoder.hidden
+        features = layout.value_bytes * work.patches / self._tower.merge**2 * self._decoder.hidden
         seconds += 4 * self._gathering(features, sharers, shards, layout)
         return seconds + self._forward_passes * forward + backward, bool(backward) * forward / self._tower.layers_run
 
@@ -168,7 +168,7 @@ class Timing:
         self, half: _Half, shape: StackShape, layout: Layout, shards: int, tokens: float, pairs: float
     ) -> tuple[float, float]:
         """Forward and backward, on one of the `shards` ranks that share these tokens."""
-        sublayer, width, launch = half.sublayer, _width(layout), LAUNCH_SECONDS * (1 + half.adapted)
+        sublayer, width, launch = half.sublayer, layout.value_bytes, LAUNCH_SECONDS * (1 + half.adapted)
         own, held, exchange, summing = tokens / shards, half.entries / shards, 0.0, 0.0
         if isinstance(sublayer, Experts):
             sent = width * own * sublayer.per_token * shape.hidden
@@ -241,7 +241,3 @@ def _kept_values(sublayer: Sublayer, shape: StackShape) -> float:
 def _place(key: str) -> tuple[str, ...]:
     found = _IN_A_LAYER.match(key)
     return found.groups() if found else ()
-
-
-def _width(layout: Layout) -> int:
-    return 2 if layout.precision == "bf16" else 4

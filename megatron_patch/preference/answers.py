@@ -4,18 +4,28 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_patch.data.prefixes import shared_length
 from megatron_patch.data.sources.dialects.conversation import TURN_LISTS
 from megatron_patch.data.sources.dialects.tools import CALLS, TOOLS
 from megatron_patch.data.sources.dialects.turns import ROLES
-from megatron_patch.data.sources.fields import NOTHING, PROMPTS, RESPONSES, Fields, as_entries, as_list, as_text
+from megatron_patch.data.sources.fields import (
+    CONTENT_FIELDS,
+    NOTHING,
+    PROMPTS,
+    RESPONSES,
+    ROLE_FIELDS,
+    Fields,
+    as_entries,
+    as_list,
+    as_text,
+)
 from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.row import RowError
-from megatron_patch.preference.pairing import common_length
 
 CHOSEN = ("chosen", "chosen_response", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "non_preferred_output")
 OTHER_INPUTS = ("rejected_messages", "rejected_images", "rejected_videos", "rejected_tools")
-_SAID = ("content", "value", "text", *CALLS)
+_SAID = (*CONTENT_FIELDS, *CALLS)
 #: A cell that holds messages. Any other JSON is an answer's text.
 _MESSAGES = re.compile(rf"""[\s\[]*\{{.*?['"](role|from)['"]\s*:\s*['"]({"|".join(ROLES)})['"]""", re.DOTALL | re.I)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
@@ -95,7 +105,7 @@ def _role(message: Any) -> str | None:
     fields = Fields(message, "a turn") if isinstance(message, dict) else None
     if not fields or fields.names.isdisjoint(_SAID):
         return None
-    name = fields.take_first("role", "from", "speaker")
+    name = fields.take_first(*ROLE_FIELDS)
     return None if name is None else str(name).strip().lower()
 
 
@@ -114,7 +124,7 @@ def _with_implicit_prompt(row: Fields, *answers: Any) -> list[Any]:
     if name := next((name for name in others if name != "system" and name not in TOOLS), None):
         remedy = f"If `{name}` is the question, add --question '{{{name}}}' (for `train`, data.question), or remove it."
         raise RowError("no question", f"the pair has no `prompt`. {remedy}")
-    common = texts[0][: common_length(*texts)]
+    common = texts[0][: shared_length(*texts)]
     end = max(common.rfind(" "), common.rfind("\n"), 0)
     return [[{"role": "user", "content": text[:end]}, {"role": "assistant", "content": text[end:]}] for text in texts]
 

@@ -6,7 +6,6 @@ The reference is the model with what trains scaled down a little, since equal on
 import itertools
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -36,7 +35,15 @@ from megatron_patch.tasks.chat.samples import FlatBatch
 from megatron_patch.verification.check import Check
 from megatron_patch.verification.reference import Reference, compute_reference, loaded
 from megatron_patch.verification.routing import SharedChoices
-from megatron_patch.verification.rows import MOST_BATCHES, PROBE_LENGTH, StoredRow, first_rows, probe_rows
+from megatron_patch.verification.rows import (
+    MOST_BATCHES,
+    PROBE_LENGTH,
+    StoredRow,
+    first_rows,
+    probe_rows,
+    readable_rows,
+    takes_video,
+)
 
 
 @dataclass(kw_only=True)
@@ -101,15 +108,12 @@ class PairCheck(Check):
 
     def _rows(self, shards: Data | None, count: int) -> Iterator[StoredRow]:
         if shards is None:
-            yield from map(_as_pair, probe_rows(count, video="video" in self.task.inputs.placeholder_ids))
+            yield from map(_as_pair, probe_rows(count, takes_video(self.task)))
             return
         data = self.task.config.data
         dataset = require_dataset(shards, "train", replace(data, resampling=False))
         require_kinds(dataset, PairEncoder)
-        for position in range(min(count, len(dataset))):
-            index = dataset.index_at(position, seed=None)
-            with suppress(Skip, MediaError):
-                yield StoredRow(*dataset.record(index), dataset.members(index))
+        yield from readable_rows(dataset, count)
 
     def expected(
         self,

@@ -1,12 +1,13 @@
 """Two conversations as one pair: what they share, and which answers are scored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
+from megatron_patch.data.prefixes import shared_length
 from megatron_patch.data.record import Box, Point, Slot, Turn
 from megatron_patch.data.sources.draft import Draft
 from megatron_patch.data.sources.row import RowError
-from megatron_patch.preference.records import KIND, Branch, Pair, is_scored
+from megatron_patch.preference.records import KIND, Branch, Pair
 
 
 def scored_where_they_part(chosen: Draft, rejected: Draft) -> tuple[Draft, Draft]:
@@ -14,14 +15,14 @@ def scored_where_they_part(chosen: Draft, rejected: Draft) -> tuple[Draft, Draft
     if chosen.turns == rejected.turns:
         start = max(index for index, turn in enumerate(chosen.turns) if turn.role == "user")
     else:
-        start = common_length(_as_context(chosen.turns), _as_context(rejected.turns))
+        start = shared_length(_as_context(chosen.turns), _as_context(rejected.turns))
     first, second = (replace(s, turns=_as_context(s.turns[:start]) + s.turns[start:]) for s in (chosen, rejected))
     return first, second
 
 
 def laid_together(chosen: Draft, rejected: Draft, margin: float | None) -> Draft:
     for name, side in (("chosen", chosen), ("rejected", rejected)):
-        if not any(map(is_scored, side.turns)):
+        if not any(turn.is_trained for turn in side.turns):
             raise RowError("no answer", f"the {name} side has no answer where the two differ. Add one.")
         if any(turn.is_weighted for turn in side.turns):
             raise RowError(
@@ -33,7 +34,7 @@ def laid_together(chosen: Draft, rejected: Draft, margin: float | None) -> Draft
         Branch(s.turns, _places(s.images, images), _places(s.videos, videos), () if same_tools else s.tools)
         for s in (chosen, rejected)
     )
-    shared = common_length(*(tuple(_prompt(branch)) for branch in (first, second)))
+    shared = shared_length(*(tuple(_prompt(branch)) for branch in (first, second)))
     pair = Pair(replace(first, turns=first.turns[shared:]), replace(second, turns=second.turns[shared:]), margin)
     pair.check_images([b"%d" % images.index(image) for image in images])
     return replace(
@@ -57,7 +58,7 @@ def _prompt(branch: Branch) -> Iterator[tuple[Turn, list[object]]]:
     """The turns before the first that is scored, each with the media that it shows or points at."""
     media = {"image": iter(branch.images), "video": iter(branch.videos)}
     for turn in branch.turns:
-        if is_scored(turn):
+        if turn.is_trained:
             return
         shown = [next(media[part.modality]) for part in turn.parts if isinstance(part, Slot)]
         pointed_at = [branch.images[p.image : p.image + 1] for p in turn.parts if isinstance(p, Box | Point)]
@@ -66,8 +67,3 @@ def _prompt(branch: Branch) -> Iterator[tuple[Turn, list[object]]]:
 
 def _as_context(turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
     return tuple(replace(turn, context=True, weight=1.0) if turn.role == "assistant" else turn for turn in turns)
-
-
-def common_length[T](one: Sequence[T], other: Sequence[T]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))

@@ -15,10 +15,6 @@ from megatron_patch.data.sources.row import RowError
 KIND = "pair"
 
 
-def is_scored(turn: Turn) -> bool:
-    return turn.role == "assistant" and not turn.context
-
-
 @dataclass(frozen=True)
 class Branch:
     turns: tuple[Turn, ...]  #: after the shared ones. An answer that is not scored is `context`, there and here
@@ -72,7 +68,7 @@ class Pair(Payload):
     def as_chat(self, record: Record) -> Record:
         """Up to the first answer that is scored on the chosen side."""
         chosen = self.chosen.conversation(record)
-        first = next(place for place, turn in enumerate(chosen.turns) if is_scored(turn))
+        first = next(place for place, turn in enumerate(chosen.turns) if turn.is_trained)
         return replace(chosen, turns=chosen.turns[: first + 1])
 
     def check_images(self, digests: Sequence[bytes]) -> None:

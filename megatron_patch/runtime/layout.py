@@ -37,6 +37,10 @@ class Layout:
         """The ranks that hold the same experts."""
         return self.ranks // (self.pipeline * self.expert)
 
+    @property
+    def value_bytes(self) -> int:
+        return 2 if self.precision == "bf16" else 4
+
     def runnable_count(self, count: int, forward_only: bool = False) -> int:
         """The micro-batches that the schedule takes for so many. Blank ones make up the difference."""
         if self.virtual_pipeline == 1:

@@ -14,7 +14,7 @@ from megatron_patch.config.schema import Config, RunConfig, all_keys
 from megatron_patch.data.finding.address import Address
 from megatron_patch.errors import UserError
 from megatron_patch.planning.keys import PLAIN_LAYOUT
-from megatron_patch.registry import TASKS
+from megatron_patch.registry import TASKS, keys_of_other_tasks
 from megatron_patch.training.starts import latest_start
 from megatron_patch.training.state import read_state
 
@@ -125,7 +125,7 @@ def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     outdated = {name for leader in changed for name in _FOLLOWERS.get(leader, ())}
     outdated |= {name for name, key in all_keys().items() if key.follows in changed}
     if "train.task" in changed and given["train.task"] in TASKS:
-        of_others = {group for task in TASKS.values() for group in task.keys} - {*TASKS[given["train.task"]].keys}
+        of_others = keys_of_other_tasks(given["train.task"])
         outdated |= {name for name, key in all_keys().items() if key.group in of_others}
     return outdated
 

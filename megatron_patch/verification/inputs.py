@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from megatron_patch.data.media.errors import MediaError
+from megatron_patch.data.prefixes import shared_length
 from megatron_patch.data.record import Settings
 from megatron_patch.data.skips import Skip, describe, skipping_failures
 from megatron_patch.models.common.labels import IGNORED
 from megatron_patch.tasks.chat.encoder import ChatTaskEncoder
 from megatron_patch.tasks.chat.task import ChatTask
-from megatron_patch.tasks.chat.template import shared_length, stop_for_template
+from megatron_patch.tasks.chat.template import stop_for_template
 from megatron_patch.verification.processor import NotComparable, Processor
 from megatron_patch.verification.rows import StoredRow
 

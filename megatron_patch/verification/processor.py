@@ -16,6 +16,7 @@ from megatron_patch.data.media.image import decode_image, open_image
 from megatron_patch.data.media.pixels import Member, to_pillow
 from megatron_patch.data.media.video import decode_frames
 from megatron_patch.data.media.visual import Visual
+from megatron_patch.data.prefixes import shared_length
 from megatron_patch.data.record import Record, Slot, Turn, VideoEntry, Weight
 from megatron_patch.files import scratch_folder
 from megatron_patch.inference.calls import tool_calls
@@ -24,7 +25,6 @@ from megatron_patch.models.export_files import write_descriptions
 from megatron_patch.models.inputs import ChatInputs
 from megatron_patch.models.source import ModelSource
 from megatron_patch.models.template_options import THINKING
-from megatron_patch.tasks.chat.template import shared_length
 from megatron_patch.tasks.chat.tokenization import with_last_answer_only
 from megatron_patch.tasks.chat.tokens import TextTokenizer
 
@@ -74,7 +74,7 @@ class Processor:
         if record.kind == "document":
             end = torch.tensor([[self._inputs.end_of_document_id]])
             expected["input_ids"] = torch.cat([expected["input_ids"], end], dim=1)
-        if any(isinstance(part, Slot) for turn in filter(_is_trained, turns) for part in turn.parts):
+        if any(isinstance(part, Slot) for turn in turns if turn.is_trained for part in turn.parts):
             notes.add("labels not compared, since media stand in the text that is trained")
         elif any(turn.weight == 0 or Weight(0) in turn.parts for turn in turns):
             notes.add("labels not compared, since only a part of an answer is trained")
@@ -148,7 +148,7 @@ class Processor:
         labels = torch.full_like(ids, IGNORED)
         # The processor has expanded the media, so answers are found again by counting back from their end tokens.
         ends = (ids[0] == end_id).nonzero()[:, 0].tolist()
-        for number in (number for number, turn in enumerate(turns) if _is_trained(turn)):
+        for number in (number for number, turn in enumerate(turns) if turn.is_trained):
             if number == 0:
                 raise NotComparable("it starts with an answer, for which no template has a prompt")
             start = self._answer_start(turns[:number], tools, plain, end_id)
@@ -218,10 +218,6 @@ def _message(turn: Turn) -> dict[str, Any]:
     message = {"role": turn.role, "content": content or ([] if turn.calls else [{"type": "text", "text": ""}])}
     optional = {"reasoning_content": turn.reasoning, "tool_calls": tool_calls(turn.calls)}
     return message | {name: value for name, value in optional.items() if value}
-
-
-def _is_trained(turn: Turn) -> bool:
-    return turn.role == "assistant" and not turn.context
 
 
 def _image(member: Member, bit_depth: int | None, notes: set[str]) -> Image.Image:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_patch.data.datasets.base import Dataset
 from megatron_patch.data.datasets.mixture import Data
 from megatron_patch.data.datasets.opening import require_dataset
 from megatron_patch.data.loader import BatchLoader
@@ -83,13 +84,17 @@ MOST_BATCHES = 3
 
 def first_rows(task: ChatTask, shards: Data | None) -> list[StoredRow]:
     if shards is None:
-        return probe_rows(len(MEDIA), _takes_video(task))
-    dataset, rows = require_dataset(shards, "train", replace(task.config.data, resampling=False)), []
-    for position in range(min(task.config.train.global_batch_size, len(dataset))):
+        return probe_rows(len(MEDIA), takes_video(task))
+    dataset = require_dataset(shards, "train", replace(task.config.data, resampling=False))
+    return list(readable_rows(dataset, task.config.train.global_batch_size))
+
+
+def readable_rows(dataset: Dataset, count: int) -> Iterator[StoredRow]:
+    """Of the first `count`."""
+    for position in range(min(count, len(dataset))):
         index = dataset.index_at(position, seed=None)
         with contextlib.suppress(Skip, MediaError):  # the loader reports it
-            rows.append(StoredRow(*dataset.record(index), dataset.members(index)))
-    return rows
+            yield StoredRow(*dataset.record(index), dataset.members(index))
 
 
 def global_batches(task: ChatTask, shards: Data | None) -> Iterator[list[FlatBatch]]:
@@ -110,7 +115,7 @@ def _made_up(task: ChatTask, seed: int, length: int = PROBE_LENGTH) -> list[Flat
     train, longest = task.config.train, task.config.data.seq_length
     encoder = ChatTaskEncoder(task.inputs, min(length, longest), augment=False)
     try:
-        samples = probe_samples(encoder, train.global_batch_size, _takes_video(task), seed)
+        samples = probe_samples(encoder, train.global_batch_size, takes_video(task), seed)
     except UserError:
         if length >= longest:
             raise
@@ -118,5 +123,5 @@ def _made_up(task: ChatTask, seed: int, length: int = PROBE_LENGTH) -> list[Flat
     return [encoder.collate(list(some)) for some in itertools.batched(samples, train.micro_batch_size or 1)]
 
 
-def _takes_video(task: ChatTask) -> bool:
+def takes_video(task: ChatTask) -> bool:
     return "video" in task.inputs.placeholder_ids

@@ -16,6 +16,8 @@ _REPR.repr_Struct = _REPR.repr_dict  # type: ignore[attr-defined]
 
 PROMPTS = ("query", "instruction", "prompt", "question", "problem")
 RESPONSES = ("response", "output", "completion", "solution", "answer")
+ROLE_FIELDS = ("role", "from", "speaker")  #: of a message, as are the next
+CONTENT_FIELDS = ("content", "value", "text")
 REASONING = ("reasoning_content", "thinking")
 
 NOTHING = ("[]", "{}", "null")  #: some exports write an absent list as JSON inside a string
@@ -159,6 +161,10 @@ class Fields:
 
     def has(self, *names: str) -> bool:
         return any(name in self.left for name in names)
+
+    def peek(self, *names: str) -> Any:
+        """The value of the first of these fields that has one, or None. It is not taken."""
+        return next((self.left[name] for name in names if name in self.left), None)
 
     def take(self, *synonyms: str) -> Any:
         """The value that goes by any of these names, or None."""

@@ -121,13 +121,12 @@ def _either(*patterns: str) -> re.Pattern[str] | None:
 
 def _weighted_parts(turn: Turn) -> tuple[list[Slot | _Weighted], float, float]:
     """With the weights at its start and at its end. There is at least one part, and an answer's last is a text."""
-    is_trained = turn.role == "assistant" and not turn.context
-    opening = weight = turn.weight * is_trained
+    opening = weight = turn.weight * turn.is_trained
     parts: list[Slot | _Weighted] = []
     for part in turn.parts:
         assert isinstance(part, str | Slot | Weight), "boxes and references are written as text first"
         if isinstance(part, Weight):
-            weight = part.factor * is_trained
+            weight = part.factor * turn.is_trained
         elif isinstance(part, Slot):
             parts.append(part)
         elif parts and not isinstance(parts[-1], Slot):

@@ -1,14 +1,14 @@
 """Lays a conversation out with the checkpoint's chat template, which sees marks in place of users' text."""
 
-import operator
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, pairwise
 from typing import Any
 
+from megatron_patch.data.prefixes import shared_length
 from megatron_patch.data.record import Slot, Turn
 from megatron_patch.data.skips import BAD_TEMPLATE, Skip
 from megatron_patch.errors import UserError
@@ -232,10 +232,6 @@ def stop_for_template(error: Exception) -> None:
     """For the start of a run, where a fault of the template is not yet worth a skip."""
     if isinstance(error, Skip) and error.reason == BAD_TEMPLATE:
         raise UserError(f"Cannot use this model on conversations: {error}.") from None
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def _without_labels_around_media(items: list[_Item]) -> list[_Item]:

@@ -5,13 +5,7 @@ import pytest
 
 from megatron_patch.data.shards.samples import SampleMaker, ShardJob
 from megatron_patch.data.sources.row import Row, Source
-from tests.data.shards.sharding import add_pictures, picture, records_of, rejection_of, shard_files, spell, write_rows
-
-
-@pytest.fixture
-def folder(tmp_path):
-    add_pictures(tmp_path)
-    return tmp_path
+from tests.data.shards.sharding import picture, records_of, rejection_of, shard_files, spell, write_rows
 
 
 def chat(question="Q", answer="A", **fields):

@@ -16,7 +16,6 @@ from megatron_patch.preference.records import conversations
 from megatron_patch.training.engine import Engine
 from tests.data.datasets.building import write_tar
 from tests.data.shards.sharding import (
-    add_pictures,
     picture,
     read_records,
     read_samples,
@@ -28,12 +27,6 @@ from tests.data.shards.sharding import (
     write_rows,
 )
 from tests.support import train
-
-
-@pytest.fixture
-def folder(tmp_path):
-    add_pictures(tmp_path)
-    return tmp_path
 
 
 def said(*texts):

@@ -13,7 +13,6 @@ from megatron_patch.data.record import Box, Call, Slot, Turn, Weight
 from megatron_patch.data.shards.format import read_marker
 from tests.data.datasets.building import write_tar
 from tests.data.shards.sharding import (
-    add_pictures,
     read_records,
     read_rejections,
     records_of,
@@ -22,12 +21,6 @@ from tests.data.shards.sharding import (
     write_json,
     write_rows,
 )
-
-
-@pytest.fixture
-def folder(tmp_path):
-    add_pictures(tmp_path)
-    return tmp_path
 
 
 def said(role, content, **fields):

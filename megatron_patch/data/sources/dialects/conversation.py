@@ -122,7 +122,7 @@ def _nothing_to_train(turns: list[RawTurn]) -> RowError:
 
 def read_instruction(row: Fields, media: RowMedia) -> list[Draft]:
     content = ContentReader(row, media)
-    is_listed = _is_turns(unpack(next(map(row.left.get, filter(row.has, PROMPTS)), None), "prompt", TURNS))
+    is_listed = _is_turns(unpack(row.peek(*PROMPTS), "prompt", TURNS))
     turns = take_prompt(row, content)
     if row.needs_answer or row.has(*RESPONSES):
         response = row.take_first(*RESPONSES)

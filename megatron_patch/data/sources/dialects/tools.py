@@ -12,7 +12,17 @@ from megatron_patch.data.record import Box, Call, Part, Point, Slot
 from megatron_patch.data.sources.dialects.content import ContentReader, is_structured
 from megatron_patch.data.sources.dialects.padding import as_in_table, unpadded
 from megatron_patch.data.sources.draft import Draft
-from megatron_patch.data.sources.fields import NOTHING, Fields, as_entries, as_id, as_json, as_list, is_empty, show
+from megatron_patch.data.sources.fields import (
+    CONTENT_FIELDS,
+    NOTHING,
+    Fields,
+    as_entries,
+    as_id,
+    as_json,
+    as_list,
+    is_empty,
+    show,
+)
 from megatron_patch.data.sources.json_files import parse_row
 from megatron_patch.data.sources.literals import unpack
 from megatron_patch.data.sources.placement import IMAGE, VIDEO, RawTurn
@@ -67,7 +77,7 @@ def _definition(entry: Any) -> dict[str, Any]:
 def call_turn(given: Any, row: Fields, column: str) -> RawTurn:
     """An assistant's turn of nothing but calls. LLaMA-Factory may put a <think> block before them."""
     thought = _THOUGHT.match(given) if isinstance(given, str) else None
-    tools = next(map(row.left.get, filter(row.has, TOOLS)), None)
+    tools = row.peek(*TOOLS)
     entries = _objects(given[thought.end() :] if thought else as_in_table(given, tools), column)
     read = [_call(row.inner(entry, "a call"), row, tools) for entry in entries if not _is_padding(entry)]
     calls, ids = tuple(call for call, _ in read), tuple(call_id for _, call_id in read)
@@ -97,10 +107,9 @@ def _call(entry: Fields, row: Fields, tools: Any) -> tuple[Call, str | None]:
 
 def result_turn(holder: Fields, content: ContentReader, what: str) -> RawTurn:
     """`holder` is a tool's message, or one of Anthropic's blocks."""
-    names = ("content", "value", "text")
-    result = holder.take(*names)
+    result = holder.take(*CONTENT_FIELDS)
     if result is None:  # a search may have found nothing
-        result = next((holder.given[name] for name in names if holder.given.get(name) in ([], {})), None)
+        result = next((holder.given[name] for name in CONTENT_FIELDS if holder.given.get(name) in ([], {})), None)
     if _is_data(result, holder):
         result = as_json(unpadded(result))
     if isinstance(result, str) and result.lstrip().startswith("<tool_response>"):

@@ -12,10 +12,12 @@ from megatron_patch.data.sources.dialects.tools import CALLS, call_turn, result_
 from megatron_patch.data.sources.dialects.weights import with_weight
 from megatron_patch.data.sources.draft import looks_like_media
 from megatron_patch.data.sources.fields import (
+    CONTENT_FIELDS,
     NOTHING,
     PROMPTS,
     REASONING,
     RESPONSES,
+    ROLE_FIELDS,
     Fields,
     as_list,
     as_text,
@@ -32,8 +34,6 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "pretrain", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("tool", "tool_response", "function", "observation", "ipython"), "tool"),
 }
-_ROLE = ("role", "from", "speaker")
-_CONTENT = ("content", "value", "text")
 _TURN_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "video_url", "video_path")
 _TAGGED = re.compile(r"\s*<think>(.*)</think>\s*", re.DOTALL)
 
@@ -45,7 +45,7 @@ def read_turns(entries: list[Any], row: Fields, content: ContentReader, in_promp
         message.refuse_unsupported()
         turns += _turns_of(message, number, row, content)
         turn = with_reasoning(turns[-1], message)
-        turn = _with_served_reasoning(turn, message) if message.names & set(_ROLE) else turn
+        turn = _with_served_reasoning(turn, message) if message.names & set(ROLE_FIELDS) else turn
         turns[-1] = with_weight(turn, message, in_prompt)
         stray = (name for name, value in message.left.items() if name in _TURN_MEDIA or looks_like_media(value))
         message.refuse(stray, "media in an unknown field", "Give it as a content part, or in the row.")
@@ -81,7 +81,7 @@ def _with_served_reasoning(turn: RawTurn, message: Fields) -> RawTurn:
 
 
 def _turns_of(message: Fields, number: int, row: Fields, content: ContentReader) -> Iterator[RawTurn]:
-    what, name = f"the content of turn {number}", message.take(*_ROLE)
+    what, name = f"the content of turn {number}", message.take(*ROLE_FIELDS)
     role = ROLES.get(called := str(name).strip().lower())
     if name is None and message.has("assistant", "gpt", *RESPONSES):  # a whole exchange
         message.refuse(("choices", "options"), "question in several fields", "Write it into the question's text.")
@@ -93,7 +93,7 @@ def _turns_of(message: Fields, number: int, row: Fields, content: ContentReader)
     elif role is None:
         raise RowError("unknown role", f"turn {number} has the role {show(name)}. Use system, user, assistant or tool.")
     elif called in _CALL_ROLES:
-        turn = call_turn(message.take(*_CONTENT), row, called)
+        turn = call_turn(message.take(*CONTENT_FIELDS), row, called)
         if not turn.calls:
             raise RowError("bad tool call", f"turn {number} holds no call. Give its `name` and `arguments` as JSON.")
         yield turn
@@ -102,12 +102,12 @@ def _turns_of(message: Fields, number: int, row: Fields, content: ContentReader)
     elif role == "tool":
         yield result_turn(message, content, what)
     else:
-        yield from _with_results(role, message.take(*_CONTENT), row, content, what)
+        yield from _with_results(role, message.take(*CONTENT_FIELDS), row, content, what)
 
 
 def _answer(message: Fields, row: Fields, content: ContentReader, what: str) -> RawTurn:
     """Its calls are in a field, or are Anthropic's last blocks."""
-    said, column = message.take(*_CONTENT), next(filter(message.has, CALLS), CALLS[0])
+    said, column = message.take(*CONTENT_FIELDS), next(filter(message.has, CALLS), CALLS[0])
     turn = call_turn(message.take(*CALLS), row, column)
     if _is_block(next(iter(as_list(said)), None), "thinking"):
         thought, *said = as_list(said)
